@@ -1,0 +1,53 @@
+"""Runs an installed llama.cpp: its command-line tools, and `dump_logits.c` built against its library."""
+
+import functools
+import json
+import subprocess
+from pathlib import Path
+
+import numpy as np
+
+
+def _run(*command):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        raise RuntimeError(f"{Path(command[0]).name} failed:\n{done.stderr[-1500:]}")
+    return done
+
+
+class LlamaCpp:
+    """`install` is a prefix with bin, include and lib. `scratch` is a folder for the files passed to and fro."""
+
+    def __init__(self, install, scratch):
+        self.install, self.scratch = Path(install).resolve(), Path(scratch)
+
+    def tool(self, name, *arguments):
+        """Runs one of the `llama-*` programs. The result has its `stdout` and `stderr`."""
+        return _run(self.install / "bin" / name, *arguments)
+
+    def quantize(self, source, target, type_name):
+        self.tool("llama-quantize", source, target, type_name, 1)
+
+    def tokenize(self, model, text, parse_special=True, add_bos=False):
+        """The ids of `text`. With `add_bos` they start with BOS if the model is one that takes it."""
+        prompt = self.scratch / "prompt.txt"
+        prompt.write_bytes(text.encode())
+        options = ["--ids", "--no-escape", "--log-disable"]
+        options += [] if parse_special else ["--no-parse-special"]
+        options += [] if add_bos else ["--no-bos"]
+        return json.loads(self.tool("llama-tokenize", "-m", model, "-f", prompt, *options).stdout)
+
+    def logits(self, model, tokens, mode):
+        """float32 [positions, vocabulary], for up to 2048 tokens. `dump_logits.c` describes the modes."""
+        ids, logits = self.scratch / "tokens.bin", self.scratch / "logits.bin"
+        np.asarray(tokens, np.int32).tofile(ids)
+        _run(self._dump_logits, model, ids, logits, mode)
+        return np.fromfile(logits, np.float32).reshape(len(tokens), -1)
+
+    @functools.cached_property
+    def _dump_logits(self):
+        program, libraries = self.scratch / "dump_logits", self.install / "lib"
+        search = [f"-I{self.install / 'include'}", f"-L{libraries}", f"-Wl,-rpath,{libraries}"]
+        link = ["-Wl,--allow-shlib-undefined", "-lllama", "-lggml-base", "-lm"]
+        _run("cc", "-O1", Path(__file__).with_name("dump_logits.c"), "-o", program, *search, *link)
+        return program
