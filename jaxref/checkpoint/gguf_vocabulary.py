@@ -1,0 +1,128 @@
+"""A GGUF file's vocabulary, checked, with the roles that llama.cpp gives its tokens.
+
+llama.cpp does not trust the file's token types: it recognises many control tokens by their text. Those rules change
+which text becomes which ids, so they are followed here.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from jaxref.errors import CheckpointError
+
+PREFIX = "tokenizer.ggml."
+ADVICE = "name a Hugging Face tokenizer with --tokenizer"
+
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED = 1, 2, 3, 4
+
+_ENDS_OF_GENERATION = (
+    "</s>", "<eos>", "[EOS]", "<EOT>", "_<EOT>", "[EOT]", "<|end|>", "<|endoftext|>", "<|end_of_text|>", "<|im_end|>",
+    "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<end_of_utterance>", "<turn|>", "<|tool_response>", "<|return|>",
+    "<|call|>", "<|calls|>", "<|flush|>", "<\uff5cend▁of▁sentence\uff5c>",
+)  # fmt: skip
+# The roles of fill-in-the-middle: the metadata keys that may name each, and the spellings looked for otherwise.
+_INFILL_MARKERS = {
+    ("prefix", "fim_pre"): ("<|fim_prefix|>", "<fim-prefix>", "<fim_prefix>", "<\uff5cfim▁begin\uff5c>", "<PRE>",
+                            "▁<PRE>", "<|code_prefix|>", "<|prefix|>"),
+    ("suffix", "fim_suf"): ("<|fim_suffix|>", "<fim-suffix>", "<fim_suffix>", "<\uff5cfim▁hole\uff5c>", "<SUF>",
+                            "▁<SUF>", "<|code_suffix|>", "<|suffix|>"),
+    ("middle", "fim_mid"): ("<|fim_middle|>", "<fim-middle>", "<fim_middle>", "<\uff5cfim▁end\uff5c>", "<MID>",
+                            "▁<MID>", "<|code_middle|>", "<|middle|>"),
+}  # fmt: skip
+_INFILL_ENDS = {
+    ("fim_pad",): ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
+    ("fim_rep",): ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
+    ("fim_sep",): ("<|file_sep|>",),
+}
+# gpt-oss's chat format. llama.cpp reads these as tokens even where it reads control tokens as plain text.
+_MESSAGE_MARKERS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>")
+
+
+def malformed(key: str, problem: str) -> CheckpointError:
+    return CheckpointError(f"the GGUF file's {PREFIX}{key} {problem}; {ADVICE}")
+
+
+class Vocabulary:
+    """The `tokenizer.ggml.*` keys of a file. Methods take a key without that prefix."""
+
+    def __init__(self, metadata: Mapping[str, Any]) -> None:
+        self._metadata = metadata
+        self.tokens = [token or f"[EMPTY_{index}]" for index, token in enumerate(self.array("tokens", str))]
+        self.ids = {token: index for index, token in enumerate(self.tokens)}
+        if not self.tokens:
+            raise malformed("tokens", "is empty")
+        if len(self.ids) < len(self.tokens):
+            repeated = next(token for index, token in enumerate(self.tokens) if self.ids[token] != index)
+            raise malformed("tokens", f"holds {repeated!r} twice")
+        try:
+            "".join(self.tokens).encode()
+        except UnicodeEncodeError:
+            raise malformed("tokens", "holds a token that is not UTF-8") from None
+
+    def array(self, key: str, *kinds: type) -> list[Any]:
+        values = self._metadata.get(PREFIX + key)
+        if values is None:
+            raise malformed(key, "is missing")
+        if not isinstance(values, list | tuple) or not set(map(type, values)) <= set(kinds):
+            raise malformed(key, f"must be an array of {kinds[0].__name__}")
+        return list(values)
+
+    def per_token(self, key: str, *kinds: type) -> list[Any]:
+        values = self.array(key, *kinds)
+        if len(values) != len(self.tokens):
+            raise malformed(key, f"has {len(values)} entries for {len(self.tokens)} tokens")
+        return values
+
+    def flag(self, key: str) -> bool | None:
+        value = self._metadata.get(PREFIX + key)
+        if value is not None and not isinstance(value, bool):
+            raise malformed(key, f"must be true or false, not {value!r}")
+        return value
+
+    def token_id(self, role: str, default: int | None = None) -> int | None:
+        """The id under `<role>_token_id`, or else `default` if the vocabulary is large enough to have it."""
+        key = f"{role}_token_id"
+        value = self._metadata.get(PREFIX + key)
+        if value is None:
+            return default if default is not None and default < len(self.tokens) else None
+        if type(value) is not int or not 0 <= value < len(self.tokens):
+            raise malformed(key, f"must be an id below {len(self.tokens)}, not {value!r}")
+        return value
+
+    def types(self) -> list[int]:
+        """Each token's type, after llama.cpp's corrections."""
+        stated = PREFIX + "token_type" in self._metadata
+        types = self.per_token("token_type", int) if stated else [NORMAL] * len(self.tokens)
+        for index in self._ids_of(_ENDS_OF_GENERATION):
+            types[index] = CONTROL
+        for roles, spellings in (_INFILL_MARKERS | _INFILL_ENDS).items():
+            if not self._stated_ids(roles):
+                for index in self._ids_of(spellings)[:1]:
+                    types[index] = CONTROL
+        for index in self._ids_of(_MESSAGE_MARKERS):
+            types[index] = USER_DEFINED
+        for index, token_type in self._false_ends().items():
+            types[index] = token_type
+        return types
+
+    def ends_of_generation(self, default_eos: int) -> frozenset[int]:
+        ends = {self.token_id("eos", default_eos), *self._stated_ids(("eot", "eom"))}
+        ends.update(self._ids_of(_ENDS_OF_GENERATION))
+        for roles, spellings in _INFILL_ENDS.items():
+            ends.update(self._stated_ids(roles) or self._ids_of(spellings)[:1])
+        return frozenset(index for index in ends if index is not None).difference(self._false_ends())
+
+    def _false_ends(self) -> dict[int, int]:
+        """Tokens spelled like an end that are none in this vocabulary, with their types."""
+        found, ids = {}, self.ids
+        has_turn_ends = self._ids_of(("<|call|>", "<|calls|>")) and self._ids_of(("<|return|>", "<|flush|>"))
+        if "<|end|>" in ids and has_turn_ends:
+            found[ids["<|end|>"]] = USER_DEFINED  # it closes one message of several
+        if "</s>" in ids and "<|tool_response>" in ids:
+            found[ids["</s>"]] = NORMAL  # the HTML tag
+        return found
+
+    def _ids_of(self, spellings: tuple[str, ...]) -> list[int]:
+        return [self.ids[spelling] for spelling in spellings if spelling in self.ids]
+
+    def _stated_ids(self, roles: tuple[str, ...]) -> list[int]:
+        return [index for role in roles if (index := self.token_id(role)) is not None]

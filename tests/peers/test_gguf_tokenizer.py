@@ -1,0 +1,99 @@
+"""Tokenizers built from GGUF metadata give llama-tokenize's ids."""
+
+import re
+
+import gguf
+import pytest
+import tokenizers
+
+from jaxref.checkpoint.gguf_tokenizer import build_tokenizer, special_ids
+from jaxref.checkpoint.pre_tokenizers import PRE_TOKENIZERS
+from tests import vocabularies
+from tests.peers import smollm2
+from tests.vocabularies import CONTROL, USER_DEFINED, awkward_text
+
+MARKERS = [*CONTROL, *USER_DEFINED, "THEtheab"]
+
+
+@pytest.fixture
+def write(tmp_path):
+    """Writes metadata as a GGUF file without tensors, which is all that llama-tokenize needs."""
+
+    def written(metadata):
+        writer = gguf.GGUFWriter(tmp_path / "vocabulary.gguf", "llama")
+        adders = {bool: writer.add_bool, int: writer.add_uint32, str: writer.add_string, list: writer.add_array}
+        for key, value in metadata.items():
+            adders[type(value)](key, value)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.close()
+        return tmp_path / "vocabulary.gguf"
+
+    return written
+
+
+def assert_same_ids(llama_cpp, path, metadata, text):
+    tokenizer, (bos, _) = build_tokenizer(metadata), special_ids(metadata)
+    for parse_special in True, False:
+        tokenizer.encode_special_tokens = not parse_special
+        ours = ([] if bos is None else [bos]) + tokenizer.encode(text, add_special_tokens=False).ids
+        theirs = llama_cpp.tokenize(path, text, parse_special, add_bos=True)
+        if ours != theirs:
+            same = next((i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), len(theirs))
+            near = [[tokenizer.id_to_token(i) for i in ids[max(same - 3, 0) : same + 4]] for ids in (ours, theirs)]
+            pytest.fail(f"{parse_special=}, at token {same}: we have {near[0]} and llama.cpp has {near[1]}")
+
+
+@pytest.mark.parametrize("pre", PRE_TOKENIZERS)
+def test_byte_level_ids_are_llama_cpps(llama_cpp, write, pre):
+    metadata = vocabularies.byte_level(pre)
+    assert_same_ids(llama_cpp, write(metadata), metadata, awkward_text(pre, 30_000, MARKERS))
+
+
+@pytest.mark.parametrize("space_score", [-1e9, 0.0], ids=["spaces last", "spaces first"])
+@pytest.mark.parametrize("keys", [{}, {"add_space_prefix": False}, {"add_bos_token": False}], ids=str)
+def test_sentencepiece_ids_are_llama_cpps(llama_cpp, write, space_score, keys):
+    metadata = vocabularies.sentencepiece(space_score, **keys)
+    runs = "".join(" " * length + "a" for length in range(70))
+    assert_same_ids(llama_cpp, write(metadata), metadata, runs + awkward_text(str(keys), 30_000, MARKERS))
+
+
+def test_phi3_markers_swallow_white_space_as_in_llama_cpp(llama_cpp, write):
+    metadata = vocabularies.sentencepiece() | {"general.name": "Phi 3 Mini (Phi-3)"}
+    text = "".join(f"a {marker}{space}b" for marker in [*CONTROL, "<think>"] for space in ["", " ", "\n", " \r\n  "])
+    assert_same_ids(llama_cpp, write(metadata), metadata, text)
+
+
+@pytest.mark.parametrize(
+    ("markers", "keys"),
+    [
+        (["<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<end_of_turn>", "<eos>", "<|end|>"], {"eos_token_id": 2}),
+        (["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|return|>", "<|call|>"], {}),
+        (["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"], {}),
+        (["<fim_prefix>", "<fim_pad>", "<reponame>"], {"fim_pre_token_id": 3, "fim_pad_token_id": 1}),
+        (["<\uff5cend▁of▁sentence\uff5c>", "<\uff5cfim▁hole\uff5c>"], {"eot_token_id": 40, "eom_token_id": 41}),
+        (["<|tool_response>", "<turn|>", "<|end|>", "<|calls|>", "<|flush|>"], {}),
+    ],
+)
+def test_tokens_known_by_their_text_have_llama_cpps_roles(llama_cpp, write, markers, keys):
+    metadata = vocabularies.byte_level("gpt-4o", markers, **keys)
+    path = write(metadata)
+    assert_same_ids(llama_cpp, path, metadata, " and ".join([*markers, *CONTROL]))
+    log = llama_cpp.tool("llama-tokenize", "-m", path, "-p", "a", "--ids").stderr
+    assert special_ids(metadata)[1] == {int(found) for found in re.findall(r"EOG token += (\d+)", log)}
+
+
+@pytest.fixture(scope="module")
+def smollm2_metadata(smollm2_gguf):
+    return {key: field.contents() for key, field in gguf.GGUFReader(smollm2_gguf("Q8_0")).fields.items()}
+
+
+def test_smollm2_ids_are_llama_cpps(llama_cpp, smollm2_gguf, smollm2_metadata):
+    assert_same_ids(llama_cpp, smollm2_gguf("Q8_0"), smollm2_metadata, awkward_text(0, 30_000, MARKERS))
+
+
+def test_smollm2_ids_are_its_publishers(smollm2_metadata):
+    # SmolLM2 has no token for this byte. Both programs drop it, but only `tokenizers` merges across the gap.
+    text = awkward_text(1, 30_000, ["<|im_start|>", "<|im_end|>"]).replace("\x04", "")
+    published = tokenizers.Tokenizer.from_file(str(smollm2.folder() / "tokenizer.json"))
+    assert build_tokenizer(smollm2_metadata).encode(text).ids == published.encode(text).ids
