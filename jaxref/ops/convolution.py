@@ -1,0 +1,58 @@
+"""Convolution in one to three dimensions, and its three backward passes, in NumPy float64.
+
+Channels come last: input is [batch, *space, in], weight [out, *kernel, in / groups], and output [batch, *space, out].
+The options are `stride=1`, `padding=0` and `dilation=1`, each an int or one a spatial dimension, and `groups=1`.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from jaxref.errors import InputError
+from jaxref.ops import pure
+from jaxref.ops.convolution_inputs import BackwardData, BackwardWeight, Forward
+from jaxref.ops.operands import to_numpy
+from jaxref.precision import in_x64
+
+
+def conv_forward(
+    input: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None, **options: Any
+) -> NDArray[np.float64]:
+    """output[n, p, o] = bias[o] + sum over k, c of weight[o, k, c] * input[n, p * stride + k * dilation - padding, c].
+
+    Input outside its bounds is zero. With groups, c runs over the input channels of o's group.
+
+    >>> conv_forward([[[1], [2], [3]]], [[[1], [10]]]).ravel()
+    array([21., 32.])
+    """
+    return convolve(Forward(input, weight, bias), **options)
+
+
+def conv_backward_data(
+    out_grad: ArrayLike, weight: ArrayLike, input_shape: Sequence[int], **options: Any
+) -> NDArray[np.float64]:
+    """The gradient of sum(output * out_grad) for the input. Under a stride, several input shapes give one output's."""
+    return convolve(BackwardData(out_grad, weight, input_shape), **options)
+
+
+def conv_backward_weight(
+    input: ArrayLike, out_grad: ArrayLike, weight_shape: Sequence[int], **options: Any
+) -> NDArray[np.float64]:
+    """The gradient of sum(output * out_grad) for the weight."""
+    return convolve(BackwardWeight(input, out_grad, weight_shape), **options)
+
+
+@in_x64
+def conv_backward_bias(out_grad: ArrayLike) -> NDArray[np.float64]:
+    """The gradient of sum(output * out_grad) for the bias: out_grad summed over batch and space."""
+    return to_numpy(pure.conv_backward_bias(out_grad))
+
+
+@in_x64
+def convolve(inputs: Forward | BackwardData | BackwardWeight, **options: Any) -> NDArray[np.float64]:
+    """Runs the operation that `inputs` carries the operands of."""
+    if "dtype" in options:
+        raise InputError("jaxref.ops always computes in float64; dtype is an option of jaxref.ops.pure")
+    return to_numpy(pure.convolve(inputs, **options))

@@ -1,0 +1,102 @@
+"""Convolution, channels last. It is linear in each operand, so each backward pass is the forward one transposed."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import ArrayLike
+
+from jaxref.errors import InputError
+from jaxref.ops.convolution_geometry import Geometry, Shape, as_shape, fit
+from jaxref.ops.convolution_inputs import BackwardData, BackwardWeight, Forward
+from jaxref.ops.operands import operand
+from jaxref.precision import HIGHEST
+
+
+def conv_forward(
+    input: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None, *, dtype: Any = np.float64, **options: Any
+) -> Array:
+    """As `jaxref.ops.conv_forward`."""
+    input, weight = operand("input", input, dtype), operand("weight", weight, dtype)
+    geometry = fit(input.shape, weight.shape, options)
+    output = _correlate(input, weight, geometry)
+    if bias is None:
+        return output
+    bias = operand("bias", bias, dtype)
+    geometry.check_bias(bias.shape)
+    return output + jnp.broadcast_to(bias, output.shape)
+
+
+def conv_backward_data(
+    out_grad: ArrayLike, weight: ArrayLike, input_shape: Sequence[int], *, dtype: Any = np.float64, **options: Any
+) -> Array:
+    """As `jaxref.ops.conv_backward_data`."""
+    out_grad, weight = operand("out_grad", out_grad, dtype), operand("weight", weight, dtype)
+    geometry = fit(as_shape("input_shape", input_shape), weight.shape, options)
+    geometry.check_out_grad(out_grad.shape)
+    return _input_grad(out_grad, weight, geometry)
+
+
+def conv_backward_weight(
+    input: ArrayLike, out_grad: ArrayLike, weight_shape: Sequence[int], *, dtype: Any = np.float64, **options: Any
+) -> Array:
+    """As `jaxref.ops.conv_backward_weight`."""
+    input, out_grad = operand("input", input, dtype), operand("out_grad", out_grad, dtype)
+    geometry = fit(input.shape, as_shape("weight_shape", weight_shape), options)
+    geometry.check_out_grad(out_grad.shape)
+    return _weight_grad(input, out_grad, geometry)
+
+
+def conv_backward_bias(out_grad: ArrayLike, *, dtype: Any = np.float64) -> Array:
+    """As `jaxref.ops.conv_backward_bias`."""
+    out_grad = operand("out_grad", out_grad, dtype)
+    shape = out_grad.shape
+    if not 3 <= len(shape) <= 5:
+        raise InputError(f"out_grad has shape {shape}; expected [batch, *space, out] with 1 to 3 spatial dimensions")
+    return _transposed(lambda bias: jnp.broadcast_to(bias, shape), shape[-1:], out_grad)
+
+
+def convolve(inputs: Forward | BackwardData | BackwardWeight, *, dtype: Any = np.float64, **options: Any) -> Array:
+    """As `jaxref.ops.convolve`."""
+    match inputs:
+        case Forward(input, weight, bias):
+            return conv_forward(input, weight, bias, dtype=dtype, **options)
+        case BackwardData(out_grad, weight, input_shape):
+            return conv_backward_data(out_grad, weight, input_shape, dtype=dtype, **options)
+        case BackwardWeight(input, out_grad, weight_shape):
+            return conv_backward_weight(input, out_grad, weight_shape, dtype=dtype, **options)
+    raise InputError(f"inputs must be a Forward, BackwardData or BackwardWeight, not {type(inputs).__name__}")
+
+
+@functools.partial(jax.jit, static_argnames="geometry")
+def _correlate(input: Array, weight: Array, geometry: Geometry) -> Array:
+    space = "DHW"[-len(geometry.stride) :]
+    return jax.lax.conv_general_dilated(
+        input,
+        weight,
+        window_strides=geometry.stride,
+        padding=[(pad, pad) for pad in geometry.padding],
+        rhs_dilation=geometry.dilation,
+        dimension_numbers=(f"N{space}C", f"O{space}I", f"N{space}C"),
+        feature_group_count=geometry.groups,
+        precision=HIGHEST,
+    )
+
+
+@functools.partial(jax.jit, static_argnames="geometry")
+def _input_grad(out_grad: Array, weight: Array, geometry: Geometry) -> Array:
+    return _transposed(lambda input: _correlate(input, weight, geometry), geometry.input_shape, out_grad)
+
+
+@functools.partial(jax.jit, static_argnames="geometry")
+def _weight_grad(input: Array, out_grad: Array, geometry: Geometry) -> Array:
+    return _transposed(lambda weight: _correlate(input, weight, geometry), geometry.weight_shape, out_grad)
+
+
+def _transposed(linear: Callable[[Array], Array], argument_shape: Shape, out_grad: Array) -> Array:
+    (gradient,) = jax.linear_transpose(linear, jax.ShapeDtypeStruct(argument_shape, out_grad.dtype))(out_grad)
+    return gradient
