@@ -1,0 +1,72 @@
+"""The float64 reference for language models, in functional JAX.
+
+Names are imported on first use, so that `jaxref --help` does not wait for JAX.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jaxref import ops as ops
+    from jaxref.arithmetic.flips import RoundingCall as RoundingCall
+    from jaxref.arithmetic.flips import RoutingCall as RoutingCall
+    from jaxref.arithmetic.modes import Activations as Activations
+    from jaxref.arithmetic.modes import Arithmetic as Arithmetic
+    from jaxref.arithmetic.modes import KVStorage as KVStorage
+    from jaxref.arithmetic.modes import StateStorage as StateStorage
+    from jaxref.checkpoint.opening import open as open
+    from jaxref.checkpoint.source import MemorySource as MemorySource
+    from jaxref.checkpoint.source import Source as Source
+    from jaxref.checkpoint.tokenizer import load_tokenizer as load_tokenizer
+    from jaxref.errors import CapacityError as CapacityError
+    from jaxref.errors import CheckpointError as CheckpointError
+    from jaxref.errors import InputError as InputError
+    from jaxref.errors import JaxrefError as JaxrefError
+    from jaxref.errors import UnsupportedError as UnsupportedError
+    from jaxref.gradients import AttnGrads as AttnGrads
+    from jaxref.gradients import attn_grads as attn_grads
+    from jaxref.gradients import grads as grads
+    from jaxref.model import Model as Model
+    from jaxref.model import load as load
+    from jaxref.pure import Output as Output
+    from jaxref.pure import flip_table as flip_table
+    from jaxref.pure import forward as forward
+    from jaxref.pure import loss as loss
+    from jaxref.reference import Reference as Reference
+    from jaxref.spec import Spec as Spec
+    from jaxref.state import State as State
+    from jaxref.state import init_state as init_state
+
+__version__ = "0.1.0"
+
+_SUBMODULES = ("ops",)
+_EXPORTS = {
+    "arithmetic.flips": ("RoundingCall", "RoutingCall"),
+    "arithmetic.modes": ("Activations", "Arithmetic", "KVStorage", "StateStorage"),
+    "checkpoint.opening": ("open",),
+    "checkpoint.source": ("MemorySource", "Source"),
+    "checkpoint.tokenizer": ("load_tokenizer",),
+    "errors": ("CapacityError", "CheckpointError", "InputError", "JaxrefError", "UnsupportedError"),
+    "gradients": ("AttnGrads", "attn_grads", "grads"),
+    "model": ("Model", "load"),
+    "pure": ("Output", "flip_table", "forward", "loss"),
+    "reference": ("Reference",),
+    "spec": ("Spec",),
+    "state": ("State", "init_state"),
+}
+_MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
+# `open` is left out, so that `from jaxref import *` does not hide the built-in.
+__all__ = sorted({*_MODULE_OF, *_SUBMODULES} - {"open"})
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"jaxref.{name}")
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'jaxref' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"jaxref.{_MODULE_OF[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*_MODULE_OF, *_SUBMODULES, "__version__"})

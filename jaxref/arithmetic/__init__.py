@@ -1,0 +1,1 @@
+"""An engine's roundings, the calls that were near, and flips."""

@@ -1,0 +1,1 @@
+"""Reads checkpoints: their files, tensors and tokenizers."""

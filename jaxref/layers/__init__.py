@@ -1,0 +1,1 @@
+"""The layers. They know features, never a family's name, and do no I/O."""

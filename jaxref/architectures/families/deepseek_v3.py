@@ -1,0 +1,129 @@
+"""DeepSeek-V3: latent attention, and sigmoid routing with groups and a selection bias. In GGUF, V2 is here too."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from jaxref.architectures import parts
+from jaxref.architectures.family import Family
+from jaxref.architectures.rope_settings import Pairing, read_rope, rope_parameters, yarn_gain
+from jaxref.architectures.settings import Settings
+from jaxref.spec import (
+    Attention,
+    Block,
+    Experts,
+    LatentAttention,
+    Norm,
+    Rope,
+    Spec,
+    YarnScaling,
+)
+
+GGUF_SOFTMAX, GGUF_SIGMOID = 1, 2
+
+
+def _rope_and_gain(settings: Settings, pairing: Pairing) -> tuple[Rope, float]:
+    """Rope, and YaRN's gain on all channels of both q and k, which belongs in the softmax scale."""
+    if not settings.gguf:
+        parameters = rope_parameters(settings)
+        size = settings.whole("qk_rope_head_dim", most=parts.WIDEST_HEAD)
+        rope = read_rope(settings, size, pairing=pairing, parameters=parameters)
+        strength = parameters.number("mscale_all_dim", 0.0, zero=True)
+        return rope, yarn_gain(rope.scaling.factor, strength) if isinstance(rope.scaling, YarnScaling) else 1.0
+    rope = read_rope(settings, settings.whole("rope.dimension_count", most=parts.WIDEST_HEAD), pairing=pairing)
+    strength = 10 * settings.number("rope.scaling.yarn_log_multiplier", 0.0, zero=True)  # stored times 0.1
+    if not isinstance(rope.scaling, YarnScaling) or not strength:
+        return rope, 1.0
+    settings.notes.append("GGUF stores one YaRN multiplier; mscale is taken to equal mscale_all_dim, as in llama.cpp")
+    factor = rope.scaling.factor
+    return replace(rope, gain=rope.gain / yarn_gain(factor)), yarn_gain(factor, strength)
+
+
+def latent_attention(settings: Settings, pairing: Pairing = "neighbours") -> LatentAttention:
+    heads, rank = settings.whole("num_attention_heads"), settings.whole("kv_lora_rank")
+    rope, gain = _rope_and_gain(settings, pairing)
+    if settings.gguf:
+        absorbed = settings.given("attention.key_length_mla")  # older files have a key and a value for each head
+        suffix = "_mla" if absorbed else ""
+        plain_dim = settings.whole(f"attention.key_length{suffix}", least=rope.dims + 1) - rope.dims
+        value_dim = settings.whole(f"attention.value_length{suffix}")
+        settings.expect("num_key_value_heads", 1, heads)
+        if absorbed:
+            settings.expect("head_dim", rank + rope.dims)
+            settings.expect("attention.value_length", rank)
+    else:
+        plain_dim, value_dim = settings.whole("qk_nope_head_dim"), settings.whole("v_head_dim")
+        settings.expect("num_key_value_heads", heads)
+        settings.ignore("head_dim", "qk_head_dim")  # transformers derives both again
+    # transformers leaves the latents' norms at their default epsilon, whatever the config says.
+    norm = parts.norm(settings) if settings.gguf else Norm(1e-6)
+    scale = gain**2 * (plain_dim + rope.dims) ** -0.5
+    query_rank, bias = settings.optional_whole("q_lora_rank"), settings.flag("attention_bias")
+    return LatentAttention(heads, query_rank, rank, plain_dim, value_dim, scale, rope, norm, bias)
+
+
+def with_shared(settings: Settings, layer: int) -> Experts:
+    """Routed experts with their scale, and the shared experts as one wide one."""
+    routed = parts.experts(settings, layer, scale=settings.optional_number("routed_scaling_factor") or 1.0)
+    if not (count := settings.optional_whole("n_shared_experts")):
+        return routed
+    return replace(routed, shared=replace(routed.expert, hidden=count * routed.expert.hidden))
+
+
+def biased_experts(settings: Settings, layer: int, gguf_scoring: int = GGUF_SOFTMAX) -> Experts:
+    settings.expect("scoring_func", "sigmoid")
+    settings.expect("topk_method", "noaux_tc")
+    sigmoid = (
+        not settings.gguf
+        or settings.choice("expert_gating_func", (GGUF_SOFTMAX, GGUF_SIGMOID), gguf_scoring) == GGUF_SIGMOID
+    )
+    routed = replace(
+        with_shared(settings, layer),
+        scoring="sigmoid" if sigmoid else "softmax",
+        normalise=settings.flag("norm_topk_prob"),
+        selection_bias=not settings.gguf or f"blk.{layer}.exp_probs_b.bias" in settings.tensors,
+    )
+    routed = parts.with_groups(settings, routed, scored_by=2)
+    if routed.groups and not sigmoid:
+        settings.notes.append("GGUF does not say how a group of experts is scored; by its best two, as in llama.cpp")
+    return routed
+
+
+def blocks(settings: Settings, mixer: Attention | LatentAttention, experts: Callable[[int], Experts]) -> list[Block]:
+    """The first few layers are dense."""
+    settings.expect("moe_layer_freq", 1)
+    settings.ignore("intermediate_size", "num_mtp_layers")
+    leading, norm = settings.whole("first_k_dense_replace", 0, least=0), parts.norm(settings)
+    routed = [experts(layer) for layer in settings.layers]
+    return [
+        Block(mixer, parts.dense(settings, layer) if layer < leading else routed[layer], norm)
+        for layer in settings.layers
+    ]
+
+
+def describe(settings: Settings) -> Spec:
+    mixer = latent_attention(settings, "neighbours" if settings.flag("rope_interleave", True) else "halves")
+    version_2 = settings.gguf and settings.raw("expert_gating_func") != GGUF_SIGMOID
+    described = blocks(settings, mixer, lambda layer: biased_experts(settings, layer))
+    return parts.decoder(settings, "deepseek_v2" if version_2 else "deepseek_v3", described)
+
+
+COMMON_DEFAULTS = {
+    "rms_norm_eps": 1e-6,
+    "kv_lora_rank": 512,
+    "q_lora_rank": 1536,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+}
+DEFAULTS = COMMON_DEFAULTS | {
+    "max_position_embeddings": 4096,
+    "first_k_dense_replace": 3,
+    "n_shared_experts": 1,
+    "n_group": 8,
+    "topk_group": 4,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 2.5,
+    "num_nextn_predict_layers": 1,
+}
+FAMILY = Family("deepseek_v3", describe, ("deepseek_v3",), ("deepseek2",), DEFAULTS)

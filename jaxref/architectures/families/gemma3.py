@@ -1,0 +1,47 @@
+"""Gemma 3: Gemma 2 with q and k norms, and another rope in the sliding layers."""
+
+from dataclasses import replace
+
+from jaxref.architectures import parts
+from jaxref.architectures.families import gemma2
+from jaxref.architectures.family import Family
+from jaxref.architectures.rope_settings import merged_rope, read_rope
+from jaxref.architectures.settings import Settings
+from jaxref.spec import (
+    Rope,
+    Spec,
+)
+
+
+def _ropes(settings: Settings) -> tuple[Rope, Rope]:
+    """Those of the full layers and of the sliding ones."""
+    size = parts.head_dim(settings)
+    if settings.gguf:
+        full = read_rope(settings, size)
+        return full, Rope(full.dims, settings.number("rope.freq_base_swa", 10000.0))
+    by_type = Settings(settings.section("rope_parameters"), settings.origin, prefix="rope_parameters.")
+    old_full = {"rope_theta": settings.raw("rope_theta")}, settings.section("rope_scaling")
+    full_keys = merged_rope(settings, *old_full, by_type.section(parts.FULL))
+    sliding_keys = merged_rope(
+        settings, {"rope_theta": settings.raw("rope_local_base_freq")}, by_type.section(parts.SLIDING)
+    )
+    by_type.finish()
+    return read_rope(settings, size, base=1e6, parameters=full_keys), read_rope(settings, size, parameters=sliding_keys)
+
+
+def describe(settings: Settings) -> Spec:
+    if settings.optional_number("attn_logit_softcapping"):
+        settings.notes.append("attn_logit_softcapping is not applied: transformers and llama.cpp ignore it in Gemma 3")
+    full, sliding = _ropes(settings)
+    mixer = parts.attention(settings, full, scale=gemma2.query_scale(settings, 62), qk_norm="head")
+    settings.ignore("_sliding_window_pattern")  # what transformers derived; it reads layer_types instead
+    period = settings.whole("attention.sliding_window_pattern" if settings.gguf else "sliding_window_pattern", 6)
+    if settings.gguf and not settings.optional_whole("sliding_window"):
+        period = 1
+    windows = parts.alternating_windows(settings, period)
+    mixers = (replace(mixer, window=window, rope=sliding) if window else mixer for window in windows)
+    return gemma2.decoder(settings, "gemma3", mixers)
+
+
+DEFAULTS = gemma2.COMMON_DEFAULTS | {"vocab_size": 262208, "max_position_embeddings": 131072}
+FAMILY = Family("gemma3", describe, ("gemma3_text", "gemma3"), ("gemma3",), DEFAULTS)

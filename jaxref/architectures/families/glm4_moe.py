@@ -1,0 +1,30 @@
+"""GLM-4.5: DeepSeek-V3's experts behind ordinary attention with partial rope."""
+
+from jaxref.architectures import parts
+from jaxref.architectures.families import deepseek_v3
+from jaxref.architectures.family import Family
+from jaxref.architectures.rope_settings import read_rope
+from jaxref.architectures.settings import Settings
+from jaxref.spec import Spec
+
+
+def describe(settings: Settings) -> Spec:
+    rope = read_rope(settings, parts.head_dim(settings), fraction=0.5)
+    qk_norm = "head" if parts.has(settings, "use_qk_norm", "attn_q_norm.weight") else None
+    mixer = parts.attention(settings, rope, qk_norm=qk_norm, output_bias=False)
+    blocks = deepseek_v3.blocks(
+        settings, mixer, lambda layer: deepseek_v3.biased_experts(settings, layer, deepseek_v3.GGUF_SIGMOID)
+    )
+    return parts.decoder(settings, "glm4_moe", blocks)
+
+
+DEFAULTS = {
+    "rms_norm_eps": 1e-5,
+    "max_position_embeddings": 131072,
+    "first_k_dense_replace": 1,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+    "num_nextn_predict_layers": 1,
+}
+FAMILY = Family("glm4_moe", describe, ("glm4_moe",), ("glm4moe",), DEFAULTS)

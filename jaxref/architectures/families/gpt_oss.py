@@ -1,0 +1,56 @@
+"""gpt-oss: attention sinks, biases everywhere, and experts with a clamped SwiGLU."""
+
+from dataclasses import replace
+
+from jaxref.architectures import names, parts
+from jaxref.architectures.family import Family, Names, Stored
+from jaxref.architectures.rope_settings import merged_rope, read_rope
+from jaxref.architectures.settings import Settings
+from jaxref.spec import (
+    Block,
+    ClampedSwiglu,
+    Experts,
+    FeedForward,
+    Spec,
+)
+
+DEFAULT_YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
+
+
+def describe(settings: Settings) -> Spec:
+    settings.ignore("initial_context_length")
+    parameters = None
+    if not (settings.gguf or settings.given("rope_scaling") or settings.given("rope_parameters")):
+        parameters = merged_rope(settings, DEFAULT_YARN, {"rope_theta": settings.raw("rope_theta")})
+    rope = read_rope(settings, parts.head_dim(settings), base=150000.0, parameters=parameters)
+    mixer, norm = parts.attention(settings, rope, sinks=True), parts.norm(settings)
+    swiglu = ClampedSwiglu(settings.number("swiglu_alpha", 1.702), settings.number("swiglu_limit", 7.0))
+
+    def experts(layer: int) -> Experts:
+        routed = parts.experts(settings, layer, "moe_intermediate_size" if settings.gguf else "intermediate_size")
+        settings.expect("experts_per_token", routed.chosen)
+        return replace(routed, router_bias=True, expert=FeedForward(routed.expert.hidden, swiglu, bias=True))
+
+    windows = parts.alternating_windows(settings, 2)
+    blocks = (Block(replace(mixer, window=window), experts(layer), norm) for layer, window in enumerate(windows))
+    return parts.decoder(settings, "gpt_oss", blocks)
+
+
+def tensor_names(block: Block) -> Names:
+    return names.combined(
+        names.weights(router="mlp.router"),
+        names.fused_gate_up("mlp.experts.gate_up_proj", block, "expert_", interleaved=True, transposed=True),
+        names.fused_gate_up("mlp.experts.gate_up_proj_blocks", block, "expert_", interleaved=True),
+        {"expert_down": [Stored("mlp.experts.down_proj", transposed=True), "mlp.experts.down_proj_blocks"]},
+    )
+
+
+DEFAULTS = {
+    "rms_norm_eps": 1e-5,
+    "max_position_embeddings": 131072,
+    "head_dim": 64,
+    "sliding_window": 128,
+    "attention_bias": True,
+    "num_experts_per_tok": 4,
+}
+FAMILY = Family("gpt_oss", describe, ("gpt_oss",), ("gpt-oss",), DEFAULTS, tensor_names)

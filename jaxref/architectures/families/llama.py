@@ -1,0 +1,34 @@
+"""Llama 1 to 3, and models of its shape. In GGUF, Mistral and Mixtral are llama too."""
+
+from jaxref.architectures import parts
+from jaxref.architectures.family import Family
+from jaxref.architectures.rope_settings import read_rope
+from jaxref.architectures.settings import Settings
+from jaxref.spec import Attention, Block, Spec
+
+
+def attention(settings: Settings, base: float = 10000.0) -> Attention:
+    # GGUF's converter reorders the rows of q and k, so that rope pairs neighbours.
+    rope = read_rope(settings, parts.head_dim(settings), base=base, pairing="neighbours" if settings.gguf else "halves")
+    return parts.attention(settings, rope)
+
+
+def describe(settings: Settings) -> Spec:
+    settings.ignore("is_llama_config")
+    settings.expect("rope_interleaved", False)
+    if settings.gguf and settings.optional_whole("sliding_window"):
+        settings.notes.append(
+            "the file's sliding window is not applied, since llama.cpp ignores it on this architecture"
+        )
+    routed = settings.gguf and settings.optional_whole("expert_count")
+    mixer, norm = attention(settings), parts.norm(settings)
+    blocks = (
+        Block(
+            mixer, parts.experts(settings, layer, "intermediate_size") if routed else parts.dense(settings, layer), norm
+        )
+        for layer in settings.layers
+    )
+    return parts.decoder(settings, "mixtral" if routed else "llama", blocks)
+
+
+FAMILY = Family("llama", describe, ("llama",), ("llama",), {"rms_norm_eps": 1e-6, "max_position_embeddings": 2048})

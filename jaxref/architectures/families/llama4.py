@@ -1,0 +1,92 @@
+"""Llama 4: chunked attention with rope, full attention without, and experts whose input is weighted."""
+
+from dataclasses import replace
+
+from jaxref.architectures import names, parts
+from jaxref.architectures.family import Family, Names, Stored
+from jaxref.architectures.rope_settings import read_rope
+from jaxref.architectures.settings import Settings
+from jaxref.spec import (
+    Attention,
+    Block,
+    Experts,
+    FeedForward,
+    Spec,
+    Temperature,
+)
+
+CHUNKED = "chunked_attention"
+
+
+def _mixers(settings: Settings) -> list[Attention]:
+    rope = read_rope(settings, parts.head_dim(settings), base=500000.0, pairing="neighbours")
+    plain = parts.attention(settings, rope)
+    if settings.gguf:
+        settings.expect("sliding_window", 8192)
+        settings.notes.append(
+            "GGUF does not store the chunk size, the attention temperature, the layers without rope or the q and k norm; "
+            "they are those of the released models, as in llama.cpp"
+        )
+        chunk, normed = 8192, parts.expert_count(settings) != 128
+    else:
+        chunk, normed = settings.optional_whole("attention_chunk_size") or 0, settings.flag("use_qk_norm", True)
+    temperature = Temperature(settings.number("attn_scale", 0.1, zero=True), settings.whole("floor_scale", 8192))
+    # The first release wrote the interval 4 here, which transformers read as true.
+    tuned = bool(settings.choice("attn_temperature_tuning", (True, False, 4), True))
+    interval = settings.whole("no_rope_layer_interval", 4)
+    # Despite its name, this list has 1 for a layer with rope.
+    has_rope = settings.wholes("no_rope_layers") or [(layer + 1) % interval for layer in settings.layers]
+    if len(has_rope) < len(settings.layers):
+        raise settings.invalid("no_rope_layers", "a list with an entry for each layer")
+    types = settings.layer_types(
+        (CHUNKED, parts.FULL), lambda layer: CHUNKED if has_rope[layer] and chunk else parts.FULL
+    )
+    if CHUNKED in types and not chunk:
+        raise settings.invalid("attention_chunk_size", "a size, since layer_types has chunked layers")
+    with_rope = replace(plain, qk_norm="unit" if normed else None)
+    without_rope = replace(plain, rope=None, temperature=temperature if tuned else None)
+    return [
+        replace(with_rope if has_rope[layer] else without_rope, chunk=chunk if kind == CHUNKED else None)
+        for layer, kind in enumerate(types)
+    ]
+
+
+def describe(settings: Settings) -> Spec:
+    settings.expect("for_llm_compressor", False)
+    step, listed = settings.whole("interleave_moe_layer_step", 1), settings.wholes("moe_layers")
+    dense_key, expert_key = (
+        ("intermediate_size", "moe_intermediate_size")
+        if settings.gguf
+        else ("intermediate_size_mlp", "intermediate_size")
+    )
+    settings.ignore(dense_key)
+
+    def feed_forward(layer: int) -> FeedForward | Experts:
+        routed = parts.experts(settings, layer, expert_key, scoring="sigmoid", normalise=False, weigh_input=True)
+        is_routed = (layer + 1) % step == 0 if listed is None else layer in listed
+        return replace(routed, shared=routed.expert) if is_routed else parts.dense(settings, layer, dense_key)
+
+    norm = parts.norm(settings)
+    return parts.decoder(
+        settings, "llama4", (Block(mixer, feed_forward(layer), norm) for layer, mixer in enumerate(_mixers(settings)))
+    )
+
+
+def tensor_names(block: Block) -> Names:
+    return names.combined(
+        names.weights(router="feed_forward.router"),
+        names.feed_forward("feed_forward.{}_proj.weight"),
+        names.feed_forward("feed_forward.shared_expert.{}_proj.weight", "shared_"),
+        names.fused_gate_up("feed_forward.experts.gate_up_proj", block, "expert_", transposed=True),
+        {"expert_down": [Stored("feed_forward.experts.down_proj", transposed=True)]},
+    )
+
+
+DEFAULTS = {
+    "rms_norm_eps": 1e-5,
+    "max_position_embeddings": 131072,
+    "head_dim": 128,
+    "attention_chunk_size": 8192,
+    "num_experts_per_tok": 1,
+}
+FAMILY = Family("llama4", describe, ("llama4_text", "llama4"), ("llama4",), DEFAULTS, tensor_names)

@@ -1,0 +1,39 @@
+"""Phi-3 and Phi-4: fused projections, and LongRope."""
+
+from jaxref.architectures import names, parts
+from jaxref.architectures.family import Family
+from jaxref.architectures.rope_settings import read_rope, rope_parameters
+from jaxref.architectures.settings import Settings
+from jaxref.spec import Block, Rope, Spec
+
+
+def _rope(settings: Settings) -> Rope:
+    if settings.gguf:
+        return read_rope(settings, parts.head_dim(settings))
+    parameters = rope_parameters(settings, type_aliases={"su": "longrope", "yarn": "longrope"})
+    if parameters.choice("rope_type", ("default", "longrope"), "default") == "longrope":
+        parameters.whole("original_max_position_embeddings")  # transformers' fallback here is not the usual one
+    return read_rope(settings, parts.head_dim(settings), fraction=1.0, parameters=parameters)
+
+
+def describe(settings: Settings) -> Spec:
+    for key, unchanged in (("lm_head_bias", False), ("full_attn_mod", 1), ("interpolate_factor", 1)):
+        settings.expect(key, unchanged)
+    mixer = parts.attention(settings, _rope(settings), window=settings.optional_whole("sliding_window"))
+    if settings.gguf and mixer.window and mixer.window < settings.whole("max_position_embeddings"):
+        settings.notes.append(
+            "the file's sliding window is applied, although llama.cpp ignores it on this architecture"
+        )
+    blocks = (Block(mixer, parts.dense(settings, layer), parts.norm(settings)) for layer in settings.layers)
+    return parts.decoder(settings, "phi3", blocks)
+
+
+FAMILY = Family(
+    "phi3",
+    describe,
+    ("phi3",),
+    ("phi3",),
+    {"rms_norm_eps": 1e-5, "max_position_embeddings": 4096},
+    names=lambda block: names.fused_gate_up("mlp.gate_up_proj.weight", block),
+    gguf_names=lambda block: names.fused_gate_up("ffn_up.weight", block),
+)

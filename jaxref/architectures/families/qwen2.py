@@ -1,0 +1,43 @@
+"""Qwen2 and Qwen2.5: biases on q, k and v."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from jaxref.architectures import parts
+from jaxref.architectures.family import Family
+from jaxref.architectures.settings import Settings
+from jaxref.spec import (
+    Block,
+    Spec,
+)
+
+
+def windows(
+    settings: Settings, slides: Callable[[int, int], bool] = lambda layer, limit: layer >= limit
+) -> list[int | None]:
+    """Each layer's window. `slides` takes a layer and `max_window_layers`. A window that is switched off is none."""
+    limit = settings.whole("max_window_layers", 28, least=0)
+    window = settings.optional_whole("sliding_window") if settings.flag("use_sliding_window") else None
+    settings.ignore("sliding_window")
+    types = settings.layer_types(
+        (parts.SLIDING, parts.FULL), lambda layer: parts.SLIDING if window and slides(layer, limit) else parts.FULL
+    )
+    if parts.SLIDING in types and window is None:
+        raise settings.invalid(
+            "use_sliding_window", "true, with a sliding_window, since layer_types has sliding layers"
+        )
+    return [window if kind == parts.SLIDING else None for kind in types]
+
+
+def describe(settings: Settings) -> Spec:
+    settings.expect("use_mrope", False)
+    mixer, norm = parts.attention(settings, qkv_bias=True, output_bias=False), parts.norm(settings)
+    blocks = (
+        Block(replace(mixer, window=window), parts.dense(settings, layer), norm)
+        for layer, window in enumerate(windows(settings))
+    )
+    return parts.decoder(settings, "qwen2", blocks)
+
+
+DEFAULTS = {"rms_norm_eps": 1e-6, "sliding_window": 4096, "max_position_embeddings": 32768}
+FAMILY = Family("qwen2", describe, ("qwen2",), ("qwen2",), DEFAULTS)

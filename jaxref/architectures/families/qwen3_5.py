@@ -1,0 +1,71 @@
+"""Qwen3.5: gated-delta layers, with gated attention in every few."""
+
+from jaxref.architectures import parts
+from jaxref.architectures.family import Family
+from jaxref.architectures.rope_settings import read_rope
+from jaxref.architectures.settings import Settings
+from jaxref.spec import Attention, Block, GatedDelta, Spec
+
+LINEAR = "linear_attention"
+MOST_TAPS = 64
+
+
+def gated_delta(settings: Settings) -> GatedDelta:
+    key_heads, value_heads = settings.whole("linear_num_key_heads"), settings.whole("linear_num_value_heads")
+    if value_heads % key_heads:
+        raise settings.invalid("linear_num_value_heads", f"a multiple of the {key_heads} key heads")
+    if settings.gguf and settings.whole("ssm.inner_size") % value_heads:
+        raise settings.invalid("ssm.inner_size", f"a multiple of the {value_heads} value heads")
+    value_dim = (
+        settings.whole("ssm.inner_size") // value_heads if settings.gguf else settings.whole("linear_value_head_dim")
+    )
+    return GatedDelta(
+        key_heads,
+        value_heads,
+        settings.whole("linear_key_head_dim"),
+        value_dim,
+        settings.whole("linear_conv_kernel_dim", most=MOST_TAPS),
+        parts.activation(settings),
+        # GGUF's converter reorders the value heads, and stores -exp(A_log).
+        head_order="tiled" if settings.gguf else "grouped",
+        log_decay_rate=not settings.gguf,
+    )
+
+
+def mixers(
+    settings: Settings, delta: GatedDelta, attention_types: tuple[str, ...] = (parts.FULL,)
+) -> list[GatedDelta | Attention]:
+    settings.ignore("mamba_ssm_dtype", "mtp_num_hidden_layers", "mtp_use_dedicated_embeddings")
+    settings.expect("attn_output_gate", True)
+    settings.expect("use_sliding_window", False)
+    rope = read_rope(settings, parts.head_dim(settings), fraction=0.25)
+    attention = parts.attention(settings, rope, qk_norm="head", gate="channel")
+    interval = settings.whole("full_attention_interval", 4)
+    types = settings.layer_types(
+        (LINEAR, *attention_types), lambda layer: LINEAR if (layer + 1) % interval else parts.FULL
+    )
+    return [delta if kind == LINEAR else attention for kind in types]
+
+
+def describe(settings: Settings) -> Spec:
+    settings.expect("mlp_only_layers", [])
+    settings.expect("output_gate_type", "silu", "swish")
+    norm = parts.norm(settings, zero_centred=True)
+    blocks = (
+        Block(mixer, parts.dense(settings, layer), norm)
+        for layer, mixer in enumerate(mixers(settings, gated_delta(settings)))
+    )
+    return parts.decoder(settings, "qwen3_5", blocks)
+
+
+DEFAULTS = {
+    "rms_norm_eps": 1e-6,
+    "max_position_embeddings": 32768,
+    "head_dim": 256,
+    "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+}
+FAMILY = Family("qwen3_5", describe, ("qwen3_5_text", "qwen3_5"), ("qwen35",), DEFAULTS)

@@ -1,0 +1,28 @@
+"""Qwen3's mixtures of experts."""
+
+from jaxref.architectures import parts
+from jaxref.architectures.families import qwen2, qwen2_moe
+from jaxref.architectures.family import Family
+from jaxref.architectures.settings import Settings
+from jaxref.spec import Block, Spec
+
+
+def describe(settings: Settings) -> Spec:
+    # Unlike the dense model, this one slides in every layer or in none.
+    settings.ignore("max_window_layers", "sliding_window")
+    window = settings.optional_whole("sliding_window") if settings.flag("use_sliding_window") else None
+    settings.layer_types([kind := parts.SLIDING if window else parts.FULL], lambda layer: kind)
+    settings.expect("shared_expert_intermediate_size", 0)
+    settings.expect("use_qk_norm", True)
+    settings.expect("qkv_bias", False)
+    if settings.gguf:
+        settings.notes.append("GGUF does not say whether routing weights are renormalised; they are, as in llama.cpp")
+    mixer, norm = parts.attention(settings, qk_norm="head", window=window), parts.norm(settings)
+    blocks = (
+        Block(mixer, qwen2_moe.feed_forward(settings, layer, shared=False, normalise=settings.gguf), norm)
+        for layer in settings.layers
+    )
+    return parts.decoder(settings, "qwen3_moe", blocks)
+
+
+FAMILY = Family("qwen3_moe", describe, ("qwen3_moe",), ("qwen3moe",), qwen2.DEFAULTS | {"num_experts_per_tok": 8})

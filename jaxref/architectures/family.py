@@ -1,0 +1,36 @@
+"""What it takes to describe a family."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from jaxref.architectures.settings import Settings
+from jaxref.checkpoint.placement import Rows
+from jaxref.spec import Block, Spec
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor that may hold a weight. The name is within its layer; "{expert}" in it means one tensor an expert."""
+
+    name: str
+    rows: Rows | None = None
+    transposed: bool = False
+    transposed_by_head: bool = False
+    depthwise: bool = False  # a convolution stored as [channels, 1, taps]
+    shape: tuple[int, ...] | None = None  # as stored, where the rest does not imply it
+
+
+# For each role, where to look, in order of preference.
+Names = dict[str, list[Stored | str]]
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    describe: Callable[[Settings], Spec]
+    model_types: tuple[str, ...]  # in config.json
+    gguf_architectures: tuple[str, ...] = ()
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # transformers', for keys that a config leaves out
+    names: Callable[[Block], Names] = lambda block: {}  # in safetensors, tried before the usual ones
+    gguf_names: Callable[[Block], Names] = lambda block: {}

@@ -1,0 +1,137 @@
+"""The parts that most families read in the same way."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from jaxref.architectures.rope_settings import read_rope
+from jaxref.architectures.settings import Settings
+from jaxref.errors import CheckpointError
+from jaxref.spec import Activation, Attention, Block, ExpertGroups, Experts, FeedForward, Head, Norm, Rope, Spec
+
+MOST_EXPERTS = 1 << 14
+WIDEST_HEAD = 1 << 14
+SLIDING, FULL = "sliding_attention", "full_attention"
+ACTIVATION_NAMES: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+    "quick_gelu": "gelu_sigmoid",
+    "relu": "relu",
+}
+
+
+def norm(settings: Settings, *, zero_centred: bool = False) -> Norm:
+    """GGUF's converter adds the 1 to zero-centred gains."""
+    return Norm(settings.number("rms_norm_eps", zero=True), 1.0 if zero_centred and not settings.gguf else 0.0)
+
+
+def activation(settings: Settings, key: str = "hidden_act", default: str = "silu") -> Activation:
+    return ACTIVATION_NAMES[settings.choice(key, ACTIVATION_NAMES, default)]
+
+
+def head_dim(settings: Settings) -> int:
+    size = settings.whole(
+        "head_dim", settings.whole("hidden_size") // settings.whole("num_attention_heads"), most=WIDEST_HEAD
+    )
+    if settings.gguf:
+        settings.expect("attention.value_length", size)
+    return size
+
+
+def has(settings: Settings, key: str, gguf_tensor: str) -> bool:
+    """A config has a flag for an optional tensor; a GGUF just has the tensor."""
+    return any(name.endswith(f".{gguf_tensor}") for name in settings.tensors) if settings.gguf else settings.flag(key)
+
+
+def attention(settings: Settings, rope: Rope | None = None, **features: Any) -> Attention:
+    heads, size = settings.whole("num_attention_heads"), head_dim(settings)
+    key_heads = settings.whole("num_key_value_heads", heads)
+    if heads % key_heads:
+        raise settings.invalid("num_key_value_heads", f"a divisor of the {heads} query heads")
+    qkv_bias = has(settings, "attention_bias", "attn_q.bias")
+    output_bias = has(settings, "attention_bias", "attn_output.bias")
+    plain = Attention(
+        heads,
+        key_heads,
+        size,
+        size**-0.5,
+        rope or read_rope(settings, size),
+        qkv_bias=qkv_bias,
+        output_bias=output_bias,
+    )
+    return replace(plain, **features)
+
+
+def alternating_windows(settings: Settings, period: int) -> list[int | None]:
+    """Each layer's window, where by default every `period`-th layer sees everything."""
+    types = settings.layer_types((SLIDING, FULL), lambda layer: SLIDING if (layer + 1) % period else FULL)
+    settings.ignore("sliding_window")
+    return [settings.whole("sliding_window") if kind == SLIDING else None for kind in types]
+
+
+def dense(settings: Settings, layer: int, key: str = "intermediate_size") -> FeedForward:
+    return FeedForward(settings.of_layer(key, layer), activation(settings), has(settings, "mlp_bias", "ffn_up.bias"))
+
+
+def expert_count(settings: Settings) -> int:
+    keys = ("expert_count",) if settings.gguf else ("num_experts", "num_local_experts", "n_routed_experts")
+    given = [key for key in keys if settings.given(key)] or [keys[0]]
+    counts = {settings.whole(key, most=MOST_EXPERTS) for key in given}
+    if len(counts) > 1:
+        raise CheckpointError(f"{settings.origin}: {' and '.join(given)} disagree")
+    return counts.pop()
+
+
+def experts(settings: Settings, layer: int, key: str = "moe_intermediate_size", **features: Any) -> Experts:
+    count = expert_count(settings)
+    expert = FeedForward(settings.of_layer(key, layer), activation(settings))
+    if settings.gguf:
+        settings.ignore("intermediate_size")
+    return replace(Experts(count, settings.whole("num_experts_per_tok", most=count), expert), **features)
+
+
+def with_groups(settings: Settings, routed: Experts, scored_by: int) -> Experts:
+    count = settings.optional_whole("n_group") or 1
+    chosen = settings.optional_whole("topk_group") or count
+    if count == chosen:
+        return routed
+    size = routed.count // count
+    if routed.count % count or size < scored_by:
+        raise settings.invalid(
+            "n_group", f"a divisor of the {routed.count} experts that leaves {scored_by} or more a group"
+        )
+    if chosen > count or chosen * size < routed.chosen:
+        raise settings.invalid("topk_group", f"at most {count}, and enough groups to hold {routed.chosen} experts")
+    return replace(routed, groups=ExpertGroups(count, chosen, scored_by))
+
+
+def decoder(
+    settings: Settings, family: str, blocks: Iterable[Block], embedding_scale: float = 1.0, **head: Any
+) -> Spec:
+    blocks = tuple(blocks)
+    if settings.gguf:
+        embedding = settings.tensors.get("token_embd.weight")
+        if embedding is None or len(embedding.shape) != 2:
+            raise CheckpointError(f"{settings.origin}: the matrix 'token_embd.weight' is missing")
+        vocab, tied = settings.whole("vocab_size", embedding.shape[0]), "output.weight" not in settings.tensors
+        settings.expect("attention.causal", True)
+        for unused in ("expert_count", "num_experts_per_tok"):
+            if not any(isinstance(block.feed_forward, Experts) for block in blocks):
+                settings.expect(unused, 0)
+    else:
+        vocab, tied = settings.whole("vocab_size"), settings.flag("tie_word_embeddings")
+    return Spec(
+        family=family,
+        format="gguf" if settings.gguf else "safetensors",
+        vocab=vocab,
+        width=settings.whole("hidden_size"),
+        blocks=blocks,
+        head=Head(blocks[0].norm, tied, **head),
+        embedding_scale=embedding_scale,
+        trained_context=settings.optional_whole("max_position_embeddings"),
+        draft_layers=settings.draft_layers,
+        notes=tuple(dict.fromkeys(settings.notes)),
+    )

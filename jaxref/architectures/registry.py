@@ -1,0 +1,89 @@
+"""The families that jaxref knows."""
+
+import re
+from collections.abc import Mapping
+from importlib import import_module
+from typing import Any
+
+from jaxref.architectures.family import Family
+from jaxref.architectures.settings import Settings
+from jaxref.checkpoint.source import TensorInfo
+from jaxref.errors import UnsupportedError
+from jaxref.spec import Spec
+
+FAMILIES: dict[str, Family] = {
+    name: import_module(f"jaxref.architectures.families.{name}").FAMILY
+    for name in (
+        "deepseek_v2",
+        "deepseek_v3",
+        "gemma2",
+        "gemma3",
+        "glm4_moe",
+        "gpt_oss",
+        "granitemoe",
+        "llama",
+        "llama4",
+        "minimax_m2",
+        "mistral",
+        "mixtral",
+        "phi3",
+        "qwen2",
+        "qwen2_moe",
+        "qwen3",
+        "qwen3_5",
+        "qwen3_5_moe",
+        "qwen3_moe",
+        "qwen3_next",
+        "qwen4_exp",
+    )
+}
+# In a multimodal wrapper, these concern only the parts that we do not run.
+OTHER_MODALITIES = re.compile(r"(vision|audio)_config|mm_tokens_per_image|language_model_only")
+
+
+def family_named(name: str) -> Family:
+    if name not in FAMILIES:
+        raise UnsupportedError(f"the family {name!r} is not handled; handled: {', '.join(FAMILIES)}")
+    return FAMILIES[name]
+
+
+def _family_by(settings: Settings, key: str) -> Family:
+    known = {
+        name: family
+        for family in FAMILIES.values()
+        for name in (family.gguf_architectures if settings.gguf else family.model_types)
+    }
+    return known[settings.choice(key, known)]
+
+
+def spec_from_config(config: Mapping[str, Any], origin: str = "config.json") -> Spec:
+    outer = Settings(config, origin)
+    family = _family_by(outer, "model_type")
+    prefix = ""
+    if outer.given("text_config"):
+        config, prefix = outer.section("text_config"), "text_config."
+        if outer.given("tie_word_embeddings"):  # the wrapper owns the head
+            config["tie_word_embeddings"] = outer.flag("tie_word_embeddings")
+        Settings(config, origin, prefix=prefix).expect("model_type", *family.model_types)
+        for key in ("vocab_size", "hidden_size"):  # some wrappers repeat these
+            outer.expect(key, config.get(key, family.defaults.get(key, 0)))
+        outer.ignore("quantization_config", *filter(OTHER_MODALITIES.fullmatch, outer.keys()))
+        outer.finish()
+    settings = Settings(config, origin, prefix=prefix, defaults=family.defaults)
+    settings.ignore("quantization_config")  # the source has dealt with it
+    spec = family.describe(settings)
+    settings.finish()
+    return spec
+
+
+def spec_from_gguf(metadata: Mapping[str, Any], tensors: Mapping[str, TensorInfo], origin: str) -> Spec:
+    general = Settings(metadata, origin, gguf_tensors=tensors)
+    general.expect("general.type", "model")
+    family = _family_by(general, "general.architecture")
+    prefix = f"{metadata['general.architecture']}."
+    # Keys outside the architecture's own space are notes of whoever made the file: llama.cpp reads none of them.
+    own = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
+    settings = Settings(own, origin, prefix=prefix, gguf_tensors=tensors)
+    spec = family.describe(settings)
+    settings.finish()
+    return spec

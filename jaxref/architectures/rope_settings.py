@@ -1,0 +1,126 @@
+"""Rope in each of its spellings: top-level keys with `rope_scaling`, `rope_parameters`, and GGUF's keys."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from jaxref.architectures.settings import Settings
+from jaxref.errors import CheckpointError
+from jaxref.spec import LinearScaling, Llama3Scaling, LongRopeScaling, Rope, Scaling, TableScaling, YarnScaling
+
+Pairing = Literal["halves", "neighbours"]
+
+
+def yarn_gain(factor: float, strength: float = 1.0) -> float:
+    return 1 + 0.1 * strength * math.log(factor) if factor > 1 else 1.0
+
+
+def merged_rope(
+    settings: Settings, *spellings: Mapping[str, Any], type_aliases: Mapping[str, str] | None = None
+) -> Settings:
+    """One set of rope parameters from several spellings, which must agree."""
+    merged: dict[str, Any] = {}
+    for spelling in spellings:
+        for key, value in spelling.items():
+            if key in ("type", "rope_type"):
+                key, value = "rope_type", (type_aliases or {}).get(str(value), value)
+            if value is not None and merged.setdefault(key, value) != value:
+                raise CheckpointError(f"{settings.origin} gives {key} twice, as {merged[key]!r} and as {value!r}")
+    return Settings(merged, settings.origin, prefix="rope_parameters.")
+
+
+def rope_parameters(settings: Settings, type_aliases: Mapping[str, str] | None = None) -> Settings:
+    keys = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
+    top_level = {key: settings.raw(key) for key in keys if settings.given(key)}
+    settings.ignore(*keys)
+    sections = settings.section("rope_scaling"), settings.section("rope_parameters")
+    return merged_rope(settings, top_level, *sections, type_aliases=type_aliases)
+
+
+def read_rope(
+    settings: Settings,
+    head_dim: int,
+    *,
+    base: float = 10000.0,
+    pairing: Pairing = "halves",
+    fraction: float | None = None,
+    parameters: Settings | None = None,
+) -> Rope:
+    """`fraction` is the default part of a head that turns, in a family that allows a part."""
+    if settings.gguf:
+        return _gguf_rope(settings, head_dim, base, pairing)
+    rope = parameters or rope_parameters(settings)
+    if fraction is None:
+        rope.expect("partial_rotary_factor", 1)
+    dims = int(head_dim * rope.number("partial_rotary_factor", fraction or 1.0))
+    if dims % 2 or not 0 < dims <= head_dim:
+        raise CheckpointError(f"{settings.origin}: rope cannot turn {dims} of a head's {head_dim} channels in pairs")
+    base = _base(rope, "rope_theta", base)
+    scaling, gain = _scaling(settings, rope, dims)
+    # For text, all three sections of a multimodal rope have the same position.
+    rope.ignore("mrope_section", "mrope_interleaved", "original_max_position_embeddings", "finetuned")
+    rope.finish()
+    return Rope(dims, base, pairing, scaling, gain)
+
+
+def _base(settings: Settings, key: str, default: float) -> float:
+    if (base := settings.number(key, default)) <= 1:
+        raise settings.invalid(key, "greater than 1")
+    return base
+
+
+def _scaling(settings: Settings, rope: Settings, dims: int) -> tuple[Scaling | None, float]:
+    kind = rope.choice("rope_type", ("default", "linear", "llama3", "yarn", "longrope"), "default")
+    if kind == "default":
+        return None, 1.0
+    if kind == "linear":
+        return LinearScaling(rope.number("factor")), 1.0
+    context = settings.whole("max_position_embeddings")
+    original = rope.whole("original_max_position_embeddings", context, least=2)
+    if kind == "llama3":
+        low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+        if high < low:
+            raise rope.invalid("high_freq_factor", f"at least low_freq_factor, {low}")
+        return Llama3Scaling(rope.number("factor"), low, high, original), 1.0
+    factor = rope.number("factor", context / original)
+    if kind == "longrope":
+        gain = math.sqrt(1 + math.log(factor) / math.log(original)) if factor > 1 else 1.0
+        tables = LongRopeScaling(
+            rope.numbers("short_factor", dims // 2), rope.numbers("long_factor", dims // 2), original
+        )
+        return tables, rope.number("attention_factor", gain)
+    turning, all_dims = rope.optional_number("mscale"), rope.optional_number("mscale_all_dim")
+    gain = yarn_gain(factor, turning) / yarn_gain(factor, all_dims) if turning and all_dims else yarn_gain(factor)
+    fast, slow = rope.optional_number("beta_fast") or 32.0, rope.optional_number("beta_slow") or 1.0
+    return YarnScaling(factor, original, fast, slow, rope.flag("truncate", True)), rope.number("attention_factor", gain)
+
+
+def _gguf_rope(settings: Settings, head_dim: int, base: float, pairing: Pairing) -> Rope:
+    dims = settings.whole("rope.dimension_count", head_dim, most=head_dim)
+    if dims % 2:
+        raise settings.invalid("rope.dimension_count", "even")
+    settings.ignore("rope.dimension_sections", "rope.scaling.finetuned")
+    original = settings.whole("rope.scaling.original_context_length", settings.whole("max_position_embeddings"))
+    gain = settings.number("rope.scaling.attn_factor", 1.0)
+    kind = settings.choice("rope.scaling.type", ("linear", "none", "yarn", "longrope"), "linear")
+    factor = settings.optional_number("rope.scaling.factor") or settings.optional_number("rope.scale_linear") or 1.0
+
+    scaling: Scaling | None = None
+    if kind == "yarn":
+        settings.expect("rope.scaling.yarn_ext_factor", 1, -1)
+        fast, slow = (
+            settings.number(f"rope.scaling.yarn_beta_{key}", beta) for key, beta in (("fast", 32.0), ("slow", 1.0))
+        )
+        scaling = YarnScaling(factor, original, fast, slow)
+        gain *= settings.number("rope.scaling.yarn_attn_factor", yarn_gain(factor))
+        settings.notes.append("GGUF cannot say whether YaRN's ramp is truncated; it is, as in llama.cpp")
+    elif kind != "none" and factor != 1:
+        scaling = LinearScaling(factor)
+
+    # The tables themselves are tensors: `with_tables` fills them in.
+    long = "rope_factors_long.weight" in settings.tensors or "rope_factors_short.weight" in settings.tensors
+    if long or kind == "longrope" or "rope_freqs.weight" in settings.tensors:
+        if scaling is not None:
+            raise settings.unsupported("rope.scaling.factor", "the file also has a table of rope factors")
+        scaling = LongRopeScaling((), (), original) if long or kind == "longrope" else TableScaling(())
+    return Rope(dims, _base(settings, "rope.freq_base", base), pairing, scaling, gain)

@@ -1,0 +1,217 @@
+"""A config or GGUF metadata, read with checks. Whatever is left unread at the end is an error."""
+
+import math
+import re
+import reprlib
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, TypeVar
+
+from jaxref.checkpoint.source import TensorInfo
+from jaxref.errors import CheckpointError, UnsupportedError
+
+MOST_LAYERS = 1024
+LARGEST_SIZE = (1 << 31) - 1
+
+# Keys that no family's forward pass reads.
+HARMLESS = re.compile(
+    r"""architectures|auto_map|model_type|_name_or_path|_commit_hash|_from_model_config|transformers_version
+    |transformers\.js_config|(torch_)?dtype|use_cache|cache_implementation|_?(attn|experts)_implementation\w*
+    |\w+_token_(id|index)|initializer_range|\w*dropout|\w+_pdrop|pretraining_tp|gradient_checkpointing|unsloth\w*
+    |output_(router_logits|attentions|hidden_states|scores)|router_(aux_loss_coef|z_loss_coef|jitter_noise)
+    |aux_loss_alpha|seq_aux|ep_size|base_model_\w+_plan|id2label|label2id|num_labels|problem_type|return_dict\w*
+    |torchscript|use_bfloat16|tf_legacy_loss|chunk_size_feed_forward|tokenizer_class|is_decoder|tie_encoder_decoder
+    |(max|min)_length|do_sample|early_stopping|num_beams|num_beam_groups|temperature|top_[kp]|typical_p|\w+_penalty
+    |\w*no_repeat_ngram_size|num_return_sequences|remove_invalid_values|\w*suppress_tokens""",
+    re.VERBOSE,
+)
+ONLY_IF_EMPTY = ("is_encoder_decoder", "add_cross_attention", "pruned_heads")
+
+# transformers' key, and the same setting in GGUF, after "<architecture>.".
+GGUF_KEYS = {
+    "num_hidden_layers": "block_count",
+    "max_position_embeddings": "context_length",
+    "hidden_size": "embedding_length",
+    "intermediate_size": "feed_forward_length",
+    "num_attention_heads": "attention.head_count",
+    "num_key_value_heads": "attention.head_count_kv",
+    "head_dim": "attention.key_length",
+    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
+    "sliding_window": "attention.sliding_window",
+    "num_experts_per_tok": "expert_used_count",
+    "moe_intermediate_size": "expert_feed_forward_length",
+    "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
+    "norm_topk_prob": "expert_weights_norm",
+    "routed_scaling_factor": "expert_weights_scale",
+    "n_shared_experts": "expert_shared_count",
+    "n_group": "expert_group_count",
+    "topk_group": "expert_group_used_count",
+    "first_k_dense_replace": "leading_dense_block_count",
+    "num_nextn_predict_layers": "nextn_predict_layers",
+    "q_lora_rank": "attention.q_lora_rank",
+    "kv_lora_rank": "attention.kv_lora_rank",
+    "attention_multiplier": "attention.scale",
+    "embedding_multiplier": "embedding_scale",
+    "residual_multiplier": "residual_scale",
+    "logits_scaling": "logit_scale",
+    "linear_conv_kernel_dim": "ssm.conv_kernel",
+    "linear_key_head_dim": "ssm.state_size",
+    "linear_num_key_heads": "ssm.group_count",
+    "linear_num_value_heads": "ssm.time_step_rank",
+}
+
+Value = TypeVar("Value")
+
+
+class Settings:
+    """Families ask by transformers' key, in either format. A null is no value: the caller's `default` then applies.
+
+    `defaults` are those that transformers gives a key that is absent.
+    """
+
+    def __init__(
+        self,
+        values: Mapping[str, Any],
+        origin: str,
+        *,
+        prefix: str = "",
+        defaults: Mapping[str, Any] | None = None,
+        gguf_tensors: Mapping[str, TensorInfo] | None = None,
+    ) -> None:
+        self.origin, self.prefix = origin, prefix
+        self.gguf = gguf_tensors is not None
+        self.tensors = gguf_tensors or {}
+        self.notes: list[str] = []
+        self._values, self._defaults = values, defaults or {}
+        self._read: set[str] = set()
+
+    def _own_key(self, key: str) -> str:
+        return GGUF_KEYS.get(key, key) if self.gguf else key
+
+    def raw(self, key: str) -> Any:
+        self._read.add(self._own_key(key))
+        return self._values.get(self._own_key(key), self._defaults.get(key))
+
+    def keys(self) -> list[str]:
+        return list(self._values)
+
+    def given(self, key: str) -> bool:
+        return self._values.get(self._own_key(key)) is not None
+
+    def name(self, key: str) -> str:
+        return self.prefix + self._own_key(key)
+
+    def invalid(self, key: str, expected: str) -> CheckpointError:
+        found = "missing" if (value := self.raw(key)) is None else reprlib.repr(value)
+        return CheckpointError(f"{self.origin}: {self.name(key)} is {found}, but should be {expected}")
+
+    def unsupported(self, key: str, handled: str) -> UnsupportedError:
+        found = reprlib.repr(self.raw(key))
+        return UnsupportedError(f"{self.origin}: {self.name(key)} is {found}, which is not handled; {handled}")
+
+    def _checked(self, key: str, default: Value | None, valid: Callable[[Any], bool], expected: str) -> Value:
+        value = default if (found := self.raw(key)) is None else found
+        if value is None or not valid(value):
+            raise self.invalid(key, expected)
+        return value
+
+    def whole(self, key: str, default: int | None = None, least: int = 1, most: int = LARGEST_SIZE) -> int:
+        expected = f"a whole number from {least} to {most}"
+        return self._checked(key, default, lambda value: type(value) is int and least <= value <= most, expected)
+
+    def optional_whole(self, key: str) -> int | None:
+        """Null, absent and 0 all mean none."""
+        return self.whole(key, 0, least=0) or None
+
+    def number(self, key: str, default: float | None = None, *, zero: bool = False) -> float:
+        expected = "a number from 0 up" if zero else "a positive number"
+        return float(self._checked(key, default, lambda value: _is_number(value) and (zero or value > 0), expected))
+
+    def optional_number(self, key: str) -> float | None:
+        return self.number(key, 0.0, zero=True) or None
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        return bool(
+            self._checked(key, default, lambda value: type(value) in (bool, int) and value in (0, 1), "true or false")
+        )
+
+    def choice(self, key: str, options: Collection[Value], default: Value | None = None) -> Value:
+        value = self._checked(key, default, lambda _: True, f"one of {_listed(options)}")
+        if value not in list(options):
+            raise self.unsupported(key, f"handled: {_listed(options)}")
+        return value
+
+    def expect(self, key: str, *allowed: Any) -> None:
+        """The key may be absent, or have a value that changes nothing."""
+        self.choice(key, allowed, allowed[0])
+
+    def numbers(self, key: str, count: int) -> tuple[float, ...]:
+        def valid(values: Any) -> bool:
+            return isinstance(values, list) and len(values) == count and all(_is_number(v) and v > 0 for v in values)
+
+        return tuple(map(float, self._checked(key, None, valid, f"a list of {count} positive numbers")))  # type: ignore[arg-type]
+
+    def wholes(self, key: str) -> list[int] | None:
+        values = self.raw(key)
+        if values is not None and not (isinstance(values, list) and all(type(value) is int for value in values)):
+            raise self.invalid(key, "a list of whole numbers")
+        return values
+
+    @property
+    def draft_layers(self) -> int:
+        return self.whole("num_nextn_predict_layers", 0, least=0, most=MOST_LAYERS)
+
+    @property
+    def layers(self) -> range:
+        """GGUF counts the draft layers among its blocks; a config does not."""
+        drafts = self.draft_layers if self.gguf else 0
+        return range(self.whole("num_hidden_layers", least=drafts + 1, most=MOST_LAYERS) - drafts)
+
+    def of_layer(self, key: str, layer: int) -> int:
+        """A size that is given once, or for each layer."""
+        if not isinstance(self.raw(key), list):
+            return self.whole(key)
+        sizes = self.wholes(key) or []
+        if len(sizes) < len(self.layers) or not 0 < sizes[layer] <= LARGEST_SIZE:
+            raise self.invalid(key, "a size, or one for each layer")
+        return sizes[layer]
+
+    def layer_types(self, options: Collection[str], default: Callable[[int], str]) -> list[str]:
+        if (types := self.raw("layer_types")) is None:
+            return [default(layer) for layer in self.layers]
+        if not isinstance(types, list) or len(types) != len(self.layers):
+            raise self.invalid("layer_types", f"a list of {len(self.layers)} layer types")
+        for kind in types:
+            if kind not in list(options):
+                raise self.unsupported(
+                    "layer_types", f"it has {reprlib.repr(kind)}, and handled are {_listed(options)}"
+                )
+        return types
+
+    def section(self, key: str) -> dict[str, Any]:
+        return dict(self._checked(key, {}, lambda value: isinstance(value, dict), "an object"))
+
+    def ignore(self, *keys: str) -> None:
+        """Keys that are known not to change the result."""
+        self._read.update(map(self._own_key, keys))
+
+    def finish(self) -> None:
+        unread = [
+            self.prefix + key
+            for key, value in self._values.items()
+            if not (
+                key in self._read or value is None or HARMLESS.fullmatch(key) or (key in ONLY_IF_EMPTY and not value)
+            )
+        ]
+        if unread:
+            raise UnsupportedError(
+                f"{self.origin} has {', '.join(map(repr, unread[:8]))}, which jaxref does not handle for this family. "
+                "An unknown key could change the result; remove it if you know that it does not"
+            )
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and 0 <= value < 1e30 and math.isfinite(value)
+
+
+def _listed(options: Collection[Any]) -> str:
+    return ", ".join(map(repr, options))

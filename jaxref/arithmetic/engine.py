@@ -1,0 +1,132 @@
+"""The one place where layers meet an engine's arithmetic.
+
+An `Engine` lives for one trace of one block. Layers hand it what an engine would round; it rounds, applies flips, and
+collects the margins that the block returns.
+"""
+
+from collections import OrderedDict
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+from jaxtyping import Float, Int
+
+from jaxref.arithmetic import grids
+from jaxref.arithmetic.flips import EXPERT_HIDDEN, SITES, FlipTable, flipped_elements, flipped_routes
+from jaxref.arithmetic.modes import EXACT, Arithmetic, StateStorage
+from jaxref.arithmetic.roundings import CACHE_ROUNDINGS, Rounded, Rounding, activation_rounding
+
+
+class Controls(struct.PyTreeNode):
+    """How one block departs from exact arithmetic. The modes are static; the rest is data, and compiles nothing."""
+
+    arithmetic: Arithmetic = struct.field(pytree_node=False, default=EXACT)
+    record: bool = struct.field(pytree_node=False, default=False)
+    layer: Int[Array, ""] | None = None
+    flips: FlipTable | None = None
+    routes: Int[Array, "batch time chosen"] | None = None  # experts to use instead; -1 leaves a token to the router
+
+
+class RoundingMargins(struct.PyTreeNode):
+    """The margin of every element at one site. At `expert_hidden` each token has a row for each of its routes."""
+
+    site: str = struct.field(pytree_node=False)
+    words: tuple[int, ...] = struct.field(pytree_node=False)
+    margin: Float[Array, "batch time *chosen width words"]
+    step: Float[Array, "batch time width"] | None = None  # of cache elements; an int8 word's is 1
+
+
+class RoutingMargins(struct.PyTreeNode):
+    """A router's cuts: between groups, if it has any, then between experts. `routes` are the experts used, best first."""
+
+    margin: Float[Array, "batch time cuts"]
+    score: Float[Array, "batch time cuts"]
+    routes: Int[Array, "batch time chosen"]
+
+
+Margins = RoundingMargins | RoutingMargins
+# In the order of computation. The key tells apart the roundings of one site.
+Record = OrderedDict[str, Margins]
+
+
+class Engine:
+    def __init__(self, controls: Controls, positions: Int[Array, "*shape"]) -> None:
+        self.controls = controls
+        self.positions = positions
+        self.record: Record = OrderedDict()
+
+    def at(self, positions: Array) -> "Engine":
+        """An engine for some of the tokens, with a record of its own."""
+        return Engine(self.controls, positions)
+
+    def operand(self, site: str, values: Array, expert: Array | int = 0) -> "Operand":
+        return Operand(values, self, site, expert)
+
+    def cached(self, site: str, rows: Float[Array, "batch time *heads dim"]) -> Array:
+        """Keys or values as the cache holds them. All the heads of a token are one row."""
+        rounding = CACHE_ROUNDINGS[self.controls.arithmetic.kv]
+        if rounding is None:
+            return rows
+        return self.round(rounding, site, rows.reshape(*rows.shape[:2], -1)).values.reshape(rows.shape)
+
+    @property
+    def rounds_memory(self) -> bool:
+        return self.controls.arithmetic.state == StateStorage.BF16
+
+    def stored_memory(self, memory: Array) -> Array:
+        return grids.bfloat16(grids.float32(memory)) if self.rounds_memory else memory
+
+    def flipped_routes(self) -> Array | None:
+        flips, layer = self.controls.flips, self.controls.layer
+        return None if flips is None or layer is None else flipped_routes(jnp.asarray(flips), layer, self.positions)
+
+    def note(self, key: str, margins: Margins) -> None:
+        if self.controls.record:
+            self.record.setdefault(key, margins)
+
+    def round(self, rounding: Rounding, site: str, rows: Array, expert: Array | int = 0) -> Rounded:
+        flips, layer = self.controls.flips, self.controls.layer
+
+        def flipped(word: int) -> Array | None:
+            if flips is None or layer is None:
+                return None
+            number = SITES.index(site) + (expert if site == EXPERT_HIDDEN else 0)
+            return flipped_elements(jnp.asarray(flips), layer, number, word, self.positions, rows.shape[-1])
+
+        rounded = rounding.round(rows, flipped)
+        if rounding.words and self.controls.record:
+            margin = jnp.stack([rounded.margins[word] for word in rounding.words], axis=-1)
+            self.note(f"{site} {rounding.round.__name__}", RoundingMargins(site, rounding.words, margin, rounded.step))
+        return rounded
+
+
+class Operand:
+    """A vector on its way into projections. It is rounded once for each way of rounding, when a weight first reads it."""
+
+    def __init__(self, exact: Array, engine: Engine, site: str, expert: Array | int = 0) -> None:
+        self.exact = exact
+        self.engine = engine
+        self._site, self._expert = site, expert
+        self._roundings: dict[Rounding, Rounded] = {}
+
+    def read_by(self, kind: str) -> Rounded:
+        """What a weight of the stored type `kind` reads. Call it ahead of a loop that reads the operand."""
+        rounding = activation_rounding(self.engine.controls.arithmetic.activations, kind)
+        if rounding is None:
+            return Rounded(self.exact)
+        if rounding not in self._roundings:
+            self._roundings[rounding] = self.engine.round(rounding, self._site, self.exact, self._expert)
+        return self._roundings[rounding]
+
+    def rows(self, index: Int[Array, " rows"], engine: Engine, factor: Array | None = None) -> "Operand":
+        """Some tokens' vectors, each times its `factor`, with the roundings made so far."""
+
+        def take(array: Array) -> Array:
+            taken = jnp.take(array.reshape(-1, array.shape[-1]), index, axis=0, mode="clip")
+            return taken if factor is None else taken * factor[:, None]
+
+        chosen = Operand(take(self.exact), engine, self._site)
+        for rounding, rounded in self._roundings.items():
+            chosen._roundings[rounding] = Rounded(take(rounded.values), sum_error=jax.tree.map(take, rounded.sum_error))
+        return chosen

@@ -1,0 +1,40 @@
+"""The folder that holds a model's files."""
+
+import os
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+from jaxref.checkpoint.files import File, LocalFile
+from jaxref.errors import CheckpointError
+
+
+class Folder(ABC):
+    @abstractmethod
+    def find(self, name: str) -> File | None:
+        """A file, or None if the folder has no such file."""
+
+    def weights(self, name: str) -> File | None:
+        """Like `find`, for a large file."""
+        return self.find(name)
+
+    @abstractmethod
+    def has(self, name: str) -> bool: ...
+
+    def require(self, name: str, *, weights: bool = False) -> File:
+        if (file := self.weights(name) if weights else self.find(name)) is None:
+            raise CheckpointError(f"{name} is missing from {self}")
+        return file
+
+
+class LocalFolder(Folder):
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def find(self, name: str) -> File | None:
+        return LocalFile(self.path / name) if self.has(name) else None
+
+    def has(self, name: str) -> bool:
+        return os.path.lexists(self.path / name)

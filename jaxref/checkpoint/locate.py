@@ -1,0 +1,80 @@
+"""From what a user calls a model to its folder."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import unquote
+
+from jaxref.checkpoint.files import LocalFile
+from jaxref.checkpoint.folders import Folder, LocalFolder
+from jaxref.errors import CheckpointError, InputError, UnsupportedError
+
+ModelName = str | os.PathLike[str]
+
+_REPOSITORY = r"(?P<repository>\w[\w.-]*/\w[\w.-]*)"
+HUB_ID = re.compile(rf"{_REPOSITORY}(?::(?P<file>.+))?", re.ASCII)
+HUB_URL = re.compile(
+    rf"(?:https?://(?:www\.)?)?(?:huggingface\.co|hf\.co)/{_REPOSITORY}"
+    r"(?:/(?:tree|blob|resolve)/(?P<revision>[^/?#]+)(?:/(?P<file>[^?#]+))?)?/?(?:[?#].*)?",
+    re.ASCII,
+)
+PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+FILE_SUFFIXES = (".gguf", ".safetensors", ".json", *PICKLE_SUFFIXES)
+
+
+@dataclass(frozen=True)
+class Location:
+    folder: Folder
+    file: str | None = None  # the file that was named, if one was
+    is_gguf: bool = False
+
+
+def locate(model: ModelName, *, headers_only: bool = False) -> Location:
+    """A folder; a GGUF, config or shard; `owner/repo`; `owner/repo:file.gguf`; or a hub URL. A local path wins."""
+    if not isinstance(model, str | os.PathLike) or not os.fspath(model):
+        raise InputError(f"a model is a folder, a file or a hub id, not {model!r}")
+    name = os.fspath(model)
+    path = Path(os.path.expanduser(name))
+    if os.path.isdir(path):
+        return _in_folder(path)
+    if os.path.lexists(path):
+        return _checked(Location(LocalFolder(path.parent), path.name, _is_gguf(path)))
+
+    remote = HUB_URL.fullmatch(name) or HUB_ID.fullmatch(name)
+    mistyped_path = remote and remote.re is HUB_ID and not remote["file"] and name.endswith(FILE_SUFFIXES)
+    if not isinstance(model, str) or not remote or mistyped_path:
+        raise CheckpointError(f"{name} does not exist. A model is a folder, a file, or a hub id such as owner/repo")
+    from jaxref.checkpoint.hub import HubFolder  # slow to import, and local models do not need it
+
+    revision, file = (part and unquote(part) for part in (remote.groupdict().get("revision"), remote["file"]))
+    folder = HubFolder(remote["repository"], revision, headers_only=headers_only)
+    return _checked(Location(folder, file, bool(file and file.lower().endswith(".gguf"))))
+
+
+def _checked(location: Location) -> Location:
+    file = location.file or ""
+    if not location.is_gguf and file.endswith(PICKLE_SUFFIXES):
+        raise UnsupportedError(f"{file} holds pickled weights, which can run code: convert them to safetensors")
+    if file and not location.is_gguf and not file.endswith(FILE_SUFFIXES):
+        raise CheckpointError(f"{file} is not a model: expected a GGUF file, a safetensors file or a config.json")
+    return location
+
+
+def _is_gguf(path: Path) -> bool:
+    # Some tools keep a GGUF under its hash, with no suffix.
+    file = LocalFile(path)
+    return path.suffix.lower() == ".gguf" or file.read(0, min(4, file.size)).tobytes() == b"GGUF"
+
+
+def _in_folder(path: Path) -> Location:
+    try:
+        names = sorted(os.listdir(path))
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
+    ggufs = [name for name in names if name.lower().endswith(".gguf") and not name.startswith((".", "mmproj"))]
+    if not ggufs or ("config.json" in names and any(".safetensors" in name for name in names)):
+        return Location(LocalFolder(path))
+    if len({re.sub(r"-\d{5}-of-\d{5}\.gguf$", "", name) for name in ggufs}) > 1:
+        raise CheckpointError(f"{path} holds several GGUF models, so name one: {', '.join(ggufs)}")
+    return Location(LocalFolder(path), ggufs[0], is_gguf=True)

@@ -1,0 +1,82 @@
+"""safetensors files and shards. The header is parsed here because the library maps the file."""
+
+import math
+from pathlib import PurePosixPath
+from typing import Any
+
+import numpy as np
+
+from jaxref.checkpoint.files import File, read_json, require_bytes
+from jaxref.checkpoint.folders import Folder
+from jaxref.checkpoint.source import PLAIN_TYPES, Extent, FileSource, TensorInfo, check_extents
+from jaxref.errors import CheckpointError, UnsupportedError
+
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json", "consolidated.00.pth")
+MOST_AXES = 8
+
+
+def open_safetensors(folder: Folder, named: str | None = None) -> FileSource:
+    """The folder's weights. `named` is the file that the user pointed at, if any."""
+    if named in (None, SINGLE) and (single := folder.weights(SINGLE)):
+        return FileSource(read_extents(single))
+    if index := folder.find(INDEX):
+        shard_of = _read_index(index)
+        if named is None or named in shard_of.values():
+            return _open_shards(folder, shard_of, index.name)
+    if named is not None:
+        return FileSource(read_extents(folder.require(named, weights=True)))
+    for pickled in PICKLES:
+        if folder.has(pickled):
+            raise UnsupportedError(
+                f"{folder} has only pickled weights ({pickled}), which can run code: convert them to safetensors"
+            )
+    raise CheckpointError(f"{folder} has no weights: neither {SINGLE} nor {INDEX}")
+
+
+def _read_index(index: File) -> dict[str, str]:
+    shard_of = read_json(index).get("weight_map")
+    if not isinstance(shard_of, dict) or not all(isinstance(shard, str) for shard in shard_of.values()):
+        raise CheckpointError(f"{index.name} needs a weight_map from tensor names to file names")
+    for shard in set(shard_of.values()):
+        path = PurePosixPath(shard.replace("\\", "/"))
+        if path.is_absolute() or ".." in path.parts or ":" in shard:
+            raise CheckpointError(f"{index.name} points outside its folder, to {shard!r}")
+    return shard_of
+
+
+def _open_shards(folder: Folder, shard_of: dict[str, str], index_name: str) -> FileSource:
+    shards = sorted(set(shard_of.values()))
+    source = FileSource(extent for shard in shards for extent in read_extents(folder.require(shard, weights=True)))
+    for name, shard in shard_of.items():
+        if name not in source.tensors:
+            raise CheckpointError(f"the tensor {name!r} is missing: {index_name} puts it in {shard}")
+    return source
+
+
+def read_extents(file: File) -> list[Extent]:
+    header_size = int(file.read(0, 8).view("<u8")[0])
+    require_bytes(file, 8 + header_size)
+    header = read_json(file, 8, header_size)
+    header.pop("__metadata__", None)
+    extents = [_extent(file, name, entry, 8 + header_size) for name, entry in header.items()]
+    check_extents(file, extents, 8 + header_size)
+    return extents
+
+
+def _extent(file: File, name: str, entry: Any, data_start: int) -> Extent:
+    def whole_numbers(values: Any) -> bool:
+        return isinstance(values, list) and all(type(value) is int and 0 <= value < 1 << 62 for value in values)
+
+    match entry:
+        case {"dtype": str(kind), "shape": shape, "data_offsets": [begin, end] as offsets} if (
+            whole_numbers(shape) and len(shape) <= MOST_AXES and whole_numbers(offsets)
+        ):
+            if kind not in PLAIN_TYPES:
+                raise UnsupportedError(
+                    f"the tensor {name!r} in {file.name} has the type {kind!r}, which is not handled"
+                )
+            if end - begin == math.prod(shape) * np.dtype(PLAIN_TYPES[kind]).itemsize:
+                return Extent(name, TensorInfo(tuple(shape), kind, end - begin), file, data_start + begin)
+    raise CheckpointError(f"{file.name} is damaged: the type, shape and offsets of {name!r} do not agree")

@@ -1,0 +1,139 @@
+"""Sources of tensors: files, or arrays in memory."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import gguf
+import ml_dtypes
+import numpy as np
+
+from jaxref.checkpoint.files import File, require_bytes
+from jaxref.errors import CheckpointError, InputError, UnsupportedError
+from jaxref.packing import FP8_PREFIX, block_format
+
+# Types whose elements stand alone, under safetensors' names, which GGUF's agree with.
+PLAIN_TYPES: dict[str, Any] = {
+    "F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E5M2": ml_dtypes.float8_e5m2, "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+    "I64": np.int64, "I32": np.int32, "I16": np.int16, "I8": np.int8,
+    "U64": np.uint64, "U32": np.uint32, "U16": np.uint16, "U8": np.uint8, "BOOL": np.bool_,
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """`shape` counts values, outermost axis first. `kind` is the stored type, such as "BF16" or "Q4_K"."""
+
+    shape: tuple[int, ...]
+    kind: str
+    nbytes: int
+
+    @property
+    def held_bytes(self) -> int:
+        """The size in memory: a block type that cannot stay packed is held as float32."""
+        return self.nbytes if self.kind in PLAIN_TYPES or block_format(self.kind) else 4 * math.prod(self.shape)
+
+
+class Source(ABC):
+    """Tensors by name. Opening one reads only headers."""
+
+    tensors: Mapping[str, TensorInfo]
+
+    @abstractmethod
+    def read(self, name: str, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """A tensor as stored, or part of its first axis. In a block format the last axis counts bytes."""
+
+    def values(self, name: str, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """The same as float64."""
+        info = self.info(name)
+        return decode(self.read(name, start, stop), info.kind, info.shape[-1] if info.shape else 1).astype(np.float64)
+
+    def info(self, name: str) -> TensorInfo:
+        if name not in self.tensors:
+            raise CheckpointError(f"the tensor {name!r} is missing")
+        return self.tensors[name]
+
+
+def decode(stored: np.ndarray, kind: str, columns: int) -> np.ndarray:
+    """Stored values as floats, on the host."""
+    if kind in PLAIN_TYPES:
+        return stored
+    if kind.startswith(FP8_PREFIX):
+        blocks = stored.reshape(*stored.shape[:-1], -1, int(kind.removeprefix(FP8_PREFIX)) + 4)
+        scales = blocks[..., :4].copy().view(np.float32).astype(np.float64)
+        values = scales * blocks[..., 4:].copy().view(ml_dtypes.float8_e4m3fn).astype(np.float64)
+        return values.reshape(*stored.shape[:-1], -1)[..., :columns]
+    try:
+        with np.errstate(all="ignore"):
+            return gguf.quants.dequantize(stored, gguf.GGMLQuantizationType[kind])
+    except NotImplementedError:
+        raise UnsupportedError(f"tensors of type {kind} cannot be decoded") from None
+
+
+class MemorySource(Source):
+    """Arrays under a checkpoint's tensor names. They are copied, so changing one later changes nothing here."""
+
+    def __init__(self, tensors: Mapping[str, Any]) -> None:
+        kinds = {np.dtype(dtype): kind for kind, dtype in PLAIN_TYPES.items()}
+        self._arrays = {name: np.array(tensor, order="C") for name, tensor in tensors.items()}
+        for name, array in self._arrays.items():
+            if array.dtype not in kinds:
+                raise InputError(f"the tensor {name!r} has the type {array.dtype}, which no checkpoint stores")
+            array.flags.writeable = False
+        self.tensors = {name: TensorInfo(a.shape, kinds[a.dtype], a.nbytes) for name, a in self._arrays.items()}
+
+    def read(self, name: str, start: int = 0, stop: int | None = None) -> np.ndarray:
+        return self._arrays[name][start:stop] if self.info(name).shape else self._arrays[name]
+
+
+@dataclass(frozen=True)
+class Extent:
+    """Where a tensor lies."""
+
+    name: str
+    info: TensorInfo
+    file: File
+    offset: int
+
+
+class FileSource(Source):
+    def __init__(self, extents: Iterable[Extent]) -> None:
+        self._extents: dict[str, Extent] = {}
+        for extent in extents:
+            if self._extents.setdefault(extent.name, extent) is not extent:
+                raise CheckpointError(
+                    f"the tensor {extent.name!r} is stored twice, the second time in {extent.file.name}"
+                )
+        self.tensors = {name: extent.info for name, extent in self._extents.items()}
+
+    def read(self, name: str, start: int = 0, stop: int | None = None) -> np.ndarray:
+        info, extent = self.info(name), self._extents[name]
+        shape, begin, size = info.shape, 0, info.nbytes
+        if shape and shape[0] and (start, stop) != (0, None):
+            part, stride = range(shape[0])[start:stop], info.nbytes // shape[0]
+            shape, begin, size = (len(part), *shape[1:]), part.start * stride, len(part) * stride
+        raw = extent.file.read(extent.offset + begin, size)
+        return (
+            raw.view(PLAIN_TYPES[info.kind]).reshape(shape)
+            if info.kind in PLAIN_TYPES
+            else raw.reshape(*shape[:-1], -1)
+        )
+
+
+def check_extents(file: File, extents: list[Extent], start: int, alignment: int = 1) -> None:
+    """Writers lay tensors end to end. A gap or an overlap means that an offset, a shape or a type is damaged."""
+    ordered = sorted(extents, key=lambda extent: (extent.offset, extent.info.nbytes))
+    if not ordered:
+        return
+    require_bytes(file, ordered[-1].offset + ordered[-1].info.nbytes)
+    ends = [start] + [extent.offset + extent.info.nbytes for extent in ordered]
+    for previous_end, extent in zip(ends[:-1], ordered, strict=True):
+        if extent.offset != previous_end + -previous_end % alignment:
+            raise CheckpointError(
+                f"{file.name} is damaged: {extent.name!r} does not begin where the tensor before it ends"
+            )
+    if file.size - ends[-1] >= alignment:
+        raise CheckpointError(f"{file.name} is damaged: {file.size - ends[-1]} bytes follow its last tensor")

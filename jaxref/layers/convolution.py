@@ -1,0 +1,26 @@
+"""The short causal convolution of recurrent layers."""
+
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float, Int, Shaped
+
+
+def causal_convolution(
+    x: Float[Array, "batch time channels"],
+    taps: Float[Array, "channels taps"],
+    ring: Float[Array, "batch reach channels"],
+    lengths: Int[Array, " batch"],
+    dilation: int = 1,
+) -> tuple[Float[Array, "batch time channels"], Float[Array, "batch reach channels"]]:
+    """Each channel on its own; the last tap reads the current token. `ring` holds the inputs before `x`."""
+    history, time = jnp.concatenate([ring, x], axis=1), x.shape[1]
+    first, *rest = (
+        history[:, tap * dilation : tap * dilation + time] * weight for tap, weight in enumerate(taps.astype(x.dtype).T)
+    )
+    return sum(rest, first), latest(history, lengths, ring.shape[1])
+
+
+def latest(history: Shaped[Array, "batch reach+time *rest"], lengths: Int[Array, " batch"], reach: int) -> Array:
+    """The last `reach` entries of each row that come before its padding."""
+    index = lengths[:, None] + jnp.arange(reach, dtype=jnp.int32)
+    return history.at[jnp.arange(len(history), dtype=jnp.int32)[:, None], index].get(mode="clip")

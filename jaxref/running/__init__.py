@@ -1,0 +1,1 @@
+"""Drives the pure blocks over a whole model, resident or streamed."""

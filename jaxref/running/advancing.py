@@ -1,0 +1,54 @@
+"""Moves a state past the tokens of a finished pass."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxref.running.driver import Pass
+from jaxref.state import KVCache, Span, State, append_rows
+from jaxref.tuning import bucket
+
+
+def _append(caches: Sequence[KVCache | None], rows: Sequence[KVCache | None], span: Span) -> tuple[list, Array]:
+    return jax.tree.map(
+        lambda stored, new: append_rows(stored, new, span), list(caches), list(rows)
+    ), span.start + span.lengths
+
+
+_append_to_copy = jax.jit(_append)
+_append_in_place = jax.jit(_append, donate_argnums=0)
+
+
+def advanced(finished: Pass, *, in_place: bool = False) -> State:
+    """The next state. `in_place` takes over the old state's KV buffers, and writes only beyond its positions."""
+    state, updates = finished.state, finished.updates
+    assert state is not None
+    append = _append_in_place if in_place else _append_to_copy
+    caches, position = append(
+        [block.cache for block in state.blocks], [update.cache for update in updates], finished.span
+    )
+    blocks = tuple(update.replace(cache=cache) for update, cache in zip(updates, caches, strict=True))
+    return state.replace(position=position, blocks=blocks)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _extend(cache: KVCache, capacity: int) -> KVCache:
+    return jax.tree.map(lambda rows: jnp.pad(rows, [(0, 0), (0, 0), (0, capacity - rows.shape[2]), (0, 0)]), cache)
+
+
+def grown(state: State, capacity: int) -> State:
+    blocks = tuple(block.replace(cache=block.cache and _extend(block.cache, capacity)) for block in state.blocks)
+    return state.replace(blocks=blocks, capacity=capacity)
+
+
+def padded_span(rows: Sequence[np.ndarray], start: int | np.ndarray = 0, time: int | None = None) -> Span:
+    """Sequences of any lengths as one batch, padded to `time` or to a bucket."""
+    lengths = np.array([len(row) for row in rows], np.int32)
+    tokens = np.zeros((len(rows), time or bucket(int(lengths.max()))), np.int32)
+    for padded, row in zip(tokens, rows, strict=True):
+        padded[: len(row)] = row
+    return jax.device_put(Span(tokens, np.full(len(rows), start, np.int32), lengths))  # type: ignore[arg-type]

@@ -1,0 +1,89 @@
+"""The byte budget: how much tensor data may be kept, and how a model that does not fit is cut up."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from jaxref.architectures.layout import Layout
+from jaxref.checkpoint.placement import Placement
+from jaxref.checkpoint.source import Source
+from jaxref.errors import InputError
+from jaxref.layers.experts import ROUTED
+
+DEFAULT_BUDGET = 16 << 30
+SHARE_OF_MEMORY = 0.7  # the rest is for activations and states
+LARGEST_SLICE = 256 << 20
+# One slice is in use while the next is read, and reading can hold its pieces, their join and a rearranged copy.
+SLICES_AT_ONCE = 6
+UNITS = {
+    "": 1,
+    "k": 10**3,
+    "m": 10**6,
+    "g": 10**9,
+    "t": 10**12,
+    "ki": 1 << 10,
+    "mi": 1 << 20,
+    "gi": 1 << 30,
+    "ti": 1 << 40,
+}
+
+
+def parse_bytes(size: int | str) -> int:
+    """A number of bytes, or text such as "2GiB" or "500 MB"."""
+    if isinstance(size, int | np.integer) and not isinstance(size, bool) and size >= 0:
+        return int(size)
+    if isinstance(size, str) and (found := re.fullmatch(r"\s*(\d{1,20}(?:\.\d+)?)\s*([kmgt]i?|)b?\s*", size.lower())):
+        return int(float(found[1]) * UNITS[found[2]])
+    raise InputError(f"a budget is a number of bytes, or a size such as 2GiB or 500MB; not {size!r}")
+
+
+def default_budget() -> int:
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    container = Path("/sys/fs/cgroup/memory.max")
+    if os.access(container, os.R_OK) and (limit := container.read_text().strip()).isdecimal():
+        limits.append(int(limit))
+    if device_limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
+        limits.append(device_limit)
+    return min(DEFAULT_BUDGET, int(SHARE_OF_MEMORY * min(limits)))
+
+
+def is_sliced(role: str) -> bool:
+    """Whether a streaming run reads only parts of this weight."""
+    return role.startswith(ROUTED) or role in ("embedding", "head", "ngram_table")
+
+
+def held_bytes(placements: Mapping[str, Placement], source: Source) -> int:
+    return sum(placement.held_bytes(source) for placement in placements.values())
+
+
+def model_bytes(layout: Layout, source: Source) -> int:
+    return sum(held_bytes(part, source) for part in (layout.outer, *layout.blocks))
+
+
+def largest_trunk(layout: Layout, source: Source) -> int:
+    """The most that must be held at once: a block, less what can be read in slices."""
+    return max(
+        held_bytes({role: at for role, at in block.items() if not is_sliced(role)}, source) for block in layout.blocks
+    )
+
+
+@dataclass(frozen=True)
+class StreamingPlan:
+    kept_layers: int  # the first few blocks stay in memory
+    slice_bytes: int  # of experts, or of the head's rows
+    read_ahead: bool
+
+
+def plan_streaming(layout: Layout, source: Source, budget: int) -> StreamingPlan:
+    """Whatever the budget, a run holds one block's trunk with one expert, or a few rows of the head."""
+    trunk = largest_trunk(layout, source)
+    read_ahead = 3 * trunk <= budget
+    spare = max(0, budget - (3 if read_ahead else 1) * trunk)
+    slice_bytes = min(spare // SLICES_AT_ONCE, LARGEST_SLICE)
+    sizes = np.cumsum([held_bytes(block, source) for block in layout.blocks])
+    return StreamingPlan(int((sizes <= spare - SLICES_AT_ONCE * slice_bytes).sum()), slice_bytes, read_ahead)

@@ -1,0 +1,38 @@
+"""Checks token ids on the host. JAX would clamp one that is out of range, and give a plausible wrong answer."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxref.errors import InputError
+
+
+def whole_numbers(name: str, values: Any) -> np.ndarray:
+    try:
+        array = np.array(values)
+    except (TypeError, ValueError):
+        raise InputError(f"{name} must be whole numbers, in rows of one length") from None
+    if array.size == 0:
+        raise InputError(f"{name} is empty: at least one is needed")
+    if array.dtype.kind not in "iu":
+        hint = " (tokenise text first)" if array.dtype.kind in "US" else ""
+        raise InputError(f"{name} must be whole numbers, not {array.dtype}{hint}")
+    return array
+
+
+def check_range(tokens: np.ndarray, vocab: int) -> None:
+    if len(outside := np.argwhere((tokens < 0) | (tokens >= vocab))):
+        index = tuple(outside[0].tolist())
+        place = index[0] if len(index) == 1 else index
+        raise InputError(
+            f"the token id {tokens[index]} at index {place} is out of range: the vocabulary has {vocab} entries"
+        )
+
+
+def as_sequence(tokens: Any, vocab: int) -> np.ndarray:
+    """One token or one sequence, as a copy in int32."""
+    array = np.atleast_1d(whole_numbers("tokens", tokens))
+    if array.ndim != 1:
+        raise InputError(f"tokens must be one sequence, not an array of shape {array.shape}")
+    check_range(array, vocab)
+    return array.astype(np.int32)

@@ -1,0 +1,38 @@
+"""Tile and bucket sizes. They change speed, memory and the order of sums, and nothing else."""
+
+from dataclasses import dataclass
+
+import jax
+
+
+@dataclass(frozen=True)
+class Tiles:
+    weight_elements: int  # of a matrix, widened at once
+    logit_elements: int  # of the head's output, held at once
+    queries: int
+    keys: int
+    expert_rows: int
+    expert_sizes: int  # how many sizes a part-filled tile of expert rows can take
+    chunk: int  # tokens of one row in one pass through the blocks
+    tokens: int  # of all rows in one pass
+
+
+# A CPU wants tiles that stay in its caches; an accelerator wants few, large kernels.
+CPU = Tiles(1 << 22, 1 << 20, queries=128, keys=128, expert_rows=256, expert_sizes=4, chunk=512, tokens=512)
+ACCELERATOR = Tiles(1 << 26, 1 << 27, queries=512, keys=512, expert_rows=2048, expert_sizes=4, chunk=2048, tokens=16384)
+
+
+def tiles() -> Tiles:
+    return CPU if jax.default_backend() == "cpu" else ACCELERATOR
+
+
+def round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
+
+
+def bucket(length: int) -> int:
+    """The length that a call is padded to, so that many lengths share one compiled program."""
+    for size in (1, 16, 64):
+        if length <= size:
+            return size
+    return round_up(length, 128 if length <= 512 else 1 << (length.bit_length() - 3))
