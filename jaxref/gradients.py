@@ -113,7 +113,7 @@ def _backpropagate(
     collect: Callable[[Key, np.ndarray], None],
     on_block: Callable[[], None] = lambda: None,
 ) -> float:
-    """Hands each wanted gradient to `collect`, and returns the loss. Nothing is differentiated below the lowest of them."""
+    """Hands each wanted gradient to `collect`, and returns the loss. Nothing below the lowest is differentiated."""
     spec = model.spec
     tokens = as_sequence(tokens, spec.vocab)
     span, targets, shares = loss_inputs(spec, tokens, mask, None, FLOAT64)

@@ -114,7 +114,7 @@ def matching_names(layout: Layout, pattern: Patterns) -> set[str]:
     for each in [pattern] if isinstance(pattern, str) else pattern:
         if not (found := fnmatch.filter(names, each)):
             raise InputError(
-                f"no tensor matches {each!r}. A pattern covers the whole name, as '*.{names[-1].split('.', 3)[-1]}' does"
+                f"no tensor matches {each!r}. Patterns cover whole names, as '*.{names[-1].split('.', 3)[-1]}' does"
             )
         matched.update(found)
     return matched

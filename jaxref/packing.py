@@ -1,7 +1,7 @@
 """Block formats, decoded on the device.
 
-A decoder takes blocks of bytes, [..., block bytes], to their values, [..., block size]. ggml defines a value as a float32
-result. Every product below is exact in float32, so only a final sum can round, and `_as_float32` does that.
+A decoder takes blocks of bytes, [..., block bytes], to their values, [..., block size]. ggml defines a value as a
+float32 result. Every product below is exact in float32, so only a final sum can round: `_as_float32` does that.
 """
 
 from collections.abc import Callable

@@ -40,7 +40,7 @@ class BlockState(struct.PyTreeNode):
 
 
 class State(struct.PyTreeNode):
-    """`position` counts the tokens that each row has read. `context` is the length that the run was declared to have."""
+    """`position` counts the tokens that each row has read. `context` is the declared length of the run."""
 
     position: Int[Array, " batch"]
     blocks: tuple[BlockState, ...]
@@ -118,12 +118,12 @@ def check_state(spec: Spec, state: State) -> None:
     """A state of another model can have shapes that happen to work."""
     batch = state.position.shape[0] if state.position.ndim == 1 else 0
     found = [[leaf.shape for leaf in jax.tree.leaves(block)] for block in state.blocks]
-    if found != _state_shapes(spec, batch, state.capacity):
+    if found != state_shapes(spec, batch, state.capacity):
         raise InputError("the state does not fit this model: make it with init_state(model.spec, ...)")
 
 
 @functools.lru_cache(maxsize=64)
-def _state_shapes(spec: Spec, batch: int, capacity: int) -> list[list[tuple[int, ...]]]:
+def state_shapes(spec: Spec, batch: int, capacity: int) -> list[list[tuple[int, ...]]]:
     def shapes(block: Block) -> list[tuple[int, ...]]:
         abstract = jax.eval_shape(lambda: init_block_state(block, spec.width, batch, capacity, np.dtype(np.float32)))
         return [leaf.shape for leaf in jax.tree.leaves(abstract)]

@@ -51,7 +51,7 @@ def layer_prefix(spec: Spec, source: Source, layer: int) -> str:
 
 
 def lay_out(spec: Spec, source: Source, *, check: bool = True) -> Layout:
-    """Without `check`, each weight takes its first place, present or not: the layout of a checkpoint yet to be written."""
+    """Without `check`, a weight that is absent takes its first place: the layout of a checkpoint yet to be written."""
     root = root_of(spec, source)
     head = "output.weight" if spec.format == "gguf" else usual.SAFETENSORS_ROOTS[root]
     outer = _place_all(outer_shapes(spec), _outer_names(spec, root) | {"head": [head]}, "", source, check)

@@ -38,7 +38,7 @@ class RoundingMargins(struct.PyTreeNode):
 
 
 class RoutingMargins(struct.PyTreeNode):
-    """A router's cuts: between groups, if it has any, then between experts. `routes` are the experts used, best first."""
+    """A router's cuts: between groups, if it has any, then between experts. `routes` are the experts used."""
 
     margin: Float[Array, "batch time cuts"]
     score: Float[Array, "batch time cuts"]
@@ -102,7 +102,7 @@ class Engine:
 
 
 class Operand:
-    """A vector on its way into projections. It is rounded once for each way of rounding, when a weight first reads it."""
+    """A vector on its way into projections. Each rounding of it is made once, when a weight first reads it."""
 
     def __init__(self, exact: Array, engine: Engine, site: str, expert: Array | int = 0) -> None:
         self.exact = exact

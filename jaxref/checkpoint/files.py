@@ -1,4 +1,4 @@
-"""Files read by offset. Nothing is mapped: a mapped file that is cut kills the process, and its pages escape the budget."""
+"""Files read by offset. A mapped file would kill the process if it were cut, and its pages escape the budget."""
 
 import json
 import os

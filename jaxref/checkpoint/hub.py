@@ -32,7 +32,7 @@ def _plain_failures(repository: str) -> Iterator[None]:
     except Exception as error:  # the client passes on the errors of whichever HTTP library it uses
         cause = str(error.__cause__ or error).strip().splitlines() or [type(error).__name__]
         raise CheckpointError(
-            f"{repository} is not a local path, and could not be fetched: the hub cannot be reached or refused ({cause[0]})"
+            f"{repository} is not a local path, and the hub cannot be reached or refused it ({cause[0]})"
         ) from None
     finally:
         logger.setLevel(level)

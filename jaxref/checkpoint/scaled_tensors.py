@@ -35,7 +35,7 @@ def fp8_block_shape(quantization: Any) -> tuple[int, int] | None:
 
 
 class ScaledSource(Source):
-    """Presents `X` with `X_scale_inv` as one FP8 tensor `X`, and `X_blocks` with `X_scales` as one MXFP4 tensor `X_blocks`."""
+    """`X` with `X_scale_inv` is one FP8 tensor `X`. `X_blocks` with `X_scales` is one MXFP4 tensor `X_blocks`."""
 
     def __init__(self, inner: Source, fp8_block: tuple[int, int] | None) -> None:
         self._inner, self._fp8_block = inner, fp8_block

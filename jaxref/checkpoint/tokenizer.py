@@ -51,12 +51,18 @@ def load_tokenizer(model: ModelName) -> Tokenizer:
     return _from_json(location.folder.require(named if names_tokenizer else TOKENIZER_FILE))
 
 
+def has_tokenizer(checkpoint: Checkpoint) -> bool:
+    if checkpoint.location.is_gguf:
+        return bool(checkpoint.settings.get("tokenizer.ggml.tokens"))
+    return checkpoint.location.folder.find(TOKENIZER_FILE) is not None
+
+
 def tokenizer_of(checkpoint: Checkpoint) -> Tokenizer:
     if checkpoint.location.is_gguf:
         return _from_gguf(checkpoint.settings)
     if (file := checkpoint.location.folder.find(TOKENIZER_FILE)) is None:
         raise CheckpointError(
-            f"{checkpoint.location.folder} has no {TOKENIZER_FILE}: name one with --tokenizer, or give token ids as .npy"
+            f"{checkpoint.location.folder} has no {TOKENIZER_FILE}: name one with --tokenizer, or give ids as .npy"
         )
     return _from_json(file)
 
@@ -65,7 +71,7 @@ def end_tokens(checkpoint: Checkpoint) -> frozenset[int]:
     """The tokens that end a generation."""
     settings = checkpoint.settings
     if checkpoint.location.is_gguf:
-        if settings.get("tokenizer.ggml.tokens"):
+        if has_tokenizer(checkpoint):
             return special_ids(settings)[1]
         return _ids(settings.get("tokenizer.ggml.eos_token_id"))
     generation = checkpoint.location.folder.find("generation_config.json")

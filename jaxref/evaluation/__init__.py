@@ -1,0 +1,1 @@
+"""Scoring text: reading it, cutting it into windows, and the metrics."""

@@ -60,7 +60,7 @@ def attend(
     sinks: Float[Array, "key_heads group"] | None = None,
     value_dim: int | None = None,
 ) -> Float[Array, "batch time key_heads group value_dim"]:
-    """Attends from scaled queries at `start` onwards to the `past` rows before `start`, and to this call's `fresh` rows.
+    """Attends from scaled queries at `start` onwards to the `past` rows before it, and to this call's `fresh` rows.
 
     A sink is one more score in the softmax, with no value. Without `values`, the first `value_dim` channels of a key
     are its value.

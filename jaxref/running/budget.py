@@ -72,6 +72,14 @@ def largest_trunk(layout: Layout, source: Source) -> int:
     )
 
 
+def least_budget(layout: Layout, source: Source) -> int:
+    """The smallest budget that a run can keep to: the largest trunk, with one expert."""
+    stacks = [[at for role, at in block.items() if role.startswith(ROUTED)] for block in layout.blocks]
+    return largest_trunk(layout, source) + max(
+        sum(at.held_bytes(source) // at.shape[0] for at in stack) for stack in stacks
+    )
+
+
 @dataclass(frozen=True)
 class StreamingPlan:
     kept_layers: int  # the first few blocks stay in memory

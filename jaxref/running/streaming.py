@@ -106,7 +106,8 @@ class Streaming(Driver):
         self, layer: int, spec: Block, midways: list[Midway], spans: list[Span], controls: Controls
     ) -> list[Midway]:
         """Reads the experts that some token chose, a few at a time."""
-        assert isinstance(routed := spec.feed_forward, Experts)
+        routed = spec.feed_forward
+        assert isinstance(routed, Experts)
         stacks = {role: at for role, at in self._layout.blocks[layer].items() if role.startswith(ROUTED)}
         chosen = np.unique(np.concatenate([np.ravel(midway.routes.experts) for midway in midways if midway.routes]))
         chosen = chosen[chosen >= 0] if chosen[-1] >= 0 else np.zeros(1, np.int32)

@@ -24,7 +24,7 @@ def _mixers(settings: Settings) -> list[Attention]:
     if settings.gguf:
         settings.expect("sliding_window", 8192)
         settings.notes.append(
-            "GGUF does not store the chunk size, the attention temperature, the layers without rope or the q and k norm; "
+            "GGUF does not store the chunk size, the temperature, the layers without rope or the q and k norm; "
             "they are those of the released models, as in llama.cpp"
         )
         chunk, normed = 8192, parts.expert_count(settings) != 128

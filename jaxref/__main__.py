@@ -1,0 +1,3 @@
+from jaxref.cli import main
+
+main()

@@ -1,0 +1,89 @@
+"""`jaxref generate`."""
+
+import contextlib
+import os
+from typing import Annotated
+
+from typer import Argument, Option
+
+from jaxref.arithmetic.modes import Activations, Arithmetic, KVStorage, StateStorage
+from jaxref.cli import options
+from jaxref.cli.output import print_json, progress, say
+from jaxref.cli.process import computing
+from jaxref.errors import InputError
+
+
+def command(
+    model: options.ModelArgument,
+    prompt: Annotated[
+        str, Argument(metavar="PROMPT", help="The text itself, token ids in a .npy file, or - for standard input.")
+    ],
+    max_tokens: Annotated[int, Option("--max-tokens", min=1, help="Stop after so many new tokens.")] = 64,
+    temperature: Annotated[float, Option("--temperature", help="0 is greedy.")] = 0.0,
+    top_k: Annotated[int | None, Option("--top-k", help="Sample among the likeliest so many tokens.")] = None,
+    top_p: Annotated[float, Option("--top-p", help="Sample among the likeliest tokens that sum to this.")] = 1.0,
+    seed: Annotated[int, Option("--seed", help="The same seed gives the same text.")] = 0,
+    margins: Annotated[bool, Option("--margins", help="Show by how much each choice beat its runner-up.")] = False,
+    activations: options.ActivationsOption = Activations.EXACT,
+    kv: options.KVOption = KVStorage.EXACT,
+    state: options.StateOption = StateStorage.EXACT,
+    tokenizer: options.TokenizerOption = None,
+    encoding: options.EncodingOption = None,
+    raw: options.RawOption = False,
+    cache_budget: options.BudgetOption = None,
+    as_json: options.JsonOption = False,
+) -> None:
+    """Continue a prompt, until one of the model's end tokens.
+
+    \b
+    Example:
+      jaxref generate HuggingFaceTB/SmolLM2-135M-Instruct "The capital of France is" --margins
+    """
+    if not prompt:
+        raise InputError("the prompt is empty")
+    with computing():
+        from jaxref.checkpoint.tokenizer import end_tokens
+        from jaxref.evaluation.sampling import Sampler, continue_from
+        from jaxref.evaluation.subject import Subject
+        from jaxref.evaluation.text import STANDARD_INPUT, Text, read_text
+
+        sampler, arithmetic = Sampler(temperature, top_k, top_p, seed), Arithmetic(activations, kv, state)
+        is_file = prompt == STANDARD_INPUT or (
+            prompt.endswith(".npy") and (" " not in prompt or os.path.exists(prompt))
+        )
+        document = read_text(prompt, encoding, raw=raw) if is_file else Text("the prompt", prompt)
+        subject = Subject(model, tokenizer=tokenizer, budget=cache_budget)
+        tokens, ends = subject.sequence(document), end_tokens(subject.checkpoint)
+        reference = subject.reference(arithmetic).with_context(len(tokens) + max_tokens)
+        decoder = subject.optional_tokenizer
+        text_of = decoder.continuation(tokens) if decoder else lambda token: f"{token} "
+
+        choices, pieces = [], []
+        # Without --json, the text itself shows the progress.
+        with progress("generating", max_tokens) if as_json else contextlib.nullcontext(lambda done: None) as advance:
+            for choice in continue_from(reference.step, tokens, sampler, max_tokens, ends):
+                choices.append(choice)
+                pieces.append("" if choice.token in ends else text_of(choice.token))
+                advance(1)
+                if margins and not as_json:
+                    say(f"{choice.token:>7}  margin {choice.margin:<10.4g} over {choice.runner_up!s:<7} {pieces[-1]!r}")
+                elif not as_json:
+                    say(pieces[-1], end="")
+
+        if not as_json:
+            say("".join(pieces) if margins else "")
+            return
+        result = {
+            "prompt_tokens": tokens.tolist(),
+            "tokens": [choice.token for choice in choices],
+            "text": "".join(pieces) if decoder else None,
+            "stop": "end_token" if choices[-1].token in ends else "max_tokens",
+            "temperature": temperature,
+            "seed": seed,
+        }
+        if margins:
+            result |= {
+                "margins": [choice.margin for choice in choices],
+                "runners_up": [choice.runner_up for choice in choices],
+            }
+        print_json(result | subject.describe(arithmetic))

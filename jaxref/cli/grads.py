@@ -1,0 +1,57 @@
+"""`jaxref grads`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from jaxref.arithmetic.modes import EXACT
+from jaxref.cli import options
+from jaxref.cli.output import print_json, progress, say
+from jaxref.cli.process import computing
+from jaxref.writing import writable
+
+
+def command(
+    model: options.ModelArgument,
+    text: options.TextArgument,
+    out: Annotated[Path, Option("--out", metavar="FILE.safetensors", help="Where to write the gradients.")],
+    only: Annotated[
+        list[str] | None,
+        Option("--only", metavar="PATTERN", help="Only tensors whose whole name matches. May be repeated."),
+    ] = None,
+    tokenizer: options.TokenizerOption = None,
+    encoding: options.EncodingOption = None,
+    raw: options.RawOption = False,
+    cache_budget: Annotated[
+        str | None,
+        Option("--cache-budget", metavar="SIZE", help="Activations to keep; blocks past it are computed twice."),
+    ] = None,
+    as_json: options.JsonOption = False,
+) -> None:
+    """Write the float64 gradients of a text's mean next-token loss.
+
+    \b
+    Example:
+      jaxref grads HuggingFaceTB/SmolLM2-135M-Instruct text.txt --out grads.safetensors --only '*.q_proj.weight'
+    """
+    writable(out)
+    with computing():
+        from jaxref.evaluation.dumping import write_gradients
+        from jaxref.evaluation.subject import Subject
+        from jaxref.evaluation.text import read_text
+        from jaxref.gradients import loss_and_grads
+        from jaxref.model import Model
+
+        document, subject = read_text(text, encoding, raw=raw), Subject(model, tokenizer=tokenizer)
+        tokens, loaded = subject.sequence(document), Model.from_source(subject.spec, subject.source)
+        with progress("forward and backward", 2 * subject.spec.layers) as advance:
+            loss, tensors = loss_and_grads(
+                loaded, tokens, only or "*", budget=cache_budget, on_block=lambda: advance(1)
+            )
+        write_gradients(out, tensors, loss)
+        if as_json:
+            result = {"out": str(out), "loss": loss, "tokens": len(tokens), "tensors": list(tensors)}
+            print_json(result | {"normalised": document.normalised} | subject.describe(EXACT))
+        else:
+            say(f"wrote {out}: {len(tensors)} gradients of the loss {loss:.15g} over {len(tokens)} tokens")

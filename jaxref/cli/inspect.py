@@ -1,0 +1,59 @@
+"""`jaxref inspect`."""
+
+from typing import Annotated
+
+from typer import Option
+
+from jaxref.cli import options
+from jaxref.cli.output import in_bytes, print_json, print_table, say
+from jaxref.cli.process import computing
+from jaxref.evaluation.protocols import DEFAULT_WINDOW
+
+
+def command(
+    model: options.ModelArgument,
+    window: Annotated[
+        int, Option("--window", min=1, help="The length of the run that memory is counted for.")
+    ] = DEFAULT_WINDOW,
+    tensors: Annotated[bool, Option("--tensors", help="List every tensor.")] = False,
+    as_json: options.JsonOption = False,
+) -> None:
+    """Describe a model, without reading its weights.
+
+    \b
+    Example:
+      jaxref inspect HuggingFaceTB/SmolLM2-135M-Instruct --tensors
+    """
+    with computing():
+        from jaxref.checkpoint.opening import open_checkpoint
+        from jaxref.evaluation.inventory import inventory
+
+        checkpoint = open_checkpoint(model, headers_only=True)
+        result = {"model": model} | inventory(checkpoint.spec, checkpoint.source, window)
+        if as_json:
+            print_json(result)
+            return
+        say(f"{checkpoint.spec}\n")
+        types = [
+            (kind, total["tensors"], f"{total['parameters']:,}", in_bytes(total["bytes"]))
+            for kind, total in result["types"].items()
+        ]
+        every = ("all", len(result["tensors"]), f"{result['parameters']:,}", in_bytes(result["bytes"]))
+        print_table([("type", "tensors", "parameters", "size"), *types, every])
+        memory = {name: in_bytes(size) for name, size in result["memory"].items()}
+        say(f"\nmemory for {window} tokens in float64")
+        print_table(
+            [
+                ("  weights", memory["weights"], f"or streamed, in as little as {memory['least_budget']}"),
+                ("  state", memory["state"], f"{memory['cache_per_token']} of cache a token"),
+                ("  activations", memory["activations"], "an estimate"),
+                ("  total", memory["total"], "beside JAX itself"),
+            ]
+        )
+        for note in result["notes"]:
+            say(f"note: {note}")
+        if tensors:
+            say()
+            print_table(
+                (each["name"], each["type"], list(each["shape"]), in_bytes(each["bytes"])) for each in result["tensors"]
+            )

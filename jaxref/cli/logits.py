@@ -1,0 +1,52 @@
+"""`jaxref logits`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from jaxref.arithmetic.modes import Activations, Arithmetic, KVStorage, StateStorage
+from jaxref.cli import options
+from jaxref.cli.output import print_json, progress, say
+from jaxref.cli.process import computing
+from jaxref.writing import writable
+
+
+def command(
+    model: options.ModelArgument,
+    text: options.TextArgument,
+    out: Annotated[Path, Option("--out", metavar="FILE.npz", help="Where to write tokens and logits.")],
+    layers: Annotated[bool, Option("--layers", help="Also write the residual stream after each block.")] = False,
+    activations: options.ActivationsOption = Activations.EXACT,
+    kv: options.KVOption = KVStorage.EXACT,
+    state: options.StateOption = StateStorage.EXACT,
+    tokenizer: options.TokenizerOption = None,
+    encoding: options.EncodingOption = None,
+    raw: options.RawOption = False,
+    cache_budget: options.BudgetOption = None,
+    as_json: options.JsonOption = False,
+) -> None:
+    """Write the logits at every position of a text.
+
+    \b
+    Example:
+      jaxref logits HuggingFaceTB/SmolLM2-135M-Instruct text.txt --out logits.npz --layers
+    """
+    writable(out)
+    with computing():
+        from jaxref.evaluation.dumping import compute_dump, write_dump
+        from jaxref.evaluation.subject import Subject
+        from jaxref.evaluation.text import read_text
+
+        document, arithmetic = read_text(text, encoding, raw=raw), Arithmetic(activations, kv, state)
+        subject = Subject(model, tokenizer=tokenizer, budget=cache_budget)
+        tokens = subject.sequence(document)
+        with progress("computing", len(tokens)) as advance:
+            arrays = compute_dump(subject.weights.driver, tokens, arithmetic, layers, advance)
+        write_dump(out, arrays)
+        shapes = {name: array.shape for name, array in arrays.items()}
+        if as_json:
+            result = {"out": str(out), "tokens": len(tokens), "shapes": shapes, "normalised": document.normalised}
+            print_json(result | subject.describe(arithmetic))
+        else:
+            say(f"wrote {out}: " + ", ".join(f"{name} {list(shape)}" for name, shape in shapes.items()))

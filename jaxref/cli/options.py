@@ -1,0 +1,37 @@
+"""The arguments that several commands share."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from jaxref.arithmetic.modes import Activations, KVStorage, StateStorage
+from jaxref.evaluation.protocols import Protocol
+
+ModelArgument = Annotated[
+    str, Argument(metavar="MODEL", help="A folder, a GGUF file, owner/repo or owner/repo:file.gguf.")
+]
+TextArgument = Annotated[
+    str, Argument(metavar="TEXT", help="A text file, token ids in a .npy file, or - for standard input.")
+]
+
+JsonOption = Annotated[bool, Option("--json", help="Print one JSON object.")]
+TokenizerOption = Annotated[
+    str | None, Option("--tokenizer", metavar="NAME", help="Use the tokenizer of this tokenizer.json or other model.")
+]
+EncodingOption = Annotated[
+    str | None, Option("--encoding", metavar="NAME", help="The text's encoding, if it is not UTF-8, UTF-16 or UTF-32.")
+]
+RawOption = Annotated[bool, Option("--raw", help="Keep the text's byte-order mark and line ends.")]
+BudgetOption = Annotated[
+    str | None,
+    Option("--cache-budget", metavar="SIZE", help="Tensor data to keep in memory, such as 2GiB; the rest is streamed."),
+]
+
+ActivationsOption = Annotated[Activations, Option("--activations", help="Round what quantised weights read.")]
+KVOption = Annotated[KVStorage, Option("--kv", help="Round keys and values as they are stored.")]
+StateOption = Annotated[StateStorage, Option("--state", help="Round gated-delta memories after each token.")]
+
+WindowOption = Annotated[int, Option("--window", help="Tokens in a window.")]
+StrideOption = Annotated[int | None, Option("--stride", help="Start a window every so many tokens.")]
+MaxWindowsOption = Annotated[int | None, Option("--max-windows", help="Score only the first so many windows.")]
+ProtocolOption = Annotated[Protocol, Option("--protocol", help="How the text is tokenised, cut and scored.")]

@@ -1,0 +1,68 @@
+"""What every command does around its work: JAX's settings, and how the process ends."""
+
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import typer
+
+from jaxref.cli.output import printable
+from jaxref.errors import JaxrefError
+
+BAD_INPUT = 2
+
+
+def new_app() -> typer.Typer:
+    return typer.Typer(
+        no_args_is_help=True,
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    )
+
+
+def run(app: typer.Typer, name: str) -> None:
+    """Bad input is one message and exit 2. Ctrl-C, a kill and a closed pipe end quietly, after cleaning up."""
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        app(prog_name=name)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except (JaxrefError, OSError, MemoryError, RuntimeError) as error:
+        out_of_memory = (
+            isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error)
+        )
+        if isinstance(error, RuntimeError) and not out_of_memory:
+            raise
+        message = (
+            "out of memory: try a shorter text or window, or a smaller --cache-budget" if out_of_memory else str(error)
+        )
+        print(f"{name}: error: {printable(message)}", file=sys.stderr)
+        sys.exit(BAD_INPUT)
+
+
+@contextlib.contextmanager
+def computing() -> Iterator[None]:
+    """Float64, and compiled programs kept between runs. JAX_COMPILATION_CACHE_DIR names another folder for them."""
+    import jax
+
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "jaxref" / "programs"
+    with contextlib.suppress(OSError):
+        if jax.config.jax_compilation_cache_dir is None:
+            folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+            if os.access(folder, os.W_OK):
+                jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    try:
+        with jax.enable_x64(True):
+            yield
+    except BrokenPipeError:
+        # Python would complain again as it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)

@@ -1,0 +1,97 @@
+"""A model as a command names it: its checkpoint, its budget and its tokenizer."""
+
+import functools
+import platform
+from typing import Any
+
+import jax
+import jaxlib
+import numpy as np
+
+from jaxref import __version__
+from jaxref.arithmetic.modes import Arithmetic
+from jaxref.checkpoint.locate import ModelName
+from jaxref.checkpoint.opening import bind, open_checkpoint
+from jaxref.checkpoint.tokenizer import Tokenizer, has_tokenizer, load_tokenizer, tokenizer_of
+from jaxref.errors import InputError
+from jaxref.evaluation.text import Text
+from jaxref.evaluation.windows import Window, Windowing
+from jaxref.reference import Reference
+from jaxref.running.budget import parse_bytes
+from jaxref.running.streaming import WeightStore
+from jaxref.tokens import as_sequence
+
+
+class Subject:
+    def __init__(
+        self, model: ModelName, *, tokenizer: ModelName | None = None, budget: int | str | None = None
+    ) -> None:
+        self._budget = None if budget is None else parse_bytes(budget)
+        self._tokenizer_name = tokenizer
+        self.name = str(model)
+        self.checkpoint = open_checkpoint(model)
+        self.spec, self.source = self.checkpoint.spec, self.checkpoint.source
+
+    @functools.cached_property
+    def weights(self) -> WeightStore:
+        return WeightStore(*bind(self.spec, self.source), self.source, self._budget)
+
+    def reference(self, arithmetic: Arithmetic) -> Reference:
+        reference = Reference(self.spec, self.source)
+        reference = reference if self._budget is None else reference.with_cache_budget(self._budget)
+        return (
+            reference.with_activations(arithmetic.activations)
+            .with_kv_storage(arithmetic.kv)
+            .with_state_storage(arithmetic.state)
+        )
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        return tokenizer_of(self.checkpoint) if self._tokenizer_name is None else load_tokenizer(self._tokenizer_name)
+
+    @functools.cached_property
+    def optional_tokenizer(self) -> Tokenizer | None:
+        """For work on token ids, which a model without a tokenizer can do too."""
+        return self.tokenizer if self._tokenizer_name is not None or has_tokenizer(self.checkpoint) else None
+
+    @property
+    def bos(self) -> int | None:
+        return self.optional_tokenizer.bos if self.optional_tokenizer else None
+
+    def sequence(self, text: Text) -> np.ndarray:
+        """Token ids as they are given, or text as the model would be prompted with it: after one BOS, if it has one."""
+        if not isinstance(text.content, str):
+            return as_sequence(text.content, self.spec.vocab)
+        tokens, bos = self.tokenizer.encode(text.content).tolist(), self.tokenizer.bos
+        return as_sequence(tokens if bos is None or tokens[:1] == [bos] else [bos, *tokens], self.spec.vocab)
+
+    def windows(self, text: Text, windowing: Windowing) -> list[Window]:
+        content = text.content
+        tokens = windowing.tokenise(content, self.tokenizer.encode) if isinstance(content, str) else content
+        if windowing.bos is not None:
+            as_sequence(windowing.bos, self.spec.vocab)
+        windows = list(windowing.cut(as_sequence(tokens, self.spec.vocab))) if len(tokens) else []
+        if not windows:
+            raise InputError(
+                f"{text.name} is too short: its {len(tokens)} tokens leave none to score "
+                f"under the {windowing.protocol} protocol with --window {windowing.window}"
+            )
+        return windows
+
+    def describe(self, arithmetic: Arithmetic, dtype: Any = np.float64) -> dict[str, Any]:
+        """What lies behind a result."""
+        device = jax.local_devices()[0]
+        return {
+            "model": self.name,
+            "family": self.spec.family,
+            "device": device.platform if device.platform == "cpu" else f"{device.platform} ({device.device_kind})",
+            "dtype": np.dtype(dtype).name,
+            **{name: str(mode) for name, mode in vars(arithmetic).items()},
+            "versions": {
+                "jaxref": __version__,
+                "jax": jax.__version__,
+                "jaxlib": jaxlib.__version__,
+                "numpy": np.__version__,
+                "python": platform.python_version(),
+            },
+        }
