@@ -1,6 +1,5 @@
 """Float64 gradients of a model's loss, by `jax.vjp` over the same blocks as the forward pass."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -18,7 +17,7 @@ from jaxref.model import Key, Model, Patterns, matching_names, select, widened, 
 from jaxref.precision import in_x64
 from jaxref.pure import loss_inputs
 from jaxref.running.budget import default_budget, parse_bytes
-from jaxref.running.compiling import compiled
+from jaxref.running.compiling import compiled, compiled_with
 from jaxref.running.driver import Resident, run_block
 from jaxref.spec import Attention, Block, Head, LatentAttention
 from jaxref.state import Span
@@ -173,7 +172,7 @@ class Pullback(struct.PyTreeNode):
     weight_numbers: tuple[int | None, ...] = struct.field(pytree_node=False)  # where a leaf is a weight, which one
 
 
-@functools.partial(jax.jit, static_argnames=("spec", "roles"))
+@compiled_with("spec", "roles")
 def _linearise_block(
     spec: Block, roles: tuple[str, ...], weights: Weights, stream: Array, span: Span
 ) -> tuple[Array, Pullback]:
@@ -199,7 +198,7 @@ def _pull_back(pullback: Pullback, weights: Weights, cotangent: Array) -> tuple[
     return jax.tree.unflatten(pullback.structure, leaves)(cotangent)
 
 
-@functools.partial(jax.jit, static_argnames=("spec", "roles"))
+@compiled_with("spec", "roles")
 def _head_gradient(
     spec: Head, roles: tuple[str, ...], weights: Weights, stream: Array, targets: Array, shares: Array
 ) -> tuple[Array, tuple[dict[str, Array], Array]]:
@@ -211,7 +210,7 @@ def _head_gradient(
     return jax.value_and_grad(loss, argnums=(0, 1))(_widen(weights, roles), stream)
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "streams"))
+@compiled_with("scale", "streams")
 def _embedding_gradient(
     scale: float, streams: int, table: Any, tokens: Array, cotangent: Array, from_head: Array
 ) -> Array:

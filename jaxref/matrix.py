@@ -1,5 +1,6 @@
 """A weight matrix as the checkpoint stores it."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -63,11 +64,7 @@ class Matrix(struct.PyTreeNode):
     def member(self, index: Int[Array, ""]) -> "Matrix":
         """One matrix of a stack."""
 
-        def pick(stack: Array) -> Array:
-            return lax.dynamic_index_in_dim(stack, index, keepdims=False)
-
-        low_rank = self.low_rank and LowRank(pick(self.low_rank.down), pick(self.low_rank.up))
-        return self.replace(data=pick(self.data), low_rank=low_rank)
+        return jax.tree.map(lambda stack: _slice(stack, index, 1)[0], self)
 
     def map_row_tiles(self, function: Callable[["Matrix", Array], Any], most_rows: int) -> list[Any]:
         """`function(tile, its first row)` over tiles of rows, each made afresh in a backward pass and not kept.
@@ -80,15 +77,16 @@ class Matrix(struct.PyTreeNode):
         end = self.rows - self.rows % size
 
         def stack_of(start: int, stop: int, size: int) -> Any:
-            tiles = self._select_rows(lambda array: array[start:stop].reshape(-1, size, array.shape[-1]))
-            ups = tiles.low_rank and tiles.low_rank.up
+            # A loop's own slices have the cheaper gradient, but they copy; stored weights are sliced where they lie.
+            looped = self.data[start:stop].reshape(-1, size, self.columns) if self.data.dtype.itemsize >= 4 else None
 
             @jax.checkpoint
-            def run(tile: tuple[Array, Array | None, Array]) -> Any:
-                data, up, first = tile
-                return function(self.replace(data=data, low_rank=self.low_rank and self.low_rank.replace(up=up)), first)
+            def run(first_and_data: tuple[Array, Array | None]) -> Any:
+                first, data = first_and_data
+                tile = self._select_rows(lambda array: _slice(array, first, size))
+                return function(tile if data is None else tile.replace(data=data), first)
 
-            return lax.map(run, (tiles.data, ups, jnp.arange(start, stop, size, dtype=jnp.int32)))
+            return lax.map(run, (jnp.arange(start, stop, size, dtype=jnp.int32), looped))
 
         return [stack_of(0, end, size)] + ([stack_of(end, self.rows, self.rows - end)] if end < self.rows else [])
 
@@ -100,3 +98,20 @@ class Matrix(struct.PyTreeNode):
     def _select_rows(self, select: Callable[[Array], Array]) -> "Matrix":
         low_rank = self.low_rank and self.low_rank.replace(up=select(self.low_rank.up))
         return self.replace(data=select(self.data), low_rank=low_rank)
+
+
+def _slice(array: Array, start: Array, size: int) -> Array:
+    """Part of the first axis."""
+    return _slice_bits(array, start, size) if array.dtype == jnp.bfloat16 else lax.dynamic_slice_in_dim(array, start, size)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _slice_bits(array: Array, start: Array, size: int) -> Array:
+    """XLA's CPU backend would widen the whole of a bfloat16 array in order to slice it."""
+    bits = lax.dynamic_slice_in_dim(lax.bitcast_convert_type(array, jnp.uint16), start, size)
+    return lax.bitcast_convert_type(bits, jnp.bfloat16)
+
+
+@_slice_bits.defjvp
+def _same_slice_of_tangent(size: int, primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    return _slice_bits(*primals, size), lax.dynamic_slice_in_dim(tangents[0], primals[1], size)

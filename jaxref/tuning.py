@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 import jax
+import numpy as np
+from jax import Array
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,14 @@ ACCELERATOR = Tiles(1 << 26, 1 << 27, queries=512, keys=512, expert_rows=2048, e
 
 def tiles() -> Tiles:
     return CPU if jax.default_backend() == "cpu" else ACCELERATOR
+
+
+def computed_once(x: Array) -> Array:
+    """x, exactly. XLA's CPU backend repeats cheap work inside each product that reads it, but never a loop."""
+    if jax.default_backend() != "cpu":
+        return x
+    one = jax.lax.optimization_barrier(np.ones((), x.dtype))
+    return jax.lax.scan(lambda x, _: (x * one, None), x, length=2)[0]
 
 
 def round_up(number: int, multiple: int) -> int:

@@ -11,7 +11,7 @@ from jaxref.errors import UnsupportedError
 from jaxref.matrix import Matrix
 from jaxref.packing import block_minimums
 from jaxref.precision import HIGHEST, einsum
-from jaxref.tuning import tiles
+from jaxref.tuning import computed_once, tiles
 
 # XLA's CPU backend widens a matrix as it reads it only if the vector is under 16 KiB.
 FUSED_COLUMNS = 2040
@@ -71,7 +71,7 @@ def _vector_product(vector: Float[Array, "1 columns"], weight: Matrix) -> Float[
     """One token: the product is bound by memory, so the widened matrix must never be written out."""
     parts = -(-weight.columns // FUSED_COLUMNS) if jax.default_backend() == "cpu" else 1
     size = -(-weight.columns // parts)
-    matrix = weight.values(vector.dtype)
+    vector, matrix = computed_once(vector), weight.values(vector.dtype)
     spans = [slice(start, start + size) for start in range(0, weight.columns, size)]
     first, *rest = (_product(vector[:, span], matrix[:, span]) for span in spans)
     return sum(rest, first)

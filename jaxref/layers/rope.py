@@ -19,6 +19,7 @@ from jaxref.spec import (
     TableScaling,
     YarnScaling,
 )
+from jaxref.tuning import computed_once
 
 
 def frequencies(rope: Rope) -> np.ndarray:
@@ -82,8 +83,7 @@ def angles(rope: Rope, positions: Int[Array, "*shape"], dtype: np.dtype) -> Floa
 
 
 def rotate(rope: Rope, x: Float[Array, "*shape heads dim"], angle: Float[Array, "*shape pairs"]) -> Array:
-    # The barrier keeps XLA from taking the sine and cosine again for each head.
-    cos, sin = lax.optimization_barrier((jnp.cos(angle)[..., None, :], jnp.sin(angle)[..., None, :]))
+    cos, sin = computed_once(jnp.stack([jnp.cos(angle), jnp.sin(angle)]))[..., None, :]
     turning, still = x[..., : rope.dims] * rope.gain, x[..., rope.dims :]
     if rope.pairing == "halves":
         a, b = jnp.split(turning, 2, axis=-1)

@@ -1,13 +1,78 @@
-"""`jax.jit`, as the drivers use it."""
+"""`jax.jit` as the drivers use it, with the settings that XLA's CPU backend needs to be fast in float64."""
 
+import ctypes
+import functools
+import os
+import platform
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar, cast
+from typing import Any, ParamSpec, TypeVar
 
 import jax
+import numpy as np
+from jax.core import Tracer
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
+CPU_OPTIONS: dict[str, Any] = {
+    # The default schedule widens all of a block's weights first, and holds them together.
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    # The older emitters compile a block in half the time.
+    "xla_cpu_use_fusion_emitters": False,
+    "xla_cpu_prefer_vector_width": 512,
+}
+# mallopt's M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD. A thread's heap holds 64 MiB at most.
+MALLOC_SETTINGS = {-1: 128 << 20, -2: 64 << 20, -3: 63 << 20}
+
 
 def compiled(function: Callable[Parameters, Result], *static: str) -> Callable[Parameters, Result]:
-    return cast(Callable[Parameters, Result], jax.jit(function, static_argnames=static))
+    """Only an outermost jit can take compiler options, so inside a caller's transformation this is a plain jit.
+
+    That is told by a tracer among the arguments: one of them must come from earlier JAX work, as the stream does.
+    """
+    nested = jax.jit(function, static_argnames=static)
+
+    @functools.cache
+    def outermost() -> Callable[Parameters, Result]:
+        if jax.default_backend() != "cpu":
+            return nested
+        _reuse_freed_memory()
+        return jax.jit(function, static_argnames=static, compiler_options=_known_cpu_options())
+
+    @functools.wraps(function)
+    def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        traced = any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves((args, kwargs)))
+        return (nested if traced else outermost())(*args, **kwargs)
+
+    return call
+
+
+def compiled_with(*static: str) -> Callable[[Callable[Parameters, Result]], Callable[Parameters, Result]]:
+    """`compiled` as a decorator, with the names of the static arguments."""
+    return lambda function: compiled(function, *static)
+
+
+@functools.cache
+def _known_cpu_options() -> dict[str, Any]:
+    """XLA's options come and go between versions."""
+    probe = jax.jit(lambda x: x).lower(np.int32(0))
+
+    def known(options: dict[str, Any]) -> bool:
+        try:
+            probe.compile(options)
+        except jax.errors.JaxRuntimeError:
+            return False
+        return True
+
+    return CPU_OPTIONS if known(CPU_OPTIONS) else {key: value for key, value in CPU_OPTIONS.items() if known({key: value})}
+
+
+@functools.cache
+def _reuse_freed_memory() -> None:
+    """glibc gives a large buffer back to the system when it is freed, and each block then pays for fresh pages.
+
+    Whoever has set glibc's own variables keeps their settings.
+    """
+    if platform.libc_ver()[0] == "glibc" and not any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ):
+        for parameter, value in MALLOC_SETTINGS.items():
+            ctypes.CDLL(None).mallopt(parameter, value)

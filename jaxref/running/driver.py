@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -26,7 +27,7 @@ from jaxref.state import BlockState, Span, State
 TABLES = ("embedding", "head")  # the outer weights that have a row for each token
 Results = TypeVar("Results")
 
-embed = compiled(head.embed, "scale", "streams", "dtype")
+embed = jax.jit(head.embed, static_argnames=("scale", "streams", "dtype"))
 run_block = compiled(block.block, "spec")
 _logits = compiled(head.logits, "spec")
 _likelihood = compiled(head.likelihood, "spec")
