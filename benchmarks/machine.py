@@ -1,0 +1,34 @@
+"""Prints what this machine can do at best, as JSON: float64 matrix products, and reading memory."""
+
+import json
+import os
+import platform
+import re
+import timeit
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+
+if __name__ == "__main__":
+    jax.config.update("jax_enable_x64", True)
+    device = jax.local_devices()[0]
+    on_cpu = device.platform == "cpu"
+    square = jnp.ones((1536, 1536) if on_cpu else (8192, 8192))
+    large = jnp.ones((1 << 14, 1 << (12 if on_cpu else 15)))
+
+    def best(function: object, array: jax.Array) -> float:
+        compiled = jax.jit(function)
+        return min(timeit.repeat(lambda: compiled(array).block_until_ready(), number=1, repeat=8))
+
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    processor = f"{os.cpu_count()} cores of {named[1] if named else platform.processor()}"
+    result = {
+        "platform": device.platform,
+        "device": processor if on_cpu else device.device_kind,
+        "jax": jax.__version__,
+        "operations_per_second": 2 * len(square) ** 3 / best(lambda x: x @ x, square),
+        "bytes_per_second": large.nbytes / best(lambda x: x.sum(axis=1), large),
+    }
+    print(json.dumps(result))

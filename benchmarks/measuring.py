@@ -1,0 +1,53 @@
+"""Starts contestants, and times them in turns, so that a machine whose speed drifts treats them alike."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Self
+
+ROOT = Path(__file__).parent.parent
+
+
+class Contestant:
+    def __init__(self, name: str, folder: Path) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", "benchmarks.contestants", name, str(folder)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            cwd=ROOT,
+            env=os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"},  # the two share one GPU
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._process.kill()
+        self._process.communicate()
+
+    def do(self, work: str, batch: int = 1, length: int = 1) -> dict:
+        print(work, batch, length, file=self._process.stdin, flush=True)
+        if not (answer := self._process.stdout.readline()):
+            raise SystemExit(f"a contestant died during {work}")
+        return json.loads(answer)
+
+
+def in_turns(rounds: int, *timers: Callable[[], float]) -> list[float]:
+    """The median of each timer. They have been warmed up already."""
+    return [statistics.median(times) for times in zip(*([timer() for timer in timers] for _ in range(rounds)), strict=True)]
+
+
+def whole_process(*arguments: str) -> float:
+    start = time.perf_counter()
+    subprocess.run([sys.executable, *arguments], check=True, stdout=subprocess.DEVNULL, cwd=ROOT)
+    return time.perf_counter() - start
+
+
+def print_rows(rows: list[list[str]]) -> None:
+    print("\n".join("| " + " | ".join(row) + " |" for row in [rows[0], ["---"] * len(rows[0]), *rows[1:]]), flush=True)
