@@ -18,6 +18,7 @@ class Stored:
     transposed: bool = False
     transposed_by_head: bool = False
     depthwise: bool = False  # a convolution stored as [channels, 1, taps]
+    squeezable: bool = False  # one row, which some writers store as a vector
     shape: tuple[int, ...] | None = None  # as stored, where the rest does not imply it
 
 
@@ -34,3 +35,4 @@ class Family:
     defaults: Mapping[str, Any] = field(default_factory=dict)  # transformers', for keys that a config leaves out
     names: Callable[[Block], Names] = lambda block: {}  # in safetensors, tried before the usual ones
     gguf_names: Callable[[Block], Names] = lambda block: {}
+    wrapper_owns_head: bool = True  # a multimodal wrapper's tie_word_embeddings overrides the text model's

@@ -11,7 +11,7 @@ from jaxref.architectures.family import Names, Stored
 from jaxref.architectures.registry import family_named
 from jaxref.architectures.shapes import Shape, Shapes, block_shapes, outer_shapes
 from jaxref.checkpoint.placement import Placement
-from jaxref.checkpoint.source import PLAIN_TYPES, Source
+from jaxref.checkpoint.source import PLAIN_TYPES, Source, can_decode
 from jaxref.errors import CheckpointError, UnsupportedError
 from jaxref.matrix import FLOAT_KINDS
 from jaxref.spec import Block, Spec
@@ -54,15 +54,17 @@ def lay_out(spec: Spec, source: Source, *, check: bool = True) -> Layout:
     """Without `check`, a weight that is absent takes its first place: the layout of a checkpoint yet to be written."""
     root = root_of(spec, source)
     head = "output.weight" if spec.format == "gguf" else usual.SAFETENSORS_ROOTS[root]
-    outer = _place_all(outer_shapes(spec), _outer_names(spec, root) | {"head": [head]}, "", source, check)
+    # Some writers keep a tied pair under the head's name.
+    heads: Names = {"head": [head], "embedding": [head] if spec.head.tied else []}
+    outer = _place_all(outer_shapes(spec), usual.combined(_outer_names(spec, root), heads), "", source, check)
     blocks = tuple(
         _place_all(
             block_shapes(block, spec.width), _block_names(spec, block), layer_prefix(spec, source, layer), source, check
         )
         for layer, block in enumerate(spec.blocks)
     )
-    layout = Layout(outer, blocks, head if spec.head.tied and head in source.tensors else None)
-    return layout
+    copied = spec.head.tied and head in source.tensors and head not in outer["embedding"].names
+    return Layout(outer, blocks, head if copied else None)
 
 
 def _outer_names(spec: Spec, root: str) -> Names:
@@ -80,7 +82,7 @@ def _outer_names(spec: Spec, root: str) -> Names:
 def _block_names(spec: Spec, block: Block) -> Names:
     family = family_named(spec.family)
     if spec.format == "gguf":
-        return usual.combined(family.gguf_names(block), usual.gguf_names(block, spec.width))
+        return usual.combined(family.gguf_names(block), usual.gguf_names(block))
     return usual.combined(family.names(block), usual.safetensors_names(block))
 
 
@@ -126,6 +128,8 @@ def _placement(place: Stored, shape: Shape, source: Source, check: bool) -> Plac
     if place.depthwise:
         stored.insert(1, 1)
     expected = place.shape or tuple(stored)
+    if place.squeezable and place.name in source.tensors and len(source.tensors[place.name].shape) < len(expected):
+        expected = expected[1:]
     if sharded:
         names, shapes = _shards(place, expected, source)
     else:
@@ -165,7 +169,7 @@ def _shards(
 
 def require_tensor(source: Source, name: str, shape: tuple[int, ...], kinds: tuple[str, ...] = FLOAT_KINDS) -> None:
     info = source.info(name)
-    if info.kind in PLAIN_TYPES and info.kind not in kinds:
+    if info.kind not in kinds and (info.kind in PLAIN_TYPES or not can_decode(info.kind)):
         raise UnsupportedError(f"the tensor {name!r} has the type {info.kind}, which is not handled for it")
     if info.shape != shape:
         raise CheckpointError(f"the tensor {name!r} has the shape {info.shape}, but the model needs {shape}")
@@ -173,10 +177,12 @@ def require_tensor(source: Source, name: str, shape: tuple[int, ...], kinds: tup
 
 def refuse_surplus(spec: Spec, source: Source, layout: Layout, tables: set[str]) -> None:
     used = {name for _, _, placement in layout for name in placement.names} | {layout.head_copy, *tables}
+    surplus = [name for name in source.tensors if not (name in used or usual.UNUSED.fullmatch(name))]
     drafts = tuple(layer_prefix(spec, source, spec.layers + extra) for extra in range(spec.draft_layers))
-    surplus = [
-        name for name in source.tensors if not (name in used or name.startswith(drafts) or usual.UNUSED.fullmatch(name))
-    ]
+    if any(name.startswith(drafts) and usual.DRAFT_MARK.search(name) for name in surplus):
+        surplus = [name for name in surplus if not name.startswith(drafts)]
+    # With no shared expert, transformers still saves its matrices, which are empty.
+    surplus = [name for name in surplus if source.tensors[name].nbytes or ".shared_experts." not in name]
     if surplus:
         more = f" and {len(surplus) - 3} more" if len(surplus) > 3 else ""
         raise CheckpointError(

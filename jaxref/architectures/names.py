@@ -17,6 +17,8 @@ SAFETENSORS_ROOTS = {
 UNUSED = re.compile(
     r"(model\.)?(visual|vision_tower|vision_model|multi_modal_projector|mtp)\..*|.*\.rotary_emb\.inv_freq", re.DOTALL
 )
+# Only a draft layer has these. A layer past the last that lacks them means that the count of layers is wrong.
+DRAFT_MARK = re.compile(r"(nextn|eh_proj|enorm|hnorm|shared_head|embed_tokens)\.")
 
 
 def weights(**names: str) -> Names:
@@ -131,7 +133,7 @@ def safetensors_names(block: Block) -> Names:
     )
 
 
-def gguf_names(block: Block, width: int) -> Names:
+def gguf_names(block: Block) -> Names:
     match mixer := block.mixer:
         case Attention():
             mixer_names = _attention(mixer, "attn_q.weight", "attn_qkv.weight")
@@ -171,9 +173,10 @@ def gguf_names(block: Block, width: int) -> Names:
         mixer_names,
         {} if block.output_norms else weights(ffn_norm="post_attention_norm"),
         {"decay_rate": ["ssm_a"], "step_size_bias": ["ssm_dt.bias"], "selection_bias": ["exp_probs_b.bias"]},
-        {"shared_weight": [Stored("ffn_gate_inp_shexp.weight", shape=(width,))]},
+        {"shared_weight": [Stored("ffn_gate_inp_shexp.weight", squeezable=True)]},
         feed_forward("ffn_{}_shexp.weight", "shared_"),
         feed_forward("ffn_{}_exps.weight", "expert_"),
         fused_gate_up("ffn_gate_up_exps.weight", block, "expert_"),
+        feed_forward("ffn_{}.{expert}.weight", "expert_"),  # the first Mixtral files
         feed_forward("ffn_{}.weight"),
     )

@@ -43,7 +43,7 @@ def head_dim(settings: Settings) -> int:
 
 def has(settings: Settings, key: str, gguf_tensor: str) -> bool:
     """A config has a flag for an optional tensor; a GGUF just has the tensor."""
-    return any(name.endswith(f".{gguf_tensor}") for name in settings.tensors) if settings.gguf else settings.flag(key)
+    return gguf_tensor in settings.block_tensors if settings.gguf else settings.flag(key)
 
 
 def attention(settings: Settings, rope: Rope | None = None, **features: Any) -> Attention:
@@ -65,11 +65,17 @@ def attention(settings: Settings, rope: Rope | None = None, **features: Any) -> 
     return replace(plain, **features)
 
 
-def alternating_windows(settings: Settings, period: int) -> list[int | None]:
+def alternating_windows(settings: Settings, period: int, window: int | None = None) -> list[int | None]:
     """Each layer's window, where by default every `period`-th layer sees everything."""
-    types = settings.layer_types((SLIDING, FULL), lambda layer: SLIDING if (layer + 1) % period else FULL)
+    key = "attention.sliding_window_pattern"
+    if isinstance(settings.raw(key), list):
+        slides = settings.layer_flags(key) or []
+    else:
+        period = settings.whole(key, period)
+        types = settings.layer_types((SLIDING, FULL), lambda layer: SLIDING if (layer + 1) % period else FULL)
+        slides = [kind == SLIDING for kind in types]
     settings.ignore("sliding_window")
-    return [settings.whole("sliding_window") if kind == SLIDING else None for kind in types]
+    return [settings.whole("sliding_window", window) if sliding else None for sliding in slides]
 
 
 def dense(settings: Settings, layer: int, key: str = "intermediate_size") -> FeedForward:
@@ -87,7 +93,7 @@ def expert_count(settings: Settings) -> int:
 
 def experts(settings: Settings, layer: int, key: str = "moe_intermediate_size", **features: Any) -> Experts:
     count = expert_count(settings)
-    expert = FeedForward(settings.of_layer(key, layer), activation(settings))
+    expert = FeedForward(settings.of_layer(key, layer, "ffn_down_exps.weight"), activation(settings))
     if settings.gguf:
         settings.ignore("intermediate_size")
     return replace(Experts(count, settings.whole("num_experts_per_tok", most=count), expert), **features)
@@ -118,9 +124,9 @@ def decoder(
             raise CheckpointError(f"{settings.origin}: the matrix 'token_embd.weight' is missing")
         vocab, tied = settings.whole("vocab_size", embedding.shape[0]), "output.weight" not in settings.tensors
         settings.expect("attention.causal", True)
-        for unused in ("expert_count", "num_experts_per_tok"):
-            if not any(isinstance(block.feed_forward, Experts) for block in blocks):
-                settings.expect(unused, 0)
+        if not any(isinstance(block.feed_forward, Experts) for block in blocks):
+            settings.expect("expert_count", 0)
+            settings.expect("num_experts_per_tok", 0)
     else:
         vocab, tied = settings.whole("vocab_size"), settings.flag("tie_word_embeddings")
     return Spec(

@@ -38,7 +38,10 @@ FAMILIES: dict[str, Family] = {
     )
 }
 # In a multimodal wrapper, these concern only the parts that we do not run.
-OTHER_MODALITIES = re.compile(r"(vision|audio)_config|mm_tokens_per_image|language_model_only")
+OTHER_MODALITIES = re.compile(
+    r"(vision|audio)_config|vision_feature_\w+|mm_tokens_per_image|language_model_only"
+    r"|multimodal_projector_bias|projector_hidden_act|spatial_merge_size"
+)
 
 
 def family_named(name: str) -> Family:
@@ -62,8 +65,9 @@ def spec_from_config(config: Mapping[str, Any], origin: str = "config.json") -> 
     prefix = ""
     if outer.given("text_config"):
         config, prefix = outer.section("text_config"), "text_config."
-        if outer.given("tie_word_embeddings"):  # the wrapper owns the head
-            config["tie_word_embeddings"] = outer.flag("tie_word_embeddings")
+        tied = outer.flag("tie_word_embeddings")
+        if outer.given("tie_word_embeddings") and family.wrapper_owns_head:
+            config["tie_word_embeddings"] = tied
         Settings(config, origin, prefix=prefix).expect("model_type", *family.model_types)
         for key in ("vocab_size", "hidden_size"):  # some wrappers repeat these
             outer.expect(key, config.get(key, family.defaults.get(key, 0)))
@@ -84,6 +88,7 @@ def spec_from_gguf(metadata: Mapping[str, Any], tensors: Mapping[str, TensorInfo
     # Keys outside the architecture's own space are notes of whoever made the file: llama.cpp reads none of them.
     own = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
     settings = Settings(own, origin, prefix=prefix, gguf_tensors=tensors)
+    settings.ignore("attention.layer_norm_epsilon")  # the converter copies it from a config; no family here has one
     spec = family.describe(settings)
     settings.finish()
     return spec

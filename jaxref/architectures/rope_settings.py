@@ -24,6 +24,8 @@ def merged_rope(
         for key, value in spelling.items():
             if key in ("type", "rope_type"):
                 key, value = "rope_type", (type_aliases or {}).get(str(value), value)
+            elif key == "truncate" and value is None:
+                value = False
             if value is not None and merged.setdefault(key, value) != value:
                 raise CheckpointError(f"{settings.origin} gives {key} twice, as {merged[key]!r} and as {value!r}")
     return Settings(merged, settings.origin, prefix="rope_parameters.")
@@ -31,8 +33,7 @@ def merged_rope(
 
 def rope_parameters(settings: Settings, type_aliases: Mapping[str, str] | None = None) -> Settings:
     keys = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
-    top_level = {key: settings.raw(key) for key in keys if settings.given(key)}
-    settings.ignore(*keys)
+    top_level = {key: settings.raw(key) for key in keys}
     sections = settings.section("rope_scaling"), settings.section("rope_parameters")
     return merged_rope(settings, top_level, *sections, type_aliases=type_aliases)
 
@@ -48,7 +49,7 @@ def read_rope(
 ) -> Rope:
     """`fraction` is the default part of a head that turns, in a family that allows a part."""
     if settings.gguf:
-        return _gguf_rope(settings, head_dim, base, pairing)
+        return _gguf_rope(settings, head_dim, pairing)
     rope = parameters or rope_parameters(settings)
     if fraction is None:
         rope.expect("partial_rotary_factor", 1)
@@ -89,13 +90,15 @@ def _scaling(settings: Settings, rope: Settings, dims: int) -> tuple[Scaling | N
             rope.numbers("short_factor", dims // 2), rope.numbers("long_factor", dims // 2), original
         )
         return tables, rope.number("attention_factor", gain)
+    if rope.optional_number("attn_factor"):
+        settings.notes.append("YaRN's attn_factor is not applied: transformers reads only attention_factor")
     turning, all_dims = rope.optional_number("mscale"), rope.optional_number("mscale_all_dim")
     gain = yarn_gain(factor, turning) / yarn_gain(factor, all_dims) if turning and all_dims else yarn_gain(factor)
     fast, slow = rope.optional_number("beta_fast") or 32.0, rope.optional_number("beta_slow") or 1.0
     return YarnScaling(factor, original, fast, slow, rope.flag("truncate", True)), rope.number("attention_factor", gain)
 
 
-def _gguf_rope(settings: Settings, head_dim: int, base: float, pairing: Pairing) -> Rope:
+def _gguf_rope(settings: Settings, head_dim: int, pairing: Pairing) -> Rope:
     dims = settings.whole("rope.dimension_count", head_dim, most=head_dim)
     if dims % 2:
         raise settings.invalid("rope.dimension_count", "even")
@@ -123,4 +126,4 @@ def _gguf_rope(settings: Settings, head_dim: int, base: float, pairing: Pairing)
         if scaling is not None:
             raise settings.unsupported("rope.scaling.factor", "the file also has a table of rope factors")
         scaling = LongRopeScaling((), (), original) if long or kind == "longrope" else TableScaling(())
-    return Rope(dims, _base(settings, "rope.freq_base", base), pairing, scaling, gain)
+    return Rope(dims, _base(settings, "rope.freq_base", 10000.0), pairing, scaling, gain)

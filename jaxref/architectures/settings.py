@@ -1,5 +1,6 @@
 """A config or GGUF metadata, read with checks. Whatever is left unread at the end is an error."""
 
+import functools
 import math
 import re
 import reprlib
@@ -16,12 +17,13 @@ LARGEST_SIZE = (1 << 31) - 1
 HARMLESS = re.compile(
     r"""architectures|auto_map|model_type|_name_or_path|_commit_hash|_from_model_config|transformers_version
     |transformers\.js_config|(torch_)?dtype|use_cache|cache_implementation|_?(attn|experts)_implementation\w*
-    |\w+_token_(id|index)|initializer_range|\w*dropout|\w+_pdrop|pretraining_tp|gradient_checkpointing|unsloth\w*
+    |\w+_token_(ids?|index)|initializer_range|\w*dropout|\w+_pdrop|pretraining_tp|gradient_checkpointing|unsloth\w*
     |output_(router_logits|attentions|hidden_states|scores)|router_(aux_loss_coef|z_loss_coef|jitter_noise)
     |aux_loss_alpha|seq_aux|ep_size|base_model_\w+_plan|id2label|label2id|num_labels|problem_type|return_dict\w*
     |torchscript|use_bfloat16|tf_legacy_loss|chunk_size_feed_forward|tokenizer_class|is_decoder|tie_encoder_decoder
     |(max|min)_length|do_sample|early_stopping|num_beams|num_beam_groups|temperature|top_[kp]|typical_p|\w+_penalty
-    |\w*no_repeat_ngram_size|num_return_sequences|remove_invalid_values|\w*suppress_tokens""",
+    |\w*no_repeat_ngram_size|num_return_sequences|remove_invalid_values|\w*suppress_tokens
+    |_flash_attn_2_enabled|use_flash_att\w+|max_sequence_length|task_specific_params|finetuning_task|bad_words_ids""",
     re.VERBOSE,
 )
 ONLY_IF_EMPTY = ("is_encoder_decoder", "add_cross_attention", "pruned_heads")
@@ -91,6 +93,11 @@ class Settings:
         self._read.add(self._own_key(key))
         return self._values.get(self._own_key(key), self._defaults.get(key))
 
+    @functools.cached_property
+    def block_tensors(self) -> set[str]:
+        """The names within a block, such as "attn_q.bias", that any block of a GGUF has."""
+        return {name.split(".", 2)[-1] for name in self.tensors if name.startswith("blk.")}
+
     def keys(self) -> list[str]:
         return list(self._values)
 
@@ -130,9 +137,9 @@ class Settings:
         return self.number(key, 0.0, zero=True) or None
 
     def flag(self, key: str, default: bool = False) -> bool:
-        return bool(
-            self._checked(key, default, lambda value: type(value) in (bool, int) and value in (0, 1), "true or false")
-        )
+        """transformers takes a null for false, whatever the default."""
+        default = default and self._own_key(key) not in self._values
+        return bool(self._checked(key, default, _is_flag, "true or false"))
 
     def choice(self, key: str, options: Collection[Value], default: Value | None = None) -> Value:
         value = self._checked(key, default, lambda _: True, f"one of {_listed(options)}")
@@ -148,7 +155,8 @@ class Settings:
         def valid(values: Any) -> bool:
             return isinstance(values, list) and len(values) == count and all(_is_number(v) and v > 0 for v in values)
 
-        return tuple(map(float, self._checked(key, None, valid, f"a list of {count} positive numbers")))  # type: ignore[arg-type]
+        values: list[float] = self._checked(key, None, valid, f"a list of {count} positive numbers")
+        return tuple(map(float, values))
 
     def wholes(self, key: str) -> list[int] | None:
         values = self.raw(key)
@@ -158,7 +166,10 @@ class Settings:
 
     @property
     def draft_layers(self) -> int:
-        return self.whole("num_nextn_predict_layers", 0, least=0, most=MOST_LAYERS)
+        """transformers saves this under a second name."""
+        keys = ("num_mtp_layers", "num_nextn_predict_layers")
+        given = [key for key in keys if self.given(key)] or keys[1:]
+        return max(self.whole(key, 0, least=0, most=MOST_LAYERS) for key in given)
 
     @property
     def layers(self) -> range:
@@ -166,14 +177,23 @@ class Settings:
         drafts = self.draft_layers if self.gguf else 0
         return range(self.whole("num_hidden_layers", least=drafts + 1, most=MOST_LAYERS) - drafts)
 
-    def of_layer(self, key: str, layer: int) -> int:
-        """A size that is given once, or for each layer."""
+    def of_layer(self, key: str, layer: int, gguf_tensor: str = "") -> int:
+        """A size that is given once, or for each layer. Early GGUFs leave it to the columns of `gguf_tensor`."""
         if not isinstance(self.raw(key), list):
-            return self.whole(key)
+            tensor = self.tensors.get(f"blk.{layer}.{gguf_tensor}")
+            return self.whole(key, tensor.shape[-1] if tensor else None)
         sizes = self.wholes(key) or []
         if len(sizes) < len(self.layers) or not 0 < sizes[layer] <= LARGEST_SIZE:
             raise self.invalid(key, "a size, or one for each layer")
         return sizes[layer]
+
+    def layer_flags(self, key: str) -> list[bool] | None:
+        """GGUF's way to give layer types. Entries for draft layers are left out."""
+        if (flags := self.raw(key)) is None:
+            return None
+        if not isinstance(flags, list) or len(flags) < len(self.layers) or not all(map(_is_flag, flags)):
+            raise self.invalid(key, "a list with true or false for each layer")
+        return [bool(flags[layer]) for layer in self.layers]
 
     def layer_types(self, options: Collection[str], default: Callable[[int], str]) -> list[str]:
         if (types := self.raw("layer_types")) is None:
@@ -207,6 +227,10 @@ class Settings:
                 f"{self.origin} has {', '.join(map(repr, unread[:8]))}, which jaxref does not handle for this family. "
                 "An unknown key could change the result; remove it if you know that it does not"
             )
+
+
+def _is_flag(value: Any) -> bool:
+    return type(value) in (bool, int) and value in (0, 1)
 
 
 def _is_number(value: Any) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 from jaxref.errors import CheckpointError
 
 JSON_LIMIT = 100 << 20
+CONFIG_LIMIT = 8 << 20
 ALIGNMENT = 64  # at which JAX's CPU backend takes a buffer without copying it
 LFS_POINTER = b"version https://git-lfs"
 
@@ -43,7 +44,8 @@ class LocalFile:
         buffer, done = aligned_empty((size,), np.uint8), 0
         try:
             with open(self._path, "rb", buffering=0) as file:
-                while done < size and (count := os.preadv(file.fileno(), [buffer[done:].data], offset + done)):
+                file.seek(offset)
+                while done < size and (count := file.readinto(buffer[done:].data)):
                     done += count
                 unchanged = _identity(os.fstat(file.fileno())) == self._identity
         except OSError as error:
@@ -69,17 +71,18 @@ def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     return raw[start : start + size].view(dtype).reshape(shape)
 
 
-def read_json(file: File, offset: int = 0, size: int | None = None) -> dict[str, Any]:
+def read_json(file: File, offset: int = 0, size: int | None = None, *, limit: int = JSON_LIMIT) -> dict[str, Any]:
     """A JSON object that fills the file, or the given part of it."""
     size = file.size if size is None else size
-    if size > JSON_LIMIT:
-        raise CheckpointError(f"{file.name} is damaged: it claims {size} bytes of JSON, and the limit is {JSON_LIMIT}")
+    if size > limit:
+        raise CheckpointError(f"{file.name} is damaged: it claims {size} bytes of JSON, and the limit is {limit}")
 
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for key, value in pairs:
-            if found.setdefault(key, value) != value:
+            if key in found and found[key] != value:
                 raise ValueError(f"the key {key!r} has two values")
+            found[key] = value
         return found
 
     try:

@@ -28,7 +28,7 @@ class Folder(ABC):
 
 class LocalFolder(Folder):
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path = path.absolute()  # the tokenizer may be looked for after a change of directory
 
     def __str__(self) -> str:
         return str(self.path)

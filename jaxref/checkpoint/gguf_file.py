@@ -15,11 +15,12 @@ from jaxref.errors import CheckpointError, UnsupportedError
 
 HEADER_LIMIT = 128 << 20
 MOST_ENTRIES = 1 << 18  # keys, or tensors
-MOST_ELEMENTS = 1 << 23  # in all the metadata arrays together
+MOST_ELEMENTS = 1 << 22  # in all the metadata arrays together
 PART_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.DOTALL)
 
 SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 FLOAT32, STRING, ARRAY = 6, 8, 9
+LENGTH = struct.Struct("<Q")
 
 
 class _Header:
@@ -65,12 +66,27 @@ class _Header:
 
     def _values(self, key: str, kind: int, count: int) -> list[Any]:
         if kind == STRING:
-            require_bytes(self.file, self.offset + 8 * count)
-            return [self.string() for _ in range(count)]
+            return self._strings(count)
         if kind not in SCALARS:
             raise self.damaged(f"{key!r} has the value type {kind}, which is unknown or nested")
         layout = f"<{count}{SCALARS[kind]}"
         return list(struct.unpack(layout, self.take(struct.calcsize(layout))))
+
+    def _strings(self, count: int) -> list[str]:
+        """A vocabulary is most of a header, so strings that were already read ahead skip the cursor."""
+        require_bytes(self.file, self.offset + 8 * count)
+        strings: list[str] = []
+        while len(strings) < count:
+            strings.append(self.string())
+            data, offset, held = self._data, self.offset, len(self._data)
+            for _ in range(count - len(strings)):
+                start = offset + 8
+                if start > held or (end := start + LENGTH.unpack_from(data, offset)[0]) > held:
+                    break
+                strings.append(data[start:end].decode("utf-8", "surrogateescape"))
+                offset = end
+            self.offset = offset
+        return strings
 
 
 def read_header(file: File) -> tuple[dict[str, Any], list[Extent]]:
@@ -111,7 +127,8 @@ def _read_tensor_entry(header: _Header) -> tuple[str, TensorInfo, int]:
 
 def open_gguf(folder: Folder, name: str) -> tuple[dict[str, Any], FileSource]:
     """The metadata and tensors of a file. Any part of a split file stands for all of it."""
-    metadata, extents = read_header(folder.require(name, weights=True))
+    named_file = folder.require(name, weights=True)
+    metadata, extents = named_header = read_header(named_file)
     count = metadata.get("split.count", 0)
     if count in (0, 1):
         return metadata, FileSource(extents)
@@ -121,8 +138,9 @@ def open_gguf(folder: Folder, name: str) -> tuple[dict[str, Any], FileSource]:
         )
     extents = []
     for number in range(int(named[3])):
-        file = folder.require(f"{named[1]}-{number + 1:05}-of-{named[3]}.gguf", weights=True)
-        part, part_extents = read_header(file)
+        part_name = f"{named[1]}-{number + 1:05}-of-{named[3]}.gguf"
+        file = named_file if part_name == name else folder.require(part_name, weights=True)
+        part, part_extents = named_header if part_name == name else read_header(file)
         if (part.get("split.no"), part.get("split.count")) != (number, count):
             raise CheckpointError(f"{file.name} is not part {number + 1} of {count}, by its own header")
         metadata = part if number == 0 else metadata

@@ -1,9 +1,9 @@
-"""Repositories on the Hugging Face hub. A file is fetched when it is asked for, and not before."""
+"""Repositories on the Hugging Face hub. The local cache is asked first, and a file is fetched only when needed."""
 
 import contextlib
 import logging
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import huggingface_hub as hub
 import numpy as np
@@ -14,79 +14,103 @@ from jaxref.checkpoint.files import File, LocalFile, require_bytes
 from jaxref.checkpoint.folders import Folder
 from jaxref.errors import CheckpointError
 
+RANGE_TIMEOUT = 60  # seconds without a byte
+
 
 @contextlib.contextmanager
-def _plain_failures(repository: str) -> Iterator[None]:
+def _plain_failures(name: str) -> Iterator[None]:
     """One message for whatever the client raises, in place of its log of retries."""
     logger = logging.getLogger("huggingface_hub")
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:
         yield
-    except (errors.RemoteEntryNotFoundError, CheckpointError):
+    except CheckpointError:
         raise
     except errors.GatedRepoError:
-        raise CheckpointError(f"{repository} is gated: accept its terms on the hub, then run `hf auth login`") from None
-    except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError):
-        raise CheckpointError(f"{repository} is neither a local path nor a model that the hub will show you") from None
+        raise CheckpointError(f"{name} is gated: accept its terms on the hub, then run `hf auth login`") from None
+    except errors.RevisionNotFoundError:
+        raise CheckpointError(f"{name} has no such revision on the hub") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise CheckpointError(f"{name} is neither a local path nor a model that the hub will show you") from None
+    except errors.OfflineModeIsEnabled:
+        raise CheckpointError(f"{name} cannot be fetched from the hub, since HF_HUB_OFFLINE is set") from None
     except Exception as error:  # the client passes on the errors of whichever HTTP library it uses
         cause = str(error.__cause__ or error).strip().splitlines() or [type(error).__name__]
-        raise CheckpointError(
-            f"{repository} is not a local path, and the hub cannot be reached or refused it ({cause[0]})"
-        ) from None
+        raise CheckpointError(f"{name} cannot be fetched: the hub cannot be reached, or failed ({cause[0]})") from None
     finally:
         logger.setLevel(level)
 
 
 class HubFolder(Folder):
-    """With `headers_only`, weights that are not in the local cache are read in place, a range at a time."""
+    """The first file found fixes the commit, so that a repository that moves on cannot give a mix of two models.
 
-    def __init__(self, repository: str, revision: str | None = None, *, headers_only: bool = False) -> None:
-        self.repository, self.revision, self._headers_only = repository, revision, headers_only
-        self._snapshot: Path | None = None
+    With `headers_only`, weights that are not in the cache are read in place, a range at a time.
+    """
+
+    def __init__(
+        self, repository: str, revision: str | None = None, *, subfolder: str = "", headers_only: bool = False
+    ) -> None:
+        self.repository, self.revision = repository, revision
+        self._subfolder, self._headers_only = PurePosixPath(subfolder), headers_only
+        self._pinned = self._answered = False
+        self._failure: CheckpointError | None = None  # once set, the cache stands for the repository
 
     def __str__(self) -> str:
-        return self.repository
+        name = str(self.repository / self._subfolder)
+        return f"the cached part of {name} ({self._failure})" if self._failure else name
 
     def find(self, name: str) -> File | None:
-        try:
-            with _plain_failures(self.repository):
-                path = Path(hub.hf_hub_download(self.repository, name, revision=self.revision))
-        except errors.RemoteEntryNotFoundError:
+        path = self._cached(name)
+        if not isinstance(path, str):
+            path = None if self._known_absent(name) else self._download(name)
+        if path is None:
             return None
-        except CheckpointError:
-            if self._known_absent(name):
-                return None
-            raise
-        # Later files come from the same commit, even if the repository moves on meanwhile.
-        self._snapshot = path.parents[len(Path(name).parts) - 1]
-        self.revision = self._snapshot.name
-        return LocalFile(path)
-
-    def _cached(self, name: str) -> object:
-        with _plain_failures(self.repository):
-            return hub.try_to_load_from_cache(self.repository, name, revision=self.revision)
-
-    def _known_absent(self, name: str) -> bool:
-        """Without a hub, the cache stands for the repository: it noted the file's absence, or holds shards instead."""
-        sharded = self._snapshot is not None and (self._snapshot / f"{name}.index.json").exists()
-        return sharded or not isinstance(self._cached(name), str | None)
+        self.revision, self._pinned = Path(path).parents[len((self._subfolder / name).parts) - 1].name, True
+        return LocalFile(Path(path))
 
     def weights(self, name: str) -> File | None:
         if not self._headers_only or isinstance(self._cached(name), str):
             return self.find(name)
-        return self._remote(name)
+        return None if self._known_absent(name) else self._remote(name)
 
     def has(self, name: str) -> bool:
-        return self._remote(name) is not None
+        return isinstance(self._cached(name), str) or self._remote(name) is not None
+
+    def _cached(self, name: str) -> object:
+        """A path; None if the cache knows nothing; or the client's mark for a file that the commit lacks."""
+        with _plain_failures(self.repository):
+            return hub.try_to_load_from_cache(self.repository, str(self._subfolder / name), revision=self.revision)
+
+    def _known_absent(self, name: str) -> bool:
+        """The cache noted the file's absence, or holds shards instead. A branch may have gained the file since."""
+        return self._pinned and (self._cached(name) is not None or isinstance(self._cached(f"{name}.index.json"), str))
+
+    def _download(self, name: str) -> str | None:
+        if not self._answered:
+            self._remote(name)  # asks once, where a download would try again for half a minute
+        if not self._failure:
+            with _plain_failures(self.repository), contextlib.suppress(errors.RemoteEntryNotFoundError):
+                return hub.hf_hub_download(self.repository, str(self._subfolder / name), revision=self.revision)
+        return None
 
     def _remote(self, name: str) -> File | None:
-        try:
-            with _plain_failures(self.repository):
-                url = hub.hf_hub_url(self.repository, name, revision=self.revision)
-                return RemoteFile(f"{self.repository}:{name}", url, hub.get_hf_file_metadata(url).size or 0)
-        except errors.RemoteEntryNotFoundError:
+        if self._failure:
             return None
+        name, found = str(self._subfolder / name), None
+        try:
+            with _plain_failures(self.repository), contextlib.suppress(errors.RemoteEntryNotFoundError):
+                found = hub.get_hf_file_metadata(hub.hf_hub_url(self.repository, name, revision=self.revision))
+        except CheckpointError as failure:
+            if not self._pinned:
+                raise
+            self._failure = failure
+            return None
+        self._answered = True
+        if found is None:
+            return None
+        url = hub.hf_hub_url(self.repository, name, revision=found.commit_hash or self.revision)
+        return RemoteFile(f"{self.repository}:{name}", url, found.size or 0)
 
 
 class RemoteFile:
@@ -95,16 +119,17 @@ class RemoteFile:
 
     def read(self, offset: int, size: int) -> np.ndarray:
         require_bytes(self, offset + size)
-        headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + size - 1}"}
+        if size == 0:  # a range cannot be empty
+            return np.zeros(0, np.uint8)
+        headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + size - 1}", "Accept-Encoding": "identity"}
+        request = get_session().stream("GET", self._url, headers=headers, follow_redirects=True, timeout=RANGE_TIMEOUT)
         data = bytearray()
-        with (
-            _plain_failures(self.name),
-            get_session().stream("GET", self._url, headers=headers, follow_redirects=True, timeout=60) as response,
-        ):
+        with _plain_failures(self.name), request as response:
             hf_raise_for_status(response)
-            skipped = 0 if response.status_code == 206 else offset  # a mirror may ignore the range
+            unwanted = 0 if response.status_code == 206 else offset  # a mirror may ignore the range
             for piece in response.iter_bytes():
-                data += piece
-                if len(data) >= skipped + size:
-                    return np.frombuffer(data, np.uint8, size, skipped)
+                data += piece[unwanted:]
+                unwanted = max(0, unwanted - len(piece))
+                if len(data) >= size:
+                    return np.frombuffer(data, np.uint8, size)
         raise CheckpointError(f"the hub sent too few bytes of {self.name}")

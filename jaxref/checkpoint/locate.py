@@ -3,7 +3,7 @@
 import os
 import re
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
 from jaxref.checkpoint.files import LocalFile
@@ -16,11 +16,16 @@ _REPOSITORY = r"(?P<repository>\w[\w.-]*/\w[\w.-]*)"
 HUB_ID = re.compile(rf"{_REPOSITORY}(?::(?P<file>.+))?", re.ASCII)
 HUB_URL = re.compile(
     rf"(?:https?://(?:www\.)?)?(?:huggingface\.co|hf\.co)/{_REPOSITORY}"
-    r"(?:/(?:tree|blob|resolve)/(?P<revision>[^/?#]+)(?:/(?P<file>[^?#]+))?)?/?(?:[?#].*)?",
+    r"(?:/(?P<view>tree|blob|resolve)/(?P<revision>[^/?#]+)(?:/(?P<file>[^?#]+))?)?/?(?:[?#].*)?",
     re.ASCII,
 )
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 FILE_SUFFIXES = (".gguf", ".safetensors", ".json", *PICKLE_SUFFIXES)
+NOT_A_MODEL = re.compile(r"^\.|mmproj|^imatrix|imatrix\.gguf$")  # GGUFs that are kept beside one
+# JSON files that lie beside a config, and stand for their folder.
+COMPANIONS = re.compile(
+    r".*(tokenizer|generation_config|processor_config|\.index\.).*|(vocab|added_tokens|special_tokens_map)\.json"
+)
 
 
 @dataclass(frozen=True)
@@ -29,12 +34,17 @@ class Location:
     file: str | None = None  # the file that was named, if one was
     is_gguf: bool = False
 
+    @property
+    def config_name(self) -> str:
+        named = self.file or ""
+        return named if named.endswith(".json") and not COMPANIONS.fullmatch(named) else "config.json"
+
 
 def locate(model: ModelName, *, headers_only: bool = False) -> Location:
     """A folder; a GGUF, config or shard; `owner/repo`; `owner/repo:file.gguf`; or a hub URL. A local path wins."""
     if not isinstance(model, str | os.PathLike) or not os.fspath(model):
         raise InputError(f"a model is a folder, a file or a hub id, not {model!r}")
-    name = os.fspath(model)
+    name = os.fsdecode(model)
     path = Path(os.path.expanduser(name))
     if os.path.isdir(path):
         return _in_folder(path)
@@ -45,11 +55,20 @@ def locate(model: ModelName, *, headers_only: bool = False) -> Location:
     mistyped_path = remote and remote.re is HUB_ID and not remote["file"] and name.endswith(FILE_SUFFIXES)
     if not isinstance(model, str) or not remote or mistyped_path:
         raise CheckpointError(f"{name} does not exist. A model is a folder, a file, or a hub id such as owner/repo")
+    return _checked(_on_hub(remote, headers_only))
+
+
+def _on_hub(remote: re.Match[str], headers_only: bool) -> Location:
     from jaxref.checkpoint.hub import HubFolder  # slow to import, and local models do not need it
 
-    revision, file = (part and unquote(part) for part in (remote.groupdict().get("revision"), remote["file"]))
-    folder = HubFolder(remote["repository"], revision, headers_only=headers_only)
-    return _checked(Location(folder, file, bool(file and file.lower().endswith(".gguf"))))
+    parts = {key: unquote(part) if remote.re is HUB_URL else part for key, part in remote.groupdict("").items()}
+    path = PurePosixPath(parts["file"])
+    if path.is_absolute() or ".." in (*path.parts, *parts.get("revision", "").split("/")):
+        raise CheckpointError(f"{remote[0]} points outside its repository")
+    subfolder, file = (path, "") if parts.get("view") == "tree" else (path.parent, path.name)
+    revision = parts.get("revision") or None
+    folder = HubFolder(parts["repository"], revision, subfolder=str(subfolder), headers_only=headers_only)
+    return Location(folder, file or None, file.lower().endswith(".gguf"))
 
 
 def _checked(location: Location) -> Location:
@@ -72,7 +91,7 @@ def _in_folder(path: Path) -> Location:
         names = sorted(os.listdir(path))
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
-    ggufs = [name for name in names if name.lower().endswith(".gguf") and not name.startswith((".", "mmproj"))]
+    ggufs = [name for name in names if name.lower().endswith(".gguf") and not NOT_A_MODEL.search(name)]
     if not ggufs or ("config.json" in names and any(".safetensors" in name for name in names)):
         return Location(LocalFolder(path))
     if len({re.sub(r"-\d{5}-of-\d{5}\.gguf$", "", name) for name in ggufs}) > 1:

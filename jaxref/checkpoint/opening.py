@@ -6,13 +6,13 @@ from typing import Any
 from jaxref.architectures.layout import Layout, lay_out, refuse_surplus
 from jaxref.architectures.registry import spec_from_config, spec_from_gguf
 from jaxref.architectures.tables import with_tables
-from jaxref.checkpoint.files import read_json
+from jaxref.checkpoint.files import CONFIG_LIMIT, read_json
 from jaxref.checkpoint.gguf_file import open_gguf
 from jaxref.checkpoint.locate import Location, ModelName, locate
 from jaxref.checkpoint.safetensors_file import open_safetensors
 from jaxref.checkpoint.scaled_tensors import ScaledSource, fp8_block_shape
 from jaxref.checkpoint.source import Source
-from jaxref.errors import InputError
+from jaxref.errors import CheckpointError, InputError
 from jaxref.spec import Spec
 
 
@@ -33,17 +33,17 @@ def open_checkpoint(model: ModelName, *, headers_only: bool = False) -> Checkpoi
         settings, source = open_gguf(folder, file)
         spec = spec_from_gguf(settings, source.tensors, file)
     else:
-        names_config = file is not None and file.startswith("config") and file.endswith(".json")
-        config = folder.require(file if file and names_config else "config.json")
-        settings = read_json(config)
+        if (config := folder.find(location.config_name)) is None:
+            raise CheckpointError(
+                f"{location.config_name} is missing from {folder}. A GGUF on the hub is named as owner/repo:file.gguf"
+            )
+        settings = read_json(config, limit=CONFIG_LIMIT)
         # Both can refuse the model before any weights are fetched.
         inner = settings.get("text_config")
         nested = inner.get("quantization_config") if isinstance(inner, dict) else None
         fp8_block = fp8_block_shape(settings.get("quantization_config") or nested)
         spec = spec_from_config(settings, config.name)
-        source = ScaledSource(
-            open_safetensors(folder, file if file and file.endswith(".safetensors") else None), fp8_block
-        )
+        source = ScaledSource(open_safetensors(folder, file), fp8_block)
     return Checkpoint(location, settings, bind(spec, source)[0], source)
 
 

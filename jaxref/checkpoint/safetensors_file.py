@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxref.checkpoint.files import File, read_json, require_bytes
 from jaxref.checkpoint.folders import Folder
+from jaxref.checkpoint.locate import PICKLE_SUFFIXES
 from jaxref.checkpoint.source import PLAIN_TYPES, Extent, FileSource, TensorInfo, check_extents
 from jaxref.errors import CheckpointError, UnsupportedError
 
@@ -19,6 +20,10 @@ MOST_AXES = 8
 
 def open_safetensors(folder: Folder, named: str | None = None) -> FileSource:
     """The folder's weights. `named` is the file that the user pointed at, if any."""
+    if named and named.endswith(".index.json"):
+        named_index = folder.require(named)
+        return _open_shards(folder, _read_index(named_index), named_index.name)
+    named = named if named and named.endswith(".safetensors") else None
     if named in (None, SINGLE) and (single := folder.weights(SINGLE)):
         return FileSource(read_extents(single))
     if index := folder.find(INDEX):
@@ -39,10 +44,12 @@ def _read_index(index: File) -> dict[str, str]:
     shard_of = read_json(index).get("weight_map")
     if not isinstance(shard_of, dict) or not all(isinstance(shard, str) for shard in shard_of.values()):
         raise CheckpointError(f"{index.name} needs a weight_map from tensor names to file names")
-    for shard in set(shard_of.values()):
+    for shard in sorted(set(shard_of.values())):
         path = PurePosixPath(shard.replace("\\", "/"))
         if path.is_absolute() or ".." in path.parts or ":" in shard:
             raise CheckpointError(f"{index.name} points outside its folder, to {shard!r}")
+        if shard.endswith(PICKLE_SUFFIXES):
+            raise UnsupportedError(f"{shard} holds pickled weights, which can run code: convert them to safetensors")
     return shard_of
 
 

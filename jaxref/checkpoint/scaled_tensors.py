@@ -27,6 +27,8 @@ def fp8_block_shape(quantization: Any) -> tuple[int, int] | None:
             return rows, columns
         case "fp8", size:
             raise UnsupportedError(f"FP8 is handled only with block scales, and weight_block_size is {size!r}")
+        case None, _:
+            raise UnsupportedError("quantization_config has no quant_method, so its weights cannot be read")
     known = {"gptq": "GPTQ", "awq": "AWQ"}.get(str(method), "")
     raise UnsupportedError(
         f"quantization_config has the quant_method {method!r}: {known or method} weights are not handled. "

@@ -1,5 +1,6 @@
 """Sources of tensors: files, or arrays in memory."""
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
@@ -73,6 +74,19 @@ def decode(stored: np.ndarray, kind: str, columns: int) -> np.ndarray:
         raise UnsupportedError(f"tensors of type {kind} cannot be decoded") from None
 
 
+@functools.cache
+def can_decode(kind: str) -> bool:
+    """gguf has no public list of the types that it decodes, so it is tried on one block."""
+    if kind in PLAIN_TYPES or block_format(kind):
+        return True
+    size, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+    try:
+        decode(np.zeros(block_bytes, np.uint8), kind, size)
+    except UnsupportedError:
+        return False
+    return True
+
+
 class MemorySource(Source):
     """Arrays under a checkpoint's tensor names. They are copied, so changing one later changes nothing here."""
 
@@ -116,11 +130,9 @@ class FileSource(Source):
             part, stride = range(shape[0])[start:stop], info.nbytes // shape[0]
             shape, begin, size = (len(part), *shape[1:]), part.start * stride, len(part) * stride
         raw = extent.file.read(extent.offset + begin, size)
-        return (
-            raw.view(PLAIN_TYPES[info.kind]).reshape(shape)
-            if info.kind in PLAIN_TYPES
-            else raw.reshape(*shape[:-1], -1)
-        )
+        if info.kind in PLAIN_TYPES:
+            return raw.view(PLAIN_TYPES[info.kind]).reshape(shape)
+        return raw.reshape(*shape[:-1], info.nbytes // max(math.prod(info.shape[:-1]), 1))
 
 
 def check_extents(file: File, extents: list[Extent], start: int, alignment: int = 1) -> None:

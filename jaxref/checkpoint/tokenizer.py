@@ -1,5 +1,6 @@
 """A model's tokenizer, from `tokenizer.json` or from GGUF metadata."""
 
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,8 +9,8 @@ import numpy as np
 import tokenizers
 from tokenizers.decoders import DecodeStream
 
-from jaxref.checkpoint.files import JSON_LIMIT, File, read_json
-from jaxref.checkpoint.gguf_file import read_header
+from jaxref.checkpoint.files import CONFIG_LIMIT, JSON_LIMIT, File, read_json
+from jaxref.checkpoint.gguf_file import open_gguf
 from jaxref.checkpoint.gguf_tokenizer import build_tokenizer, special_ids
 from jaxref.checkpoint.locate import ModelName, locate
 from jaxref.checkpoint.opening import Checkpoint
@@ -45,9 +46,9 @@ def load_tokenizer(model: ModelName) -> Tokenizer:
     location = locate(model, headers_only=True)
     if location.is_gguf:
         assert location.file
-        return _from_gguf(read_header(location.folder.require(location.file, weights=True))[0])
+        return _from_gguf(open_gguf(location.folder, location.file)[0])
     named = location.file or ""
-    names_tokenizer = named.endswith(".json") and not named.startswith("config") and ".safetensors" not in named
+    names_tokenizer = named.endswith(".json") and not any(part in named for part in ("config", ".index."))
     return _from_json(location.folder.require(named if names_tokenizer else TOKENIZER_FILE))
 
 
@@ -75,7 +76,8 @@ def end_tokens(checkpoint: Checkpoint) -> frozenset[int]:
             return special_ids(settings)[1]
         return _ids(settings.get("tokenizer.ggml.eos_token_id"))
     generation = checkpoint.location.folder.find("generation_config.json")
-    configs = [settings, settings.get("text_config") or {}, read_json(generation) if generation else {}]
+    generation_settings = read_json(generation, limit=CONFIG_LIMIT) if generation else {}
+    configs = [settings, settings.get("text_config") or {}, generation_settings]
     return frozenset().union(*(_ids(config.get("eos_token_id")) for config in configs))
 
 
@@ -92,7 +94,7 @@ def _from_json(file: File) -> Tokenizer:
         raise CheckpointError(f"{file.name} has {file.size} bytes, and the limit is {JSON_LIMIT}")
     data = file.read(0, file.size).tobytes()
     try:
-        backend = tokenizers.Tokenizer.from_str(data.decode("utf-8-sig"))
+        backend = tokenizers.Tokenizer.from_str(data.decode(json.detect_encoding(data)))
         backend.no_truncation()
         backend.no_padding()
         # As in transformers 5, the file's own post-processor decides whether there is a BOS.

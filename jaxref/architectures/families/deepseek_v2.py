@@ -6,10 +6,7 @@ from jaxref.architectures import parts
 from jaxref.architectures.families import deepseek_v3
 from jaxref.architectures.family import Family
 from jaxref.architectures.settings import Settings
-from jaxref.spec import (
-    Experts,
-    Spec,
-)
+from jaxref.spec import Experts, Spec
 
 
 def _experts(settings: Settings, layer: int) -> Experts:

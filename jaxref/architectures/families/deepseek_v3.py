@@ -7,16 +7,7 @@ from jaxref.architectures import parts
 from jaxref.architectures.family import Family
 from jaxref.architectures.rope_settings import Pairing, read_rope, rope_parameters, yarn_gain
 from jaxref.architectures.settings import Settings
-from jaxref.spec import (
-    Attention,
-    Block,
-    Experts,
-    LatentAttention,
-    Norm,
-    Rope,
-    Spec,
-    YarnScaling,
-)
+from jaxref.spec import Attention, Block, Experts, LatentAttention, Norm, Rope, Spec, YarnScaling
 
 GGUF_SOFTMAX, GGUF_SIGMOID = 1, 2
 
@@ -63,7 +54,9 @@ def latent_attention(settings: Settings, pairing: Pairing = "neighbours") -> Lat
 
 def with_shared(settings: Settings, layer: int) -> Experts:
     """Routed experts with their scale, and the shared experts as one wide one."""
-    routed = parts.experts(settings, layer, scale=settings.optional_number("routed_scaling_factor") or 1.0)
+    key = "routed_scaling_factor"  # in GGUF, 0 means none
+    scale = (settings.optional_number(key) or 1.0) if settings.gguf else settings.number(key, 1.0, zero=True)
+    routed = parts.experts(settings, layer, scale=scale)
     if not (count := settings.optional_whole("n_shared_experts")):
         return routed
     return replace(routed, shared=replace(routed.expert, hidden=count * routed.expert.hidden))
@@ -91,7 +84,7 @@ def biased_experts(settings: Settings, layer: int, gguf_scoring: int = GGUF_SOFT
 def blocks(settings: Settings, mixer: Attention | LatentAttention, experts: Callable[[int], Experts]) -> list[Block]:
     """The first few layers are dense."""
     settings.expect("moe_layer_freq", 1)
-    settings.ignore("intermediate_size", "num_mtp_layers")
+    settings.ignore("intermediate_size")
     leading, norm = settings.whole("first_k_dense_replace", 0, least=0), parts.norm(settings)
     routed = [experts(layer) for layer in settings.layers]
     return [
@@ -102,6 +95,8 @@ def blocks(settings: Settings, mixer: Attention | LatentAttention, experts: Call
 
 def describe(settings: Settings) -> Spec:
     mixer = latent_attention(settings, "neighbours" if settings.flag("rope_interleave", True) else "halves")
+    if "exp_probs_b.bias" in settings.block_tensors and not settings.given("expert_gating_func"):
+        raise settings.invalid("expert_gating_func", "given, since llama.cpp guesses it from the size of such a model")
     version_2 = settings.gguf and settings.raw("expert_gating_func") != GGUF_SIGMOID
     described = blocks(settings, mixer, lambda layer: biased_experts(settings, layer))
     return parts.decoder(settings, "deepseek_v2" if version_2 else "deepseek_v3", described)

@@ -6,12 +6,7 @@ from dataclasses import replace
 from jaxref.architectures import parts
 from jaxref.architectures.family import Family
 from jaxref.architectures.settings import Settings
-from jaxref.spec import (
-    Attention,
-    Block,
-    FeedForward,
-    Spec,
-)
+from jaxref.spec import Attention, Block, FeedForward, Spec
 
 
 def query_scale(settings: Settings, layers_of_27b: int) -> float:
@@ -23,7 +18,7 @@ def query_scale(settings: Settings, layers_of_27b: int) -> float:
     return parts.head_dim(settings) ** -0.5
 
 
-def decoder(settings: Settings, family: str, mixers: Iterable[Attention]) -> Spec:
+def decoder(settings: Settings, family: str, mixers: Iterable[Attention], softcap: float | None) -> Spec:
     settings.ignore("hidden_act", "sliding_window_size")  # transformers reads hidden_activation and sliding_window
     settings.expect("use_bidirectional_attention", False)
     activation = parts.activation(settings, "hidden_activation", "gelu_pytorch_tanh")
@@ -32,18 +27,24 @@ def decoder(settings: Settings, family: str, mixers: Iterable[Attention]) -> Spe
         Block(mixer, FeedForward(settings.of_layer("intermediate_size", layer), activation), norm, output_norms=True)
         for layer, mixer in enumerate(mixers)
     )
-    softcap = settings.optional_number("final_logit_softcapping")
     return parts.decoder(settings, family, blocks, settings.whole("hidden_size") ** 0.5, softcap=softcap)
 
 
+def _softcap(settings: Settings, key: str) -> float | None:
+    if not settings.gguf or settings.given(key):
+        return settings.optional_number(key)
+    settings.notes.append(f"the file has no {key}; it is {DEFAULTS[key]}, as in llama.cpp")
+    return DEFAULTS[key]
+
+
 def describe(settings: Settings) -> Spec:
-    softcap = settings.optional_number("attn_logit_softcapping")
+    softcap = _softcap(settings, "attn_logit_softcapping")
     mixer = parts.attention(settings, scale=query_scale(settings, 46), softcap=softcap)
     if settings.gguf and mixer.rope:
         settings.expect("rope.freq_base_swa", mixer.rope.base)
-    return decoder(
-        settings, "gemma2", (replace(mixer, window=window) for window in parts.alternating_windows(settings, 2))
-    )
+    windows = parts.alternating_windows(settings, 2, 4096 if settings.gguf else None)
+    mixers = (replace(mixer, window=window) for window in windows)
+    return decoder(settings, "gemma2", mixers, _softcap(settings, "final_logit_softcapping"))
 
 
 COMMON_DEFAULTS = {

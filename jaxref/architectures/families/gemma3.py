@@ -7,10 +7,7 @@ from jaxref.architectures.families import gemma2
 from jaxref.architectures.family import Family
 from jaxref.architectures.rope_settings import merged_rope, read_rope
 from jaxref.architectures.settings import Settings
-from jaxref.spec import (
-    Rope,
-    Spec,
-)
+from jaxref.spec import Rope, Spec
 
 
 def _ropes(settings: Settings) -> tuple[Rope, Rope]:
@@ -26,6 +23,8 @@ def _ropes(settings: Settings) -> tuple[Rope, Rope]:
         settings, {"rope_theta": settings.raw("rope_local_base_freq")}, by_type.section(parts.SLIDING)
     )
     by_type.finish()
+    for keys in (full_keys, sliding_keys):
+        keys.expect("truncate", True)  # transformers does not look for it under a layer type
     return read_rope(settings, size, base=1e6, parameters=full_keys), read_rope(settings, size, parameters=sliding_keys)
 
 
@@ -35,12 +34,16 @@ def describe(settings: Settings) -> Spec:
     full, sliding = _ropes(settings)
     mixer = parts.attention(settings, full, scale=gemma2.query_scale(settings, 62), qk_norm="head")
     settings.ignore("_sliding_window_pattern")  # what transformers derived; it reads layer_types instead
-    period = settings.whole("attention.sliding_window_pattern" if settings.gguf else "sliding_window_pattern", 6)
+    period = settings.whole("sliding_window_pattern", 6)
     if settings.gguf and not settings.optional_whole("sliding_window"):
         period = 1
     windows = parts.alternating_windows(settings, period)
     mixers = (replace(mixer, window=window, rope=sliding) if window else mixer for window in windows)
-    return gemma2.decoder(settings, "gemma3", mixers)
+    softcap = settings.optional_number("final_logit_softcapping")
+    if softcap and settings.prefix == "text_config.":
+        settings.notes.append("final_logit_softcapping is not applied: transformers' multimodal Gemma 3 ignores it")
+        softcap = None
+    return gemma2.decoder(settings, "gemma3", mixers, softcap)
 
 
 DEFAULTS = gemma2.COMMON_DEFAULTS | {"vocab_size": 262208, "max_position_embeddings": 131072}

@@ -23,6 +23,7 @@ DEFAULTS = {
     "max_position_embeddings": 131072,
     "first_k_dense_replace": 1,
     "n_shared_experts": 1,
+    "num_key_value_heads": 8,
     "num_experts_per_tok": 8,
     "norm_topk_prob": True,
     "num_nextn_predict_layers": 1,

@@ -6,13 +6,7 @@ from jaxref.architectures import names, parts
 from jaxref.architectures.family import Family, Names, Stored
 from jaxref.architectures.rope_settings import merged_rope, read_rope
 from jaxref.architectures.settings import Settings
-from jaxref.spec import (
-    Block,
-    ClampedSwiglu,
-    Experts,
-    FeedForward,
-    Spec,
-)
+from jaxref.spec import Block, ClampedSwiglu, Experts, FeedForward, Spec
 
 DEFAULT_YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
 
@@ -49,6 +43,7 @@ DEFAULTS = {
     "rms_norm_eps": 1e-5,
     "max_position_embeddings": 131072,
     "head_dim": 64,
+    "num_key_value_heads": 8,
     "sliding_window": 128,
     "attention_bias": True,
     "num_experts_per_tok": 4,

@@ -6,10 +6,7 @@ from jaxref.architectures import names, parts
 from jaxref.architectures.families import llama
 from jaxref.architectures.family import Family, Names
 from jaxref.architectures.settings import Settings
-from jaxref.spec import (
-    Block,
-    Spec,
-)
+from jaxref.spec import Block, Spec
 
 
 def describe(settings: Settings) -> Spec:

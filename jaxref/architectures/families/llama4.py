@@ -6,14 +6,7 @@ from jaxref.architectures import names, parts
 from jaxref.architectures.family import Family, Names, Stored
 from jaxref.architectures.rope_settings import read_rope
 from jaxref.architectures.settings import Settings
-from jaxref.spec import (
-    Attention,
-    Block,
-    Experts,
-    FeedForward,
-    Spec,
-    Temperature,
-)
+from jaxref.spec import Attention, Block, Experts, FeedForward, Spec, Temperature
 
 CHUNKED = "chunked_attention"
 
@@ -32,10 +25,11 @@ def _mixers(settings: Settings) -> list[Attention]:
         chunk, normed = settings.optional_whole("attention_chunk_size") or 0, settings.flag("use_qk_norm", True)
     temperature = Temperature(settings.number("attn_scale", 0.1, zero=True), settings.whole("floor_scale", 8192))
     # The first release wrote the interval 4 here, which transformers read as true.
-    tuned = bool(settings.choice("attn_temperature_tuning", (True, False, 4), True))
+    tuned = settings.raw("attn_temperature_tuning") == 4 or settings.flag("attn_temperature_tuning", True)
     interval = settings.whole("no_rope_layer_interval", 4)
     # Despite its name, this list has 1 for a layer with rope.
-    has_rope = settings.wholes("no_rope_layers") or [(layer + 1) % interval for layer in settings.layers]
+    listed = settings.layer_flags("attention.rope_pattern") if settings.gguf else settings.wholes("no_rope_layers")
+    has_rope = listed or [(layer + 1) % interval for layer in settings.layers]
     if len(has_rope) < len(settings.layers):
         raise settings.invalid("no_rope_layers", "a list with an entry for each layer")
     types = settings.layer_types(
@@ -86,7 +80,10 @@ DEFAULTS = {
     "rms_norm_eps": 1e-5,
     "max_position_embeddings": 131072,
     "head_dim": 128,
+    "num_key_value_heads": 8,
     "attention_chunk_size": 8192,
     "num_experts_per_tok": 1,
 }
-FAMILY = Family("llama4", describe, ("llama4_text", "llama4"), ("llama4",), DEFAULTS, tensor_names)
+FAMILY = Family(
+    "llama4", describe, ("llama4_text", "llama4"), ("llama4",), DEFAULTS, tensor_names, wrapper_owns_head=False
+)

@@ -37,5 +37,11 @@ def describe(settings: Settings) -> Spec:
     return parts.decoder(settings, "minimax_m2", blocks)
 
 
-DEFAULTS = {"rms_norm_eps": 1e-6, "max_position_embeddings": 196608, "head_dim": 128, "num_experts_per_tok": 8}
+DEFAULTS = {
+    "rms_norm_eps": 1e-6,
+    "max_position_embeddings": 196608,
+    "head_dim": 128,
+    "num_key_value_heads": 8,
+    "num_experts_per_tok": 8,
+}
 FAMILY = Family("minimax_m2", describe, ("minimax_m2",), ("minimax-m2",), DEFAULTS, mixtral.tensor_names)

@@ -1,5 +1,7 @@
 """Mistral: Llama with a sliding window."""
 
+from dataclasses import replace
+
 from jaxref.architectures import parts
 from jaxref.architectures.family import Family
 from jaxref.architectures.settings import Settings
@@ -7,10 +9,15 @@ from jaxref.spec import Block, Spec
 
 
 def describe(settings: Settings) -> Spec:
-    mixer = parts.attention(settings, window=settings.optional_whole("sliding_window"))
-    blocks = (Block(mixer, parts.dense(settings, layer), parts.norm(settings)) for layer in settings.layers)
+    mixer, norm, window = parts.attention(settings), parts.norm(settings), settings.optional_whole("sliding_window")
+    # Ministral names the layers that slide.
+    types = settings.layer_types((parts.SLIDING, parts.FULL) if window else (parts.FULL,), lambda _: parts.SLIDING)
+    blocks = (
+        Block(replace(mixer, window=window if kind == parts.SLIDING else None), parts.dense(settings, layer), norm)
+        for layer, kind in enumerate(types)
+    )
     return parts.decoder(settings, "mistral", blocks)
 
 
 DEFAULTS = {"rms_norm_eps": 1e-6, "sliding_window": 4096, "num_key_value_heads": 8, "max_position_embeddings": 131072}
-FAMILY = Family("mistral", describe, ("mistral",), defaults=DEFAULTS)
+FAMILY = Family("mistral", describe, ("mistral", "ministral", "mistral3"), defaults=DEFAULTS)

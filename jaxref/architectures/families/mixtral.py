@@ -17,7 +17,8 @@ def describe(settings: Settings) -> Spec:
 
 def tensor_names(block: Block) -> Names:
     expert = "block_sparse_moe.experts.{expert}"
-    return {"selection_bias": ["block_sparse_moe.e_score_correction_bias"]} | names.weights(
+    bias: Names = {"selection_bias": ["block_sparse_moe.e_score_correction_bias"]}
+    return bias | names.weights(
         router="block_sparse_moe.gate", expert_gate=f"{expert}.w1", expert_up=f"{expert}.w3", expert_down=f"{expert}.w2"
     )
 

@@ -11,8 +11,7 @@ def _rope(settings: Settings) -> Rope:
     if settings.gguf:
         return read_rope(settings, parts.head_dim(settings))
     parameters = rope_parameters(settings, type_aliases={"su": "longrope", "yarn": "longrope"})
-    if parameters.choice("rope_type", ("default", "longrope"), "default") == "longrope":
-        parameters.whole("original_max_position_embeddings")  # transformers' fallback here is not the usual one
+    parameters.expect("rope_type", "default", "longrope")
     return read_rope(settings, parts.head_dim(settings), fraction=1.0, parameters=parameters)
 
 
@@ -33,7 +32,7 @@ FAMILY = Family(
     describe,
     ("phi3",),
     ("phi3",),
-    {"rms_norm_eps": 1e-5, "max_position_embeddings": 4096},
+    {"rms_norm_eps": 1e-5, "max_position_embeddings": 4096, "original_max_position_embeddings": 4096},
     names=lambda block: names.fused_gate_up("mlp.gate_up_proj.weight", block),
     gguf_names=lambda block: names.fused_gate_up("ffn_up.weight", block),
 )

@@ -6,10 +6,7 @@ from dataclasses import replace
 from jaxref.architectures import parts
 from jaxref.architectures.family import Family
 from jaxref.architectures.settings import Settings
-from jaxref.spec import (
-    Block,
-    Spec,
-)
+from jaxref.spec import Block, Spec
 
 
 def windows(
@@ -29,7 +26,13 @@ def windows(
     return [window if kind == parts.SLIDING else None for kind in types]
 
 
+def note_dual_chunks(settings: Settings) -> None:
+    if settings.section("dual_chunk_attention_config"):
+        settings.notes.append("dual_chunk_attention_config is not applied: transformers ignores it")
+
+
 def describe(settings: Settings) -> Spec:
+    note_dual_chunks(settings)
     settings.expect("use_mrope", False)
     mixer, norm = parts.attention(settings, qkv_bias=True, output_bias=False), parts.norm(settings)
     blocks = (
@@ -39,5 +42,5 @@ def describe(settings: Settings) -> Spec:
     return parts.decoder(settings, "qwen2", blocks)
 
 
-DEFAULTS = {"rms_norm_eps": 1e-6, "sliding_window": 4096, "max_position_embeddings": 32768}
+DEFAULTS = {"rms_norm_eps": 1e-6, "sliding_window": 4096, "num_key_value_heads": 32, "max_position_embeddings": 32768}
 FAMILY = Family("qwen2", describe, ("qwen2",), ("qwen2",), DEFAULTS)

@@ -6,12 +6,7 @@ from jaxref.architectures import parts
 from jaxref.architectures.families import qwen2
 from jaxref.architectures.family import Family
 from jaxref.architectures.settings import Settings
-from jaxref.spec import (
-    Block,
-    Experts,
-    FeedForward,
-    Spec,
-)
+from jaxref.spec import Block, Experts, FeedForward, Spec
 
 
 def feed_forward(settings: Settings, layer: int, *, shared: bool, normalise: bool) -> FeedForward | Experts:
@@ -19,7 +14,7 @@ def feed_forward(settings: Settings, layer: int, *, shared: bool, normalise: boo
     step, dense_layers = settings.whole("decoder_sparse_step", 1), settings.wholes("mlp_only_layers") or []
     routed = parts.experts(settings, layer, normalise=settings.flag("norm_topk_prob", normalise))
     if shared:
-        size = settings.of_layer("shared_expert_intermediate_size", layer)
+        size = settings.of_layer("shared_expert_intermediate_size", layer, "ffn_down_shexp.weight")
         routed = replace(routed, shared=replace(routed.expert, hidden=size), shared_gate=True)
     settings.ignore("intermediate_size")
     return parts.dense(settings, layer) if layer in dense_layers or (layer + 1) % step else routed
@@ -40,5 +35,5 @@ def describe(settings: Settings) -> Spec:
     return parts.decoder(settings, "qwen2_moe", blocks)
 
 
-DEFAULTS = qwen2.DEFAULTS | {"qkv_bias": True, "num_experts_per_tok": 4}
+DEFAULTS = qwen2.DEFAULTS | {"qkv_bias": True, "num_key_value_heads": 16, "num_experts_per_tok": 4}
 FAMILY = Family("qwen2_moe", describe, ("qwen2_moe",), ("qwen2moe",), DEFAULTS)

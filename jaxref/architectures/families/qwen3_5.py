@@ -33,14 +33,17 @@ def gated_delta(settings: Settings) -> GatedDelta:
 
 
 def mixers(
-    settings: Settings, delta: GatedDelta, attention_types: tuple[str, ...] = (parts.FULL,)
+    settings: Settings, delta: GatedDelta, attention_types: tuple[str, ...] = (parts.FULL,), fraction: float = 0.25
 ) -> list[GatedDelta | Attention]:
-    settings.ignore("mamba_ssm_dtype", "mtp_num_hidden_layers", "mtp_use_dedicated_embeddings")
+    """`fraction` is the default part of a head that rope turns."""
+    settings.ignore("mamba_ssm_dtype", "mtp", "mtp_num_hidden_layers", "mtp_use_dedicated_embeddings")
     settings.expect("attn_output_gate", True)
     settings.expect("use_sliding_window", False)
-    rope = read_rope(settings, parts.head_dim(settings), fraction=0.25)
+    rope = read_rope(settings, parts.head_dim(settings), fraction=fraction)
     attention = parts.attention(settings, rope, qk_norm="head", gate="channel")
     interval = settings.whole("full_attention_interval", 4)
+    if recurrent := settings.layer_flags("attention.recurrent_layers"):
+        return [delta if flag else attention for flag in recurrent]
     types = settings.layer_types(
         (LINEAR, *attention_types), lambda layer: LINEAR if (layer + 1) % interval else parts.FULL
     )
@@ -62,10 +65,11 @@ DEFAULTS = {
     "rms_norm_eps": 1e-6,
     "max_position_embeddings": 32768,
     "head_dim": 256,
+    "num_key_value_heads": 2,
     "linear_conv_kernel_dim": 4,
     "linear_key_head_dim": 128,
     "linear_value_head_dim": 128,
     "linear_num_key_heads": 16,
     "linear_num_value_heads": 32,
 }
-FAMILY = Family("qwen3_5", describe, ("qwen3_5_text", "qwen3_5"), ("qwen35",), DEFAULTS)
+FAMILY = Family("qwen3_5", describe, ("qwen3_5_text", "qwen3_5"), ("qwen35",), DEFAULTS | {"num_key_value_heads": 4})

@@ -15,6 +15,7 @@ def describe(settings: Settings) -> Spec:
     settings.expect("shared_expert_intermediate_size", 0)
     settings.expect("use_qk_norm", True)
     settings.expect("qkv_bias", False)
+    qwen2.note_dual_chunks(settings)
     if settings.gguf:
         settings.notes.append("GGUF does not say whether routing weights are renormalised; they are, as in llama.cpp")
     mixer, norm = parts.attention(settings, qk_norm="head", window=window), parts.norm(settings)
@@ -25,4 +26,5 @@ def describe(settings: Settings) -> Spec:
     return parts.decoder(settings, "qwen3_moe", blocks)
 
 
-FAMILY = Family("qwen3_moe", describe, ("qwen3_moe",), ("qwen3moe",), qwen2.DEFAULTS | {"num_experts_per_tok": 8})
+DEFAULTS = qwen2.DEFAULTS | {"num_key_value_heads": 4, "num_experts_per_tok": 8}
+FAMILY = Family("qwen3_moe", describe, ("qwen3_moe",), ("qwen3moe",), DEFAULTS)

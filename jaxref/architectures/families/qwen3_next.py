@@ -6,10 +6,7 @@ from jaxref.architectures import parts
 from jaxref.architectures.families import qwen2_moe, qwen3_5
 from jaxref.architectures.family import Family
 from jaxref.architectures.settings import Settings
-from jaxref.spec import (
-    Block,
-    Spec,
-)
+from jaxref.spec import Block, Spec
 
 
 def describe(settings: Settings) -> Spec:

@@ -6,14 +6,7 @@ from jaxref.architectures import names, parts
 from jaxref.architectures.families import qwen2_moe, qwen3_5
 from jaxref.architectures.family import Family, Names, Stored
 from jaxref.architectures.settings import Settings
-from jaxref.spec import (
-    Attention,
-    Block,
-    HyperConnections,
-    Indexer,
-    NgramEmbedding,
-    Spec,
-)
+from jaxref.spec import Attention, Block, HyperConnections, Indexer, NgramEmbedding, Spec
 
 
 def _indexed(settings: Settings, attention: Attention) -> Attention:
@@ -67,7 +60,7 @@ def describe(settings: Settings) -> Spec:
             hyper=hyper,
             ngram=_ngram(settings) if layer in with_ngrams else None,
         )
-        for layer, mixer in enumerate(qwen3_5.mixers(settings, delta, (parts.FULL, "indexed_attention")))
+        for layer, mixer in enumerate(qwen3_5.mixers(settings, delta, (parts.FULL, "indexed_attention"), fraction=1.0))
     )
     return parts.decoder(settings, "qwen4_exp", blocks, hyper=hyper)
 
