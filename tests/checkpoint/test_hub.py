@@ -1,0 +1,210 @@
+"""Models named by a hub id or URL."""
+
+import json
+import socket
+
+import huggingface_hub
+import pytest
+import tokenizers
+from huggingface_hub import constants
+
+import jaxref
+from jaxref.checkpoint.opening import open_checkpoint
+from jaxref.checkpoint.tokenizer import end_tokens, has_tokenizer, tokenizer_of
+from tests.checkpoint.mock_hub import REPOSITORY, MockHub
+from tests.checkpoint.tiny import DATA, LLAMA_GGUF, SPLIT, assert_same_model
+
+CLUTTER = {"README.md": b"# A model", "pytorch_model.bin": b"pickle", "onnx/model.onnx": b"graph"}
+TOKENIZER = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "b": 1}, "a")).to_str().encode()
+OPTIONAL = {"tokenizer.json": TOKENIZER, "generation_config.json": json.dumps({"eos_token_id": [7, 9]}).encode()}
+
+
+def files_of(case, prefix=""):
+    return {prefix + path.name: path.read_bytes() for path in (DATA / case).iterdir()}
+
+
+def point_at(monkeypatch, endpoint):
+    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}")
+
+
+@pytest.fixture(autouse=True)
+def hub(monkeypatch, tmp_path):
+    server = MockHub()
+    point_at(monkeypatch, server.endpoint)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    for switch in ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "HF_HUB_DISABLE_TELEMETRY", "HF_HUB_DISABLE_XET"):
+        monkeypatch.setattr(constants, switch, True)
+    server.commit(files_of("llama") | CLUTTER | OPTIONAL)
+    yield server
+    server.close()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def own_session():
+    """The client keeps one session, with the proxies of the moment that it was made."""
+    huggingface_hub.close_session()
+    yield
+    huggingface_hub.close_session()
+
+
+@pytest.fixture(params=["closed port", "offline mode", "server error"])
+def cut_off(request, hub, monkeypatch):
+    """A function that takes the hub away."""
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        yield {
+            "closed port": lambda: point_at(monkeypatch, f"http://127.0.0.1:{unheard.getsockname()[1]}"),
+            "offline mode": lambda: monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True),
+            "server error": lambda: setattr(hub, "refusal", (503, "")),
+        }[request.param]
+
+
+def use_fully():
+    checkpoint = open_checkpoint(REPOSITORY)
+    return checkpoint.spec, has_tokenizer(checkpoint), end_tokens(checkpoint)
+
+
+def test_only_the_needed_files_are_fetched(hub):
+    assert_same_model(REPOSITORY, DATA / "llama")
+    assert hub.downloads() == ["config.json", "model.safetensors"]
+
+
+def test_a_tokenizer_is_fetched_alone(hub):
+    assert jaxref.load_tokenizer(REPOSITORY).encode("b").tolist() == [1]
+    assert hub.downloads() == ["tokenizer.json"]
+
+
+@pytest.mark.parametrize(("case", "optional"), [("llama", OPTIONAL), ("llama_sharded", {})])
+def test_a_cached_model_opens_with_no_request(hub, case, optional):
+    hub.commit(files_of(case) | optional)
+    first = use_fully()
+    assert first[1:] == (bool(optional), {2, 7, 9} if optional else {2})
+    hub.requests.clear()
+    assert use_fully() == first
+    assert hub.requests == []
+
+
+def test_a_cached_model_opens_without_the_hub(cut_off):
+    first = use_fully()
+    cut_off()
+    assert use_fully() == first
+
+
+def test_optional_files_that_were_never_fetched_do_not_stop_a_cached_model(cut_off):
+    spec, _ = jaxref.open(REPOSITORY)
+    cut_off()
+    assert use_fully() == (spec, False, {2})
+    with pytest.raises(jaxref.CheckpointError, match=r"cached part of owner/repo .*cannot be fetched.*tokenizer\.json"):
+        tokenizer_of(open_checkpoint(REPOSITORY))
+
+
+def test_weights_that_were_never_fetched_are_blamed_on_the_hub(cut_off):
+    open_checkpoint(REPOSITORY, headers_only=True)
+    cut_off()
+    with pytest.raises(jaxref.CheckpointError, match=r"cannot be fetched.*has no weights"):
+        jaxref.open(REPOSITORY)
+
+
+def test_an_unreachable_hub_is_one_error_with_no_retry(hub, cut_off, monkeypatch, capfd):
+    waits = []
+    monkeypatch.setattr("time.sleep", waits.append)
+    cut_off()
+    with pytest.raises(jaxref.CheckpointError, match=r"^owner/repo cannot be fetched.*hub.*$"):
+        jaxref.open(REPOSITORY)
+    assert waits == [] and len(hub.requests) <= 1
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("owner/other", "owner/other is neither a local path nor a model"),
+        ("owner/repo:absent.gguf", "absent.gguf is missing from owner/repo"),
+        ("owner/repo:../model.gguf", "outside its repository"),
+        ("owner/repo:pytorch_model.bin", "pickled"),
+        ("hf.co/owner/repo/tree/absent", "no such revision"),
+    ],
+)
+def test_a_wrong_name_is_explained(hub, name, message):
+    with pytest.raises(jaxref.JaxrefError, match=message):
+        jaxref.open(name)
+    assert hub.downloads() == []
+
+
+def test_a_gated_model_says_how_to_get_in(hub):
+    hub.refusal = (403, "GatedRepo")
+    with pytest.raises(jaxref.CheckpointError, match="gated"):
+        jaxref.open(REPOSITORY)
+
+
+def test_pickles_and_unknown_families_are_refused_before_weights_are_fetched(hub):
+    hub.commit({"config.json": (DATA / "llama" / "config.json").read_bytes()} | CLUTTER)
+    hub.commit(files_of("llama") | {"config.json": b'{"model_type": "bert"}'}, "bert")
+    for name, message in ((REPOSITORY, "pickled"), ("hf.co/owner/repo/tree/bert", "bert")):
+        with pytest.raises(jaxref.UnsupportedError, match=message):
+            jaxref.open(name)
+    assert set(hub.downloads()) == {"config.json"}
+
+
+def test_a_gguf_is_named_after_a_colon(hub):
+    hub.commit(files_of("llama_q4_k_m_split", "Q4_K_M/") | {"other.gguf": LLAMA_GGUF.read_bytes()})
+    assert_same_model(f"owner/repo:Q4_K_M/{SPLIT[1]}", DATA / "llama_q4_k_m_split")
+    assert hub.downloads() == [f"Q4_K_M/{part}" for part in SPLIT]
+    with pytest.raises(jaxref.CheckpointError, match=r"owner/repo:file\.gguf"):
+        jaxref.open(REPOSITORY)
+
+
+@pytest.mark.parametrize(
+    ("url", "model"),
+    [
+        ("https://huggingface.co/owner/repo", "llama"),
+        ("hf.co/owner/repo/tree/main/", "llama"),
+        ("https://huggingface.co/owner/repo/resolve/main/my%20model.gguf?download=true", "llama/model.gguf"),
+        ("https://huggingface.co/owner/repo/tree/refs%2Fpr%2F1", "gemma2"),
+        ("https://huggingface.co/owner/repo/tree/main/small", "mistral"),
+        ("https://huggingface.co/owner/repo/blob/main/small/config.json", "mistral"),
+        ("owner/repo:small/model.safetensors", "mistral"),
+    ],
+)
+def test_a_url_names_its_revision_folder_and_file(hub, url, model):
+    hub.commit(files_of("llama") | files_of("mistral", "small/") | {"my model.gguf": LLAMA_GGUF.read_bytes()})
+    hub.commit(files_of("gemma2"), "refs/pr/1")
+    assert_same_model(url, DATA / model)
+
+
+@pytest.mark.parametrize("honours_ranges", [True, False])
+@pytest.mark.parametrize("file", ["", "model.gguf"])
+def test_headers_only_downloads_no_weights(hub, honours_ranges, file):
+    hub.honours_ranges = honours_ranges
+    remote = open_checkpoint(f"{REPOSITORY}:{file}".rstrip(":"), headers_only=True)
+    spec, source = jaxref.open(DATA / "llama" / file)
+    last = list(source.tensors)[-1]
+    assert (remote.spec, remote.source.tensors) == (spec, source.tensors)
+    assert remote.source.read(last).tobytes() == source.read(last).tobytes()
+    assert hub.downloads() == ([] if file else ["config.json"])
+
+
+def test_a_repository_that_moves_on_gives_no_mix(hub):
+    open_checkpoint(REPOSITORY, headers_only=True)
+    hub.commit(files_of("mistral"))
+    assert_same_model(REPOSITORY, DATA / "llama")
+
+
+def test_a_file_that_a_branch_gained_is_found(hub):
+    with pytest.raises(jaxref.CheckpointError, match="missing"):
+        jaxref.open("owner/repo:new.gguf")
+    hub.commit({"new.gguf": LLAMA_GGUF.read_bytes()})
+    assert_same_model("owner/repo:new.gguf", LLAMA_GGUF)
+
+
+def test_a_local_path_wins_and_a_mistyped_file_is_not_asked_for(hub, tmp_path, monkeypatch):
+    (tmp_path / "owner").mkdir()
+    (tmp_path / REPOSITORY).symlink_to(DATA / "mistral")
+    monkeypatch.chdir(tmp_path)
+    assert jaxref.open(REPOSITORY)[0].family == "mistral"
+    with pytest.raises(jaxref.CheckpointError, match="does not exist"):
+        jaxref.open("models/absent.gguf")
+    assert hub.requests == []

@@ -1,0 +1,161 @@
+"""Each family against transformers in true float64, with settings that the conformance cases lack."""
+# ruff: noqa: C408  (the settings are keyword arguments of transformers' configs)
+
+import json
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import jaxref
+from jaxref.architectures.registry import FAMILIES, spec_from_config
+from tests.peers import smollm2, true_float64
+
+TOLERANCE = 1e-10
+END = 2
+TOKENS = [5, 41, 17, 17, 8, END, 30, 3, 44, 12, 9, END, END, 27, 19, 36]
+SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
+
+BASE = dict(
+    vocab_size=47, hidden_size=24, num_hidden_layers=2, num_attention_heads=6, num_key_value_heads=2,
+    max_position_embeddings=64, rms_norm_eps=1e-3, pad_token_id=None, bos_token_id=1, eos_token_id=END,
+)  # fmt: skip
+DENSE = dict(intermediate_size=20)
+ROUTED = dict(num_experts=5, num_experts_per_tok=3, moe_intermediate_size=10)
+SHARED = ROUTED | dict(shared_expert_intermediate_size=14)
+MIXTRAL = DENSE | dict(num_local_experts=5, num_experts_per_tok=3)
+GROUPED = DENSE | dict(n_routed_experts=12, num_experts_per_tok=3, moe_intermediate_size=10, n_group=3, topk_group=2)
+LATENT = GROUPED | dict(num_key_value_heads=6, kv_lora_rank=10, qk_nope_head_dim=6, qk_rope_head_dim=8, v_head_dim=5)
+HYBRID = dict(
+    head_dim=8, linear_num_key_heads=3, linear_num_value_heads=6, linear_key_head_dim=5, linear_value_head_dim=7,
+    linear_conv_kernel_dim=3, layer_types=[FULL, LINEAR],
+)  # fmt: skip
+LLAMA4 = DENSE | dict(head_dim=8, intermediate_size_mlp=28, num_local_experts=3, attention_chunk_size=5, floor_scale=3)
+QWEN_VISION = dict(depth=1, hidden_size=8, intermediate_size=8, num_heads=2, out_hidden_size=24, patch_size=2)
+VISION = dict(
+    hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2, image_size=8, patch_size=2
+)
+
+
+def rope(kind="default", **parameters):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 50.0, **parameters}}
+
+
+def yarn(**parameters):
+    return rope("yarn", factor=4.0, original_max_position_embeddings=16, **parameters)
+
+
+def case(name, model_type, settings, *, wrapper=None, as_in_memory=False):
+    """`as_in_memory` saves under the names of transformers' modules, with experts fused, not under the release's."""
+    return pytest.param(model_type, BASE | settings, wrapper, as_in_memory, id=name)
+
+
+# fmt: off
+CASES = [
+    case("llama-biases-tied", "llama", DENSE | rope("linear", factor=3.0) | dict(
+        attention_bias=True, mlp_bias=True, tie_word_embeddings=True, head_dim=10, hidden_act="gelu")),
+    case("llama-yarn", "llama", DENSE | yarn(attention_factor=1.3, beta_fast=2.0, beta_slow=0.3, truncate=False) | dict(
+        head_dim=16, num_key_value_heads=1, hidden_act="relu")),
+    case("mistral-layer-types", "ministral", DENSE | dict(head_dim=4, sliding_window=3, layer_types=[FULL, SLIDING])),
+    case("mistral-wrapped", "mistral", DENSE | dict(sliding_window=None), wrapper=("mistral3", dict(
+        vision_config=VISION | dict(model_type="pixtral"), tie_word_embeddings=False))),
+    case("mixtral-fused", "mixtral", MIXTRAL | dict(sliding_window=1, head_dim=6), as_in_memory=True),
+    case("qwen2-windows", "qwen2", DENSE | yarn() | dict(
+        use_sliding_window=True, sliding_window=4, max_window_layers=1)),
+    case("qwen2_moe-dense-first", "qwen2_moe", DENSE | SHARED | dict(
+        decoder_sparse_step=2, norm_topk_prob=True, qkv_bias=False, use_sliding_window=True, sliding_window=5)),
+    case("qwen3-biases", "qwen3", DENSE | dict(head_dim=8, attention_bias=True) | rope(
+        "llama3", factor=4.0, low_freq_factor=0.5, high_freq_factor=2.0, original_max_position_embeddings=32)),
+    case("qwen3_moe-dense-last", "qwen3_moe", DENSE | ROUTED | dict(
+        mlp_only_layers=[1], norm_topk_prob=False, use_sliding_window=True, sliding_window=6), as_in_memory=True),
+    case("qwen3_next-biases", "qwen3_next", DENSE | SHARED | HYBRID | yarn() | dict(
+        attention_bias=True, mlp_only_layers=[0], norm_topk_prob=False)),
+    case("qwen3_5-gelu", "qwen3_5_text", DENSE | HYBRID | dict(
+        hidden_act="gelu_pytorch_tanh", linear_num_value_heads=3, linear_conv_kernel_dim=2)),
+    case("qwen3_5_moe-wrapped-tied", "qwen3_5_moe_text", SHARED | HYBRID, wrapper=("qwen3_5_moe", dict(
+        vision_config=QWEN_VISION, tie_word_embeddings=True))),
+    case("qwen4_exp-sizes", "qwen4_exp_text", SHARED | HYBRID | dict(
+        hc_count=3, hc_lowrank=5, ple_layer_ids=[2], ple_embed_dim=18, ple_conv_kernel_size=2, ngram_size=4,
+        heads_per_ngram=3, ngram_vocab_size_base=23, make_ngram_vocab_size_divisible_by=7, split_ngram_parts=5,
+        indexer_n_heads=12, indexer_kv_heads=1, indexer_head_dim=10, indexer_budget=6, indexer_compress_ratio=3,
+        norm_topk_prob=False, attention_bias=True, tie_word_embeddings=True)),
+    case("granitemoe-fused", "granitemoe", MIXTRAL | dict(
+        attention_bias=True, attention_multiplier=0.3, embedding_multiplier=2.5, residual_multiplier=0.7,
+        logits_scaling=1.5), as_in_memory=True),
+    case("gemma2-uncapped", "gemma2", DENSE | dict(
+        head_dim=8, query_pre_attn_scalar=5, sliding_window=3, layer_types=[FULL, SLIDING], attention_bias=True,
+        attn_logit_softcapping=None, final_logit_softcapping=None, tie_word_embeddings=False)),
+    case("gemma3-wrapped", "gemma3_text", DENSE | dict(
+        head_dim=8, query_pre_attn_scalar=5, sliding_window=3, sliding_window_pattern=2, attn_logit_softcapping=1.0,
+        final_logit_softcapping=2.0, rope_parameters={
+            FULL: yarn()["rope_parameters"], SLIDING: rope("linear", factor=2.0)["rope_parameters"]},
+    ), wrapper=("gemma3", dict(vision_config=VISION, mm_tokens_per_image=4))),
+    case("gpt_oss-plain-rope", "gpt_oss", MIXTRAL | rope() | dict(
+        head_dim=6, sliding_window=2, attention_bias=False, swiglu_limit=0.8, swiglu_alpha=1.2)),
+    case("deepseek_v2-groups", "deepseek_v2", LATENT | yarn(mscale=0.6, mscale_all_dim=1.4) | dict(
+        q_lora_rank=7, topk_method="group_limited_greedy", attention_bias=True, mlp_bias=True, norm_topk_prob=True,
+        routed_scaling_factor=3.0)),
+    case("deepseek_v3-halves", "deepseek_v3", LATENT | yarn(mscale_all_dim=0.8) | dict(
+        q_lora_rank=None, rope_interleave=False, first_k_dense_replace=0, n_shared_experts=2, norm_topk_prob=False,
+    ), as_in_memory=True),
+    case("llama4-two-experts", "llama4_text", LLAMA4 | dict(
+        num_experts_per_tok=2, moe_layers=[0], no_rope_layers=[0, 1], use_qk_norm=False, attention_bias=True)),
+    case("llama4-wrapped-tied", "llama4_text", LLAMA4 | dict(
+        attention_chunk_size=None, no_rope_layer_interval=2, attn_temperature_tuning=False, tie_word_embeddings=True,
+    ), wrapper=("llama4", dict(vision_config=VISION | dict(
+        vision_output_dim=8, projector_input_dim=8, projector_output_dim=8)))),
+    case("phi3-partial", "phi3", DENSE | dict(
+        num_attention_heads=3, num_key_value_heads=1, sliding_window=7, original_max_position_embeddings=8,
+    ) | rope("longrope", partial_rotary_factor=0.75, short_factor=[1, 1.2, 1.5], long_factor=[1.1, 2, 4], factor=3.0)),
+    case("glm4_moe-groups", "glm4_moe", GROUPED | dict(
+        head_dim=8, attention_bias=True, use_qk_norm=False, first_k_dense_replace=0, n_shared_experts=3,
+        routed_scaling_factor=1.7)),
+    case("minimax_m2-fused", "minimax_m2", MIXTRAL | dict(head_dim=6), as_in_memory=True),
+]
+# fmt: on
+
+
+def save_random_model(folder, model_type, settings, wrapper, as_in_memory):
+    config, model_class = transformers.AutoConfig.for_model(model_type, **settings), transformers.AutoModelForCausalLM
+    if wrapper:
+        config = transformers.AutoConfig.for_model(wrapper[0], text_config=config.to_dict(), **wrapper[1])
+        model_class = transformers.AutoModelForImageTextToText
+    torch.manual_seed(0)
+    model = model_class.from_config(config, dtype=torch.bfloat16)
+    # As initialised, biases and gains would be 0 or 1, and a misplaced one would move nothing.
+    for name, tensor in model.state_dict().items():
+        if tensor.is_floating_point():
+            tensor.normal_(0.7 if "norm" in name else 0.0, 0.3)
+    model.save_pretrained(folder, save_original_format=not as_in_memory)
+
+
+@pytest.mark.parametrize(("model_type", "settings", "wrapper", "as_in_memory"), CASES)
+def test_logits_are_transformers(tmp_path, model_type, settings, wrapper, as_in_memory):
+    save_random_model(tmp_path, model_type, settings, wrapper, as_in_memory)
+    expected = true_float64.logits(true_float64.load(tmp_path), TOKENS)
+    assert expected.std() > 0.1
+    np.testing.assert_allclose(jaxref.Reference.load(tmp_path).step_every(TOKENS), expected, rtol=0, atol=TOLERANCE)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_absent_key_has_transformers_default(family):
+    """Only sizes are given. Whatever else transformers then saves must change nothing."""
+    model_type = FAMILIES[family].model_types[0]
+    # These families' defaults alone do not make a model.
+    needed = {"deepseek_v2": {"num_experts_per_tok": 2}, "glm4_moe": {"head_dim": 128}}.get(family, {})
+    if family == "qwen4_exp":
+        needed = dict(
+            indexer_n_heads=2, indexer_kv_heads=1, indexer_head_dim=256, indexer_budget=8, indexer_compress_ratio=4
+        )
+    saved = json.loads(transformers.AutoConfig.for_model(model_type, **needed).to_json_string(use_diff=False))
+    sizes = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "model_type", *needed)
+    counts = ("num_experts", "num_local_experts", "n_routed_experts")
+    bare = {key: value for key, value in saved.items() if key in (*sizes, *counts) or "intermediate_size" in key}
+    assert spec_from_config(bare) == spec_from_config(saved)
+
+
+def test_smollm2s_logits_are_transformers():
+    folder, tokens = smollm2.folder(), [504, 3575, 282, 4649, 314]
+    expected = true_float64.logits(true_float64.load(folder), tokens)
+    np.testing.assert_allclose(jaxref.Reference.load(folder).step_every(tokens), expected, rtol=0, atol=TOLERANCE)
