@@ -26,8 +26,11 @@ def merged_rope(
                 key, value = "rope_type", (type_aliases or {}).get(str(value), value)
             elif key == "truncate" and value is None:
                 value = False
-            if value is not None and merged.setdefault(key, value) != value:
+            if value is None:
+                continue
+            if key in merged and merged[key] != value:
                 raise CheckpointError(f"{settings.origin} gives {key} twice, as {merged[key]!r} and as {value!r}")
+            merged[key] = value
     return Settings(merged, settings.origin, prefix="rope_parameters.")
 
 

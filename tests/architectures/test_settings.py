@@ -110,6 +110,7 @@ def test_theta_is_read_in_every_spelling():
         ("llama", {"rope_theta": 500.0}, "rope_theta twice"),
         ("llama", {"rope_scaling": YARN}, "rope_type twice"),
         ("mistral", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "'dynamic'"),
+        ("mistral", {"rope_theta": math.nan}, "rope_theta is nan"),
         ("mistral", {"rope_scaling": {"factor": 2.0}}, "factor"),
         ("gemma3", {"rope_scaling": YARN | {"truncate": False}}, "truncate"),
         ("phi3", {"rope_scaling": {"type": "linear", "factor": 2.0}}, "'linear'"),
