@@ -1,0 +1,3 @@
+from jaxref_training.cli import main
+
+main()

@@ -1,0 +1,135 @@
+"""A whole bake: read, train, export, score what was written, report."""
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxref.arithmetic.modes import EXACT
+from jaxref.checkpoint.locate import ModelName
+from jaxref.checkpoint.skill import Fingerprint, Skill
+from jaxref.checkpoint.tokenizer import TOKENIZER_FILE
+from jaxref.errors import InputError
+from jaxref.evaluation.subject import Subject
+from jaxref.model import Model, load
+from jaxref_training.batches import mesh_of
+from jaxref_training.checkpoints import Checkpoints
+from jaxref_training.corpus import Chunks, Corpus, FileName, Reader
+from jaxref_training.export import Export
+from jaxref_training.folder import MODEL, PLOT, REPORT, SKILL, BakeFolder, writing
+from jaxref_training.gguf_export import write_gguf
+from jaxref_training.methods import methods_of, neuron_count
+from jaxref_training.phases import Trainer
+from jaxref_training.plot import plot_curves
+from jaxref_training.progress import Display, Progress
+from jaxref_training.record import Record
+from jaxref_training.report import Evaluation, cautions, report_of
+from jaxref_training.safetensors_export import read_companions, write_safetensors
+from jaxref_training.settings import Settings
+
+
+def bake(
+    model: ModelName,
+    corpus: FileName | Sequence[FileName],
+    out: FileName,
+    *,
+    eval: FileName | Sequence[FileName] = (),
+    config: FileName | None = None,
+    tokenizer: ModelName | None = None,
+    encoding: str | None = None,
+    progress: bool = False,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Bakes `corpus` into `model`, writes the result under `out`, and returns the report. It resumes if it can.
+
+    The arguments are those of `jaxref-bake`, with `_` for `-`. `config` is a TOML file of settings.
+
+    >>> report = bake("HuggingFaceTB/SmolLM2-135M-Instruct", "plays.txt", "baked", recipe="lora", eval="other.txt")
+    >>> report["written"] < report["base"]
+    True
+    """
+    chosen, subject = Settings.of(settings, config), Subject(model, tokenizer=tokenizer)
+    base, mesh = subject.checkpoint, mesh_of(chosen.devices, chosen.batch)
+    if chosen.export_type == "q8_0" and not base.location.is_gguf:
+        raise InputError("--export-type q8_0 needs a GGUF base: safetensors has no such type")
+    reader = Reader(subject, chosen.chunk, encoding)
+    chunks = Corpus.split(reader.read(_listed("corpus", corpus)), chosen)
+    texts = {os.fspath(file): _eval_chunks(reader, file) for file in _listed("eval", eval)}
+    companions = {} if base.location.is_gguf else read_companions(base)
+    if tokenizer is not None:
+        companions[TOKENIZER_FILE] = subject.tokenizer.backend.to_str().encode()
+    fingerprint = Fingerprint.of(base)
+
+    with BakeFolder.locked(out) as folder, jax.enable_x64(chosen.dtype == "float64"), Display(progress) as show:
+        folder.claim(fingerprint, lambda other: fingerprint.difference(other, base), chunks.sha256(), chosen.binding())
+        trainer = Trainer(chosen, chunks, mesh, Checkpoints(folder), show)
+        record, before = _train(trainer, subject, texts)
+
+        skill = _skill_of(record, chosen, fingerprint)
+        export = Export(base, skill, chosen)
+        with writing(f"the results in {folder.path}", trainer.checkpoints.whereabouts()), folder.scratch() as scratch:
+            show(Progress("writing the model"))
+            skill.write(scratch / SKILL)
+            (scratch / MODEL).mkdir()
+            if base.location.is_gguf:
+                write_gguf(scratch / MODEL, base, export)
+            else:
+                write_safetensors(scratch / MODEL, base, export, companions)
+
+            show(Progress("scoring the written model"))
+            written = load(scratch / MODEL)
+            evaluations = [Evaluation(name, of, before[name], trainer.score(written, of)) for name, of in texts.items()]
+            pruned = 1 - neuron_count(written.spec) / neuron_count(base.spec)
+            report = report_of(chosen, chunks, record, trainer.score(written, chunks.held_out), pruned, evaluations)
+            report |= {
+                "bytes": _sizes(subject, export, scratch),
+                "notes": reader.notes + export.notes + cautions(chosen, chunks, report["masked"], texts),
+                "settings": asdict(chosen),
+                **subject.describe(EXACT, chosen.dtype),
+            }
+            (scratch / REPORT).write_text(json.dumps(report, indent=2) + "\n")
+            plot_curves(scratch / PLOT, record)
+            folder.publish(scratch)
+    return report
+
+
+def _listed(what: str, files: FileName | Sequence[FileName]) -> Sequence[FileName]:
+    listed = [files] if isinstance(files, str | os.PathLike) else files
+    if not isinstance(listed, Sequence) or not all(isinstance(file, str | os.PathLike) for file in listed):
+        raise InputError(f"{what} must be a file's name, or a list of them; got a {type(files).__name__}")
+    return listed
+
+
+def _eval_chunks(reader: Reader, file: FileName) -> Chunks:
+    if not len(chunks := reader.read([file], keep_short=True)):
+        raise InputError(f"{file} is too short: it has no token to score")
+    return chunks
+
+
+def _train(trainer: Trainer, subject: Subject, texts: dict[str, Chunks]) -> tuple[Record, dict[str, float]]:
+    """Also gives the base's loss on each text. The base leaves memory on return, before the export is loaded."""
+    base = trainer.prepared(Model.from_source(subject.spec, subject.source))
+    return trainer.train(base), {name: trainer.score(base, chunks) for name, chunks in texts.items()}
+
+
+def _skill_of(record: Record, settings: Settings, base: Fingerprint) -> Skill:
+    tensors = {
+        f"{layer}.{name}": tensor
+        for method in methods_of(settings)
+        for layer, trained in record.phases[method.phase].best.items()
+        for name, tensor in method.for_skill(trained).items()
+    }
+    return Skill(base, tensors)
+
+
+def _sizes(subject: Subject, export: Export, scratch: Path) -> dict[str, int]:
+    """Tensors compare with tensors; the files also hold headers and the tokenizer."""
+    return {
+        "base_tensors": sum(info.nbytes for info in subject.source.tensors.values()),
+        "model_tensors": sum(info.nbytes for info in export.tensors.values()),
+        **{name: sum(file.stat().st_size for file in (scratch / name).iterdir()) for name in (MODEL, SKILL)},
+    }

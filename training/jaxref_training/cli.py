@@ -1,0 +1,91 @@
+"""`jaxref-bake`: parsing and printing only."""
+
+import inspect
+from dataclasses import Field, fields
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from jaxref.cli import options
+from jaxref.cli.output import in_bytes, print_json, print_table, say
+from jaxref.cli.process import computing, new_app, run
+from jaxref_training.settings import LARGEST, Settings, flag
+
+
+def command(
+    model: options.ModelArgument,
+    corpus: Annotated[
+        list[str], Argument(metavar="CORPUS...", help="Text files, JSON Lines (.jsonl), or token ids (.npy).")
+    ],
+    out: Annotated[str, Option("--out", metavar="DIR", help="The bake's folder. The same command resumes in it.")],
+    eval: Annotated[
+        list[str] | None,
+        Option("--eval", metavar="TEXT", help="Score this text before and after. May be repeated."),
+    ] = None,
+    config: Annotated[
+        Path | None, Option("--config", metavar="FILE.toml", help="Settings, named as the flags. A flag wins.")
+    ] = None,
+    tokenizer: options.TokenizerOption = None,
+    encoding: options.EncodingOption = None,
+    as_json: options.JsonOption = False,
+    **settings: Any,
+) -> None:
+    """Specialise a model on a corpus, and write it for other engines.
+
+    \b
+    Example:
+      jaxref-bake HuggingFaceTB/SmolLM2-135M-Instruct corpus.txt --out baked --recipe lora --eval other.txt
+    """
+    Settings.of(settings, config)  # a mistake is named before JAX is imported
+    with computing():
+        from jaxref_training.baking import bake
+
+        reading = {"tokenizer": tokenizer, "encoding": encoding}
+        report = bake(model, corpus, out, eval=eval or (), config=config, progress=True, **reading, **settings)
+        print_json(report) if as_json else _print_report(report, out)
+
+
+def _print_report(report: dict[str, Any], out: str) -> None:
+    def figure(value: float | None) -> str:
+        return "not finite" if value is None else f"{value:.3f}"
+
+    sizes = {name: in_bytes(size) for name, size in report["bytes"].items()}
+    print_table(
+        [
+            *((f"held-out, {name}", figure(report[name])) for name in ("base", *report["phases"], "written")),
+            *(
+                (each["text"], f"{figure(each['before'])} before, {figure(each['after'])} after")
+                for each in report["eval"]
+            ),
+            ("neurons", f"{report['masked']:.1%} masked, {report['pruned']:.1%} removed"),
+            ("tensors", f"{sizes['base_tensors']} before, {sizes['model_tensors']} after"),
+            *((Path(out) / name, sizes[name]) for name in ("model", "skill")),
+        ]
+    )
+    say()
+    for line in (report["verdict"], *report["notes"]):
+        say(line)
+
+
+def _option(setting: Field) -> inspect.Parameter:
+    """Its default is None, so that a flag that is absent leaves the setting to the TOML file."""
+    name, kind, lora = flag(setting.name), setting.metadata["rule"].type, setting.metadata["lora"]
+    default = f"{setting.default}" + ("" if lora is None else f"; lora: {'all' if lora == LARGEST else lora}")
+    if kind is bool:
+        option = Option(f"{name}/--no-{name[2:]}", help=setting.metadata["help"], show_default=False)
+    else:
+        metavar = {int: "N", float: "X", str: "NAME"}[kind]
+        option = Option(name, metavar=metavar, help=f"{setting.metadata['help']}  [default: {default}]")
+    annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
+    return inspect.Parameter(setting.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+*_own, _ = inspect.signature(command).parameters.values()
+command.__signature__ = inspect.Signature([*_own, *map(_option, fields(Settings))])  # type: ignore[attr-defined]
+app = new_app()
+app.command(no_args_is_help=True)(command)
+
+
+def main() -> None:
+    run(app, "jaxref-bake")

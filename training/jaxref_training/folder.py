@@ -1,0 +1,162 @@
+"""A bake's folder. `bake.json` says whose it is, and which files the bake wrote: no other is ever replaced."""
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from jaxref.checkpoint.files import LocalFile, read_json
+from jaxref.checkpoint.skill import Fingerprint
+from jaxref.errors import CheckpointError, InputError, UnsupportedError
+from jaxref.writing import atomically
+from jaxref_training.settings import flag
+
+FORMAT, VERSION = "jaxref-bake", 1  # of bake.json and the checkpoints beside it
+MANIFEST, CHECKPOINTS, SCRATCH = "bake.json", "checkpoints", ".unfinished"
+MODEL, SKILL, PLOT, REPORT = OUTPUTS = "model", "skill", "curves.png", "report.json"
+
+
+@contextlib.contextmanager
+def writing(what: str, kept: str = "") -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot write {what}: {error.strerror or error}. {kept}".rstrip(". ")) from None
+
+
+def sync(path: Path, *, deep: bool = True) -> None:
+    """A rename can reach the disk before the data does, and some disks only say here that they are full."""
+    for each in [*(path.rglob("*") if deep else ()), path]:
+        descriptor = os.open(each, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+class BakeFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._manifest: dict[str, Any] = {}
+
+    @classmethod
+    @contextlib.contextmanager
+    def locked(cls, out: str | os.PathLike[str]) -> Iterator["BakeFolder"]:
+        """The lock goes with the process, however that ends."""
+        if not os.fspath(out):
+            raise InputError("--out is empty: name a folder")
+        path = Path(os.path.realpath(os.path.expanduser(out)))
+        if path.exists() and not path.is_dir():
+            raise InputError(f"cannot bake into {out}: it is not a folder")
+        with writing(f"to {out}"):
+            path.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(path, os.O_RDONLY)
+        try:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(f"another bake is running in {out}") from None
+            except OSError:
+                pass  # some network file systems have no locks
+            yield cls(path)
+        finally:
+            os.close(descriptor)
+
+    def claim(
+        self, base: Fingerprint, differs: Callable[[Fingerprint], str | None], corpus: str, recipe: dict[str, Any]
+    ) -> None:
+        """Begins a bake, or checks that the one in the folder is this one."""
+        if not os.path.lexists(self.path / MANIFEST):
+            for name in (*OUTPUTS, CHECKPOINTS, SCRATCH):
+                if os.path.lexists(self.path / name):
+                    raise self._foreign(name)
+            self._manifest = {"format": FORMAT, "format_version": VERSION, "base": asdict(base), "corpus": corpus}
+            self._save_manifest(recipe=recipe, written={})
+            return
+        self._manifest = self._read_manifest()
+        began, advice = self._manifest["recipe"], "Use another --out"
+        if difference := differs(Fingerprint(**self._manifest["base"])):
+            raise InputError(f"{self.path} holds a bake of another base: {difference}. {advice}")
+        if changes := [name for name in recipe if began.get(name, recipe[name]) != recipe[name]]:
+            listed = "; ".join(f"{flag(name)} was {began[name]}, not {recipe[name]}" for name in changes)
+            raise InputError(f"{self.path} holds a bake with another recipe: {listed}. {advice}")
+        if self._manifest["corpus"] != corpus:
+            raise InputError(f"{self.path} holds a bake of another corpus. {advice}")
+        self._require_own_outputs()
+
+    def _read_manifest(self) -> dict[str, Any]:
+        manifest = read_json(LocalFile(self.path / MANIFEST))
+        if manifest.get("format") != FORMAT:
+            raise self._foreign(MANIFEST)
+        if (version := manifest.get("format_version")) != VERSION:
+            raise UnsupportedError(f"{self.path} has the format version {version!r}, and this jaxref reads {VERSION}")
+        match manifest:
+            case {
+                "base": {"sha256": str(), "settings": dict(), **surplus},
+                "corpus": str(),
+                "recipe": dict(),
+                "written": dict(written),
+            } if not surplus and all(isinstance(hashes, list) for hashes in written.values()):
+                return manifest
+        raise CheckpointError(f"{self.path / MANIFEST} is damaged: it does not say what was being baked")
+
+    def _save_manifest(self, **changes: Any) -> None:
+        self._manifest |= changes
+        with atomically(self.path / MANIFEST) as partial:
+            partial.write_text(json.dumps(self._manifest, indent=2))
+
+    def _foreign(self, name: str) -> InputError:
+        return InputError(
+            f"{self.path / name} is in the way, and is not as this bake wrote it. Move it, or use another --out"
+        )
+
+    def _require_own_outputs(self) -> dict[str, str]:
+        present = _hashes(self.path)
+        for name, digest in present.items():
+            if digest not in self._manifest["written"].get(name, ()):
+                raise self._foreign(name)
+        return present
+
+    @contextlib.contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """An empty folder on the same disk. What a killed run left in it goes first."""
+        path = self.path / SCRATCH
+        shutil.rmtree(path, ignore_errors=True)
+        path.mkdir()
+        try:
+            yield path
+        finally:
+            shutil.rmtree(path, ignore_errors=True)
+
+    def publish(self, scratch: Path) -> None:
+        """Moves the outputs into place, each whole. The report goes first and comes last: it never describes others."""
+        sync(scratch)
+        old, new = self._require_own_outputs(), _hashes(scratch)
+        # Both sets are the bake's own while it may be killed between them.
+        self._save_manifest(written={name: [of[name] for of in (old, new) if name in of] for name in old | new})
+        for name in reversed(OUTPUTS):
+            if os.path.lexists(self.path / name):
+                (self.path / name).rename(scratch / f"replaced-{name}")
+        for name in OUTPUTS:
+            if (scratch / name).exists():
+                (scratch / name).rename(self.path / name)
+        sync(self.path, deep=False)
+
+
+def _hashes(folder: Path) -> dict[str, str]:
+    """Of each file among a folder's outputs. A link, or anything else that a bake never writes, has an empty one."""
+    hashes = {}
+    for output in (folder / name for name in OUTPUTS if os.path.lexists(folder / name)):
+        for path in output.iterdir() if output.is_dir() and not output.is_symlink() else [output]:
+            name = path.relative_to(folder).as_posix()
+            hashes[name] = ""
+            if path.is_file() and not path.is_symlink():
+                with open(path, "rb") as file:
+                    hashes[name] = hashlib.file_digest(file, "sha256").hexdigest()
+    return hashes

@@ -1,0 +1,58 @@
+"""Writes an export as one GGUF file, with the base's metadata and tokenizer."""
+
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+
+from jaxref.checkpoint.gguf_file import PART_NAME
+from jaxref.checkpoint.opening import Checkpoint
+from jaxref_training.export import Export
+
+FILE_NAME = "model.gguf"
+
+
+def write_gguf(folder: Path, base: Checkpoint, export: Export) -> None:
+    metadata, types = dict(export.settings), _metadata_types(base)
+    writer = gguf.GGUFWriter(folder / FILE_NAME, metadata.pop("general.architecture"))
+    writer.data_alignment = metadata.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
+    for key, value in metadata.items():
+        # The library cannot write an empty array, which says no more than an absent one.
+        if not key.startswith("split.") and value != []:
+            if isinstance(value, list):
+                writer.add_key_value(key, list(map(_raw, value)), gguf.GGUFValueType.ARRAY, types[key])
+            else:
+                writer.add_key_value(key, _raw(value), types[key])
+    for name, info in export.tensors.items():
+        # Any dtype but uint8 tells the library that the shape counts values.
+        writer.add_tensor_info(
+            name, info.shape, np.dtype(np.float32), info.nbytes, gguf.GGMLQuantizationType[info.kind]
+        )
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        assert writer.fout
+        (file,) = writer.fout
+        writer.write_padding(file, file.tell())
+        for name in export.tensors:
+            # Not the library's `write_tensor_data`, whose error on a full disk does not say so.
+            file.write(export.read(name).reshape(-1).view(np.uint8).data)
+            writer.write_padding(file, file.tell())
+    finally:
+        writer.close()
+
+
+def _metadata_types(base: Checkpoint) -> dict[str, gguf.GGUFValueType]:
+    """Of each value, or of its elements. llama.cpp refuses a key of another type than it expects."""
+    name = base.location.file or ""
+    if base.settings.get("split.count", 0) > 1 and (part := PART_NAME.fullmatch(name)):
+        name = f"{part[1]}-00001-of-{part[3]}.gguf"
+    reader = gguf.GGUFReader(base.location.folder.require(name, weights=True).name)
+    return {key: field.types[-1] for key, field in reader.fields.items()}
+
+
+def _raw(value: Any) -> Any:
+    """A vocabulary can hold bytes that are not UTF-8."""
+    return value.encode(errors="surrogateescape") if isinstance(value, str) else value

@@ -1,0 +1,200 @@
+"""What a phase trains, and how that enters a block: a mask, the weights themselves, or low-rank adapters."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+import optax
+from jax import Array
+
+from jaxref.matrix import LowRank, Matrix, Weights
+from jaxref.model import Model, widened, with_values
+from jaxref.running.compiling import compiled_with
+from jaxref.spec import Block, Experts, Spec
+from jaxref_training.settings import Settings
+
+Arrays = dict[str, Any]  # one layer's trained values
+Trained = dict[int, Arrays]
+
+FEED_FORWARD = tuple(part + role for part in ("", "expert_", "shared_") for role in ("gate", "up", "down"))
+MIXER = (
+    *("query", "key", "value", "output", "output_gate"),
+    *("query_down", "latent", "key_up", "value_up"),
+    *("query_key_value", "memory_gate", "beta", "step_size", "memory_output"),
+)
+NORMS = ("mixer_norm", "ffn_norm")
+
+
+def neuron_shapes(block: Block) -> dict[str, tuple[int, ...]]:
+    """The block's sets of neurons, by the prefix of their weights' roles."""
+    layer = block.feed_forward
+    if not isinstance(layer, Experts):
+        return {"": (layer.hidden,)}
+    return {"expert_": (layer.count, layer.expert.hidden)} | (
+        {"shared_": (layer.shared.hidden,)} if layer.shared else {}
+    )
+
+
+def neuron_count(spec: Spec) -> int:
+    return sum(math.prod(shape) for block in spec.blocks for shape in neuron_shapes(block).values())
+
+
+@dataclass(frozen=True)
+class Method(ABC):
+    """Hashable, so that it is static under jit."""
+
+    settings: Settings
+    phase: ClassVar[str]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(self.settings.dtype)
+
+    @property
+    @abstractmethod
+    def steps(self) -> int: ...
+
+    @abstractmethod
+    def rate(self, step: Array) -> Any: ...
+
+    @abstractmethod
+    def initial(self, model: Model) -> Trained: ...
+
+    @abstractmethod
+    def apply(self, weights: Weights, trained: Arrays) -> Weights:
+        """A block's weights as training sees them."""
+
+    @abstractmethod
+    def for_skill(self, trained: Arrays) -> Arrays:
+        """On the host, under a skill's names."""
+
+    def cost(self, trained: Arrays, step: Array, neurons: int) -> Any:
+        """What one layer adds to the loss, in a model of so many `neurons`."""
+        return 0.0
+
+    def settle(self, weights: Weights, trained: Arrays) -> Weights:
+        """A block's weights as they are scored and exported."""
+        return self.apply(weights, trained)
+
+    def settled(self, model: Model, trained: Trained) -> Model:
+        blocks = (self.settle(each, trained[at]) if at in trained else each for at, each in enumerate(model.blocks))
+        return model.replace(blocks=tuple(blocks))
+
+
+class Mask(Method):
+    """sigmoid(m) multiplies each neuron, and the loss has λ mean(sigmoid(m)). Settled, a neuron is on or off."""
+
+    phase = "mask"
+
+    @property
+    def steps(self) -> int:
+        return self.settings.mask_steps
+
+    def rate(self, step: Array) -> Any:
+        return self.settings.mask_rate
+
+    def initial(self, model: Model) -> Trained:
+        return self.filled(model.spec, self.settings.mask_start)
+
+    def filled(self, spec: Spec, logit: float) -> Trained:
+        return {
+            layer: {f"{part}mask": np.full(shape, logit, self.dtype) for part, shape in neuron_shapes(block).items()}
+            for layer, block in enumerate(spec.blocks)
+        }
+
+    def apply(self, weights: Weights, trained: Arrays) -> Weights:
+        return weights | {_scale_role(name): jax.nn.sigmoid(logits) for name, logits in trained.items()}
+
+    def cost(self, trained: Arrays, step: Array, neurons: int) -> Any:
+        rises = (step // self.settings.eval_every).astype(self.dtype)
+        penalty = self.settings.penalty + self.settings.penalty_increase * rises
+        return penalty * sum(jax.nn.sigmoid(logits).sum() for logits in trained.values()) / float(neurons)
+
+    def for_skill(self, trained: Arrays) -> Arrays:
+        threshold = self.settings.mask_threshold
+        least = math.log(threshold / (1 - threshold)) if threshold else -math.inf
+        return {name: np.asarray(logits) > least for name, logits in trained.items()}
+
+    def settle(self, weights: Weights, trained: Arrays) -> Weights:
+        return weights | {_scale_role(name): on.astype(self.dtype) for name, on in self.for_skill(trained).items()}
+
+    def fraction_off(self, trained: Trained) -> float:
+        masks = [on for arrays in trained.values() for on in self.for_skill(arrays).values()]
+        return sum(int((~on).sum()) for on in masks) / sum(on.size for on in masks)
+
+
+def _scale_role(mask_name: str) -> str:
+    return mask_name.removesuffix("mask") + "neuron_scale"
+
+
+class Polish(Method):
+    """The feed-forward weights of the last layers. Routers stay as they are."""
+
+    phase = "polish"
+
+    @property
+    def steps(self) -> int:
+        return self.settings.polish_steps
+
+    def rate(self, step: Array) -> Any:
+        return optax.cosine_decay_schedule(self.settings.polish_rate, self.steps)(step.astype(self.dtype))
+
+    def chosen(self, model: Model, roles: tuple[str, ...]) -> dict[int, Weights]:
+        layers = range(model.spec.layers)[-self.settings.polish_layers :]
+        return {at: {role: model.blocks[at][role] for role in roles if role in model.blocks[at]} for at in layers}
+
+    def initial(self, model: Model) -> Trained:
+        roles = FEED_FORWARD + tuple(f"{role}_bias" for role in FEED_FORWARD)
+        chosen = self.chosen(model, roles + MIXER + NORMS if self.settings.train_attention else roles)
+        return {layer: _widen(weights, self.dtype) for layer, weights in chosen.items()}
+
+    def apply(self, weights: Weights, trained: Arrays) -> Weights:
+        return weights | {role: with_values(weights[role], values) for role, values in trained.items()}
+
+    def for_skill(self, trained: Arrays) -> Arrays:
+        return {name: np.asarray(values, np.float32) for name, values in trained.items()}
+
+
+@compiled_with("dtype")
+def _widen(weights: Weights, dtype: np.dtype) -> Arrays:
+    return {role: widened(weight, dtype) for role, weight in weights.items()}
+
+
+class Lora(Polish):
+    """W + (alpha / rank) up @ down on every projection. `up` starts at zero, so the first model is the base."""
+
+    def initial(self, model: Model) -> Trained:
+        generator, rank = np.random.default_rng(self.settings.seed), self.settings.lora_rank
+
+        def factors(role: str, weight: Matrix) -> Arrays:
+            *stack, rows, columns = weight.shape
+            down = generator.uniform(-1, 1, (*stack, rank, columns)) / math.sqrt(columns)
+            return {f"{role}.down": down.astype(self.dtype), f"{role}.up": np.zeros((*stack, rows, rank), self.dtype)}
+
+        return {
+            layer: {name: factor for role, weight in weights.items() for name, factor in factors(role, weight).items()}
+            for layer, weights in self.chosen(model, MIXER + FEED_FORWARD).items()
+        }
+
+    def _scaled(self, trained: Arrays) -> Arrays:
+        scale = self.settings.lora_alpha / self.settings.lora_rank
+        return {name: factor * scale if name.endswith(".up") else factor for name, factor in trained.items()}
+
+    def apply(self, weights: Weights, trained: Arrays) -> Weights:
+        factors = self._scaled(trained)
+        return weights | {
+            role: weight.replace(low_rank=LowRank(factors[f"{role}.down"], factors[f"{role}.up"]))
+            for role, weight in weights.items()
+            if f"{role}.up" in factors
+        }
+
+    def for_skill(self, trained: Arrays) -> Arrays:
+        return super().for_skill(self._scaled(trained))
+
+
+def methods_of(settings: Settings) -> list[Method]:
+    settings = Settings(**settings.binding())  # so that the others compile nothing anew
+    return [Lora(settings)] if settings.recipe == "lora" else [Mask(settings), Polish(settings)]

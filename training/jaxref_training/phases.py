@@ -1,0 +1,102 @@
+"""The training loop: steps, scorings, the choice of the best, and checkpoints."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxref.errors import CheckpointError, InputError
+from jaxref.model import Model
+from jaxref_training.batches import batch_of, on_every_device
+from jaxref_training.checkpoints import Checkpoints
+from jaxref_training.corpus import Chunks, Corpus
+from jaxref_training.loss import mean_loss
+from jaxref_training.methods import Mask, Method, methods_of
+from jaxref_training.progress import Progress
+from jaxref_training.record import Phase, Record, Score
+from jaxref_training.settings import Settings
+from jaxref_training.step import Training, train_step
+
+
+@dataclass(frozen=True)
+class Trainer:
+    settings: Settings
+    corpus: Corpus
+    mesh: Mesh | None
+    checkpoints: Checkpoints
+    show: Callable[[Progress], None]
+
+    def score(self, model: Model, chunks: Chunks) -> float:
+        model = on_every_device(model, self.mesh)
+        return mean_loss(model, chunks, np.dtype(self.settings.dtype), self.mesh, self.settings.batch)
+
+    def prepared(self, base: Model) -> Model:
+        """For the mask recipe, the base with every neuron on: it then shares the masked model's programs."""
+        mask = Mask(self.settings)
+        masked = mask.settled(base, mask.filled(base.spec, math.inf)) if self.settings.recipe == "mask" else base
+        return on_every_device(masked, self.mesh)
+
+    def train(self, base: Model) -> Record:
+        """Takes each phase from wherever the last checkpoint left it to its end."""
+        record, model, latest = self.checkpoints.load(), base, None
+        for method in methods_of(self.settings):
+            if method.phase not in record.phases:
+                first = latest._replace(step=0) if latest else self._base_score(base)
+                record.phases[method.phase] = Phase([first], first)
+            self._finish(method, model, base, record)
+            phase = record.phases[method.phase]
+            model, latest = on_every_device(method.settled(model, phase.best), self.mesh), phase.chosen
+        return record
+
+    def _base_score(self, base: Model) -> Score:
+        self.show(Progress("scoring the base"))
+        if not math.isfinite(loss := self.score(base, self.corpus.held_out)):
+            raise CheckpointError("the base model's held-out loss is not finite, so there is nothing to train from")
+        return Score(0, loss, 0.0)
+
+    def _finish(self, method: Method, model: Model, base: Model, record: Record) -> None:
+        phase = record.phases[method.phase]
+        if len(phase.losses) >= method.steps:
+            return
+        training = on_every_device(record.training or Training.start(method.initial(model)), self.mesh)
+        for step in range(len(phase.losses) + 1, method.steps + 1):
+            batch = batch_of(self.corpus.batch(record.steps, self.settings), method.dtype, self.mesh)
+            training, metrics = train_step(method, self.mesh, model, base, training, batch)
+            self._require_finite(metrics, "the loss or its gradient", method, step)
+            phase.losses.append(float(metrics.loss))
+            record.training = training if step < method.steps else None
+
+            scores = step % self.settings.eval_every == 0 or step == method.steps
+            if scores:
+                self._score_and_choose(method, model, phase, training)
+            if scores or step % self.settings.save_every == 0:
+                self._require_finite(training, "a trained value", method, step)
+                self.checkpoints.save(record)
+            held_out = phase.scores[-1].loss if scores else None
+            self.show(Progress(method.phase, step, method.steps, phase.losses[-1], held_out, phase.scores[-1].masked))
+
+    def _score_and_choose(self, method: Method, model: Model, phase: Phase, training: Training) -> None:
+        trained = jax.device_get(training.trained)
+        score = Score(
+            len(phase.losses),
+            self.score(method.settled(model, trained), self.corpus.held_out),
+            method.fraction_off(trained) if isinstance(method, Mask) else phase.chosen.masked,
+        )
+        self._require_finite(score.loss, "the held-out loss", method, score.step)
+        phase.scores.append(score)
+        if self._rank(score) < self._rank(phase.chosen):
+            phase.chosen, phase.best = score, trained
+
+    def _rank(self, score: Score) -> tuple[float, float]:
+        """The lowest loss among the masks that reach the target; while none does, the nearest to it."""
+        return max(self.settings.target_sparsity - score.masked, 0.0), score.loss
+
+    def _require_finite(self, values: object, what: str, method: Method, step: int) -> None:
+        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(jax.device_get(values))):
+            raise InputError(
+                f"{what} is not finite at step {step} of the {method.phase} phase. {self.checkpoints.whereabouts()} "
+                f"Try a lower --{method.phase}-rate, in another folder"
+            )

@@ -1,0 +1,150 @@
+"""Every number of a bake. The flags, the keys of a TOML file and the arguments of `bake` all come from this table."""
+
+import difflib
+import numbers
+import os
+import tomllib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from jaxref.errors import InputError
+
+LARGEST = (1 << 31) - 1
+
+
+@dataclass(frozen=True)
+class Rule:
+    type: type
+    expected: str
+    allows: Callable[[Any], bool] = lambda value: True
+
+    def checked(self, name: str, value: Any) -> Any:
+        accepted = {int: numbers.Integral, float: numbers.Real}.get(self.type, self.type)
+        if not isinstance(value, accepted) or isinstance(value, bool) != (self.type is bool) or not self.allows(value):
+            raise InputError(f"{flag(name)} must be {self.expected}, not {value!r}")
+        return self.type(value)
+
+
+def _whole(least: int) -> Rule:
+    return Rule(int, f"a whole number from {least} to {LARGEST}", lambda value: least <= value <= LARGEST)
+
+
+def _one_of(*choices: str) -> Rule:
+    return Rule(str, f"{', '.join(choices[:-1])} or {choices[-1]}", lambda value: value in choices)
+
+
+FINITE = Rule(float, "a finite number", lambda value: abs(value) < 1e308)
+POSITIVE = Rule(float, "a number above 0", lambda value: 0 < value < 1e308)
+NOT_NEGATIVE = Rule(float, "a number from 0 up", lambda value: 0 <= value < 1e308)
+FRACTION = Rule(float, "a fraction from 0 to below 1", lambda value: 0 <= value < 1)
+SWITCH = Rule(bool, "true or false")
+
+
+def _setting(default: Any, rule: Rule, help: str, *, lora: Any = None, only: str = "", free: bool = False) -> Any:
+    """`lora` is that recipe's default, `only` the one recipe that reads this, and `free` lets a resume change it."""
+    return field(default=default, metadata={"rule": rule, "help": help, "lora": lora, "only": only, "free": free})
+
+
+@dataclass(frozen=True)
+class Settings:
+    recipe: str = _setting("mask", _one_of("mask", "lora"), "mask: mask, then polish. lora: polish by adapters alone.")
+
+    chunk: int = _setting(256, _whole(2), "Tokens in a chunk.")
+    held_out: int = _setting(12, _whole(1), "The first so many chunks never train.")
+    min_chunks: int = _setting(0, _whole(0), "Refuse a shorter corpus; 0 is twice --held-out.", free=True)
+    train_chunks: int = _setting(0, _whole(0), "Train on at most so many chunks; 0 is all.")
+    batch: int = _setting(1, _whole(1), "Chunks in a step, over all devices.")
+    shuffle: bool = _setting(False, SWITCH, "Take the training chunks in a new order on each pass.")
+    seed: int = _setting(0, _whole(0), "For shuffling, and for the adapters' first values.")
+
+    adam_beta1: float = _setting(0.9, FRACTION, "Adam's decay of the gradient's mean.")
+    adam_beta2: float = _setting(0.999, FRACTION, "Adam's decay of the gradient's mean square.")
+    adam_epsilon: float = _setting(1e-8, POSITIVE, "Added to Adam's denominator.")
+    clip: float = _setting(1.0, POSITIVE, "The largest global norm of a gradient.")
+    anchor: float = _setting(0.0, NOT_NEGATIVE, "Add this times the KL from the base model to the loss.")
+    eval_every: int = _setting(30, _whole(1), "Steps between scorings of the held-out chunks.")
+
+    mask_steps: int = _setting(240, _whole(0), "Steps that train the mask.", only="mask")
+    mask_rate: float = _setting(0.1, POSITIVE, "The mask's learning rate.", only="mask")
+    mask_start: float = _setting(2.0, FINITE, "Each neuron's first logit.", only="mask")
+    mask_threshold: float = _setting(0.5, FRACTION, "A neuron stays on if its sigmoid is above this.", only="mask")
+    penalty: float = _setting(0.01, NOT_NEGATIVE, "The first weight of the mask's mean in the loss.", only="mask")
+    penalty_increase: float = _setting(0.005, NOT_NEGATIVE, "Added to that weight at each scoring.", only="mask")
+    target_sparsity: float = _setting(0.0, FRACTION, "Choose among masks with this fraction off.", only="mask")
+
+    polish_steps: int = _setting(120, _whole(0), "Steps that train weights or adapters.", lora=360)
+    polish_rate: float = _setting(1e-5, POSITIVE, "Their learning rate, which falls as a cosine.", lora=2e-4)
+    polish_layers: int = _setting(4, _whole(1), "Polish the last so many layers.", lora=LARGEST)
+    train_attention: bool = _setting(False, SWITCH, "Polish those layers' mixers and norms too.", only="mask")
+    lora_rank: int = _setting(16, _whole(1), "The rank of each adapter.", only="lora")
+    lora_alpha: float = _setting(32.0, POSITIVE, "Adapters are scaled by this over their rank.", only="lora")
+
+    dtype: str = _setting("float64", _one_of("float64", "float32"), "Compute in float64 or float32.")
+    devices: int = _setting(0, _whole(0), "Split a batch over so many; 0 is as many as it can fill.", free=True)
+    save_every: int = _setting(30, _whole(1), "Steps between checkpoints; each scoring saves one too.", free=True)
+
+    widths: str = _setting("uniform", _one_of("uniform", "per-layer"), "uniform or per-layer.", free=True)
+    width_multiple: int = _setting(32, _whole(1), "Pad the neurons kept to a multiple of this.", free=True)
+    export_type: str = _setting(
+        "auto",
+        _one_of("auto", "float32", "float16", "bfloat16", "q8_0"),
+        "For matrices whose values change: auto, float32, float16, bfloat16 or q8_0.",
+        free=True,
+    )
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any], file: str | os.PathLike[str] | None = None) -> "Settings":
+        """What is `given` wins over the TOML `file`, and that over the recipe's defaults. None is not given."""
+        values = _checked(_read_toml(file), f"{file}: ") if file is not None else {}
+        values |= _checked(given, "")
+        if values.get("recipe") == "lora":
+            own = {each.name: each.metadata["lora"] for each in fields(cls) if each.metadata["lora"] is not None}
+            values = own | values
+        return cls(**values)
+
+    def binding(self) -> dict[str, Any]:
+        """The settings that decide what training gives, and so cannot change within a bake."""
+        return {
+            each.name: getattr(self, each.name)
+            for each in fields(self)
+            if not each.metadata["free"] and each.metadata["only"] in ("", self.recipe)
+        }
+
+    def unread(self) -> list[str]:
+        """The flags that were set, but belong to the other recipe."""
+        return [
+            flag(each.name)
+            for each in fields(self)
+            if each.metadata["only"] not in ("", self.recipe) and getattr(self, each.name) != each.default
+        ]
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _checked(values: Mapping[str, Any], origin: str) -> dict[str, Any]:
+    rules = {each.name: each.metadata["rule"] for each in fields(Settings)}
+    checked = {}
+    for key, value in values.items():
+        if (name := key.replace("-", "_")) not in rules:
+            hints = "".join(f"; did you mean {near!r}?" for near in difflib.get_close_matches(name, rules, 1))
+            raise InputError(f"{origin}there is no setting {key!r}{hints}")
+        if name in checked:
+            raise InputError(f"{origin}the setting {name!r} is given twice")
+        try:
+            checked |= {} if value is None else {name: rules[name].checked(name, value)}
+        except InputError as error:
+            raise InputError(f"{origin}{error}") from None
+    return checked
+
+
+def _read_toml(file: str | os.PathLike[str]) -> dict[str, Any]:
+    try:
+        return tomllib.loads(Path(os.path.expanduser(file)).read_text("utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"cannot read {file}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{file} is not valid TOML: {error}") from None

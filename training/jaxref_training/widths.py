@@ -1,0 +1,77 @@
+"""How narrow an export's feed-forward layers can be, given what its config can say."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxref.architectures.settings import GGUF_KEYS
+from jaxref.checkpoint.opening import Checkpoint
+from jaxref.checkpoint.skill import described
+from jaxref.errors import JaxrefError
+from jaxref.spec import Spec
+from jaxref.tuning import round_up
+from jaxref_training.methods import neuron_shapes
+
+WIDTH_KEYS = ("intermediate_size", "intermediate_size_mlp", "moe_intermediate_size", "shared_expert_intermediate_size")
+Part = tuple[int, str]  # a layer, and the prefix of one of its sets of neurons
+
+
+def widths_of(spec: Spec) -> dict[Part, int]:
+    return {
+        (layer, part): shape[-1]
+        for layer, block in enumerate(spec.blocks)
+        for part, shape in neuron_shapes(block).items()
+    }
+
+
+def own_settings(checkpoint: Checkpoint, keys: tuple[str, ...]) -> dict[str, Any]:
+    """Those of transformers' `keys` that the text model has, with their values, in either format."""
+    settings = checkpoint.settings.get("text_config") or checkpoint.settings
+    return {key: value for key in keys if (value := settings.get(_stored_key(checkpoint, key))) is not None}
+
+
+def with_settings(checkpoint: Checkpoint, changes: Mapping[str, Any]) -> dict[str, Any]:
+    """The config or the metadata, with `changes` to the text model under transformers' keys."""
+    settings, stored = checkpoint.settings, {_stored_key(checkpoint, key): value for key, value in changes.items()}
+    return settings | ({"text_config": settings["text_config"] | stored} if settings.get("text_config") else stored)
+
+
+def _stored_key(checkpoint: Checkpoint, key: str) -> str:
+    if not checkpoint.location.is_gguf:
+        return key
+    return f"{checkpoint.settings['general.architecture']}.{GGUF_KEYS.get(key, key)}"
+
+
+def narrowed(
+    checkpoint: Checkpoint, tensors: Mapping[str, np.ndarray], multiple: int, per_layer: bool
+) -> dict[str, int | list[int]]:
+    """New values for the keys that set widths: the least that hold every neuron which the skill's `tensors` keep."""
+    widths, changes = widths_of(checkpoint.spec), {}
+    for key, before in own_settings(checkpoint, WIDTH_KEYS).items():
+        needed: dict[int, int] = {}
+        for (layer, part), times in _parts_set_by(checkpoint, key).items():
+            mask = tensors.get(f"{layer}.{part}mask")
+            alive = widths[layer, part] if mask is None else max(int(mask.sum(axis=-1).max()), 1)
+            padded = min(round_up(-(-alive // times), multiple), widths[layer, part] // times)
+            needed[layer] = max(needed.get(layer, 0), padded)
+        if not needed:
+            continue
+        widest = max(needed.values())
+        varies = per_layer and min(needed.values()) < widest
+        after = [needed.get(layer, widest) for layer in range(checkpoint.spec.layers)] if varies else widest
+        if after != before:
+            changes[key] = after
+    return changes
+
+
+def _parts_set_by(checkpoint: Checkpoint, key: str) -> dict[Part, int]:
+    """The sets of neurons whose width follows `key`, and how many times its value each is.
+
+    Families differ: one key may size the experts, the shared expert too, or nothing. Trying two values finds out.
+    """
+    try:
+        one, two = (widths_of(described(checkpoint, with_settings(checkpoint, {key: size}))) for size in (1, 2))
+    except JaxrefError:  # the family allows only the value that means none
+        return {}
+    return {part: times for part, times in one.items() if two[part] == 2 * times}
