@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from jaxref import __version__
-from jaxref.cli import eval, generate, grads, inspect, logits
+from jaxref.cli import compare, eval, generate, grads, inspect, logits
 from jaxref.cli.process import new_app, run
 
 app = new_app()
@@ -14,6 +14,7 @@ app.command("logits")(logits.command)
 app.command("generate")(generate.command)
 app.command("inspect")(inspect.command)
 app.command("grads")(grads.command)
+app.command("compare")(compare.command)
 
 
 def _print_version(asked: bool) -> None:

@@ -1,98 +1,120 @@
 """`jaxref eval`."""
 
-import math
+from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 from jaxref.arithmetic.modes import EXACT, Activations, Arithmetic, KVStorage, StateStorage
-from jaxref.cli import options
-from jaxref.cli.output import print_json, print_table, progress, say
+from jaxref.cli import options, reports
+from jaxref.cli.output import print_json, print_table, say
 from jaxref.cli.process import computing
-from jaxref.errors import InputError, JaxrefError
-from jaxref.evaluation.protocols import DEFAULT_WINDOW, Protocol
+from jaxref.errors import InputError
+from jaxref.evaluation.protocols import DEFAULT_WINDOW, Dtype, Protocol
+from jaxref.writing import writable
+
+AUDITED_WINDOWS = 2
 
 
 def command(
     model: options.ModelArgument,
-    text: options.TextArgument,
+    texts: Annotated[list[str], Argument(metavar="TEXT...", help=options.CORPUS_HELP)],
     window: options.WindowOption = DEFAULT_WINDOW,
     stride: options.StrideOption = None,
     max_windows: options.MaxWindowsOption = None,
     protocol: options.ProtocolOption = Protocol.WINDOWS,
+    out: Annotated[
+        Path | None, Option("--out", metavar="DIR", help="Keep a record for each document here, and resume from it.")
+    ] = None,
+    base_file: Annotated[
+        Path | None,
+        Option("--kl-divergence-base", metavar="FILE", help="Write log-probabilities as llama-perplexity does."),
+    ] = None,
     activations: options.ActivationsOption = Activations.EXACT,
     kv: options.KVOption = KVStorage.EXACT,
     state: options.StateOption = StateStorage.EXACT,
     breakdown: Annotated[bool, Option("--breakdown", help="Score each rounding alone, and all together.")] = False,
+    skill: options.SkillOption = None,
     tokenizer: options.TokenizerOption = None,
+    field: options.FieldOption = None,
     encoding: options.EncodingOption = None,
     raw: options.RawOption = False,
     cache_budget: options.BudgetOption = None,
+    dtype: options.DtypeOption = None,
+    audit: Annotated[
+        int | None,
+        Option("--audit", min=0, help="Score so many windows again in float64 on the host.  [default: 2 in float32]"),
+    ] = None,
+    batch: options.BatchOption = None,
+    devices: options.DevicesOption = None,
+    shard_weights: options.ShardOption = False,
+    coordinator: Annotated[
+        str | None, Option("--coordinator", metavar="HOST:PORT", help="Where process 0 of several listens.")
+    ] = None,
+    processes: Annotated[int | None, Option("--processes", help="How many processes share the run.")] = None,
+    process_id: Annotated[int | None, Option("--process-id", help="Which of them this is, from 0.")] = None,
+    distributed: Annotated[bool, Option("--distributed", help="Let JAX find a TPU or Slurm cluster.")] = False,
     as_json: options.JsonOption = False,
 ) -> None:
-    """Score a text: its mean loss and perplexity.
+    """Score a text or a corpus: its mean loss, perplexity and bits per byte.
 
     \b
-    Example:
+    Examples:
       jaxref eval HuggingFaceTB/SmolLM2-135M-Instruct text.txt --window 512
+      jaxref eval model.gguf corpus/ --field text --out scores/
     """
     arithmetic = Arithmetic(activations, kv, state)
     if breakdown and arithmetic == EXACT:
         raise InputError("--breakdown needs a rounding to break down: give --activations, --kv or --state")
+    if base_file is not None:
+        if protocol != Protocol.LLAMA_CPP:
+            raise InputError("--kl-divergence-base holds llama.cpp's windows: add --protocol llama.cpp")
+        if breakdown or out is not None:
+            raise InputError("--kl-divergence-base is written by one whole run, without --breakdown or --out")
+        writable(base_file)
     with computing():
-        from jaxref.evaluation.breakdown import breakdown as costs_of
-        from jaxref.evaluation.scoring import perplexity, window_losses
+        from jaxref.evaluation.corpus import Corpus
+        from jaxref.evaluation.devices import Devices, choose_dtype
+        from jaxref.evaluation.evaluating import evaluate
+        from jaxref.evaluation.hosts import Cluster
         from jaxref.evaluation.subject import Subject
-        from jaxref.evaluation.text import read_text
         from jaxref.evaluation.windows import Windowing
         from jaxref.running.driver import Options
 
-        document = read_text(text, encoding, raw=raw or protocol == Protocol.LLAMA_CPP)
-        subject = Subject(model, tokenizer=tokenizer, budget=cache_budget)
-        windowing = Windowing(protocol, window, stride, max_windows, subject.bos)
-        windows = subject.windows(document, windowing)
-        tokens, run = sum(each.scored for each in windows), Options(window, arithmetic=arithmetic)
-        with progress("scoring", tokens) as advance:
-            if breakdown:
-                costs = costs_of(subject.weights.driver, windows, run, advance)
-                nll = costs[-1].nll
-            else:
-                sums = []
-                for each, losses in window_losses(subject.weights.driver, windows, run):
-                    sums.append(math.fsum(losses))
-                    advance(each.scored)
-                nll = math.fsum(sums) / tokens
-        if not math.isfinite(nll):
-            raise JaxrefError("the loss is not finite: the weights hold NaN or infinity, or a rounding overflowed")
-
-        result = {"tokens": tokens, "nll": nll, "perplexity": perplexity(nll), "windows": len(windows)}
-        result |= windowing.describe() | {"normalised": document.normalised} | subject.describe(arithmetic)
-        if breakdown:
-            result["breakdown"] = [
-                {
-                    "name": cost.name,
-                    **vars(cost.arithmetic),
-                    "nll": cost.nll,
-                    "perplexity": perplexity(cost.nll),
-                    "kl": cost.kl,
-                }
-                for cost in costs
-            ]
+        corpus = Corpus(texts, field, encoding, raw=raw or protocol == Protocol.LLAMA_CPP, skipped=out)
+        with corpus, Cluster(coordinator, processes, process_id, distributed).joined():
+            run, chosen = Options(window, choose_dtype(dtype), arithmetic), Devices(devices, shard_weights)
+            subject = Subject(model, tokenizer=tokenizer, budget=cache_budget, skill=skill, devices=chosen)
+            windowing = Windowing(protocol, window, stride, max_windows, subject.bos)
+            with reports.window_progress(windowing, corpus.plain_bytes()) as advance:
+                result = evaluate(
+                    corpus,
+                    subject,
+                    windowing,
+                    run,
+                    batch=batch,
+                    audited=AUDITED_WINDOWS * (run.dtype.name != Dtype.FLOAT64) if audit is None else audit,
+                    breakdown=breakdown,
+                    base_file=base_file,
+                    out=out,
+                    advance=advance,
+                )
         (print_json if as_json else _print)(result)
 
 
 def _print(result: dict[str, Any]) -> None:
-    roundings = ", ".join(
-        f"{name} {result[name]}" for name in ("activations", "kv", "state") if result[name] != "exact"
-    )
+    windows, documents = (reports.counted(result[f"{noun}s"], noun) for noun in ("window", "document"))
+    audit = result["audit"]
     rows = [
-        ("perplexity", f"{result['perplexity']:.10g}"),
-        ("nll", f"{result['nll']:.15g} nats a token"),
-        ("tokens", f"{result['tokens']} scored, in {result['windows']} window{'s' * (result['windows'] != 1)}"),
-        ("protocol", "{protocol}: window {window}, stride {stride}, BOS {bos_rule}".format(**result)),
-        ("model", "{model} ({family})".format(**result)),
-        ("computed", "{dtype} on {device}".format(**result)),
-        ("roundings", roundings),
+        ("perplexity", reports.with_error(result, "perplexity", 10)),
+        ("nll", f"{reports.with_error(result, 'nll', 15)} nats a token"),
+        ("bits per byte", reports.with_error(result, "bits_per_byte", 10)),
+        ("tokens", f"{result['tokens']} scored, in {windows} of {documents}"),
+        ("resumed", result["resumed_windows"] and f"after {reports.counted(result['resumed_windows'], 'window')}"),
+        ("protocol", reports.protocol_of(result)),
+        ("model", reports.model_of(result)),
+        ("computed", reports.hardware_of(result)),
+        ("audit", audit and f"nll {audit['difference']:+.2e} from float64 on the host, over {audit['tokens']} tokens"),
         ("normalised", ", ".join(result["normalised"])),
     ]
     print_table(row for row in rows if row[1])

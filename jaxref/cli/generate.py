@@ -27,6 +27,8 @@ def command(
     activations: options.ActivationsOption = Activations.EXACT,
     kv: options.KVOption = KVStorage.EXACT,
     state: options.StateOption = StateStorage.EXACT,
+    dtype: options.DtypeOption = None,
+    skill: options.SkillOption = None,
     tokenizer: options.TokenizerOption = None,
     encoding: options.EncodingOption = None,
     raw: options.RawOption = False,
@@ -43,25 +45,29 @@ def command(
         raise InputError("the prompt is empty")
     with computing():
         from jaxref.checkpoint.tokenizer import end_tokens
+        from jaxref.evaluation.decoding import Decoder
+        from jaxref.evaluation.devices import choose_dtype, computing_in
         from jaxref.evaluation.sampling import Sampler, continue_from
         from jaxref.evaluation.subject import Subject
         from jaxref.evaluation.text import STANDARD_INPUT, Text, read_text
+        from jaxref.running.driver import Options
 
         sampler, arithmetic = Sampler(temperature, top_k, top_p, seed), Arithmetic(activations, kv, state)
         is_file = prompt == STANDARD_INPUT or (
             prompt.endswith(".npy") and (" " not in prompt or os.path.exists(prompt))
         )
         document = read_text(prompt, encoding, raw=raw) if is_file else Text("the prompt", prompt)
-        subject = Subject(model, tokenizer=tokenizer, budget=cache_budget)
+        subject = Subject(model, tokenizer=tokenizer, budget=cache_budget, skill=skill)
         tokens, ends = subject.sequence(document), end_tokens(subject.checkpoint)
-        reference = subject.reference(arithmetic).with_context(len(tokens) + max_tokens)
-        decoder = subject.optional_tokenizer
-        text_of = decoder.continuation(tokens) if decoder else lambda token: f"{token} "
+        run = Options(len(tokens) + max_tokens, choose_dtype(dtype), arithmetic)
+        words, decoder = subject.optional_tokenizer, Decoder(subject.driver, run)
+        text_of = words.continuation(tokens) if words else lambda token: f"{token} "
 
         choices, pieces = [], []
         # Without --json, the text itself shows the progress.
-        with progress("generating", max_tokens) if as_json else contextlib.nullcontext(lambda done: None) as advance:
-            for choice in continue_from(reference.step, tokens, sampler, max_tokens, ends):
+        bar = progress("generating", max_tokens) if as_json else contextlib.nullcontext(lambda done: None)
+        with computing_in(run.dtype), bar as advance:
+            for choice in continue_from(lambda new: decoder.step([new])[0], tokens, sampler, max_tokens, ends):
                 choices.append(choice)
                 pieces.append("" if choice.token in ends else text_of(choice.token))
                 advance(1)
@@ -76,14 +82,17 @@ def command(
         result = {
             "prompt_tokens": tokens.tolist(),
             "tokens": [choice.token for choice in choices],
-            "text": "".join(pieces) if decoder else None,
+            "text": "".join(pieces) if words else None,
             "stop": "end_token" if choices[-1].token in ends else "max_tokens",
             "temperature": temperature,
+            "top_k": top_k,
+            "top_p": top_p,
             "seed": seed,
+            "normalised": document.normalised,
         }
         if margins:
             result |= {
                 "margins": [choice.margin for choice in choices],
                 "runners_up": [choice.runner_up for choice in choices],
             }
-        print_json(result | subject.describe(arithmetic))
+        print_json(result | subject.describe(arithmetic, run.dtype))

@@ -20,6 +20,7 @@ def command(
         list[str] | None,
         Option("--only", metavar="PATTERN", help="Only tensors whose whole name matches. May be repeated."),
     ] = None,
+    skill: options.SkillOption = None,
     tokenizer: options.TokenizerOption = None,
     encoding: options.EncodingOption = None,
     raw: options.RawOption = False,
@@ -37,13 +38,15 @@ def command(
     """
     writable(out)
     with computing():
+        from jaxref.evaluation.devices import choose_dtype
         from jaxref.evaluation.dumping import write_gradients
         from jaxref.evaluation.subject import Subject
         from jaxref.evaluation.text import read_text
         from jaxref.gradients import loss_and_grads
         from jaxref.model import Model
 
-        document, subject = read_text(text, encoding, raw=raw), Subject(model, tokenizer=tokenizer)
+        dtype = choose_dtype("float64")
+        document, subject = read_text(text, encoding, raw=raw), Subject(model, tokenizer=tokenizer, skill=skill)
         tokens, loaded = subject.sequence(document), Model.from_source(subject.spec, subject.source)
         with progress("forward and backward", 2 * subject.spec.layers) as advance:
             loss, tensors = loss_and_grads(
@@ -52,6 +55,6 @@ def command(
         write_gradients(out, tensors, loss)
         if as_json:
             result = {"out": str(out), "loss": loss, "tokens": len(tokens), "tensors": list(tensors)}
-            print_json(result | {"normalised": document.normalised} | subject.describe(EXACT))
+            print_json(result | {"normalised": document.normalised} | subject.describe(EXACT, dtype))
         else:
             say(f"wrote {out}: {len(tensors)} gradients of the loss {loss:.15g} over {len(tokens)} tokens")

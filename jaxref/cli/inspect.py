@@ -1,6 +1,6 @@
 """`jaxref inspect`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -16,6 +16,7 @@ def command(
         int, Option("--window", min=1, help="The length of the run that memory is counted for.")
     ] = DEFAULT_WINDOW,
     tensors: Annotated[bool, Option("--tensors", help="List every tensor.")] = False,
+    skill: options.SkillOption = None,
     as_json: options.JsonOption = False,
 ) -> None:
     """Describe a model, without reading its weights.
@@ -25,15 +26,15 @@ def command(
       jaxref inspect HuggingFaceTB/SmolLM2-135M-Instruct --tensors
     """
     with computing():
-        from jaxref.checkpoint.opening import open_checkpoint
         from jaxref.evaluation.inventory import inventory
+        from jaxref.evaluation.subject import Subject
 
-        checkpoint = open_checkpoint(model, headers_only=True)
-        result = {"model": model} | inventory(checkpoint.spec, checkpoint.source, window)
+        subject = Subject(model, skill=skill, headers_only=True)
+        result: dict[str, Any] = {"model": model} | inventory(subject.spec, subject.source, window)
         if as_json:
             print_json(result)
             return
-        say(f"{checkpoint.spec}\n")
+        say(f"{subject.spec}\n")
         types = [
             (kind, total["tensors"], f"{total['parameters']:,}", in_bytes(total["bytes"]))
             for kind, total in result["types"].items()

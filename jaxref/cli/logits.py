@@ -20,6 +20,8 @@ def command(
     activations: options.ActivationsOption = Activations.EXACT,
     kv: options.KVOption = KVStorage.EXACT,
     state: options.StateOption = StateStorage.EXACT,
+    dtype: options.DtypeOption = None,
+    skill: options.SkillOption = None,
     tokenizer: options.TokenizerOption = None,
     encoding: options.EncodingOption = None,
     raw: options.RawOption = False,
@@ -34,19 +36,22 @@ def command(
     """
     writable(out)
     with computing():
+        from jaxref.evaluation.devices import choose_dtype, computing_in
         from jaxref.evaluation.dumping import compute_dump, write_dump
         from jaxref.evaluation.subject import Subject
         from jaxref.evaluation.text import read_text
+        from jaxref.running.driver import Options
 
         document, arithmetic = read_text(text, encoding, raw=raw), Arithmetic(activations, kv, state)
-        subject = Subject(model, tokenizer=tokenizer, budget=cache_budget)
+        subject = Subject(model, tokenizer=tokenizer, budget=cache_budget, skill=skill)
         tokens = subject.sequence(document)
-        with progress("computing", len(tokens)) as advance:
-            arrays = compute_dump(subject.weights.driver, tokens, arithmetic, layers, advance)
+        run = Options(len(tokens), choose_dtype(dtype), arithmetic, residuals=layers)
+        with computing_in(run.dtype), progress("computing", len(tokens)) as advance:
+            arrays = compute_dump(subject.driver, tokens, run, advance)
         write_dump(out, arrays)
         shapes = {name: array.shape for name, array in arrays.items()}
         if as_json:
             result = {"out": str(out), "tokens": len(tokens), "shapes": shapes, "normalised": document.normalised}
-            print_json(result | subject.describe(arithmetic))
+            print_json(result | subject.describe(arithmetic, run.dtype))
         else:
             say(f"wrote {out}: " + ", ".join(f"{name} {list(shape)}" for name, shape in shapes.items()))

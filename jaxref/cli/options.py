@@ -1,11 +1,12 @@
 """The arguments that several commands share."""
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from jaxref.arithmetic.modes import Activations, KVStorage, StateStorage
-from jaxref.evaluation.protocols import Protocol
+from jaxref.evaluation.protocols import Dtype, Protocol
 
 ModelArgument = Annotated[
     str, Argument(metavar="MODEL", help="A folder, a GGUF file, owner/repo or owner/repo:file.gguf.")
@@ -14,6 +15,12 @@ TextArgument = Annotated[
     str, Argument(metavar="TEXT", help="A text file, token ids in a .npy file, or - for standard input.")
 ]
 
+CORPUS_HELP = "Text files, folders, JSON Lines, token ids in .npy files, or - for standard input."
+
+FieldOption = Annotated[
+    str | None, Option("--field", metavar="NAME", help="The key that holds the text in JSON Lines.  [default: text]")
+]
+SkillOption = Annotated[Path | None, Option("--skill", metavar="DIR", help="Add a skill that jaxref-bake made.")]
 JsonOption = Annotated[bool, Option("--json", help="Print one JSON object.")]
 TokenizerOption = Annotated[
     str | None, Option("--tokenizer", metavar="NAME", help="Use the tokenizer of this tokenizer.json or other model.")
@@ -35,3 +42,10 @@ WindowOption = Annotated[int, Option("--window", help="Tokens in a window.")]
 StrideOption = Annotated[int | None, Option("--stride", help="Start a window every so many tokens.")]
 MaxWindowsOption = Annotated[int | None, Option("--max-windows", help="Score only the first so many windows.")]
 ProtocolOption = Annotated[Protocol, Option("--protocol", help="How the text is tokenised, cut and scored.")]
+
+DtypeOption = Annotated[Dtype | None, Option("--dtype", help="[default: float64, and float32 on a TPU]")]
+BatchOption = Annotated[
+    int | None, Option("--batch", min=1, help="Windows at once on each device.  [default: what fits]")
+]
+DevicesOption = Annotated[int | None, Option("--devices", help="Use so many of each host's devices.  [default: all]")]
+ShardOption = Annotated[bool, Option("--shard-weights", help="Give each device a share of the weights, not a copy.")]

@@ -1,12 +1,13 @@
 """Results go to standard output, progress to standard error. Whatever comes from a file or a model prints as text."""
 
 import contextlib
-import json
 import math
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
+
+from jaxref.evaluation.strict_json import as_json
 
 # Control characters but for tab and newline, and the marks that reorder a line.
 UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -22,15 +23,7 @@ def say(text: str = "", end: str = "\n") -> None:
 
 def print_json(result: Mapping[str, Any]) -> None:
     """One object of strict JSON, in which a number that is not finite is null."""
-    print(json.dumps(_finite(result), indent=2, allow_nan=False), flush=True)
-
-
-def _finite(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    print(as_json(result), flush=True)
 
 
 def print_table(rows: Iterable[Sequence[object]]) -> None:

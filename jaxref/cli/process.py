@@ -27,6 +27,15 @@ def new_app() -> typer.Typer:
 
 def run(app: typer.Typer, name: str) -> None:
     """Bad input is one message and exit 2. Ctrl-C, a kill and a closed pipe end quietly, after cleaning up."""
+    try:
+        _run(app, name)
+    except SystemExit as end:
+        if isinstance(end.code, int) and end.code:
+            _leave_cluster(end.code)
+        raise
+
+
+def _run(app: typer.Typer, name: str) -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
@@ -41,10 +50,20 @@ def run(app: typer.Typer, name: str) -> None:
         if isinstance(error, RuntimeError) and not out_of_memory:
             raise
         message = (
-            "out of memory: try a shorter text or window, or a smaller --cache-budget" if out_of_memory else str(error)
+            "out of memory: try a shorter text, a smaller --window, --batch or --cache-budget, or --shard-weights"
+            if out_of_memory
+            else str(error)
         )
         print(f"{name}: error: {printable(message)}", file=sys.stderr)
         sys.exit(BAD_INPUT)
+
+
+def _leave_cluster(status: int) -> None:
+    """JAX would wait at exit for the other hosts, which are dead, or themselves waiting for this one's share."""
+    jax = sys.modules.get("jax")
+    if jax is not None and jax.distributed.is_initialized():
+        sys.stderr.flush()
+        os._exit(status)
 
 
 @contextlib.contextmanager
@@ -54,7 +73,7 @@ def computing() -> Iterator[None]:
 
     folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "jaxref" / "programs"
     with contextlib.suppress(OSError):
-        if jax.config.jax_compilation_cache_dir is None:
+        if jax.config.values["jax_compilation_cache_dir"] is None:
             folder.mkdir(parents=True, exist_ok=True, mode=0o700)
             if os.access(folder, os.W_OK):
                 jax.config.update("jax_compilation_cache_dir", str(folder))

@@ -7,7 +7,6 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
-from jaxref.arithmetic.modes import Arithmetic
 from jaxref.evaluation.scoring import run_in_chunks
 from jaxref.running.driver import Driver, Options
 from jaxref.writing import atomically
@@ -17,12 +16,12 @@ GRADIENTS_VERSION = 1
 
 
 def compute_dump(
-    driver: Driver, tokens: np.ndarray, arithmetic: Arithmetic, layers: bool, advance: Callable[[int], None]
+    driver: Driver, tokens: np.ndarray, options: Options, advance: Callable[[int], None]
 ) -> dict[str, np.ndarray]:
-    spec, options = driver.spec, Options(len(tokens), arithmetic=arithmetic, residuals=layers)
-    arrays = {"tokens": tokens, "logits": np.empty((len(tokens), spec.vocab))}
-    if layers:
-        arrays["layers"] = np.empty((spec.layers, len(tokens), spec.width * spec.streams))
+    spec = driver.spec
+    arrays = {"tokens": tokens, "logits": np.empty((len(tokens), spec.vocab), options.dtype)}
+    if options.residuals:
+        arrays["layers"] = np.empty((spec.layers, len(tokens), spec.width * spec.streams), options.dtype)
     for start, (finished,) in run_in_chunks(driver, [[tokens]], options):
         length = int(finished.span.lengths[0])
         arrays["logits"][start : start + length] = np.asarray(

@@ -4,12 +4,11 @@ import dataclasses
 import math
 from typing import Any
 
-from jaxref.architectures.shapes import block_shapes
 from jaxref.checkpoint.opening import bind
 from jaxref.checkpoint.source import Source
-from jaxref.running.budget import is_sliced, least_budget, model_bytes
+from jaxref.evaluation.batching import activation_elements, state_elements
+from jaxref.running.budget import least_budget, model_bytes
 from jaxref.spec import Spec
-from jaxref.state import state_shapes
 from jaxref.tuning import tiles
 
 
@@ -42,23 +41,17 @@ def inventory(spec: Spec, source: Source, window: int) -> dict[str, Any]:
 
 
 def _memory(spec: Spec, source: Source, window: int) -> dict[str, int]:
-    def state_bytes(capacity: int) -> int:
-        return 8 * sum(math.prod(shape) for block in state_shapes(spec, 1, capacity) for shape in block)
-
-    def outputs(shapes: Any) -> int:
-        return sum(shape.axes[-2] for role, shape in shapes.items() if shape.is_matrix and not is_sliced(role))
-
     layout = bind(spec, source)[1]
-    # Every projection's output twice over, for one chunk of tokens; a widened tile of weights; a tile of logits.
-    widest = max(outputs(block_shapes(block, spec.width)) for block in set(spec.blocks))
     tile = min(tiles().weight_elements, spec.vocab * spec.width)
-    activations = 8 * (
-        2 * widest * min(window, tiles().chunk) + tile + min(tiles().logit_elements, window * spec.vocab)
-    )
-    parts = {"weights": model_bytes(layout, source), "state": state_bytes(window), "activations": activations}
+    logits = min(tiles().logit_elements, window * spec.vocab)
+    parts = {
+        "weights": model_bytes(layout, source),
+        "state": 8 * state_elements(spec, window),
+        "activations": 8 * (activation_elements(spec, min(window, tiles().chunk)) + tile + logits),
+    }
     return parts | {
         "total": sum(parts.values()),
-        "cache_per_token": state_bytes(1) - state_bytes(0),
+        "cache_per_token": 8 * (state_elements(spec, 1) - state_elements(spec, 0)),
         "least_budget": least_budget(layout, source),
     }
 

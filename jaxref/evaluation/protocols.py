@@ -1,4 +1,4 @@
-"""The names of the protocols, apart from `windows` so that `--help` does not import NumPy."""
+"""The choices that flags offer, apart from the code behind them so that `--help` does not import NumPy."""
 
 from enum import StrEnum
 
@@ -8,3 +8,8 @@ DEFAULT_WINDOW = 512
 class Protocol(StrEnum):
     WINDOWS = "windows"
     LLAMA_CPP = "llama.cpp"
+
+
+class Dtype(StrEnum):
+    FLOAT64 = "float64"
+    FLOAT32 = "float32"

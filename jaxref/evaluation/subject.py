@@ -1,7 +1,9 @@
-"""A model as a command names it: its checkpoint, its budget and its tokenizer."""
+"""A model as a command names it: its checkpoint and skill, its tokenizer, and where it runs."""
 
 import functools
+import hashlib
 import platform
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,29 +14,45 @@ from jaxref import __version__
 from jaxref.arithmetic.modes import Arithmetic
 from jaxref.checkpoint.locate import ModelName
 from jaxref.checkpoint.opening import bind, open_checkpoint
+from jaxref.checkpoint.skill import Fingerprint, with_skill
 from jaxref.checkpoint.tokenizer import Tokenizer, has_tokenizer, load_tokenizer, tokenizer_of
-from jaxref.errors import InputError
+from jaxref.evaluation.devices import ONE_DEVICE, Devices
 from jaxref.evaluation.text import Text
 from jaxref.evaluation.windows import Window, Windowing
 from jaxref.reference import Reference
 from jaxref.running.budget import parse_bytes
+from jaxref.running.driver import Driver
 from jaxref.running.streaming import WeightStore
 from jaxref.tokens import as_sequence
 
 
 class Subject:
     def __init__(
-        self, model: ModelName, *, tokenizer: ModelName | None = None, budget: int | str | None = None
+        self,
+        model: ModelName,
+        *,
+        tokenizer: ModelName | None = None,
+        budget: int | str | None = None,
+        skill: Path | None = None,
+        devices: Devices = ONE_DEVICE,
+        headers_only: bool = False,
     ) -> None:
         self._budget = None if budget is None else parse_bytes(budget)
-        self._tokenizer_name = tokenizer
+        self._tokenizer_name, self._skill, self._devices = tokenizer, skill, devices
         self.name = str(model)
-        self.checkpoint = open_checkpoint(model)
+        self.checkpoint = open_checkpoint(model, headers_only=headers_only)
+        if skill is not None:
+            self.checkpoint = with_skill(self.checkpoint, skill)
         self.spec, self.source = self.checkpoint.spec, self.checkpoint.source
 
     @functools.cached_property
     def weights(self) -> WeightStore:
         return WeightStore(*bind(self.spec, self.source), self.source, self._budget)
+
+    @functools.cached_property
+    def driver(self) -> Driver:
+        """Runs batches on the chosen devices."""
+        return self._devices.driver(self.weights)
 
     def reference(self, arithmetic: Arithmetic) -> Reference:
         reference = Reference(self.spec, self.source)
@@ -56,7 +74,8 @@ class Subject:
 
     @property
     def bos(self) -> int | None:
-        return self.optional_tokenizer.bos if self.optional_tokenizer else None
+        bos = self.optional_tokenizer.bos if self.optional_tokenizer else None
+        return None if bos is None else int(as_sequence(bos, self.spec.vocab)[0])
 
     def sequence(self, text: Text) -> np.ndarray:
         """Token ids as they are given, or text as the model would be prompted with it: after one BOS, if it has one."""
@@ -72,19 +91,29 @@ class Subject:
             as_sequence(windowing.bos, self.spec.vocab)
         windows = list(windowing.cut(as_sequence(tokens, self.spec.vocab))) if len(tokens) else []
         if not windows:
-            raise InputError(
-                f"{text.name} is too short: its {len(tokens)} tokens leave none to score "
-                f"under the {windowing.protocol} protocol with --window {windowing.window}"
-            )
+            raise windowing.too_short(text.name, len(tokens))
         return windows
+
+    def fingerprint(self) -> dict[str, str | None]:
+        """Digests of what the model computes and of how it tokenises, wherever its files lie. Reads every weight."""
+        digest = hashlib.sha256(f"{self.spec!r} {Fingerprint.of(self.checkpoint).sha256}".encode())
+        tokenizer = self.optional_tokenizer
+        return {
+            "model": digest.hexdigest(),
+            "tokenizer": hashlib.sha256(tokenizer.backend.to_str().encode()).hexdigest() if tokenizer else None,
+        }
 
     def describe(self, arithmetic: Arithmetic, dtype: Any = np.float64) -> dict[str, Any]:
         """What lies behind a result."""
         device = jax.local_devices()[0]
         return {
             "model": self.name,
+            "skill": None if self._skill is None else str(self._skill),
             "family": self.spec.family,
             "device": device.platform if device.platform == "cpu" else f"{device.platform} ({device.device_kind})",
+            "devices": len(self._devices.used(self.weights)),
+            "hosts": jax.process_count(),
+            "shard_weights": self._devices.shard_weights,
             "dtype": np.dtype(dtype).name,
             **{name: str(mode) for name, mode in vars(arithmetic).items()},
             "versions": {

@@ -1,19 +1,33 @@
-"""Reads text or token ids as people save them."""
+"""Reads text or token ids as people save them, a piece at a time."""
 
 import codecs
+import contextlib
+import gzip
 import io
+import itertools
+import math
 import os
 import sys
+import zlib
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
+from typing import IO, Any, TypeVar
 
 import numpy as np
 
 from jaxref.errors import InputError
-from jaxref.tokens import whole_numbers
 
 STANDARD_INPUT = "-"
+BLOCK_BYTES = 1 << 16
 NPY_MAGIC = b"\x93NUMPY"
+GZIP_MAGIC = b"\x1f\x8b"
+OTHER_FORMATS = {
+    b"\x28\xb5\x2f\xfd": "a Zstandard file",
+    b"\xfd7zXZ\x00": "an xz file",
+    b"PK\x03\x04": "a zip archive",
+    b"PAR1\x15": "a Parquet file",
+    b"%PDF-": "a PDF file",
+}
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32-le"),
@@ -21,6 +35,8 @@ BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16-le"),
     (codecs.BOM_UTF16_BE, "utf-16-be"),
 )
+
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -33,28 +49,83 @@ class Text:
 
 
 def read_text(path: str | os.PathLike[str], encoding: str | None = None, *, raw: bool = False) -> Text:
-    """A text file, a `.npy` file of token ids, or "-" for either on standard input."""
-    name = "standard input" if path == STANDARD_INPUT else os.fspath(path)
-    try:
-        data = sys.stdin.buffer.read() if path == STANDARD_INPUT else Path(os.path.expanduser(path)).read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot read {name}: {error.strerror}") from None
-    if not data:
+    """The whole of a text file, a `.npy` file of token ids, or "-" for either on standard input."""
+    name = name_of(path)
+    head, blocks = with_head(read_blocks(path, name))
+    if holds_ids(head, name):
+        text = Text(name, np.concatenate([np.zeros(0, np.int64), *id_pieces(blocks, name)]))
+    else:
+        changes: set[str] = set()
+        text = Text(name, "".join(text_pieces(blocks, name, encoding, raw, changes)), tuple(sorted(changes)))
+    if not len(text.content):
         raise InputError(f"{name} is empty")
-    if data.startswith(NPY_MAGIC) or name.lower().endswith(".npy"):
-        return Text(name, token_ids(data, name))
-    return decode_text(data, name, encoding, raw=raw)
+    return text
 
 
-def token_ids(data: bytes, name: str) -> np.ndarray:
+def name_of(path: str | os.PathLike[str]) -> str:
+    return "standard input" if path == STANDARD_INPUT else os.fspath(path)
+
+
+def read_blocks(path: str | os.PathLike[str], name: str) -> Iterator[bytes]:
+    """A file's bytes, unpacked if it is gzipped."""
     try:
-        array = np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+        with contextlib.ExitStack() as stack:
+            file: Any = sys.stdin.buffer
+            if path != STANDARD_INPUT:
+                file = stack.enter_context(open(os.path.expanduser(path), "rb"))
+            if file.peek(len(GZIP_MAGIC)).startswith(GZIP_MAGIC):
+                file = stack.enter_context(gzip.GzipFile(fileobj=file))
+            while block := file.read(BLOCK_BYTES):
+                yield block
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def with_first(items: Iterable[Item]) -> tuple[Item | None, Iterator[Item]]:
+    """The first item, if there is one, and all the items."""
+    remaining = iter(items)
+    first = list(itertools.islice(remaining, 1))
+    return next(iter(first), None), itertools.chain(first, remaining)
+
+
+def with_head(blocks: Iterable[bytes]) -> tuple[bytes, Iterator[bytes]]:
+    head, blocks = with_first(blocks)
+    return head or b"", blocks
+
+
+def holds_ids(head: bytes, name: str) -> bool:
+    return head.startswith(NPY_MAGIC) or (bool(head) and name.lower().endswith(".npy"))
+
+
+def id_pieces(blocks: Iterator[bytes], name: str) -> Iterator[np.ndarray]:
+    head = io.BytesIO(next(blocks))
+    shape, dtype = _npy_header(head, name)
+    if dtype.kind not in "iu":
+        raise InputError(f"{name} should hold token ids, which are whole numbers, not {dtype}")
+    if (left := math.prod(shape)) not in (0, max(shape, default=1)):
+        raise InputError(f"{name} should hold one sequence of token ids, not an array of shape {shape}")
+    data = b""
+    for block in itertools.chain([head.read()], blocks):
+        data += block
+        count = min(len(data) // dtype.itemsize, left)
+        yield np.frombuffer(data, dtype, count).astype(np.int64)
+        data, left = data[count * dtype.itemsize :], left - count
+        if data and not left:
+            raise InputError(f"{name} is not a usable .npy file: more bytes follow its array")
+    if left:
+        raise InputError(f"{name} is cut short: {left} token ids are missing")
+
+
+def _npy_header(file: IO[bytes], name: str) -> tuple[tuple[int, ...], np.dtype]:
+    try:
+        first_version = np.lib.format.read_magic(file) == (1, 0)
+        read = np.lib.format.read_array_header_1_0 if first_version else np.lib.format.read_array_header_2_0
+        shape, _, dtype = read(file)
+        if min(shape, default=0) < 0:
+            raise ValueError(f"its shape is {shape}")
     except Exception as error:  # a damaged header is Python source, and fails in as many ways
         raise InputError(f"{name} is not a usable .npy file: {error}") from None
-    array = whole_numbers(name, array)
-    if array.size != max(array.shape, default=1):
-        raise InputError(f"{name} should hold one sequence of token ids, not an array of shape {array.shape}")
-    return array.reshape(-1)
+    return shape, dtype
 
 
 def guess_encoding(head: bytes) -> str:
@@ -68,23 +139,48 @@ def guess_encoding(head: bytes) -> str:
     return "utf-8"
 
 
-def decode_text(data: bytes, name: str, encoding: str | None = None, *, raw: bool = False) -> Text:
-    """With `raw` the bytes are kept: they are read as UTF-8 unless told otherwise, with their mark and line ends."""
-    encoding = encoding or ("utf-8" if raw else guess_encoding(data))
+def text_pieces(
+    blocks: Iterable[bytes], name: str, encoding: str | None, raw: bool, changes: set[str]
+) -> Iterator[str]:
+    """Adds what it normalises to `changes`. With `raw` the bytes are kept: UTF-8 unless told otherwise."""
+    head, blocks = with_head(blocks)
+    for magic, kind in OTHER_FORMATS.items():
+        if head.startswith(magic):
+            raise InputError(f"{name} is {kind}: give plain text or JSON Lines, gzipped or not")
+    encoding = encoding or ("utf-8" if raw else guess_encoding(head))
     try:
-        text = data.decode(encoding)
-    except LookupError:
+        io.TextIOWrapper(io.BytesIO(), encoding)  # unlike codecs.lookup, it refuses "hex" and its like
+    except (LookupError, ValueError):
         raise InputError(f"--encoding {encoding!r} is not a known text encoding") from None
-    except UnicodeDecodeError as error:
-        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
-        raise InputError(
-            f"{name} is not valid {encoding} at byte {error.start} (line {line}): name its encoding with --encoding"
-        ) from None
-    normalised = [] if codecs.lookup(encoding).name == "utf-8" else [f"decoded from {encoding}"]
-    if not raw and text.startswith("\ufeff"):
-        text, normalised = text[1:], [*normalised, "byte-order mark removed"]
-    if not raw and "\r" in text:
-        text, normalised = text.replace("\r\n", "\n").replace("\r", "\n"), [*normalised, "line ends changed to \\n"]
-    if not text:
-        raise InputError(f"{name} is empty")
-    return Text(name, text, tuple(normalised))
+    if codecs.lookup(encoding).name != "utf-8":
+        changes.add(f"decoded from {encoding}")
+    pieces = _decoded(blocks, name, encoding)
+    return pieces if raw else _normalised(pieces, changes)
+
+
+def _decoded(blocks: Iterable[bytes], name: str, encoding: str) -> Iterator[str]:
+    decoder, done, lines = codecs.getincrementaldecoder(encoding)(), 0, 1
+    for block in itertools.chain(filter(None, blocks), [b""]):
+        done += len(block)
+        try:
+            piece = decoder.decode(block, final=not block)
+        except UnicodeDecodeError as error:
+            lines += error.object[: error.start].decode(encoding, "replace").count("\n")
+            place = f"byte {done - len(error.object) + error.start} (line {lines})"
+            raise InputError(f"{name} is not valid {encoding} at {place}: name its encoding with --encoding") from None
+        except UnicodeError as error:
+            raise InputError(f"{name} is not valid {encoding} ({error}): name its encoding with --encoding") from None
+        lines += piece.count("\n")
+        if piece:
+            yield piece
+
+
+def _normalised(pieces: Iterator[str], changes: set[str]) -> Iterator[str]:
+    first, line_ends = next(pieces, ""), io.IncrementalNewlineDecoder(None, translate=True)
+    if first.startswith("\ufeff"):
+        changes.add("byte-order mark removed")
+    for piece in itertools.chain([first.removeprefix("\ufeff")], pieces):
+        if "\r" in piece:
+            changes.add("line ends changed to \\n")
+        yield line_ends.decode(piece)
+    yield line_ends.decode("", final=True)

@@ -1,0 +1,139 @@
+"""`jaxref compare`."""
+
+import math
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from jaxref.arithmetic.modes import Activations, Arithmetic, KVStorage, StateStorage
+from jaxref.cli import options, reports
+from jaxref.cli.output import print_json, print_table, progress, say
+from jaxref.cli.process import computing
+from jaxref.errors import InputError
+from jaxref.evaluation.protocols import Protocol
+
+
+def command(
+    a: Annotated[str, Argument(metavar="A", help="The base: a model, or a --kl-divergence-base file.")],
+    b: Annotated[str, Argument(metavar="B", help="The model that is held to it. It may be A again.")],
+    texts: Annotated[list[str] | None, Argument(metavar="[TEXT]...", help=options.CORPUS_HELP)] = None,
+    weights: Annotated[bool, Option("--weights", help="Compare the checkpoints tensor by tensor instead.")] = False,
+    window: Annotated[int | None, Option("--window", help="Tokens in a window.  [default: 512]")] = None,
+    stride: options.StrideOption = None,
+    max_windows: options.MaxWindowsOption = None,
+    protocol: Annotated[
+        Protocol | None, Option("--protocol", help="How the text is tokenised, cut and scored.  [default: windows]")
+    ] = None,
+    worst: Annotated[int, Option("--worst", min=0, help="How many of the worst positions or weights to show.")] = 5,
+    activations: Annotated[Activations, Option("--activations", help="B's activations.")] = Activations.EXACT,
+    kv: Annotated[KVStorage, Option("--kv", help="B's keys and values.")] = KVStorage.EXACT,
+    state: Annotated[StateStorage, Option("--state", help="B's gated-delta memories.")] = StateStorage.EXACT,
+    skill: Annotated[Path | None, Option("--skill", metavar="DIR", help="Add a skill to B.")] = None,
+    a_activations: Annotated[Activations, Option("--a-activations", help="A's activations.")] = Activations.EXACT,
+    a_kv: Annotated[KVStorage, Option("--a-kv", help="A's keys and values.")] = KVStorage.EXACT,
+    a_state: Annotated[StateStorage, Option("--a-state", help="A's gated-delta memories.")] = StateStorage.EXACT,
+    a_skill: Annotated[Path | None, Option("--a-skill", metavar="DIR", help="Add a skill to A.")] = None,
+    tokenizer: options.TokenizerOption = None,
+    field: options.FieldOption = None,
+    encoding: options.EncodingOption = None,
+    raw: options.RawOption = False,
+    cache_budget: options.BudgetOption = None,
+    dtype: options.DtypeOption = None,
+    batch: options.BatchOption = None,
+    devices: options.DevicesOption = None,
+    shard_weights: options.ShardOption = False,
+    as_json: options.JsonOption = False,
+) -> None:
+    """Measure how far B's predictions lie from A's: KL, top-1 agreement and the perplexity ratio.
+
+    \b
+    Examples:
+      jaxref compare HuggingFaceTB/SmolLM2-135M-Instruct smollm2-Q4_K_M.gguf text.txt
+      jaxref compare model.gguf model.gguf text.txt --kv q8_0
+      jaxref compare HuggingFaceTB/SmolLM2-135M-Instruct smollm2-Q4_K_M.gguf --weights
+    """
+    if weights and texts:
+        raise InputError("--weights compares the checkpoints themselves: give it no TEXT")
+    with computing():
+        from jaxref.evaluation.corpus import Corpus
+        from jaxref.evaluation.devices import Devices, choose_dtype
+        from jaxref.evaluation.pairing import Entrant, Pair
+        from jaxref.evaluation.weight_audit import compare_weights
+
+        pair = Pair(
+            Entrant(a, a_skill, Arithmetic(a_activations, a_kv, a_state)),
+            Entrant(b, skill, Arithmetic(activations, kv, state)),
+            tokenizer,
+            cache_budget,
+            Devices(devices, shard_weights),
+        )
+        if weights:
+            with progress("weights", None) as advance:
+                result = {"a": a, "b": b} | compare_weights(*pair.stores(), advance)
+            print_json(result) if as_json else _print_weights(result, worst)
+            return
+        windowing = pair.windowing(protocol, window, stride, max_windows)
+        keeps_bytes = raw or windowing.protocol == Protocol.LLAMA_CPP
+        corpus = Corpus(texts, field, encoding, raw=keeps_bytes) if texts else None
+        with reports.window_progress(windowing, corpus.plain_bytes() if corpus else None) as step:
+            result = pair.compare(corpus, windowing, choose_dtype(dtype), worst=worst, batch=batch, advance=step)
+        (print_json if as_json else _print)(result)
+
+
+def _print(result: dict[str, Any]) -> None:
+    a, b = result["a"], result["b"]
+    clipped = result["clipped_targets"]
+    rows = [
+        ("kl", f"{reports.with_error(result, 'kl', 8)} nats a token"),
+        ("  median", reports.with_error(result, "kl_median", 8)),
+        ("  99th percentile", reports.with_error(result, "kl_p99", 8)),
+        ("top1", reports.with_error(result, "top1", 6)),
+        ("perplexity ratio", reports.with_error(result, "perplexity_ratio", 8)),
+        ("A", f"{reports.model_of(a) if 'family' in a else a['model']}: perplexity {a['perplexity']:.8g}"),
+        ("B", f"{reports.model_of(b)}: perplexity {b['perplexity']:.8g}"),
+        ("clipped", clipped is not None and f"{reports.counted(clipped, 'target')} below the base file's range"),
+        ("tokens", f"{result['tokens']} scored, in {reports.counted(result['windows'], 'window')}"),
+        ("protocol", reports.protocol_of(result)),
+        ("computed", reports.hardware_of(b)),
+        ("normalised", ", ".join(result["normalised"])),
+    ]
+    print_table(row for row in rows if row[1])
+    if result["worst"]:
+        say()
+        texts = ("context", "token_text", "top_a_text", "top_b_text")
+        places = [
+            (f"{each['kl']:.3e}", _place(each), *(repr(each[name]) for name in texts)) for each in result["worst"]
+        ]
+        print_table([("kl", "token", "after", "came", "A expected", "B expected"), *places])
+
+
+def _place(worst: dict[str, Any]) -> str:
+    return f"{worst['position']} of {Path(worst['file']).name}" + (f":{worst['line']}" if worst["line"] else "")
+
+
+def _print_weights(result: dict[str, Any], shown: int) -> None:
+    def name(side: dict[str, Any] | None) -> str:
+        return f"{side['tensors'][0]} {side['type']} {list(side['shape'])}" if side else "missing"
+
+    print_table(
+        [
+            ("weights", f"{result['compared']} compared, {result['identical']} identical"),
+            ("relative error", f"{result['relative_error']:.3e}"),
+            ("largest error", f"{result['max_error']:.3e}"),
+        ]
+    )
+    differing = [each for each in result["weights"] if each["max_error"] != 0]
+    differing.sort(key=lambda each: -math.inf if math.isnan(each["relative_error"]) else -each["relative_error"])
+    tables: dict[tuple[str, ...], list[tuple[str, ...]]] = {
+        ("relative", "largest", "A", "B"): [
+            (f"{each['relative_error']:.3e}", f"{each['max_error']:.3e}", name(each["a"]), name(each["b"]))
+            for each in differing[:shown]
+        ],
+        ("unmatched: A", "B"): [(name(each["a"]), name(each["b"])) for each in result["unmatched"]],
+        ("setting", "A", "B"): [(each["name"], each["a"][:60], each["b"][:60]) for each in result["settings"]],
+    }
+    for heading, rows in tables.items():
+        if rows:
+            say()
+            print_table([heading, *rows])

@@ -1,0 +1,57 @@
+"""Scores a sample of a narrower run's windows again, in float64 on the host."""
+
+import hashlib
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxref.errors import InputError
+from jaxref.evaluation.scoring import window_losses
+from jaxref.evaluation.windows import Window
+from jaxref.running.driver import Options
+from jaxref.running.streaming import WeightStore
+
+
+@dataclass
+class Sample:
+    """The `size` windows whose numbers hash lowest: a fair sample, and the same however a run is cut up."""
+
+    size: int
+    windows: list[dict[str, Any]] = field(default_factory=list)
+
+    def offer(self, number: int, window: Window, losses: np.ndarray) -> None:
+        if self.size and (len(self.windows) < self.size or _lot(number) < _lot(self.windows[-1]["number"])):
+            self.windows.append({"number": number, "tokens": window.tokens.tolist(), "losses": losses.tolist()})
+            self.windows = sorted(self.windows, key=lambda kept: _lot(kept["number"]))[: self.size]
+
+
+def _lot(number: int) -> bytes:
+    return hashlib.sha256(str(number).encode()).digest()
+
+
+def host_device() -> Any:
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:
+        raise InputError("the audit runs on the host: add cpu to JAX_PLATFORMS, or give --audit 0") from None
+
+
+def audit(weights: WeightStore, sample: Sample, options: Options) -> dict[str, Any]:
+    """`difference` is the run's mean loss over the sampled windows, less the float64 one."""
+    kept = sorted(sample.windows, key=lambda each: each["number"])
+    windows = [Window(np.array(each["tokens"], np.int32), len(each["tokens"]) - len(each["losses"])) for each in kept]
+    with jax.enable_x64(True), jax.default_device(host_device()):
+        driver = (weights if jax.default_backend() == "cpu" else replace(weights)).driver
+        scored = window_losses(driver, windows, replace(options, dtype=np.dtype(np.float64)), batch=1)
+        exact = np.concatenate([losses for _, losses in scored])
+    found = np.concatenate([each["losses"] for each in kept])
+    return {
+        "windows": [each["number"] for each in kept],
+        "tokens": len(exact),
+        "nll": float(found.mean()),
+        "nll_float64": float(exact.mean()),
+        "difference": float((found - exact).mean()),
+        "max_token_difference": float(np.abs(found - exact).max()),
+    }

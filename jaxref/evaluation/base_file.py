@@ -1,0 +1,151 @@
+"""The `--kl-divergence-base` file of llama-perplexity: tokens, then 16-bit log-probabilities at each scored position.
+
+It is the bytes `_logits_`; int32 window, vocabulary and window count; each window's int32 tokens, before BOS replaces
+the first; and a row for each scored position. A row's codes span the 16 nats below its likeliest token, at most.
+"""
+
+import os
+import struct
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from jax import Array
+
+from jaxref.checkpoint.files import LocalFile
+from jaxref.errors import InputError
+from jaxref.evaluation.distributions import POSITIONS, Computed, Group, Tile
+from jaxref.evaluation.windows import Window
+from jaxref.running.mesh import on_host
+from jaxref.tokens import check_range
+from jaxref.tuning import round_up
+
+MAGIC = b"_logits_"
+HEADER = struct.Struct("<8s3i")
+RANGE = 16.0
+TOP_CODE = 65535
+
+
+@dataclass(frozen=True)
+class Geometry:
+    window: int
+    vocab: int
+    windows: int
+
+    @property
+    def row(self) -> np.dtype:
+        """The log-probability of token i is scale * codes[i] + least."""
+        return np.dtype([("scale", "<f4"), ("least", "<f4"), ("codes", "<u2", (round_up(self.vocab, 2),))])
+
+    def offset(self, number: int, position: int | None = None) -> int:
+        """Where a window's rows begin, or the row of one of its positions."""
+        first = self.window // 2
+        rows = number * (self.window - 1 - first) + (0 if position is None else position - first)
+        return HEADER.size + 4 * self.window * self.windows + rows * (8 + 2 * round_up(self.vocab, 2))
+
+    def scored_in(self, tile: Tile) -> tuple[int, slice]:
+        """A tile's first scored position, and the part of the tile that is scored."""
+        first, stop = max(tile.start, self.window // 2), min(tile.start + POSITIONS, self.window - 1)
+        return first, slice(first - tile.start, stop - tile.start)
+
+
+def is_base_file(name: str) -> bool:
+    if not os.path.isfile(path := os.path.expanduser(name)):
+        return False
+    with open(path, "rb") as file:
+        return file.read(len(MAGIC)) == MAGIC
+
+
+def _numbers(group: Group, done: int) -> list[range]:
+    """The numbers of each batch's windows, after `done` earlier ones."""
+    ends = np.cumsum([done, *map(len, group)]).tolist()
+    return list(map(range, ends, ends[1:]))
+
+
+class BaseReader:
+    """A file as a side, which is asked for its windows in order.
+
+    As in llama.cpp, tokens below e^-16 count for nothing. `clipped` counts the targets that lay below a row's range.
+    """
+
+    floor = -RANGE
+
+    def __init__(self, path: str, devices: int = 1, dtype: np.dtype | type = np.float64) -> None:
+        self._file, self._devices, self._dtype = LocalFile(Path(path).expanduser()), devices, dtype
+        self._done, self.clipped = 0, 0
+        self.geometry = shape = Geometry(*HEADER.unpack(self._file.read(0, HEADER.size).tobytes())[1:])
+        if shape.window < 3 or min(shape.vocab, shape.windows) < 1 or shape.offset(shape.windows) != self._file.size:
+            raise InputError(
+                f"{path} is cut short or damaged: its {self._file.size} bytes do not fit the {shape.windows} windows "
+                f"of {shape.window} tokens and the vocabulary of {shape.vocab} that it declares"
+            )
+
+    def windows(self, bos: int | None) -> Iterator[Window]:
+        window = self.geometry.window
+        for number in range(self.geometry.windows):
+            tokens = self._file.read(HEADER.size + 4 * window * number, 4 * window).view("<i4").astype(np.int32)
+            check_range(tokens, self.geometry.vocab)
+            tokens[0] = tokens[0] if bos is None else bos
+            yield Window(tokens, window // 2 + 1, number * window - (bos is not None))
+
+    def log_probabilities(self, group: Group, wanted: Sequence[Tile], chunk: int) -> Iterator[np.ndarray]:
+        shape, numbers = self.geometry, _numbers(group, self._done)
+        self._done = numbers[-1].stop
+        for tile in wanted:
+            windows, (first, part) = group[tile.batch], shape.scored_in(tile)
+            values = np.zeros((round_up(len(windows), self._devices), POSITIONS, shape.vocab), self._dtype)
+            count = part.stop - part.start
+            for index, (window, number) in enumerate(zip(windows, numbers[tile.batch], strict=True)):
+                rows = self._file.read(shape.offset(number, first), count * shape.row.itemsize).view(shape.row)
+                scale, codes = rows["scale"].astype(np.float64), rows["codes"][:, : shape.vocab]
+                if not (np.isfinite(scale).all() and np.isfinite(rows["least"]).all()):
+                    raise InputError(f"{self._file.name} holds NaN or infinity in window {number}")
+                values[index, part] = scale[:, None] * codes + rows["least"][:, None]
+                targets = codes[np.arange(count), window.tokens[first + 1 :][:count]]
+                self.clipped += int(((targets == 0) & np.isclose(scale * TOP_CODE, RANGE)).sum())
+            yield values
+
+
+@dataclass(frozen=True)
+class Recorded(Computed):
+    """A side that writes what it computes. Hosts other than the first have no `writer`, but join in the gathering."""
+
+    writer: "BaseWriter | None" = None
+
+    def log_probabilities(self, group: Group, wanted: Sequence[Tile], chunk: int) -> Iterator[Array]:
+        numbers = self.writer.take(group) if self.writer else []
+        for tile, values in zip(wanted, super().log_probabilities(group, wanted, chunk), strict=True):
+            gathered = on_host(values)
+            if self.writer:
+                self.writer.write(numbers[tile.batch], tile, gathered)
+            yield values
+
+
+class BaseWriter:
+    def __init__(self, file: IO[bytes], windows: Sequence[Window], vocab: int) -> None:
+        self._file, self._done = file, 0
+        self._geometry = Geometry(len(windows[0].tokens), vocab, len(windows))
+        file.write(HEADER.pack(MAGIC, self._geometry.window, vocab, len(windows)))
+        for window in windows:
+            tokens = window.tokens.astype("<i4")
+            tokens[0] = tokens[0] if window.displaced is None else window.displaced
+            file.write(tokens.tobytes())
+
+    def take(self, group: Group) -> list[range]:
+        numbers = _numbers(group, self._done)
+        self._done = numbers[-1].stop
+        return numbers
+
+    def write(self, numbers: range, tile: Tile, log_probabilities: np.ndarray) -> None:
+        first, part = self._geometry.scored_in(tile)
+        for number, values in zip(numbers, log_probabilities[:, part], strict=False):  # the rest are padding
+            values = np.nan_to_num(values.astype(np.float64))  # a loss that is not finite is refused right after
+            top, rows = values.max(axis=-1), np.zeros(len(values), self._geometry.row)
+            rows["least"] = np.maximum(values.min(axis=-1), top - RANGE)
+            rows["scale"] = np.maximum(top - rows["least"], 0) / TOP_CODE
+            steps = (values - rows["least"][:, None]) / np.where(rows["scale"], rows["scale"], np.inf)[:, None]
+            rows["codes"][:, : self._geometry.vocab] = np.rint(steps).clip(0, TOP_CODE)
+            self._file.seek(self._geometry.offset(number, first))
+            self._file.write(rows.tobytes())

@@ -1,0 +1,89 @@
+"""Takes a corpus through a scorer, from wherever a tally left off."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxref.evaluation.corpus import Corpus
+from jaxref.evaluation.reading import Reading
+from jaxref.evaluation.scoring import require_finite
+from jaxref.evaluation.subject import Subject
+from jaxref.evaluation.tally import NLL, Tally
+from jaxref.evaluation.windows import Window, Windowing
+
+# For each window in turn, some measures of each scored token, NLL among them. It may take many windows at once.
+Scorer = Callable[[Iterable[Window]], Iterable[Mapping[str, np.ndarray]]]
+
+
+def score_corpus(
+    corpus: Corpus,
+    subject: Subject,
+    windowing: Windowing,
+    scorer: Scorer,
+    tally: Tally,
+    *,
+    save: Callable[[list[dict[str, Any]]], None] = lambda records: None,
+    advance: Callable[[Window], None] = lambda window: None,
+) -> None:
+    """Adds to `tally`. Whenever no window is under way, `save` gets the records of the documents newly finished."""
+    if tally.finished:
+        return
+    # What the scorer has taken and not yet answered: windows, and between them whether a document ended whole.
+    taken: deque[tuple[Reading, Window | bool]] = deque()
+    records: list[dict[str, Any]] = []
+    under_way, tokens_read = 0, 0
+
+    def windows() -> Iterator[Window]:
+        nonlocal under_way, tokens_read
+        for reading, event in _events(corpus, subject, windowing, tally):
+            taken.append((reading, event))
+            if isinstance(event, Window):
+                under_way += 1
+                yield event
+            else:
+                tokens_read += reading.tokens
+
+    def end_documents() -> None:
+        while taken and isinstance(whole := taken[0][1], bool):
+            records.append(tally.end_document(taken.popleft()[0], whole))
+
+    def settle() -> None:
+        tally.normalised = sorted({*tally.normalised, *corpus.normalised})
+        save(records)
+        records.clear()
+
+    for measures in scorer(windows()):
+        end_documents()
+        reading, window = taken.popleft()
+        assert isinstance(window, Window)
+        require_finite(measures[NLL], reading.document.name)
+        tally.add(window, measures)
+        advance(window)
+        if not (under_way := under_way - 1):
+            settle()
+    if not tally.windows:
+        raise windowing.too_short(corpus.name, tokens_read)
+    end_documents()
+    tally.finished = True
+    settle()
+
+
+def _events(
+    corpus: Corpus, subject: Subject, windowing: Windowing, tally: Tally
+) -> Iterator[tuple[Reading, Window | bool]]:
+    count, skipped = tally.windows, tally.open_document.windows
+    for document in itertools.islice(corpus, tally.documents, None):
+        reading, whole = Reading(document, subject, windowing), True
+        for window in itertools.islice(reading.windows(), skipped, None):
+            if count == windowing.max_windows:
+                whole = False
+                break
+            yield reading, window
+            count += 1
+        yield reading, whole
+        if count == windowing.max_windows:
+            return
+        skipped = 0

@@ -1,0 +1,72 @@
+"""The whole of `eval`: a corpus, scored on some hosts, into a summary and perhaps a folder."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxref.evaluation import hosts
+from jaxref.evaluation.audit import Sample, audit, host_device
+from jaxref.evaluation.corpus import Corpus
+from jaxref.evaluation.corpus_run import Scorer, score_corpus
+from jaxref.evaluation.devices import computing_in
+from jaxref.evaluation.records import Records
+from jaxref.evaluation.scorers import Scorers, costs
+from jaxref.evaluation.subject import Subject
+from jaxref.evaluation.tally import Tally
+from jaxref.evaluation.windows import Window, Windowing
+from jaxref.running.driver import Options
+
+
+def evaluate(
+    corpus: Corpus,
+    subject: Subject,
+    windowing: Windowing,
+    options: Options,
+    *,
+    batch: int | None = None,
+    audited: int = 0,
+    breakdown: bool = False,
+    base_file: Path | None = None,
+    out: Path | None = None,
+    advance: Callable[[Window], None] = lambda window: None,
+) -> dict[str, Any]:
+    """The summary. `out` is a folder to keep records in, and to resume from."""
+    described, scorers = subject.describe(options.arithmetic, options.dtype), Scorers(subject, options, batch)
+    scorer: Scorer = scorers.breakdown if breakdown else scorers.losses
+    if base_file is not None:
+        scorer = functools.partial(scorers.recording, base_file)
+    if audited:
+        host_device()
+
+    settings = windowing.describe() | vars(options.arithmetic) | {"dtype": options.dtype.name}
+    settings |= {"breakdown": breakdown, "audit": audited}
+    if out is not None or jax.process_count() > 1:
+        settings |= corpus.describe() | subject.fingerprint()
+    layout = {"batch": batch, "devices": (described["devices"], described["shard_weights"])}
+    hosts.require_agreement(settings | layout | {"kl_divergence_base": base_file is not None})
+
+    with contextlib.ExitStack() as stack:
+        records = Records(out) if out is not None and hosts.is_first() else None
+
+        def earlier() -> dict[str, Any] | None:
+            found = stack.enter_context(records).resume(settings) if records else None
+            return dataclasses.asdict(found) if found else None
+
+        tally = Tally.from_json(stored) if (stored := hosts.from_first(earlier)) else Tally(Sample(audited))
+        resumed = tally.windows
+        save = functools.partial(records.save, tally) if records else lambda finished: None
+        with computing_in(options.dtype):
+            score_corpus(corpus, subject, windowing, scorer, tally, save=save, advance=advance)
+
+        summary = tally.summary() | {"resumed_windows": resumed} | windowing.describe() | described
+        summary["audit"] = audit(subject.weights, tally.sample, options) if audited else None
+        if breakdown:
+            summary["breakdown"] = costs(options.arithmetic, tally.means)
+        if records:
+            records.write_summary(summary)
+        return summary

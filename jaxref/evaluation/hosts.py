@@ -1,0 +1,108 @@
+"""Joins the processes of a run on several hosts. All read the same text and reach the same result; the first writes."""
+
+import contextlib
+import hashlib
+import ipaddress
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from jaxref.errors import InputError, JaxrefError
+
+LOST = "a host has died or cannot be reached, so the run has ended. With --out, the same command resumes it"
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """Given in full, or left for JAX to `detect`. With neither there is no cluster, and nothing looks for one."""
+
+    coordinator: str | None = None
+    processes: int | None = None
+    process_id: int | None = None
+    detect: bool = False
+
+    def __post_init__(self) -> None:
+        given = [part is not None for part in (self.coordinator, self.processes, self.process_id)]
+        if any(given) and not all(given) and not self.detect:
+            raise InputError("give --coordinator, --processes and --process-id together, or --distributed")
+        if self.coordinator is not None:
+            host, _, port = self.coordinator.rpartition(":")
+            if not host or not port.isdecimal() or not 0 < int(port) < 65536:
+                raise InputError(f"--coordinator must be HOST:PORT, not {self.coordinator!r}")
+        if self.processes is not None and not 0 <= (self.process_id or 0) < self.processes:
+            raise InputError(f"--process-id must be from 0 to one less than --processes, which is {self.processes}")
+
+    @contextlib.contextmanager
+    def joined(self) -> Iterator[None]:
+        """Enter it before any other use of JAX."""
+        if self.coordinator is None and not self.detect:
+            yield
+            return
+        jax.config.update("jax_cpu_collectives_implementation", "gloo")
+        jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
+        try:
+            jax.distributed.initialize(
+                self.coordinator,
+                self.processes,
+                self.process_id,
+                cluster_detection_method=None if self.detect else "deactivate",
+                coordinator_bind_address=self.coordinator if self._on_loopback() else None,
+            )
+        except (ValueError, RuntimeError) as error:
+            advice = "give --coordinator, --processes and --process-id" if self.detect else "check --coordinator"
+            raise InputError(f"cannot join a cluster ({_first_line(error)}): {advice}") from None
+        try:
+            yield
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if not any(sign in str(error) for sign in ("Gloo", "NCCL", "UNAVAILABLE", "DEADLINE_EXCEEDED")):
+                raise
+            raise JaxrefError(f"{LOST} ({_first_line(error)})") from None
+
+    def _on_loopback(self) -> bool:
+        """Processes of one machine need not listen to the network."""
+        host = (self.coordinator or "").rpartition(":")[0].strip("[]")
+        with contextlib.suppress(ValueError):
+            return ipaddress.ip_address(host).is_loopback
+        return host == "localhost"
+
+
+def is_first() -> bool:
+    return jax.process_index() == 0
+
+
+def from_first(work: Callable[[], Any]) -> Any:
+    """Does `work` on the first host. Every host gets its result, through JSON, or raises its refusal."""
+    if jax.process_count() == 1:
+        return work()
+    try:
+        answer = {"result": work()} if is_first() else {}
+    except JaxrefError as error:
+        answer = {"refusal": str(error)}
+    data = np.frombuffer(json.dumps(answer).encode(), np.uint8).astype(np.int32)
+    size = int(multihost_utils.broadcast_one_to_all(np.int32(len(data))))
+    data = multihost_utils.broadcast_one_to_all(data if is_first() else np.zeros(size, np.int32))
+    answer = json.loads(np.asarray(data, np.uint8).tobytes())
+    if "refusal" in answer:
+        raise InputError(answer["refusal"])
+    return answer["result"]
+
+
+def require_agreement(settings: dict[str, Any]) -> None:
+    """Hosts that differ would mix two runs, or wait for each other for ever."""
+    if jax.process_count() == 1:
+        return
+    digests = [hashlib.sha256(json.dumps(value).encode()).digest() for value in settings.values()]
+    every = multihost_utils.process_allgather(np.array([np.frombuffer(digest, np.int32) for digest in digests]))
+    if differing := [
+        name for name, same in zip(settings, (every == every[0]).all(axis=(0, 2)), strict=True) if not same
+    ]:
+        raise InputError(f"the hosts were not given the same {', '.join(differing)}")
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]

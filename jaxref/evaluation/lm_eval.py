@@ -1,0 +1,247 @@
+"""jaxref as a model of lm-evaluation-harness. This module also runs the harness's own command line:
+
+python -m jaxref.evaluation.lm_eval --model jaxref --model_args pretrained=MODEL --tasks hellaswag
+"""
+
+import itertools
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+try:
+    import lm_eval.models  # noqa: F401  # the harness registers its own models only while its registry is empty
+    from lm_eval.api.model import TemplateLM
+    from lm_eval.api.registry import register_model
+    from lm_eval.models.utils import normalize_gen_kwargs
+    from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+    from tqdm import tqdm
+except ModuleNotFoundError as missing:
+    advice = f"the adapter needs lm-eval ({missing}): pip install 'jaxref[lm-eval]'"
+    raise (SystemExit(advice) if __name__ == "__main__" else ModuleNotFoundError(advice)) from None
+
+from jaxref.arithmetic.modes import Arithmetic
+from jaxref.checkpoint.tokenizer import end_tokens
+from jaxref.errors import InputError, JaxrefError, UnsupportedError
+from jaxref.evaluation.batching import default_batch, rows_that_fit
+from jaxref.evaluation.decoding import Decoder
+from jaxref.evaluation.devices import Devices, choose_dtype, computing_in
+from jaxref.evaluation.markers import named_token
+from jaxref.evaluation.sampling import Sampler
+from jaxref.evaluation.scoring import require_finite, window_scores
+from jaxref.evaluation.subject import Subject
+from jaxref.evaluation.windows import Window
+from jaxref.layers.rope import for_context
+from jaxref.running.driver import Options
+from jaxref.running.mesh import device_count
+from jaxref.state import positive
+from jaxref.tokens import as_sequence
+from jaxref.tuning import bucket
+
+__all__ = ["JaxrefLM"]
+
+DEFAULT_MAX_LENGTH = 2048
+DEFAULT_NEW_TOKENS = 256
+DECODED_AT_ONCE = 32  # on each device, at most
+GENERATION_KEYS = {"until", "max_gen_toks", "do_sample", "temperature", "top_k", "top_p"}
+NEUTRAL_GENERATION = {"num_beams": 1, "repetition_penalty": 1, "min_p": 0}
+
+
+@register_model("jaxref")
+class JaxrefLM(TemplateLM):
+    """Tokenises, truncates and stops as the harness's `hf` model does. JAX chooses the `device`, so it is not read.
+
+    >>> lm_eval.simple_evaluate(JaxrefLM("HuggingFaceTB/SmolLM2-135M-Instruct"), tasks=["hellaswag"])
+    """
+
+    def __init__(
+        self,
+        pretrained: str,
+        *,
+        tokenizer: str | None = None,
+        skill: str | None = None,
+        dtype: str | None = None,
+        activations: str = "exact",
+        kv: str = "exact",
+        state: str = "exact",
+        cache_budget: int | str | None = None,
+        devices: int | None = None,
+        shard_weights: bool = False,
+        max_length: int | None = None,
+        add_bos_token: bool | None = None,
+        prefix_token_id: int | None = None,
+        seed: int = 0,
+        batch_size: int | str | None = None,
+        max_batch_size: int | None = None,
+        device: str | None = None,
+        **unknown: Any,
+    ) -> None:
+        super().__init__()
+        if unknown:
+            raise InputError(f"the jaxref model does not take {', '.join(unknown)}")
+        self._subject = Subject(
+            pretrained,
+            tokenizer=tokenizer,
+            budget=cache_budget,
+            skill=None if skill is None else Path(skill),
+            devices=Devices(devices, shard_weights),
+        )
+        self._arithmetic, self._dtype = Arithmetic(activations, kv, state), choose_dtype(dtype)
+        self.max_length = positive("max_length", max_length or self._subject.spec.trained_context or DEFAULT_MAX_LENGTH)
+        automatic = batch_size is None or str(batch_size).startswith("auto")
+        self._batch = None if automatic else positive("batch_size", int(batch_size or 0))
+        self._most, self._seeds = max_batch_size or sys.maxsize, itertools.count(seed)
+        self._text, self._ends = self._subject.tokenizer, end_tokens(self._subject.checkpoint)
+        self._bos = None if add_bos_token is False else self._subject.bos
+        if add_bos_token and self._bos is None:
+            raise UnsupportedError("add_bos_token is set, but this tokenizer puts no BOS before a text")
+        self._eos, named_bos = (named_token(self._subject, name) for name in ("eos", "bos"))
+        self._prefix = next((each for each in (prefix_token_id, named_bos, self._eos) if each is not None), None)
+
+    @property
+    def eot_token_id(self) -> int:
+        if self._eos is None:
+            raise InputError(f"{self._subject.name} names no end-of-text token")
+        return self._eos
+
+    @property
+    def prefix_token_id(self) -> int:
+        if self._prefix is None:
+            raise InputError(f"{self._subject.name} names no token to open a text with: give prefix_token_id")
+        return self._prefix
+
+    @property
+    def tokenizer_name(self) -> str:
+        raise UnsupportedError("the jaxref model does not apply chat templates")
+
+    def apply_chat_template(self, chat_history: Any, add_generation_prompt: bool = True) -> str:
+        raise UnsupportedError("the jaxref model does not apply chat templates")
+
+    def get_model_info(self) -> dict[str, Any]:
+        """The harness keeps this with its results."""
+        return {"jaxref": self._subject.describe(self._arithmetic, self._dtype)}
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
+        tokens: list[Any] = self._text.encode(string).tolist()
+        opens = add_special_tokens is not False and self._bos is not None and tokens[:1] != [self._bos]
+        return [self._bos, *tokens] if opens else tokens
+
+    def _loglikelihood_tokens(
+        self, requests: Sequence[Any], disable_tqdm: bool = False, **_: Any
+    ) -> list[tuple[float, bool]]:
+        answers = self._scores([(context, continuation) for _, context, continuation in requests], disable_tqdm)
+        for (key, _, _), answer in zip(requests, answers, strict=True):
+            self.cache_hook.add_partial("loglikelihood", key, answer)
+        return answers
+
+    def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
+        documents = [
+            list(get_rolling_token_windows(self.tok_encode(request.args[0]), self.prefix_token_id, self.max_length, 1))
+            for request in requests
+        ]
+        scores = iter(self._scores([make_disjoint_window(pair) for each in documents for pair in each], disable_tqdm))
+        totals = [sum((score for score, _ in itertools.islice(scores, len(each))), 0.0) for each in documents]
+        for request, total in zip(requests, totals, strict=True):
+            self.cache_hook.add_partial("loglikelihood_rolling", request.args, total)
+        return totals
+
+    def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
+        def kind(index: int) -> str:
+            return json.dumps(requests[index].args[1], sort_keys=True, default=str)
+
+        answers, seeds = [""] * len(requests), [next(self._seeds) for _ in requests]
+        prompts = [self.tok_encode(request.args[0]) or [self.prefix_token_id] for request in requests]
+        order = sorted(range(len(requests)), key=lambda index: (kind(index), -len(prompts[index])))
+        with computing_in(self._dtype), tqdm(total=len(requests), disable=disable_tqdm, desc="generating") as bar:
+            for _, alike in itertools.groupby(order, kind):
+                waiting = list(alike)
+                settings = _generation_settings(requests[waiting[0]].args[1])
+                if (room := self.max_length - settings["max_gen_toks"]) < 1:
+                    raise InputError(f"max_gen_toks leaves no room for a prompt in max_length {self.max_length}")
+                while waiting:
+                    longest = min(len(prompts[waiting[0]]), room) + settings["max_gen_toks"]
+                    fitting = min(rows_that_fit(self._subject.spec, 1, 2 * longest), DECODED_AT_ONCE, self._most)
+                    size = (self._batch or fitting) * device_count(self._subject.driver)
+                    batch, waiting = waiting[:size], waiting[size:]
+                    rows = [as_sequence(prompts[index][-room:], self._subject.spec.vocab) for index in batch]
+                    texts = self._continue(rows, [seeds[index] for index in batch], settings)
+                    for index, text in zip(batch, texts, strict=True):
+                        answers[index] = text
+                        self.cache_hook.add_partial("generate_until", requests[index].args, text)
+                    bar.update(len(batch))
+        return answers
+
+    def _options(self, context: int) -> Options:
+        return Options(context, self._dtype, self._arithmetic)
+
+    def _scores(self, pairs: Sequence[tuple[list[int], list[int]]], quiet: bool) -> list[tuple[float, bool]]:
+        """Each continuation's log-probability, and whether it is the greedy one."""
+        windows = {index: self._window(*pair) for index, pair in enumerate(pairs) if pair[1]}
+        order = sorted(windows, key=lambda index: -len(windows[index].tokens))
+        answers, spec = [(0.0, True)] * len(pairs), self._subject.spec
+
+        def kind(index: int) -> tuple:
+            """Rows share a batch if they are padded alike, and take the same LongRope table."""
+            read = len(windows[index].tokens) - 1
+            return bucket(read), tuple(for_context(block, read) for block in set(spec.blocks))
+
+        with computing_in(self._dtype), tqdm(total=len(order), disable=quiet, desc="scoring") as bar:
+            for _, alike in itertools.groupby(order, kind):
+                indices = list(alike)
+                longest = len(windows[indices[0]].tokens) - 1
+                batch = self._batch or min(default_batch(self._subject.driver, longest), self._most)
+                scored = window_scores(
+                    self._subject.driver, map(windows.__getitem__, indices), self._options(longest), batch
+                )
+                for index, (_, losses, likeliest) in zip(indices, scored, strict=True):
+                    require_finite(losses, f"request {index}")
+                    answers[index] = -float(losses.sum()), bool(likeliest.all())
+                    bar.update()
+        return answers
+
+    def _window(self, context: list[int], continuation: list[int]) -> Window:
+        if len(continuation) > self.max_length:
+            raise InputError(f"a continuation of {len(continuation)} tokens exceeds max_length {self.max_length}")
+        tokens = [*(context or [self.prefix_token_id]), *continuation][-self.max_length - 1 :]
+        return Window(as_sequence(tokens, self._subject.spec.vocab), len(tokens) - len(continuation))
+
+    def _continue(self, rows: list[np.ndarray], seeds: list[int], settings: dict[str, Any]) -> list[str]:
+        temperature = settings.get("temperature", 1.0) if settings["do_sample"] else 0.0
+        samplers = [Sampler(temperature, settings.get("top_k") or None, settings.get("top_p", 1.0), s) for s in seeds]
+        stops, most = list(filter(None, settings["until"])), settings["max_gen_toks"]
+        decoder = Decoder(self._subject.driver, self._options(max(map(len, rows)) + most))
+        made: list[list[int]] = [[] for _ in rows]
+        for _ in range(most):
+            for index, logits in enumerate(decoder.step(rows)):
+                if len(rows[index]):
+                    made[index].append(token := samplers[index].choose(logits).token)
+                    text = self._text.decode(made[index])
+                    ended = token in self._ends or token == self._eos or any(stop in text for stop in stops)
+                    rows[index] = np.array([] if ended else [token], np.int32)
+            if not any(map(len, rows)):
+                break
+        texts = [self._text.backend.decode(tokens, skip_special_tokens=True) for tokens in made]
+        for stop in stops:
+            texts = [text.partition(stop)[0] for text in texts]
+        return texts
+
+
+def _generation_settings(given: dict[str, Any]) -> dict[str, Any]:
+    settings = dict(normalize_gen_kwargs(given, DEFAULT_NEW_TOKENS))
+    for key, value in settings.items():
+        if key not in GENERATION_KEYS and value is not None and NEUTRAL_GENERATION.get(key) != value:
+            raise UnsupportedError(f"the jaxref model does not handle the generation setting {key}={value!r}")
+    return settings
+
+
+if __name__ == "__main__":
+    from lm_eval.__main__ import cli_evaluate
+
+    try:
+        cli_evaluate()
+    except JaxrefError as error:
+        print(f"jaxref: error: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,109 @@
+"""The folder of `eval --out`: what was asked, a record for each document, how far the run has come, and its summary.
+
+Records are appended first. `progress.json` is then replaced whole, and says how many bytes of them count, so a run that
+is killed at any point leaves a folder that agrees with itself.
+"""
+
+import dataclasses
+import fcntl
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from jaxref.errors import InputError
+from jaxref.evaluation.strict_json import as_json
+from jaxref.evaluation.tally import Tally
+from jaxref.writing import atomically
+
+FORMAT_VERSION = 1
+RUN, DOCUMENTS, PROGRESS, SUMMARY = "run.json", "documents.jsonl", "progress.json", "summary.json"
+
+
+class Records:
+    """Holds the folder's lock while it is entered."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.expanduser()
+
+    def __enter__(self) -> Self:
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self._lock = os.open(self.folder, os.O_RDONLY)
+        except OSError as error:
+            reason = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
+            raise InputError(f"cannot write to {self.folder}: {reason}") from None
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(self._lock)
+            raise InputError(f"another run is writing to {self.folder}") from None
+        except OSError:
+            pass  # some network file systems have no locks
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self._lock)
+
+    def resume(self, settings: Mapping[str, Any]) -> Tally | None:
+        """What an earlier run with these settings left, if there was one that scored anything."""
+        names = {name for name in os.listdir(self.folder) if not name.startswith(".")}
+        if names and RUN not in names:
+            raise InputError(f"{self.folder} holds other files: give --out a new or empty folder")
+        earlier = self._read(RUN) if names else {}
+        if PROGRESS not in names:
+            # Nothing was scored, so a run that failed on a wrong flag does not spoil the folder.
+            if SUMMARY in names:
+                raise InputError(f"{self.folder} is damaged: {PROGRESS} is missing")
+            self._write(RUN, settings)
+            (self.folder / DOCUMENTS).write_bytes(b"")
+            return None
+        if changed := [name for name, value in settings.items() if earlier.get(name) != value]:
+            raise InputError(
+                f"{self.folder} holds a run with other settings or inputs: "
+                f"{'; '.join(_difference(name, earlier.get(name), settings[name]) for name in changed)}. "
+                "Give --out another folder"
+            )
+        progress, documents = self._read(PROGRESS), self.folder / DOCUMENTS
+        try:
+            tally, size = Tally.from_json(progress["tally"]), int(progress["documents_bytes"])
+        except (KeyError, TypeError, ValueError, AttributeError):
+            raise InputError(f"{self.folder / PROGRESS} is damaged") from None
+        if DOCUMENTS not in names or documents.stat().st_size < size:
+            raise InputError(f"{documents} is missing or cut short")
+        os.truncate(documents, size)
+        return tally
+
+    def save(self, tally: Tally, records: Sequence[Mapping[str, Any]]) -> None:
+        with open(self.folder / DOCUMENTS, "ab") as file:
+            if records:
+                file.writelines(json.dumps(record).encode() + b"\n" for record in records)
+                file.flush()
+                os.fsync(file.fileno())
+            size = file.tell()
+        self._write(PROGRESS, {"documents_bytes": size, "tally": dataclasses.asdict(tally)})
+
+    def write_summary(self, summary: Mapping[str, Any]) -> None:
+        self._write(SUMMARY, summary)
+
+    def _read(self, name: str) -> dict[str, Any]:
+        try:
+            stored = json.loads((self.folder / name).read_bytes())
+            version = stored["format_version"]
+        except (ValueError, KeyError, TypeError):
+            raise InputError(f"{self.folder / name} is damaged, or was not written by jaxref") from None
+        if version != FORMAT_VERSION:
+            raise InputError(f"{self.folder / name} has format {version}, and this jaxref reads {FORMAT_VERSION}")
+        return stored
+
+    def _write(self, name: str, content: Mapping[str, Any]) -> None:
+        with atomically(self.folder / name) as partial:
+            stored = {"format_version": FORMAT_VERSION, **content}
+            partial.write_text(as_json(stored, None if name == PROGRESS else 2) + "\n")
+
+
+def _difference(name: str, earlier: Any, now: Any) -> str:
+    if name in ("model", "tokenizer", "inputs"):
+        return f"not the same {name}"
+    return f"{name} was {json.dumps(earlier)}, and is now {json.dumps(now)}"

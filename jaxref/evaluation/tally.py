@@ -1,0 +1,101 @@
+"""Everything that a run over a corpus has found so far. It is all that a run needs in order to resume."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from jaxref.evaluation.audit import Sample
+from jaxref.evaluation.estimates import Mean
+from jaxref.evaluation.reading import Reading
+from jaxref.evaluation.scoring import perplexity
+from jaxref.evaluation.windows import Window
+
+NLL = "nll"
+
+
+@dataclass
+class OpenDocument:
+    windows: int = 0
+    tokens: int = 0
+    scored_bytes: int = 0
+    loss: float = 0.0
+
+
+@dataclass
+class Tally:
+    """`bytes` and `words` become None at the first document that is token ids, or that was not read to its end."""
+
+    sample: Sample
+    documents: int = 0  # that are finished
+    windows: int = 0
+    bytes: int | None = 0
+    words: int | None = 0
+    all_text: bool = True
+    normalised: list[str] = field(default_factory=list)
+    means: dict[str, Mean] = field(default_factory=dict)  # a token: the loss, and whatever else the scorer measures
+    per_byte: Mean = field(default_factory=Mean)
+    open_document: OpenDocument = field(default_factory=OpenDocument)
+    finished: bool = False
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "Tally":
+        parts = {
+            "sample": Sample(**stored["sample"]),
+            "means": {name: Mean(**sums) for name, sums in stored["means"].items()},
+            "per_byte": Mean(**stored["per_byte"]),
+            "open_document": OpenDocument(**stored["open_document"]),
+        }
+        return cls(**{**stored, **parts})
+
+    def add(self, window: Window, measures: Mapping[str, np.ndarray]) -> None:
+        assert window.sizes is not None
+        for name, values in measures.items():
+            self.means.setdefault(name, Mean()).add(values)
+        self.per_byte.add(measures[NLL], window.sizes)
+        self.sample.offer(self.windows, window, measures[NLL])
+        self.windows += 1
+        self.open_document.windows += 1
+        self.open_document.tokens += window.scored
+        self.open_document.scored_bytes += int(window.sizes.sum())
+        self.open_document.loss += float(measures[NLL].sum())
+
+    def end_document(self, reading: Reading, whole: bool) -> dict[str, Any]:
+        """Gives the document's record."""
+        ended, self.open_document = self.open_document, OpenDocument()
+        size, words = (reading.bytes, reading.words) if whole else (None, None)
+        self.bytes = None if size is None or self.bytes is None else self.bytes + size
+        self.words = None if words is None or self.words is None else self.words + words
+        self.all_text &= reading.bytes is not None
+        self.documents += 1
+        return {
+            "document": self.documents - 1,
+            "file": reading.document.file,
+            "line": reading.document.line,
+            "windows": ended.windows,
+            "tokens": ended.tokens,
+            "nll": ended.loss / ended.tokens if ended.tokens else None,
+            "bytes": size,
+            "words": words,
+            "scored_bytes": None if reading.bytes is None else ended.scored_bytes,
+        }
+
+    def summary(self) -> dict[str, Any]:
+        nll, per_byte = self.means[NLL], self.per_byte if self.all_text else Mean()
+        return {
+            "tokens": nll.weight,
+            "nll": nll.value,
+            "nll_stderr": nll.stderr,
+            "perplexity": perplexity(nll.value),
+            "perplexity_stderr": perplexity(nll.value) * nll.stderr,
+            "bits_per_byte": per_byte.value / math.log(2),
+            "bits_per_byte_stderr": per_byte.stderr / math.log(2),
+            "documents": self.documents,
+            "windows": self.windows,
+            "bytes": self.bytes,
+            "words": self.words,
+            "scored_bytes": per_byte.weight if self.all_text else None,
+            "normalised": self.normalised,
+        }
