@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import ipaddress
 import json
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -57,7 +58,8 @@ class Cluster:
             advice = "give --coordinator, --processes and --process-id" if self.detect else "check --coordinator"
             raise InputError(f"cannot join a cluster ({_first_line(error)}): {advice}") from None
         try:
-            yield
+            with _chatter_to_standard_error():
+                yield
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             if not any(sign in str(error) for sign in ("Gloo", "NCCL", "UNAVAILABLE", "DEADLINE_EXCEEDED")):
                 raise
@@ -69,6 +71,18 @@ class Cluster:
         with contextlib.suppress(ValueError):
             return ipaddress.ip_address(host).is_loopback
         return host == "localhost"
+
+
+@contextlib.contextmanager
+def _chatter_to_standard_error() -> Iterator[None]:
+    """Gloo and NCCL announce their connections on standard output, which is for the result alone."""
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
 
 
 def is_first() -> bool:
