@@ -31,6 +31,8 @@ from jaxref_training.report import Evaluation, cautions, report_of
 from jaxref_training.safetensors_export import read_companions, write_safetensors
 from jaxref_training.settings import Settings
 
+PROVENANCE = ("model", "family", "device", "dtype", "versions")
+
 
 def bake(
     model: ModelName,
@@ -63,8 +65,10 @@ def bake(
     if tokenizer is not None:
         companions[TOKENIZER_FILE] = subject.tokenizer.backend.to_str().encode()
     fingerprint = Fingerprint.of(base)
+    # N-gram hashes are 64-bit integers, whatever the floats are.
+    x64 = chosen.dtype == "float64" or any(block.ngram for block in base.spec.blocks)
 
-    with BakeFolder.locked(out) as folder, jax.enable_x64(chosen.dtype == "float64"), Display(progress) as show:
+    with BakeFolder.locked(out) as folder, jax.enable_x64(x64), Display(progress) as show:
         folder.claim(fingerprint, lambda other: fingerprint.difference(other, base), chunks.sha256(), chosen.binding())
         trainer = Trainer(chosen, chunks, mesh, Checkpoints(folder), show)
         record, before = _train(trainer, subject, texts)
@@ -89,7 +93,8 @@ def bake(
                 "bytes": _sizes(subject, export, scratch),
                 "notes": reader.notes + export.notes + cautions(chosen, chunks, report["masked"], texts),
                 "settings": asdict(chosen),
-                **subject.describe(EXACT, chosen.dtype),
+                "devices": mesh.size if mesh else 1,
+                **{key: value for key, value in subject.describe(EXACT, chosen.dtype).items() if key in PROVENANCE},
             }
             (scratch / REPORT).write_text(json.dumps(report, indent=2) + "\n")
             plot_curves(scratch / PLOT, record)

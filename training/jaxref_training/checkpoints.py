@@ -1,10 +1,18 @@
 """Saves and restores a bake's record with orbax. Arrays go through the host, so any number of devices can resume."""
 
+import contextlib
+import errno
 import json
+import logging
+import os
 import re
+import shutil
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as orbax
 
@@ -16,6 +24,8 @@ from jaxref_training.step import Training
 
 NAME = re.compile(r"step-(\d+)")
 ARRAYS, HISTORY = "arrays", "history.json"
+OVERHEAD_BYTES = 4096  # for each array, at most
+OUT_OF_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class Checkpoints:
@@ -51,11 +61,9 @@ class Checkpoints:
             unfinished = scratch / "checkpoint"
             unfinished.mkdir()
             (unfinished / HISTORY).write_text(json.dumps(history))
-            try:
-                with orbax.PyTreeCheckpointer() as checkpointer:
-                    checkpointer.save(unfinished / ARRAYS, arrays | {"steps": np.array([record.steps])})
-            except ValueError as error:  # how tensorstore reports a failed write
-                raise OSError(_reason(error)) from None
+            _require_room(scratch, sum(values.nbytes + OVERHEAD_BYTES for values in arrays.values()))
+            with _checkpointer() as checkpointer:
+                checkpointer.save(unfinished / ARRAYS, arrays | {"steps": np.array([record.steps])})
             sync(unfinished)
             self._path.mkdir(exist_ok=True)
             unfinished.rename(self._path / f"step-{record.steps}")
@@ -70,12 +78,12 @@ class Checkpoints:
             return _restored(saved[-1])
         except (OSError, ValueError, LookupError, TypeError) as error:
             raise CheckpointError(
-                f"the checkpoint {saved[-1]} is damaged ({_reason(error)}). Remove it to begin again"
+                f"the checkpoint {saved[-1]} is damaged ({error}). Remove it to begin again"
             ) from None
 
 
 def _restored(path: Path) -> Record:
-    with orbax.PyTreeCheckpointer() as checkpointer:
+    with _checkpointer() as checkpointer:
         arrays = checkpointer.restore(path / ARRAYS)
     (steps,) = arrays.pop("steps")
     groups: dict[str, Trained] = {}
@@ -89,12 +97,35 @@ def _restored(path: Path) -> Record:
     if record.steps != steps:
         raise ValueError(f"its arrays are from step {steps}, and its history from step {record.steps}")
     if "trained" in groups:
-        step = np.array(len(phase.losses), np.int32)
+        step = jnp.int32(len(phase.losses))
         record.training = Training(step, groups["trained"], groups["mean"], groups["square"])
     return record
 
 
-def _reason(error: Exception) -> str:
-    """The system's own words, out of the page of context that tensorstore puts around them."""
-    found = re.search(r"OS error \d+: (?:E[A-Z]+ )?([^\]\[]+)", str(error))
-    return found[1] if found else str(error).partition("\n")[0][:200]
+def _require_room(folder: Path, size: int) -> None:
+    """When the disk fills under orbax, its abandoned writes print tracebacks that nothing can catch."""
+    if hasattr(os, "posix_fallocate"):  # unlike the free space, it knows of quotas
+        with tempfile.TemporaryFile(dir=folder) as trial:
+            try:
+                os.posix_fallocate(trial.fileno(), 0, size)
+            except OSError as error:
+                if error.errno in OUT_OF_ROOM:
+                    raise
+    elif shutil.disk_usage(folder).free < size:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+@contextlib.contextmanager
+def _checkpointer() -> Iterator[orbax.PyTreeCheckpointer]:
+    """Its failures are one short OSError, in place of tensorstore's page of context and orbax's log of it."""
+    logger = logging.getLogger("absl")
+    disabled, logger.disabled = logger.disabled, True
+    try:
+        with orbax.PyTreeCheckpointer() as checkpointer:
+            yield checkpointer
+    except Exception as error:  # orbax wraps some in a bare Exception
+        text = f"{error} {error.__cause__ or ''}"
+        known = (reason for reason in map(os.strerror, OUT_OF_ROOM) if reason in text)
+        raise OSError(next(known, text.partition("\n")[0][:200].strip())) from None
+    finally:
+        logger.disabled = disabled

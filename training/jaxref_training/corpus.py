@@ -118,11 +118,11 @@ class Reader:
             end = first + len(row.tokens)
             tokens[number, first:end] = row.tokens
             scored[number, max(first + (row.answer_start or 0), 1) : end] = True
-        return Chunks(tokens, scored)[scored.any(axis=1)]
+        return Chunks(tokens, scored)[np.flatnonzero(scored.any(axis=1))]
 
     def _passages(self, file: FileName) -> Iterable[_Passage]:
         text = read_text(file, self._encoding)
-        if isinstance(text.content, str) and text.name.lower().endswith(JSON_LINES):
+        if isinstance(text.content, str) and text.name.lower().removesuffix(".gz").endswith(JSON_LINES):
             return self._records(text.name, text.content)
         try:
             return [_Passage(self._tokens(text.content))]

@@ -15,6 +15,7 @@ from jaxref.checkpoint.placement import Placement
 from jaxref.checkpoint.skill import NEURON_ROWS, Skill, SkillSource, by_tensor, described
 from jaxref.checkpoint.source import PLAIN_TYPES, Source, TensorInfo
 from jaxref.errors import InputError
+from jaxref.spec import Spec
 from jaxref_training.settings import Settings
 from jaxref_training.widths import narrowed, own_settings, widths_of, with_settings
 
@@ -73,6 +74,8 @@ class Export(Source):
             self.notes.append("The draft layers for speculative decoding are left out: they have the base's width.")
             changes |= dict.fromkeys(own_settings(base, DRAFT_KEYS), 0) | {"num_hidden_layers": base.spec.layers}
         self.settings: dict[str, Any] = with_settings(base, changes)
+        if drafts and base.location.is_gguf:
+            self.settings = _without_draft_entries(self.settings, base.spec)
         self.spec = with_tables(described(base, self.settings), base.source)[0]
 
         # Without its packed name to go by, an MXFP4 weight takes the place that it has in an unquantised checkpoint.
@@ -146,6 +149,16 @@ class Export(Source):
         tensor = moved.get(name, tensor)
         tensor = tensor if keeps_bytes else _encoded(name, tensor, kind)
         return np.ascontiguousarray(tensor[start:stop]) if tensor.ndim else tensor
+
+
+def _without_draft_entries(metadata: dict[str, Any], spec: Spec) -> dict[str, Any]:
+    """llama.cpp wants a per-layer array to have exactly one entry a block."""
+    prefix, blocks = f"{metadata['general.architecture']}.", spec.layers + spec.draft_layers
+    return metadata | {
+        key: value[: spec.layers]
+        for key, value in metadata.items()
+        if key.startswith(prefix) and ".rope." not in key and isinstance(value, list) and len(value) == blocks
+    }
 
 
 def _encoded(name: str, values: np.ndarray, kind: str) -> np.ndarray:

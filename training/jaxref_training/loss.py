@@ -126,6 +126,6 @@ def _head_gradient(
     anchored: Array | None,
     batch: Batch,
 ) -> tuple[Array, Array]:
-    on_device = by_rows(lambda weights, rows: loss_and_cotangent(spec, anchor, *weights, rows), mesh)
+    on_device = by_rows(lambda weights, rows: loss_and_cotangent(spec, anchor, weights[0], weights[1], rows), mesh)
     losses, cotangent = on_device(weights, Rows(stream, anchored, batch.targets, batch.shares))
     return losses.sum(), cotangent

@@ -6,10 +6,8 @@ from typing import Any
 
 from safetensors.numpy import save
 
-from jaxref.checkpoint.folders import Folder, LocalFolder
 from jaxref.checkpoint.opening import Checkpoint
 from jaxref.checkpoint.safetensors_file import INDEX, SINGLE
-from jaxref.errors import CheckpointError
 from jaxref.matrix import FLOAT_KINDS
 from jaxref_training.export import Export
 
@@ -23,20 +21,8 @@ COMPANIONS = (
 
 def read_companions(base: Checkpoint) -> dict[str, bytes]:
     """The files that go with the weights, and do not change."""
-    folder: Folder = base.location.folder
-    found = {}
-    for name in COMPANIONS:
-        try:
-            file = folder.find(name)
-        except CheckpointError:
-            if isinstance(folder, LocalFolder):
-                raise
-            # The hub is out of reach: what its cache holds is all that there is.
-            folder = LocalFolder(Path(folder.require("config.json").name).parent)
-            file = folder.find(name)
-        if file is not None:
-            found[name] = file.read(0, file.size).tobytes()
-    return found
+    files = {name: base.location.folder.find(name) for name in COMPANIONS}
+    return {name: file.read(0, file.size).tobytes() for name, file in files.items() if file is not None}
 
 
 def write_safetensors(folder: Path, base: Checkpoint, export: Export, companions: dict[str, bytes]) -> None:

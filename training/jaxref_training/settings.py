@@ -127,7 +127,7 @@ def flag(name: str) -> str:
 
 def _checked(values: Mapping[str, Any], origin: str) -> dict[str, Any]:
     rules = {each.name: each.metadata["rule"] for each in fields(Settings)}
-    checked = {}
+    checked: dict[str, Any] = {}
     for key, value in values.items():
         if (name := key.replace("-", "_")) not in rules:
             hints = "".join(f"; did you mean {near!r}?" for near in difflib.get_close_matches(name, rules, 1))

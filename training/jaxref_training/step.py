@@ -19,7 +19,7 @@ from jaxref_training.methods import Arrays, Method, Trained, neuron_count
 class Training(NamedTuple):
     """The trained values after `step` steps, with Adam's running means of their gradient and of its square."""
 
-    step: Array | np.ndarray
+    step: Array
     trained: Trained
     mean: Trained
     square: Trained
@@ -27,7 +27,7 @@ class Training(NamedTuple):
     @classmethod
     def start(cls, trained: Trained) -> "Training":
         zeros = jax.tree.map(lambda values: np.zeros(values.shape, values.dtype), trained)
-        return cls(np.zeros((), np.int32), trained, zeros, zeros)
+        return cls(jnp.int32(0), trained, zeros, zeros)
 
 
 class Metrics(NamedTuple):

@@ -47,8 +47,8 @@ def narrowed(
     checkpoint: Checkpoint, tensors: Mapping[str, np.ndarray], multiple: int, per_layer: bool
 ) -> dict[str, int | list[int]]:
     """New values for the keys that set widths: the least that hold every neuron which the skill's `tensors` keep."""
-    widths, changes = widths_of(checkpoint.spec), {}
-    for key, before in own_settings(checkpoint, WIDTH_KEYS).items():
+    widths, given, changes, idle = widths_of(checkpoint.spec), own_settings(checkpoint, WIDTH_KEYS), {}, []
+    for key, before in given.items():
         needed: dict[int, int] = {}
         for (layer, part), times in _parts_set_by(checkpoint, key).items():
             mask = tensors.get(f"{layer}.{part}mask")
@@ -56,13 +56,16 @@ def narrowed(
             padded = min(round_up(-(-alive // times), multiple), widths[layer, part] // times)
             needed[layer] = max(needed.get(layer, 0), padded)
         if not needed:
+            idle.append(key)
             continue
         widest = max(needed.values())
         varies = per_layer and min(needed.values()) < widest
         after = [needed.get(layer, widest) for layer in range(checkpoint.spec.layers)] if varies else widest
         if after != before:
             changes[key] = after
-    return changes
+    # Converters write the experts' width under two keys, and llama.cpp may read the one that jaxref does not.
+    repeats = {key: after for key in idle for other, after in changes.items() if given[key] == given[other]}
+    return changes | repeats if checkpoint.location.is_gguf else changes
 
 
 def _parts_set_by(checkpoint: Checkpoint, key: str) -> dict[Part, int]:

@@ -1,0 +1,163 @@
+"""A float64 bake step on SmolLM2 against the same step in PyTorch, and the memory of each.
+
+    python -m benchmarks.bake                 # the steps
+    python -m benchmarks.bake --whole-bake    # the peak memory of a short bake, from reading to export
+
+Each contestant has a process of its own, and they take turns. Their losses after the same steps must agree.
+"""
+
+import argparse
+import functools
+import math
+import multiprocessing
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.contestants import resident_peak
+from benchmarks.measuring import in_turns, print_rows
+from jaxref_training.settings import Settings
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TOKENS = np.random.default_rng(0).integers(0, 49152, (1, 256), np.int32)
+PHASES = {"mask": Settings.of({}), "polish": Settings.of({}), "lora": Settings.of({"recipe": "lora"})}
+
+
+class Jaxref:
+    def __init__(self, phase: str) -> None:
+        import jax
+
+        import jaxref
+        from jaxref_training.batches import batch_of
+        from jaxref_training.corpus import Chunks
+        from jaxref_training.methods import methods_of
+        from jaxref_training.step import Training, train_step
+
+        jax.config.update("jax_enable_x64", True)
+        method, model = methods_of(PHASES[phase])[phase == "polish"], jaxref.load(MODEL)
+        self.batch = batch_of(Chunks(TOKENS, np.arange(TOKENS.size)[None] > 0), np.float64)
+        self.training = jax.device_put(Training.start(method.initial(model)))
+        self.advance = lambda *state: jax.block_until_ready(train_step(method, None, model, model, *state))
+
+    def step(self) -> float:
+        self.training, metrics = self.advance(self.training, self.batch)
+        return float(metrics.loss)
+
+
+class PyTorch:
+    def __init__(self, phase: str) -> None:
+        import torch
+        import transformers
+
+        transformers.logging.disable_progress_bar()
+        self.torch, self.phase, self.settings, self.trained = torch, phase, PHASES[phase], []
+        self.device = "cuda" if torch.cuda.is_available() else "cpu"
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float64).to(self.device)
+        getattr(self, f"_prepare_{phase}")(self.model.requires_grad_(False).model.layers)
+        rate = self.settings.mask_rate if phase == "mask" else self.settings.polish_rate
+        self.optimiser = torch.optim.Adam(self.trained, rate)
+        self.schedule = torch.optim.lr_scheduler.CosineAnnealingLR(self.optimiser, self.settings.polish_steps)
+
+    def _parameter(self, values: np.ndarray) -> object:
+        self.trained.append(self.torch.tensor(values, device=self.device, requires_grad=True))
+        return self.trained[-1]
+
+    def _prepare_mask(self, layers: list) -> None:
+        for down in (layer.mlp.down_proj for layer in layers):
+            logits = self._parameter(np.full(down.in_features, self.settings.mask_start))
+            down.register_forward_pre_hook(lambda _, inputs, logits=logits: inputs[0] * logits.sigmoid())
+
+    def _prepare_polish(self, layers: list) -> None:
+        for layer in layers[-self.settings.polish_layers :]:
+            self.trained += layer.mlp.requires_grad_(True).parameters()
+
+    def _prepare_lora(self, layers: list) -> None:
+        generator, rank = np.random.default_rng(self.settings.seed), self.settings.lora_rank
+        scale = self.settings.lora_alpha / rank
+        for linear in (module for module in layers.modules() if isinstance(module, self.torch.nn.Linear)):
+            down = self._parameter(generator.uniform(-1, 1, (rank, linear.in_features)) / math.sqrt(linear.in_features))
+            up = self._parameter(np.zeros((linear.out_features, rank)))
+            linear.register_forward_hook(lambda _, x, y, down=down, up=up: y + (scale * (x[0] @ down.T)) @ up.T)
+
+    def step(self) -> float:
+        torch = self.torch
+        ids = torch.tensor(TOKENS, device=self.device, dtype=torch.long)
+        loss = torch.nn.functional.cross_entropy(self.model(ids, use_cache=False).logits[0, :-1], ids[0, 1:])
+        if self.phase == "mask":
+            loss = loss + self.settings.penalty * torch.cat(self.trained).sigmoid().mean()
+        self.optimiser.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(self.trained, self.settings.clip)
+        self.optimiser.step()
+        if self.phase != "mask":
+            self.schedule.step()
+        return loss.item()
+
+
+@functools.lru_cache(maxsize=1)
+def _contestant(kind: type, phase: str) -> Jaxref | PyTorch:
+    return kind(phase)
+
+
+def timed_step(kind: type, phase: str) -> tuple[float, float]:
+    contestant, start = _contestant(kind, phase), time.perf_counter()
+    loss = contestant.step()
+    return time.perf_counter() - start, loss
+
+
+def own_process() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def compare(processes: dict[type, ProcessPoolExecutor], phase: str, rounds: int) -> list[str]:
+    losses = {}
+
+    def step(kind: type) -> float:
+        seconds, losses[kind] = processes[kind].submit(timed_step, kind, phase).result()
+        return seconds
+
+    for warm_up in [process.submit(timed_step, kind, phase) for kind, process in processes.items()]:
+        warm_up.result()
+    ours, theirs = in_turns(rounds, *(functools.partial(step, kind) for kind in processes))
+    # transformers keeps its norms and rope tables in float32, even in a float64 model.
+    if not math.isclose(losses[Jaxref], losses[PyTorch], rel_tol=1e-4):
+        raise SystemExit(f"the {phase} steps are not the same: they lead to the losses {list(losses.values())}")
+    peaks = [f"{process.submit(resident_peak).result() / 1e9:.2f}" for process in processes.values()]
+    for process in processes.values():
+        process.submit(forget).result()
+    return [phase, f"{ours:.2f}", f"{theirs:.2f}", f"{theirs / ours:.2f}", *peaks]
+
+
+def forget() -> None:
+    _contestant.cache_clear()
+
+
+def whole_bake(recipe: str) -> int:
+    from jaxref_training import bake
+
+    with tempfile.TemporaryDirectory() as folder:
+        np.save(corpus := Path(folder) / "tokens.npy", np.tile(TOKENS[0], 2))
+        steps = {"polish_steps": 3} | ({"mask_steps": 2} if recipe == "mask" else {})
+        bake(MODEL, corpus, Path(folder) / "out", recipe=recipe, held_out=1, eval_every=2, **steps)
+    return resident_peak()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--phases", nargs="+", choices=list(PHASES), default=list(PHASES))
+    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--whole-bake", nargs="?", const="mask", choices=["mask", "lora"])
+    options = parser.parse_args()
+    if options.whole_bake:
+        print(f"peak memory of a float64 {options.whole_bake} bake: {whole_bake(options.whole_bake) / 1e9:.2f} GB")
+        return
+    with own_process() as ours, own_process() as theirs:
+        rows = [compare({Jaxref: ours, PyTorch: theirs}, phase, options.rounds) for phase in options.phases]
+    print_rows([["step", "jaxref, s", "PyTorch, s", "speed-up", "jaxref, peak GB so far", "PyTorch, peak GB"], *rows])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,73 @@
+import json
+
+import jax
+import numpy as np
+import pytest
+
+import jaxref
+from jaxref.checkpoint.opening import open_checkpoint
+from jaxref.checkpoint.skill import Skill, with_skill
+from jaxref_training import bake
+from jaxref_training.corpus import Chunks
+from jaxref_training.loss import mean_loss
+from tests.training.cases import LLAMA, LORA, MASK, MODELS, tensors_of
+
+pytestmark = pytest.mark.usefixtures("no_plot")
+
+
+def test_a_dense_model_gains_in_each_phase_and_its_float32_export_keeps_the_gain(unbroken):
+    report = unbroken.report
+    assert report["polish"] < report["mask"] < report["base"]
+    assert report["written"] == pytest.approx(report["polish"], rel=1e-6)
+    assert 0 < report["pruned"] <= report["masked"] and report["masked"] >= MASK["target_sparsity"]
+    assert report["improved"] and report["eval"][0]["after"] < report["eval"][0]["before"]
+
+
+def test_a_hybrid_gains_from_adapters_and_its_export_has_them_merged(corpus, tmp_path):
+    report = bake(MODELS / "qwen3_5", corpus, tmp_path, **LORA)
+    assert report["polish"] < report["base"] and report["phases"]["polish"]["chosen_step"] == 4
+    assert report["written"] == pytest.approx(report["polish"], rel=1e-6)
+    assert (report["mask"], report["masked"], report["pruned"]) == (None, 0, 0)
+    base, written = tensors_of(MODELS / "qwen3_5"), tensors_of(tmp_path / "model")
+    changed = {name for name in base if not np.array_equal(base[name], written[name])}
+    assert changed == {name for name in base if "proj" in name}
+
+
+def test_a_mixture_of_experts_in_gguf_gains_from_a_mask_for_each_expert(corpus, tmp_path):
+    report = bake(MODELS / "qwen3_moe" / "model.gguf", corpus, tmp_path, **MASK | {"polish_steps": 0})
+    assert report["mask"] < report["base"]
+    assert report["written"] == pytest.approx(report["mask"], rel=1e-12)
+    assert (tmp_path / "model" / "model.gguf").is_file()
+    assert len(np.unique(Skill.read(tmp_path / "skill").tensors["0.expert_mask"], axis=0)) > 1
+
+
+def test_the_base_figure_is_that_of_the_first_chunks(unbroken, corpus):
+    with jax.enable_x64(True):
+        loss = jaxref.loss(jaxref.load(LLAMA), np.load(corpus)[:48].reshape(3, 16))
+        assert unbroken.report["base"] == pytest.approx(np.exp(float(loss)), rel=1e-12)
+
+
+def test_the_skill_over_its_base_is_the_written_model(unbroken, corpus):
+    checkpoint = with_skill(open_checkpoint(LLAMA), unbroken.out / "skill")
+    held_out = Chunks(np.load(corpus)[:48].reshape(3, 16).astype(np.int32), np.tile(np.arange(16) > 0, (3, 1)))
+    with jax.enable_x64(True):
+        loss = mean_loss(jaxref.Model.from_source(checkpoint.spec, checkpoint.source), held_out, np.float64, rows=3)
+    assert np.exp(loss) == pytest.approx(unbroken.report["written"], rel=1e-12)
+
+
+def test_the_folder_holds_the_report_the_plot_and_one_checkpoint(unbroken):
+    out, report = unbroken.out, unbroken.report
+    names = {"bake.json", "checkpoints", "curves.png", "model", "report.json", "skill"}
+    assert {path.name for path in out.iterdir()} == names
+    assert [path.name for path in (out / "checkpoints").iterdir()] == ["step-8"]
+    assert json.loads((out / "report.json").read_text()) == report
+    assert (out / "curves.png").read_bytes().startswith(b"\x89PNG")
+    assert report["bytes"]["model"] == sum(path.stat().st_size for path in (out / "model").iterdir())
+
+
+def test_a_bake_that_gains_nothing_says_so_and_writes_the_base(corpus, tmp_path):
+    report = bake(LLAMA, corpus, tmp_path, eval=corpus, **MASK | {"mask_steps": 0, "polish_steps": 0})
+    assert not report["improved"] and report["verdict"].startswith("Nothing beat the base")
+    assert "No mask reached the target" in report["notes"][0] and "not unseen" in report["notes"][1]
+    base, written = tensors_of(LLAMA), tensors_of(tmp_path / "model")
+    assert base.keys() == written.keys() and all(np.array_equal(base[name], written[name]) for name in base)

@@ -1,0 +1,74 @@
+import contextlib
+import json
+import subprocess
+import sys
+from dataclasses import fields
+
+import pytest
+from typer.testing import CliRunner
+
+from jaxref import JaxrefError
+from jaxref_training import bake, cli
+from jaxref_training.settings import Settings, flag
+from tests.training.cases import DATA, LLAMA, MASK, as_flags
+
+
+@pytest.fixture
+def command(monkeypatch, no_plot):
+    """In this process, without the command's change to JAX's cache settings."""
+    monkeypatch.setattr(cli, "computing", contextlib.nullcontext)
+    return lambda *arguments: CliRunner().invoke(cli.app, list(map(str, arguments)), catch_exceptions=False)
+
+
+def test_flags_win_over_the_file_and_json_is_the_report(command, unbroken, corpus, tmp_path):
+    (tmp_path / "bake.toml").write_text("mask-steps = 99\nchunk = 16\nshuffle = true")
+    flags = as_flags({name: value for name, value in MASK.items() if name not in ("chunk", "shuffle")})
+    done = command(LLAMA, corpus, "--out", tmp_path / "out", "--config", tmp_path / "bake.toml", "--json", *flags)
+    assert json.loads(done.stdout) == json.loads((tmp_path / "out" / "report.json").read_text())
+    assert json.loads(done.stdout)["written"] == unbroken.report["written"]
+    assert "polish 4/4  loss " in done.stderr and " left" in done.stderr
+
+
+def test_the_printed_report_has_the_figures_and_the_verdict(command, finished, unbroken, corpus):
+    printed = command(LLAMA, corpus, "--out", finished, "--eval", unbroken.other, *as_flags(MASK)).stdout
+    assert f"{unbroken.report['written']:.3f}" in printed and unbroken.report["verdict"] in printed
+    assert f"{unbroken.report['eval'][0]['after']:.3f} after" in printed
+
+
+def test_every_setting_is_a_flag_and_is_in_the_manual(command):
+    usage, manual = command("--help").stdout, (DATA.parents[1] / "docs" / "baking.md").read_text()
+    for setting in fields(Settings):
+        assert flag(setting.name) in usage and f"`{flag(setting.name)}`" in manual
+
+
+def test_bad_input_is_one_line_and_exit_2(tmp_path):
+    arguments = [sys.executable, "-m", "jaxref_training", LLAMA, "text", "--out", tmp_path / "out", "--chunk", "1"]
+    done = subprocess.run(arguments, capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
+    assert "--chunk must be a whole number from 2" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"mask_step": 3}, "did you mean 'mask_steps'"),
+        ({"anchor": float("nan")}, "--anchor must be a number from 0 up"),
+        ({"batch": True}, "--batch must be a whole number"),
+        ({"target_sparsity": 5}, "--target-sparsity must be a fraction"),
+        ({"recipe": "full"}, "--recipe must be mask or lora"),
+        ({"devices": 999}, "--devices is 999"),
+        ({"export_type": "q8_0"}, "needs a GGUF base"),
+        ({"config": LLAMA / "config.json"}, "not valid TOML"),
+        ({}, "too short"),
+    ],
+)
+def test_bad_settings_are_refused_before_anything_is_written(settings, message, corpus, tmp_path):
+    with pytest.raises(JaxrefError, match=message):
+        bake(LLAMA, corpus, tmp_path / "out", **settings)
+    assert not (tmp_path / "out").exists()
+
+
+def test_each_recipe_has_its_own_defaults_and_names_what_it_ignores():
+    mask, lora = Settings.of({}), Settings.of({"recipe": "lora", "mask_steps": 5})
+    assert (mask.polish_steps, mask.polish_rate, lora.polish_steps, lora.polish_rate) == (120, 1e-5, 360, 2e-4)
+    assert (mask.unread(), lora.unread()) == ([], ["--mask-steps"])

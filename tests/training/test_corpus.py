@@ -1,0 +1,102 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import tokenizers
+
+from jaxref import JaxrefError
+from jaxref.evaluation.subject import Subject
+from jaxref_training.batches import batch_of
+from jaxref_training.corpus import Chunks, Corpus, Reader
+from jaxref_training.settings import Settings
+from tests.training.cases import LLAMA
+
+BOS, EOS = 1, 2
+
+
+@pytest.fixture(scope="module")
+def subject(tmp_path_factory):
+    """Its tokens are character codes, but for "ab", which is 200."""
+    folder = tmp_path_factory.mktemp("model")
+    for name in ("config.json", "model.safetensors"):
+        shutil.copy(LLAMA / name, folder)
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.BPE({chr(code): code for code in range(128)} | {"ab": 200}, [("a", "b")])
+    )
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("\x01 $A", special_tokens=[("\x01", BOS)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return Subject(folder)
+
+
+def records(path, *lines):
+    path.write_text("\n".join(line if isinstance(line, str) else json.dumps(line) for line in lines))
+    return path
+
+
+def test_texts_are_joined_by_eos_and_cut_into_whole_chunks_that_open_with_bos(subject, tmp_path):
+    (tmp_path / "one.txt").write_text("ABCD")
+    np.save(tmp_path / "two.npy", [BOS, 7, 8])
+    three = records(tmp_path / "three.jsonl", {"text": "EF", "id": 1}, "", {"text": "GHI"})
+    chunks = Reader(subject, 4).read([tmp_path / "one.txt", tmp_path / "two.npy", three])
+    assert chunks.tokens.tolist() == [[BOS, 65, 66, 67], [BOS, 68, EOS, 7], [BOS, 8, EOS, 69], [BOS, 70, EOS, 71]]
+    assert chunks.scored.tolist() == [[False, True, True, True]] * 4
+
+
+def test_only_an_answer_is_scored(subject, tmp_path):
+    pairs = [("AB", "C"), ("Xa", "bY"), ("PQRSTU", "VWX")]
+    reader = Reader(subject, 5)
+    chunks = reader.read([records(tmp_path / "pairs.jsonl", *({"prompt": p, "answer": a} for p, a in pairs))])
+    assert [row[scored].tolist() for row, scored in zip(chunks.tokens, chunks.scored, strict=True)] == [
+        [67], [200, 89], [86, 87], [88],
+    ]  # fmt: skip
+    assert "1 records are longer" in reader.notes[0]
+    batch = batch_of(chunks[:2], np.float32, rows=3)
+    shares = np.asarray(batch.shares)
+    assert np.asarray(batch.targets)[shares > 0].tolist() == [67, 200, 89]
+    assert shares.sum(axis=1) == pytest.approx([1 / 3, 2 / 3, 0])
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        '{"text": "cut',
+        '["text"]',
+        '{"text": 3}',
+        '{"prompt": "a"}',
+        '{"prompt": "a", "answer": ""}',
+        '{"text": "a", "prompt": "b", "answer": "c"}',
+        '{"text": "\\ud800"}',
+        "[" * 100_000,
+    ],
+    ids=lambda line: line[:24],
+)
+def test_a_bad_record_is_named_by_its_line(line, subject, tmp_path):
+    path = records(tmp_path / "bad.jsonl", '{"text": "a\u2028b"}', "", line)
+    with pytest.raises(JaxrefError, match=r"bad\.jsonl, line 3: "):
+        Reader(subject, 4).read([path])
+
+
+def test_a_token_out_of_range_is_named_with_its_file(subject, tmp_path):
+    np.save(tmp_path / "ids.npy", [5, 256])
+    with pytest.raises(JaxrefError, match=r"ids\.npy: the token id 256"):
+        Reader(subject, 4).read([tmp_path / "ids.npy"])
+
+
+def numbered(count):
+    return Chunks(np.arange(count)[:, None], np.ones((count, 1), bool))
+
+
+def test_a_short_corpus_is_refused_with_what_it_needs():
+    with pytest.raises(JaxrefError, match=r"too short: it makes 23 chunks of 256 tokens, and at least 24"):
+        Corpus.split(numbered(23), Settings())
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_each_pass_trains_on_every_chunk_once_and_never_on_a_held_out_one(shuffle):
+    settings = Settings(held_out=3, train_chunks=10, batch=4, shuffle=shuffle)
+    corpus = Corpus.split(numbered(20), settings)
+    first, second = np.reshape([corpus.batch(step, settings).tokens for step in range(5)], (2, 10)).tolist()
+    assert corpus.held_out.tokens.ravel().tolist() == [0, 1, 2]
+    assert sorted(first) == sorted(second) == list(range(3, 13))
+    assert (first != second) == shuffle

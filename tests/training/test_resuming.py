@@ -1,0 +1,174 @@
+import contextlib
+import errno
+import json
+import os
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from jaxref import JaxrefError
+from jaxref_training import bake, phases
+from jaxref_training.checkpoints import Checkpoints
+from jaxref_training.folder import BakeFolder
+from tests.training.cases import DATA, LLAMA, MASK, files_of, tensors_of, write_tokens
+
+pytestmark = pytest.mark.usefixtures("no_plot")
+
+
+def assert_same_result(out, unbroken, tolerance=0.0):
+    report = json.loads((out / "report.json").read_text())
+    for key in ("base", "mask", "polish", "masked", "pruned"):
+        assert report[key] == pytest.approx(unbroken.report[key], rel=tolerance, abs=0)
+    for name, phase in unbroken.report["phases"].items():
+        assert report["phases"][name]["losses"] == pytest.approx(phase["losses"], rel=tolerance, abs=0)
+    found, expected = tensors_of(out / "model"), tensors_of(unbroken.out / "model")
+    assert found.keys() == expected.keys()
+    for name in expected:  # a difference in float64's last places can move a float32 by one place
+        np.testing.assert_allclose(found[name], expected[name], rtol=2**-23 if tolerance else 0, atol=0)
+
+
+@contextlib.contextmanager
+def largest_file(size):
+    """Writing past it fails as writing to a full disk does."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@pytest.fixture(scope="module")
+def on_four_devices(tmp_path_factory, corpus):
+    folder = tmp_path_factory.mktemp("four")
+    command = [sys.executable, "-m", "tests.training.four_devices", corpus, folder]
+    done = subprocess.run(command, cwd=DATA.parents[1], capture_output=True, text=True)
+    assert done.returncode == -signal.SIGKILL, done.stderr
+    return folder
+
+
+def test_four_devices_equal_one(on_four_devices, unbroken):
+    assert_same_result(on_four_devices / "whole", unbroken, 1e-11)
+
+
+def test_a_run_killed_on_four_devices_resumes_on_one(on_four_devices, unbroken, corpus):
+    out = on_four_devices / "killed"
+    assert (out / ".unfinished").exists() and not (out / "model").exists()
+    bake(LLAMA, corpus, out, devices=1, **MASK)
+    assert_same_result(out, unbroken, 1e-11)
+
+
+def test_a_kill_at_any_rename_resumes_to_the_same_bits(unbroken, corpus, tmp_path, monkeypatch):
+    out, states, rename = tmp_path / "out", [], Path.rename
+
+    def copy_as_a_kill_leaves_it(path, target):
+        if path.is_relative_to(out) and "arrays" not in str(path):
+            states.append(shutil.copytree(out, tmp_path / f"killed-{len(states)}"))
+        return rename(path, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "rename", copy_as_a_kill_leaves_it)
+        bake(LLAMA, corpus, out, **MASK)
+    assert len(states) == 10  # four checkpoints come, three go, and three outputs come
+    for state in states:
+        bake(LLAMA, corpus, state, **MASK)
+        assert_same_result(state, unbroken)
+        assert not (state / ".unfinished").exists()
+
+
+def test_a_finished_bake_exports_again_without_training(finished, unbroken, corpus, monkeypatch):
+    monkeypatch.delattr(phases, "train_step")
+    report = bake(LLAMA, corpus, finished, **MASK | {"widths": "per-layer"})
+    assert report["written"] == pytest.approx(unbroken.report["written"], rel=1e-12)
+    assert unbroken.report["pruned"] < report["pruned"] <= report["masked"]
+
+
+def test_another_base_corpus_or_recipe_is_refused(finished, corpus, tmp_path):
+    before = files_of(finished)
+    for model, text, changes, named in [
+        (LLAMA / "model.gguf", corpus, {}, "another base"),
+        (LLAMA, write_tokens(tmp_path / "other.npy", seed=5), {}, "another corpus"),
+        (LLAMA, corpus, {"seed": 1}, "--seed was 0, not 1"),
+        (LLAMA, corpus, {"recipe": "lora"}, "--recipe was mask, not lora"),
+    ]:
+        with pytest.raises(JaxrefError, match=named):
+            bake(model, text, finished, **MASK | changes)
+    assert files_of(finished) == before
+
+
+@pytest.mark.parametrize("name", ["report.json", "model/notes.txt", "skill", "checkpoints/step-3/x", "bake.json"])
+def test_a_file_in_the_way_of_a_new_bake_is_left_alone(name, corpus, tmp_path):
+    (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / name).write_text("{}")
+    with pytest.raises(JaxrefError, match=f"{name.split('/')[0]} is in the way"):
+        bake(LLAMA, corpus, tmp_path, **MASK)
+    assert files_of(tmp_path) == {name: b"{}"}
+
+
+@pytest.mark.parametrize("name", ["model/README.md", "model/config.json", "report.json"])
+def test_an_output_that_the_user_changed_is_left_alone(name, finished, corpus):
+    (finished / name).write_text("mine")
+    before = files_of(finished)
+    with pytest.raises(JaxrefError, match=f"{name} is in the way"):
+        bake(LLAMA, corpus, finished, **MASK)
+    assert files_of(finished) == before
+
+
+def test_two_bakes_cannot_share_a_folder(corpus, tmp_path):
+    with BakeFolder.locked(tmp_path), pytest.raises(JaxrefError, match="another bake is running"):
+        bake(LLAMA, corpus, tmp_path, **MASK)
+
+
+def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_checkpoint(unbroken, corpus, tmp_path, monkeypatch):
+    train_step = phases.train_step
+
+    def spoilt_at_the_third(method, mesh, model, base, training, batch):
+        batch = batch._replace(shares=batch.shares * np.nan) if int(training.step) == 2 else batch
+        return train_step(method, mesh, model, base, training, batch)
+
+    with monkeypatch.context() as patch, pytest.raises(JaxrefError, match=r"not finite at step 3 .*step-2"):
+        patch.setattr(phases, "train_step", spoilt_at_the_third)
+        bake(LLAMA, corpus, tmp_path, **MASK)
+    bake(LLAMA, corpus, tmp_path, **MASK)
+    assert_same_result(tmp_path, unbroken)
+
+
+def test_a_full_disk_is_named_and_loses_no_checkpoint(unbroken, corpus, tmp_path):
+    # The mask's checkpoints fit, and the polish's do not.
+    reason = os.strerror(errno.EFBIG)
+    with largest_file(50_000), pytest.raises(JaxrefError, match=f"cannot write a checkpoint.*{reason}.*step-4"):
+        bake(LLAMA, corpus, tmp_path, **MASK)
+    bake(LLAMA, corpus, tmp_path, **MASK)
+    assert_same_result(tmp_path, unbroken)
+
+    before = files_of(tmp_path)
+    with largest_file(150_000), pytest.raises(JaxrefError, match=f"cannot write the results.*{reason}.*step-8"):
+        bake(LLAMA, corpus, tmp_path, **MASK)
+    assert files_of(tmp_path) == before
+
+
+def test_a_damaged_checkpoint_is_named(finished, corpus):
+    for path in (finished / "checkpoints").rglob("d/*"):
+        path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(JaxrefError, match="step-8 is damaged"):
+        bake(LLAMA, corpus, finished, **MASK)
+
+
+def test_a_checkpoint_of_format_1_still_resumes(unbroken, corpus, tmp_path):
+    out = shutil.copytree(DATA / "formats" / "bake-1", tmp_path / "out")
+    assert Checkpoints(BakeFolder(out)).load().steps == 2
+    bake(LLAMA, corpus, out, **MASK)
+    assert_same_result(out, unbroken, 1e-11)
+
+
+def test_a_later_format_is_refused(finished, corpus):
+    manifest = json.loads((finished / "bake.json").read_text())
+    (finished / "bake.json").write_text(json.dumps(manifest | {"format_version": 2}))
+    with pytest.raises(JaxrefError, match="format version 2"):
+        bake(LLAMA, corpus, finished, **MASK)
