@@ -13,15 +13,17 @@ class Tiles:
     logit_elements: int  # of the head's output, held at once
     queries: int
     keys: int
+    keys_for_one_query: int
     expert_rows: int
-    expert_sizes: int  # how many sizes a part-filled tile of expert rows can take
     chunk: int  # tokens of one row in one pass through the blocks
     tokens: int  # of all rows in one pass
 
 
 # A CPU wants tiles that stay in its caches; an accelerator wants few, large kernels.
-CPU = Tiles(1 << 22, 1 << 20, queries=128, keys=128, expert_rows=256, expert_sizes=4, chunk=512, tokens=512)
-ACCELERATOR = Tiles(1 << 26, 1 << 27, queries=512, keys=512, expert_rows=2048, expert_sizes=4, chunk=2048, tokens=16384)
+CPU = Tiles(1 << 22, 1 << 20, queries=128, keys=128, keys_for_one_query=256, expert_rows=256, chunk=512, tokens=512)
+ACCELERATOR = Tiles(
+    1 << 26, 1 << 27, queries=256, keys=512, keys_for_one_query=8192, expert_rows=2048, chunk=2048, tokens=16384
+)
 
 
 def tiles() -> Tiles:

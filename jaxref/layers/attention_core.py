@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 
 from jaxref.layers.activations import softcap
 from jaxref.precision import einsum
@@ -34,6 +34,13 @@ class Visibility:
             first = jnp.maximum(first, query - query % self.chunk)
         return first
 
+    def allows(self, query: Array, key: Array) -> Array:
+        return (key <= query) & (key >= self.earliest(query))
+
+    def reach(self, time: int) -> int:
+        """How far back a query can see in a call of `time` tokens."""
+        return min(limit for limit in (self.window, self.chunk, time) if limit is not None) - 1
+
 
 class RunningSoftmax(NamedTuple):
     """The keys seen so far: the attention output is `weighted / total`, and both are scaled by exp(-peak)."""
@@ -47,6 +54,15 @@ class RunningSoftmax(NamedTuple):
         weights, fade = jnp.exp(scores - peak[..., None]), jnp.exp(self.peak - peak)
         weighted = self.weighted * fade[..., None] + einsum("bhrk,bhkd->bhrd", weights, values)
         return RunningSoftmax(peak, self.total * fade + weights.sum(axis=-1), weighted)
+
+    @property
+    def output(self) -> Float[Array, "batch key_heads rows value_dim"]:
+        return self.weighted / self.total[..., None]
+
+
+# Takes cached rows, their positions as [batch, keys], and which of them exist.
+AddKeys = Callable[[RunningSoftmax, KVCache, Array, Array], RunningSoftmax]
+Arrays = TypeVar("Arrays")
 
 
 def attend(
@@ -67,20 +83,14 @@ def attend(
     """
     batch, time, key_heads, group, dim = queries.shape
     value_width = fresh.values.shape[-1] if fresh.values is not None else value_dim or dim
-    size = -(-time // -(-time // tiles().queries))
-    # The cache's tiles can be longer when there are few queries to multiply them by.
-    past_size = tiles().keys * (1 if jax.default_backend() == "cpu" else max(1, min(16, tiles().queries // size)))
+    fresh = KVCache(fresh.keys, fresh.values)
 
-    def query_tile(tile: Float[Array, "batch key_heads size group dim"], index: Int[Array, " size"]) -> Array:
+    def key_adder(rows: Float[Array, "batch key_heads rows dim"], index: Int[Array, " queries"]) -> AddKeys:
         positions = start[:, None] + index
-        earliest = visibility.earliest(positions)
         selected = visibility.selection(index, positions) if visibility.selection else None
-        rows = tile.reshape(batch, key_heads, size * group, dim)
 
-        def add_keys(
-            softmax: RunningSoftmax, cached: KVCache, at: Array, exists: Bool[Array, "batch keys"]
-        ) -> RunningSoftmax:
-            sees = exists[:, None] & (at[:, None] <= positions[..., None]) & (at[:, None] >= earliest[..., None])
+        def add_keys(softmax: RunningSoftmax, cached: KVCache, at: Array, exists: Array) -> RunningSoftmax:
+            sees = exists[:, None] & visibility.allows(positions[..., None], at[:, None])
             if selected is not None:
                 sees &= selected(at)
             scores = softcap(einsum("bhrd,bhkd->bhrk", rows, cached.keys), cap)
@@ -89,22 +99,50 @@ def attend(
             # A weight of 0 does not silence a NaN that an abandoned call left beyond the length.
             return softmax.add(scores, jnp.where(exists[:, None, :, None], values, 0))
 
-        softmax = _start_softmax(rows, value_width, None if sinks is None else jnp.tile(sinks, (1, size)))
-        first, last = earliest[:, 0], positions[:, -1]
-        if past is not None:
-            softmax = _over_key_tiles(add_keys, softmax, past, past_size, jnp.zeros_like(start), first, start - 1)
-        softmax = _over_key_tiles(add_keys, softmax, fresh, size, start, first, last)
-        return (softmax.weighted / softmax.total[..., None]).reshape(batch, key_heads, size, group, value_width)
+        return add_keys
 
-    padded = round_up(time, size)
-    stacked = jnp.pad(queries, [(0, 0), (0, padded - time), (0, 0), (0, 0), (0, 0)])
-    stacked = stacked.reshape(batch, -1, size, key_heads, group, dim).transpose(1, 0, 3, 2, 4, 5)
-    indices = jnp.minimum(jnp.arange(padded, dtype=jnp.int32), time - 1).reshape(-1, size)
-    if padded == size:
-        out = query_tile(stacked[0], indices[0])[None]
-    else:
-        out = lax.map(lambda pair: jax.checkpoint(query_tile)(*pair), (stacked, indices))
-    return out.transpose(1, 0, 3, 2, 4, 5).reshape(batch, padded, key_heads, group, value_width)[:, :time]
+    def after_past(rows: Array, index: Array) -> RunningSoftmax:
+        softmax = _start_softmax(rows, value_width, None if sinks is None else jnp.tile(sinks, (1, len(index))))
+        if past is None:
+            return softmax
+        size = tiles().keys_for_one_query if time == 1 else tiles().keys
+        first = visibility.earliest(start + index[0])
+        return _over_key_tiles(key_adder(rows, index), softmax, past, size, jnp.zeros_like(start), first, start - 1)
+
+    def unrolled(rows: Array, size: int) -> Array:
+        """Each tile of queries meets all its fresh keys in one product."""
+        index = jnp.arange(time, dtype=jnp.int32)
+        softmax, outputs = after_past(rows, index), []
+        for begin in range(0, time, size):
+            end, first = min(begin + size, time), max(0, begin - visibility.reach(time))
+            own_rows, own_softmax = _sliced((rows, softmax), begin * group, end * group)
+            at = start[:, None] + index[first:end]
+            add_keys = key_adder(own_rows, index[begin:end])
+            outputs.append(add_keys(own_softmax, _sliced(fresh, first, end), at, jnp.ones(at.shape, bool)).output)
+        return jnp.concatenate(outputs, axis=2)
+
+    def looped(rows: Array, size: int) -> Array:
+        """The program does not grow with the length."""
+
+        @jax.checkpoint
+        def query_tile(tile: tuple[Array, Array]) -> Array:
+            first, last = visibility.earliest(start + tile[1][0]), start + tile[1][-1]
+            return _over_key_tiles(key_adder(*tile), after_past(*tile), fresh, size, start, first, last).output
+
+        padded = round_up(time, size)
+        rows = jnp.pad(rows, [(0, 0), (0, 0), (0, (padded - time) * group), (0, 0)])
+        stacked = jnp.moveaxis(rows.reshape(batch, key_heads, -1, size * group, dim), 2, 0)
+        indices = jnp.minimum(jnp.arange(padded, dtype=jnp.int32), time - 1).reshape(-1, size)
+        outputs = jnp.moveaxis(lax.map(query_tile, (stacked, indices)), 0, 2)
+        return outputs.reshape(batch, key_heads, -1, value_width)[:, :, : time * group]
+
+    rows = queries.swapaxes(1, 2).reshape(batch, key_heads, time * group, dim)
+    mixed = unrolled(rows, tiles().queries) if time <= tiles().chunk else looped(rows, tiles().keys)
+    return mixed.reshape(batch, key_heads, time, group, value_width).swapaxes(1, 2)
+
+
+def _sliced(arrays: Arrays, begin: int, end: int) -> Arrays:
+    return jax.tree.map(lambda array: array[:, :, begin:end], arrays)
 
 
 def _start_softmax(rows: Array, value_dim: int, sinks: Float[Array, "key_heads rows"] | None) -> RunningSoftmax:
@@ -118,7 +156,7 @@ def _start_softmax(rows: Array, value_dim: int, sinks: Float[Array, "key_heads r
 
 
 def _over_key_tiles(
-    add_keys: Callable[[RunningSoftmax, KVCache, Array, Array], RunningSoftmax],
+    add_keys: AddKeys,
     softmax: RunningSoftmax,
     cache: KVCache,
     size: int,

@@ -12,17 +12,20 @@ from jaxref.ops.convolution import (
     convolve,
 )
 from jaxref.ops.convolution_inputs import BackwardData, BackwardWeight, Forward
+from jaxref.ops.mixers import attention, gated_delta_rule
 from jaxref.ops.product import mul
 
 __all__ = [
     "BackwardData",
     "BackwardWeight",
     "Forward",
+    "attention",
     "conv_backward_bias",
     "conv_backward_data",
     "conv_backward_weight",
     "conv_forward",
     "convolve",
+    "gated_delta_rule",
     "mul",
     "pure",
 ]

@@ -80,7 +80,9 @@ class Streaming(Driver):
 
     def run_blocks(self, passes: Sequence[Pass], options: Options) -> None:
         readers = [functools.partial(self._read_block, layer) for layer in range(self.spec.layers)]
-        for layer, weights in enumerate(self._in_turn(readers)):
+        blocks = self._in_turn(readers)
+        for layer in range(self.spec.layers):
+            weights = next(blocks)
             if layer < self._plan.kept_layers:
                 self._kept[layer] = weights
             self._run_block(layer, weights, passes, options)

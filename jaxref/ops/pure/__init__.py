@@ -11,6 +11,7 @@ from jaxref.ops.pure.convolution import (
     conv_forward,
     convolve,
 )
+from jaxref.ops.pure.mixers import attention, gated_delta_rule
 from jaxref.ops.pure.product import mul
 
-__all__ = ["conv_backward_bias", "conv_backward_data", "conv_backward_weight", "conv_forward", "convolve", "mul"]
+__all__ = ["attention", "conv_backward_bias", "conv_backward_data", "conv_backward_weight", "conv_forward", "convolve", "gated_delta_rule", "mul"]

@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# llama.cpp is installed here from conda-forge, unless this names an installation already.
+export JAXREF_LLAMA_CPP ?= $(CURDIR)/.llama.cpp
+
+.PHONY: demo test test-peers bench lint
+
+demo: .venv/dev
+	$(BIN)/jaxref eval HuggingFaceTB/SmolLM2-135M-Instruct examples/lighthouse.txt
+
+test: .venv/dev
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+
+test-peers: .venv/peers $(JAXREF_LLAMA_CPP)
+	$(BIN)/pytest -q -rP tests/peers
+
+bench: .venv/peers
+	$(BIN)/python -m benchmarks.against_transformers
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+.venv/dev: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -q -e '.[dev,plots]'
+	touch $@
+
+.venv/peers: .venv/dev
+	$(BIN)/python -m pip install -q -e '.[peers,lm-eval]'
+	touch $@
+
+$(JAXREF_LLAMA_CPP):
+	micromamba create -y -q -p $@ -c conda-forge 'llama.cpp=*=cpu*'
