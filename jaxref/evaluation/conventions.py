@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxref.spec import Attention, Block, GatedDelta, Head, Rope
+from jaxref.layers.rope import frequencies
+from jaxref.spec import Attention, Block, GatedDelta, Head, Llama3Scaling, Rope, TableScaling
 
 # Gains that are never stored less one.
 PLAIN_GAINS = ("memory_norm", "latent_norm", "query_latent_norm")
@@ -32,7 +33,11 @@ def in_common_form(part: Block | Head, role: str, values: np.ndarray) -> np.ndar
 def common_settings(part: Any) -> Any:
     """A part of a spec, as it would be for weights in the common form."""
     if isinstance(part, Attention) and part.rope:
-        return replace(part, rope=replace(part.rope, pairing="halves"))
+        rope = replace(part.rope, pairing="halves")
+        if isinstance(rope.scaling, Llama3Scaling):  # GGUF holds the table that it leads to
+            divisors = frequencies(replace(rope, scaling=None)) / frequencies(rope)
+            rope = replace(rope, scaling=TableScaling(tuple(divisors.tolist())))
+        return replace(part, rope=rope)
     return replace(part, head_order="grouped") if isinstance(part, GatedDelta) else part
 
 

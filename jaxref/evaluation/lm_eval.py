@@ -125,9 +125,10 @@ class JaxrefLM(TemplateLM):
         return {"jaxref": self._subject.describe(self._arithmetic, self._dtype)}
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
-        tokens: list[Any] = self._text.encode(string).tolist()
-        opens = add_special_tokens is not False and self._bos is not None and tokens[:1] != [self._bos]
-        return [self._bos, *tokens] if opens else tokens
+        tokens = self._text.encode(string).tolist()
+        if add_special_tokens is False or self._bos is None or tokens[:1] == [self._bos]:
+            return tokens
+        return [self._bos, *tokens]
 
     def _loglikelihood_tokens(
         self, requests: Sequence[Any], disable_tqdm: bool = False, **_: Any

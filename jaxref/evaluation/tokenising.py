@@ -48,13 +48,13 @@ def tokenise(pieces: Iterable[str], tokenizer: Tokenizer, *, special: bool = Tru
     """Adds no token. Without `special`, markers such as <|im_start|> are read as plain text."""
     held, given, waiting = None, 0, ""
     for piece in pieces:
-        for start in range(0, len(piece), STRETCH):
-            waiting += piece[start : start + STRETCH]
-            # A stretch that could not be spliced doubles, which keeps the work linear.
-            if len(waiting) >= max(STRETCH, len(held.text) // 2 if held else 0):
-                settled, held, given = _extended(held, given, waiting, tokenizer, special)
-                waiting = ""
-                yield settled
+        waiting, start = waiting + piece, 0
+        # A stretch that could not be spliced grows by half, which keeps the work linear.
+        while (end := start + max(STRETCH, len(held.text) // 2 if held else 0)) <= len(waiting):
+            settled, held, given = _extended(held, given, waiting[start:end], tokenizer, special)
+            start = end
+            yield settled
+        waiting = waiting[start:]
     if waiting:
         settled, held, given = _extended(held, given, waiting, tokenizer, special)
         yield settled

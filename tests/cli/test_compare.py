@@ -122,7 +122,7 @@ def test_what_cannot_be_compared_is_refused(model, text, tmp_path):
 )
 def test_a_faithful_conversion_has_the_same_weights(twin):
     found = result("compare", CONFORMANCE / twin, CONFORMANCE / twin / "model.gguf", "--weights")
-    assert found["compared"] > 10 and found["unmatched"] == []
+    assert found["compared"] > 10 and found["unmatched"] == found["settings"] == []
     assert found["max_error"] < 1e-6  # GGUF holds -exp(A_log), and gains plus one, as float32
 
 

@@ -1,4 +1,5 @@
 import codecs
+import gc
 import gzip
 import io
 import json
@@ -140,6 +141,7 @@ def test_memory_does_not_grow_with_the_corpus(tmp_path, model, form, monkeypatch
         line = TEXT.replace("\n", " ") * 12
         path = tmp_path / ("a.txt" if form == "one line" else "a.jsonl")
         path.write_text((line if form == "one line" else json.dumps({"text": line}) + "\n") * repeats, "utf-8")
+        gc.collect()  # empties Python's free lists, which would hide allocations from one run only
         tracemalloc.start()
         try:
             tokens = sum(len(window.tokens) for _, window in named_windows(Corpus([str(path)]), subject, Windowing()))
@@ -149,4 +151,5 @@ def test_memory_does_not_grow_with_the_corpus(tmp_path, model, form, monkeypatch
             tracemalloc.stop()
 
     subject = Subject(model)
+    peak(50)  # fills NumPy's caches of small buffers
     assert peak(50) < 1.05 * peak(5)

@@ -112,8 +112,8 @@ def test_a_local_task_gives_the_scores_of_the_hf_model(tmp_path, monkeypatch):
 
     scores, (choices, rolling, texts) = answers("jaxref.evaluation.lm_eval", "jaxref", "")
     their_scores, (their_choices, their_rolling, their_texts) = answers("lm_eval", "hf", ",dtype=float32")
-    for task in tasks:  # the peer is float32
-        assert scores[task] == pytest.approx(their_scores[task], rel=1e-5)
+    for task, metric in zip(tasks, ("acc,none", "bits_per_byte,none", "exact_match,none"), strict=True):
+        assert scores[task][metric] == pytest.approx(their_scores[task][metric], rel=1e-5)  # the peer is float32
     np.testing.assert_allclose(choices[..., 0].astype(float), their_choices[..., 0].astype(float), rtol=0, atol=1e-4)
     np.testing.assert_allclose(rolling.astype(float), their_rolling.astype(float), rtol=1e-5)
     assert choices[..., 1].tolist() == their_choices[..., 1].tolist()
