@@ -21,7 +21,13 @@ from benchmarks.models import CONFIGS, active_weights, forward_operations, write
 PROMPT, STEPS = 128, 16
 # Batch and length. Gradients are of one sequence.
 CPU_SIZES = {"135M": (1, 512), "hybrid": (1, 512), "experts": (1, 512), "gradient": (1, 256)}
-ACCELERATOR_SIZES = {"135M": (8, 2048), "1B": (2, 2048), "hybrid": (2, 2048), "experts": (4, 2048), "gradient": (1, 2048)}
+ACCELERATOR_SIZES = {
+    "135M": (8, 2048),
+    "1B": (2, 2048),
+    "hybrid": (2, 2048),
+    "experts": (4, 2048),
+    "gradient": (1, 2048),
+}
 PEER_EVAL = (
     "import sys, numpy as np; from benchmarks.contestants import Transformers; "
     "print(Transformers(sys.argv[1]).score(np.load(sys.argv[2])[None]))"
@@ -56,7 +62,11 @@ def scoring(name: str, folder: Path, sizes: dict, machine: dict, rounds: int) ->
     with Contestant("jaxref", folder) as ours, Contestant("transformers", folder) as peer:
         peaks = [each.do("score", *size)["peak"] / 1e9 for each in (ours, peer)]
         times = race(ours, peer, rounds, "score", *size)
-        yield row(f"scoring, {label}", *times, share=forward_operations(spec, *size) / times[0] / machine["operations_per_second"])
+        yield row(
+            f"scoring, {label}",
+            *times,
+            share=forward_operations(spec, *size) / times[0] / machine["operations_per_second"],
+        )
         yield row(f"peak memory, scoring {label}", *peaks, unit="GB")
         if name != "135M":
             return
@@ -69,12 +79,18 @@ def scoring(name: str, folder: Path, sizes: dict, machine: dict, rounds: int) ->
         timers = [functools.partial(one_step, each) for each in (ours, peer)]
         in_turns(1, *timers)
         times = in_turns(rounds, *timers)
-        yield row(f"one token after {PROMPT}, 135M", *times, share=2 * active_weights(spec) / times[0] / machine["bytes_per_second"])
+        yield row(
+            f"one token after {PROMPT}, 135M",
+            *times,
+            share=2 * active_weights(spec) / times[0] / machine["bytes_per_second"],
+        )
 
         size = sizes["gradient"]
-        times = race(ours, peer, rounds, "gradient", *size)
-        share = 3 * forward_operations(spec, *size) / times[0] / machine["operations_per_second"]
-        yield row(f"forward and backward, 135M, 1 x {size[1]}", *times, share=share)
+        ways = {"gradient": "grads"} | ({} if machine["platform"] == "cpu" else {"pure_gradient": "jax.grad of loss"})
+        for work, way in ways.items():
+            times = race(ours, peer, rounds, work, *size)
+            share = 3 * forward_operations(spec, *size) / times[0] / machine["operations_per_second"]
+            yield row(f"forward and backward ({way}), 135M, 1 x {size[1]}", *times, share=share)
 
 
 def first_result(folder: Path, rounds: int) -> Iterator[dict]:
@@ -98,7 +114,9 @@ def against_ourselves(folder: Path, sizes: dict, rounds: int) -> Iterator[dict]:
         works = [(plain, "attention_gradient", 1, 256), (plain, "score", 1, 256)]
         works += [(packed, "evaluate_rounded", *size), (packed, "evaluate", *size), (plain, "evaluate", *size)]
         peak, *_ = (contestant.do(*work)["peak"] for contestant, *work in works)
-        gradient, forward, rounded, quantised, exact = in_turns(rounds, *(functools.partial(seconds, *work) for work in works))
+        gradient, forward, rounded, quantised, exact = in_turns(
+            rounds, *(functools.partial(seconds, *work) for work in works)
+        )
     yield row("Q4_K_M, against 16 bits", quantised, exact)
     yield row("int8 and an f16 cache, against exact", rounded, quantised)
     yield row(f"attn_grads on 256 tokens (peak {peak / 1e9:.2f} GB), against scoring", gradient, forward)

@@ -13,7 +13,6 @@ import time
 import numpy as np
 
 
-
 def resident_peak() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
@@ -31,6 +30,7 @@ class Jaxref:
         self.source = Q4KM(source) if quantised else source
         self.model = jaxref.Model.from_source(self.spec, self.source)
         self.reference = jaxref.Reference(self.spec, self.source)
+        self.parameters = None
 
     def score(self, tokens: np.ndarray) -> float:
         return float(self.jaxref.loss(self.model, tokens))
@@ -57,6 +57,12 @@ class Jaxref:
 
     def gradient(self, tokens: np.ndarray) -> float:
         return float(np.abs(self.jaxref.grads(self.model, tokens[0])["model.norm.weight"]).sum())
+
+    def pure_gradient(self, tokens: np.ndarray) -> float:
+        """Like the peer's, these stay on the device, where `grads` brings them to the host."""
+        self.parameters = self.parameters or self.model.parameters()
+        gradient = self.jax.grad(lambda wide: self.jaxref.loss(self.model.with_parameters(wide), tokens))
+        return float(abs(self.jax.block_until_ready(gradient(self.parameters))["norm"]).sum())
 
     def attention_gradient(self, tokens: np.ndarray) -> float:
         return float(np.abs(self.jaxref.attn_grads(self.model, tokens[0])[0].iln).sum())
@@ -116,6 +122,8 @@ class Transformers:
         self._loss(tokens).backward()
         return self.model.model.norm.weight.grad.abs().sum().item()
 
+    pure_gradient = gradient
+
     def peak(self) -> int:
         return self.torch.cuda.max_memory_allocated() if self.device == "cuda" else resident_peak()
 
@@ -128,7 +136,9 @@ def main() -> None:
         tokens = np.random.default_rng(0).integers(0, 49152, (int(batch), int(length)), np.int32)
         start = time.perf_counter()
         value = getattr(contestant, work)(tokens)
-        print(json.dumps({"seconds": time.perf_counter() - start, "value": value, "peak": contestant.peak()}), flush=True)
+        print(
+            json.dumps({"seconds": time.perf_counter() - start, "value": value, "peak": contestant.peak()}), flush=True
+        )
 
 
 if __name__ == "__main__":

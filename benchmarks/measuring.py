@@ -40,7 +40,9 @@ class Contestant:
 
 def in_turns(rounds: int, *timers: Callable[[], float]) -> list[float]:
     """The median of each timer. They have been warmed up already."""
-    return [statistics.median(times) for times in zip(*([timer() for timer in timers] for _ in range(rounds)), strict=True)]
+    return [
+        statistics.median(times) for times in zip(*([timer() for timer in timers] for _ in range(rounds)), strict=True)
+    ]
 
 
 def whole_process(*arguments: str) -> float:

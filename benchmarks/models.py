@@ -19,9 +19,16 @@ from jaxref.spec import Attention
 COMMON = {"hidden_act": "silu", "max_position_embeddings": 32768, "rms_norm_eps": 1e-5, "tie_word_embeddings": True}
 
 
-def _config(model_type: str, vocab: int, width: int, hidden: int, layers: int, heads: int, key_heads: int, **more: object) -> dict:
+def _config(
+    model_type: str, vocab: int, width: int, hidden: int, layers: int, heads: int, key_heads: int, **more: object
+) -> dict:
     sizes = {"vocab_size": vocab, "hidden_size": width, "intermediate_size": hidden, "num_hidden_layers": layers}
-    return COMMON | sizes | {"model_type": model_type, "num_attention_heads": heads, "num_key_value_heads": key_heads} | more
+    return (
+        COMMON
+        | sizes
+        | {"model_type": model_type, "num_attention_heads": heads, "num_key_value_heads": key_heads}
+        | more
+    )
 
 
 CONFIGS = {
@@ -46,7 +53,11 @@ def write_checkpoint(folder: Path, config: dict, seed: int = 0) -> Path:
     shapes = {name: shape for _, _, at in layout for name, shape in zip(at.names, at.stored_shapes, strict=True)}
     header, offset = {}, 0
     for name, shape in shapes.items():
-        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [offset, offset := offset + 2 * math.prod(shape)]}
+        header[name] = {
+            "dtype": "BF16",
+            "shape": shape,
+            "data_offsets": [offset, offset := offset + 2 * math.prod(shape)],
+        }
     encoded = json.dumps(header | {"__metadata__": {"format": "pt"}}).encode()
     encoded += b" " * (-len(encoded) % 8)
 
@@ -57,8 +68,14 @@ def write_checkpoint(folder: Path, config: dict, seed: int = 0) -> Path:
     with open(folder / "model.safetensors", "wb") as file:
         file.write(struct.pack("<Q", len(encoded)) + encoded)
         for name, shape in shapes.items():
-            plain_gain = name.endswith("norm.weight") and (config["model_type"] != "qwen3_5_text" or "linear_attn" in name)
-            values = np.ones(shape, pool.dtype) if plain_gain else np.resize(np.roll(pool, random.integers(len(pool))), shape)
+            plain_gain = name.endswith("norm.weight") and (
+                config["model_type"] != "qwen3_5_text" or "linear_attn" in name
+            )
+            values = (
+                np.ones(shape, pool.dtype)
+                if plain_gain
+                else np.resize(np.roll(pool, random.integers(len(pool))), shape)
+            )
             file.write(values.view(np.uint8).data)
     return folder
 
@@ -98,5 +115,7 @@ def active_weights(spec: jaxref.Spec) -> float:
 
 def forward_operations(spec: jaxref.Spec, batch: int, time: int) -> float:
     """Floating-point operations in the projections and in the unmasked half of attention."""
-    attention = sum(block.mixer.heads * block.mixer.head_dim for block in spec.blocks if isinstance(block.mixer, Attention))
+    attention = sum(
+        block.mixer.heads * block.mixer.head_dim for block in spec.blocks if isinstance(block.mixer, Attention)
+    )
     return 2 * batch * time * (active_weights(spec) + attention * time)

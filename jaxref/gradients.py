@@ -12,7 +12,7 @@ from jaxref.arithmetic.engine import Controls
 from jaxref.errors import InputError, UnsupportedError
 from jaxref.layers import block, head
 from jaxref.layers.rope import for_context
-from jaxref.matrix import Weights
+from jaxref.matrix import Matrix, Weights
 from jaxref.model import Key, Model, Patterns, matching_names, select, widened, with_values
 from jaxref.precision import in_x64
 from jaxref.pure import loss_inputs
@@ -64,7 +64,8 @@ def loss_and_grads(
 ) -> tuple[float, dict[str, np.ndarray]]:
     _require_model(model)
     only = [only] if isinstance(only, str) else list(only)
-    names, tensors = matching_names(model.layout, only), {}  # type: ignore[var-annotated]
+    names = matching_names(model.layout, only)
+    tensors: dict[str, np.ndarray] = {}
 
     def collect(key: Key, gradient: np.ndarray) -> None:
         model.layout.of(key[0])[key[1]].write(gradient, tensors)
@@ -212,7 +213,7 @@ def _head_gradient(
 
 @compiled_with("scale", "streams")
 def _embedding_gradient(
-    scale: float, streams: int, table: Any, tokens: Array, cotangent: Array, from_head: Array
+    scale: float, streams: int, table: Matrix, tokens: Array, cotangent: Array, from_head: Array | float
 ) -> Array:
     def embed(values: Array) -> Array:
         return head.embed(table.replace(data=values), tokens, scale, streams, FLOAT64)

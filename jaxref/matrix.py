@@ -102,7 +102,9 @@ class Matrix(struct.PyTreeNode):
 
 def _slice(array: Array, start: Array, size: int) -> Array:
     """Part of the first axis."""
-    return _slice_bits(array, start, size) if array.dtype == jnp.bfloat16 else lax.dynamic_slice_in_dim(array, start, size)
+    return (
+        _slice_bits(array, start, size) if array.dtype == jnp.bfloat16 else lax.dynamic_slice_in_dim(array, start, size)
+    )
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
@@ -113,5 +115,7 @@ def _slice_bits(array: Array, start: Array, size: int) -> Array:
 
 
 @_slice_bits.defjvp
-def _same_slice_of_tangent(size: int, primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+def _same_slice_of_tangent(
+    size: int, primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
     return _slice_bits(*primals, size), lax.dynamic_slice_in_dim(tangents[0], primals[1], size)

@@ -97,14 +97,16 @@ def check_tied_copy(layout: Layout, source: Source) -> None:
         return
     (embedding,), (vocab, width) = layout.outer["embedding"].names, layout.outer["embedding"].shape
     step = max(1, (1 << 20) // width)
-    same = source.info(layout.head_copy).shape == (vocab, width) and all(
-        np.array_equal(
-            *(source.values(name, start, start + step) for name in (embedding, layout.head_copy)), equal_nan=True
-        )
-        for start in range(0, vocab, step)
+    copy = layout.head_copy
+    same = source.info(copy).shape == (vocab, width) and all(
+        np.array_equal(source.values(embedding, at, at + step), source.values(copy, at, at + step), equal_nan=True)
+        for at in range(0, vocab, step)
     )
     if not same:
-        raise CheckpointError(f"tie_word_embeddings is true, but {layout.head_copy!r} differs from {embedding!r}")
+        raise CheckpointError(
+            f"tie_word_embeddings is true, but {layout.head_copy!r} differs from {embedding!r}: "
+            "set it to false to use that head"
+        )
 
 
 def matching_names(layout: Layout, pattern: Patterns) -> set[str]:

@@ -96,7 +96,7 @@ class Reference:
             filled = np.asarray(stored)[0, :, : self.position]
             return filled.swapaxes(0, 1).reshape(self.position, filled.shape[0] * filled.shape[2]).copy()
 
-        return rows(cache and cache.keys), rows(cache and cache.values)
+        return rows(cache.keys if cache else None), rows(cache.values if cache else None)
 
     def memory(self, layer: int) -> np.ndarray:
         """A gated-delta memory, [value heads, value dim, key dim]. Empty for other layers."""

@@ -110,8 +110,9 @@ class Span(struct.PyTreeNode):
 def append_rows(stored: Array, rows: Array, span: Span) -> Array:
     """Writes [batch, heads, time, dim] into a cache. Padding, and rows past the capacity, are dropped."""
     slots = jnp.where(span.valid, span.positions, stored.shape[2])
-    sequences = jnp.arange(stored.shape[0], dtype=jnp.int32)[:, None]
-    return stored.at[sequences, :, slots].set(rows.swapaxes(1, 2), mode="drop")
+    # Heads are indexed too: given a slice between two indices, XLA transposes the whole cache, and back.
+    sequences, heads = (jnp.arange(size, dtype=jnp.int32) for size in stored.shape[:2])
+    return stored.at[sequences[:, None, None], heads[:, None], slots[:, None]].set(rows, mode="drop")
 
 
 def check_state(spec: Spec, state: State) -> None:

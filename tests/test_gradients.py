@@ -10,7 +10,14 @@ from tests.tiny import model_of, random_tensors
 
 TOKENS = random_tokens(30)
 # One case of each family, and each format and quantised type for the families that differ there.
-CASES = {(case["family"], case["format"] if case["family"] in ("qwen3_5", "deepseek_v3") else "", "quantised" in case["features"]): case for case in reversed(cases_of("conformance"))}
+CASES = {
+    (
+        case["family"],
+        case["format"] if case["family"] in ("qwen3_5", "deepseek_v3") else "",
+        "quantised" in case["features"],
+    ): case
+    for case in reversed(cases_of("conformance"))
+}
 
 
 @for_each(list(CASES.values()))
@@ -37,7 +44,9 @@ def test_a_central_difference_agrees_for_every_tensor(case):
 def test_selection_and_recomputation_change_no_value():
     model = model_of("llama")
     everything = jaxref.grads(model, TOKENS)
-    jax.tree.map(lambda found, wanted: assert_close(found, wanted, 0), jaxref.grads(model, TOKENS, budget=0), everything)
+    jax.tree.map(
+        lambda found, wanted: assert_close(found, wanted, 0), jaxref.grads(model, TOKENS, budget=0), everything
+    )
     some = jaxref.grads(model, TOKENS, ["*.1.mlp.up_proj.weight", "model.norm.weight"])
     assert set(some) == {"model.layers.1.mlp.up_proj.weight", "model.norm.weight"}
     for name, gradient in some.items():
@@ -70,7 +79,9 @@ def test_attn_grads_are_the_checkpoints_rows_with_the_gate_taken_out(gate, gate_
     wqkv = np.concatenate([by_head[:, :16].reshape(-1, 64), named["k_proj"], named["v_proj"]])
     gproj = by_head[:, 16:].reshape(-1, 64)
     assert layer == 1 and gproj.any()
-    expected = jaxref.AttnGrads(wqkv, named["o_proj"], gproj, named["input_layernorm"], named["post_attention_layernorm"])
+    expected = jaxref.AttnGrads(
+        wqkv, named["o_proj"], gproj, named["input_layernorm"], named["post_attention_layernorm"]
+    )
     jax.tree.map(assert_close, found, expected)
     assert_close((found + found).wo, 2 * expected.wo)
 

@@ -9,9 +9,20 @@ from tests.cases import assert_close, random_tokens
 from tests.oracle import Oracle
 from tests.tiny import config_of, random_tensors
 
-DELTA = {"linear_num_key_heads": 3, "linear_num_value_heads": 3, "linear_value_head_dim": 5, "linear_conv_kernel_dim": 2}
+DELTA = {
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 3,
+    "linear_value_head_dim": 5,
+    "linear_conv_kernel_dim": 2,
+}
 VARIANTS = {
-    "llama": {"num_attention_heads": 6, "num_key_value_heads": 1, "head_dim": 10, "hidden_size": 2100, "num_hidden_layers": 1},
+    "llama": {
+        "num_attention_heads": 6,
+        "num_key_value_heads": 1,
+        "head_dim": 10,
+        "hidden_size": 2100,
+        "num_hidden_layers": 1,
+    },
     "qwen3_5": DELTA | {"num_hidden_layers": 2, "layer_types": ["full_attention", "linear_attention"]},
     "qwen3_moe": {"num_experts": 40, "num_experts_per_tok": 3, "norm_topk_prob": False},
     "granitemoe": {"num_local_experts": 3, "num_experts_per_tok": 3, "tie_word_embeddings": False},

@@ -12,7 +12,16 @@ from tests.cases import cases_of, for_each
 pytestmark = pytest.mark.usefixtures("x64")
 
 # What a stored weight may pass through on its way to being widened.
-MOVES = {"bitcast_convert_type", "broadcast_in_dim", "dynamic_slice", "gather", "reshape", "slice", "squeeze", "transpose"}
+MOVES = {
+    "bitcast_convert_type",
+    "broadcast_in_dim",
+    "dynamic_slice",
+    "gather",
+    "reshape",
+    "slice",
+    "squeeze",
+    "transpose",
+}
 
 
 def equations(jaxpr):
@@ -32,7 +41,9 @@ def faults(function, *arguments):
         widens = name == "convert_element_type" and not narrow(equation.outvars)
         if narrow([*equation.invars, *equation.outvars]) and not (widens or name in MOVES):
             found.add(f"narrow {name}")
-        if name in ("dot_general", "conv_general_dilated") and set(equation.params["precision"] or [None]) != {jax.lax.Precision.HIGHEST}:
+        if name in ("dot_general", "conv_general_dilated") and set(equation.params["precision"] or [None]) != {
+            jax.lax.Precision.HIGHEST
+        }:
             found.add(f"imprecise {name}")
     return found
 

@@ -33,7 +33,10 @@ def test_padding_enters_no_state(name):
         alone = jaxref.forward(model, alone.state, np.tile(tokens[1, row], (3, 1)), [after] * 3)
         jax.tree.map(lambda found, own, row=row: assert_close(found[row], own[0]), second, alone)
         joined = np.concatenate([tokens[0, row, :before], tokens[1, row, :after]])
-        assert_close(second.logits[row, :after], jaxref.Reference.load(checkpoint(name)).step_every(np.resize(joined, 17))[before : before + after])
+        assert_close(
+            second.logits[row, :after],
+            jaxref.Reference.load(checkpoint(name)).step_every(np.resize(joined, 17))[before : before + after],
+        )
 
 
 def test_jit_vmap_and_pmap_give_the_eager_result():
@@ -96,9 +99,10 @@ model = jaxref.load(path)
 with jax.enable_x64(True):
     state = jaxref.init_state(model.spec)
 assert not jax.config.jax_enable_x64
-for call in (lambda: jaxref.init_state(model.spec), lambda: jaxref.forward(model, state, [[1]]), lambda: jaxref.loss(model, [1, 2])):
+calls = (jaxref.init_state, model.spec), (jaxref.forward, model, state, [[1]]), (jaxref.loss, model, [1, 2])
+for call, *arguments in calls:
     try:
-        call()
+        call(*arguments)
     except jaxref.JaxrefError as error:
         print(error)
 """
@@ -117,7 +121,9 @@ def test_float32_keeps_rope_accurate_far_into_a_sequence():
 def test_weights_are_arguments_and_new_ones_compile_nothing(compilations):
     def program_size(width):
         model = random_model("llama", hidden_size=width)
-        return len(jax.jit(jaxref.forward).lower(model, jaxref.init_state(model.spec, 1, 8), np.ones((1, 4), int)).as_text())
+        return len(
+            jax.jit(jaxref.forward).lower(model, jaxref.init_state(model.spec, 1, 8), np.ones((1, 4), int)).as_text()
+        )
 
     assert program_size(512) < 1.05 * program_size(64)
     first, second = (random_model("llama", seed, jnp.bfloat16) for seed in (1, 2))

@@ -17,7 +17,11 @@ def load(name):
 
 def states_of(reference):
     layers = range(reference.spec.layers)
-    return [array for layer in layers for array in (*reference.cached(layer), reference.memory(layer), reference.conv(layer))]
+    return [
+        array
+        for layer in layers
+        for array in (*reference.cached(layer), reference.memory(layer), reference.conv(layer))
+    ]
 
 
 def assert_same_states(reference, expected):
@@ -50,7 +54,9 @@ def test_states_have_their_documented_shapes_and_are_copies():
         reference.cached(4)
 
 
-@pytest.mark.parametrize("tokens", [[], [256], [-1], [1.5], "text", [[1, 2]], [True], [1, [2]], [1 << 70], [1] * 8], ids=str)
+@pytest.mark.parametrize(
+    "tokens", [[], [256], [-1], [1.5], "text", [[1, 2]], [True], [1, [2]], [1 << 70], [1] * 8], ids=str
+)
 def test_a_refused_call_leaves_the_state(tokens):
     reference = load("qwen3_5").with_context(10)
     reference.step([1, 2, 3])

@@ -29,7 +29,10 @@ def config_of(name, **changes):
 def random_tensors(spec, seed=0):
     random, layout = np.random.default_rng(seed), lay_out(spec, jaxref.MemorySource({}), check=False)
     shapes = {name: shape for _, _, at in layout for name, shape in zip(at.names, at.stored_shapes, strict=True)}
-    return {name: random.normal(size=shape) * (shape[-1] ** -0.5 if len(shape) > 1 else 0.5) for name, shape in shapes.items()}
+    return {
+        name: random.normal(size=shape) * (shape[-1] ** -0.5 if len(shape) > 1 else 0.5)
+        for name, shape in shapes.items()
+    }
 
 
 def random_model(name, seed=0, dtype=np.float64, **changes):

@@ -8,6 +8,7 @@ from collections import OrderedDict
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array
 from jaxtyping import Float, Int
@@ -23,7 +24,7 @@ class Controls(struct.PyTreeNode):
 
     arithmetic: Arithmetic = struct.field(pytree_node=False, default=EXACT)
     record: bool = struct.field(pytree_node=False, default=False)
-    layer: Int[Array, ""] | None = None
+    layer: Int[Array, ""] | np.int32 | None = None
     flips: FlipTable | None = None
     routes: Int[Array, "batch time chosen"] | None = None  # experts to use instead; -1 leaves a token to the router
 

@@ -18,8 +18,6 @@ from jaxref.checkpoint.skill import Fingerprint, with_skill
 from jaxref.checkpoint.tokenizer import Tokenizer, has_tokenizer, load_tokenizer, tokenizer_of
 from jaxref.evaluation.devices import ONE_DEVICE, Devices
 from jaxref.evaluation.text import Text
-from jaxref.evaluation.windows import Window, Windowing
-from jaxref.reference import Reference
 from jaxref.running.budget import parse_bytes
 from jaxref.running.driver import Driver
 from jaxref.running.streaming import WeightStore
@@ -54,15 +52,6 @@ class Subject:
         """Runs batches on the chosen devices."""
         return self._devices.driver(self.weights)
 
-    def reference(self, arithmetic: Arithmetic) -> Reference:
-        reference = Reference(self.spec, self.source)
-        reference = reference if self._budget is None else reference.with_cache_budget(self._budget)
-        return (
-            reference.with_activations(arithmetic.activations)
-            .with_kv_storage(arithmetic.kv)
-            .with_state_storage(arithmetic.state)
-        )
-
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
         return tokenizer_of(self.checkpoint) if self._tokenizer_name is None else load_tokenizer(self._tokenizer_name)
@@ -83,16 +72,6 @@ class Subject:
             return as_sequence(text.content, self.spec.vocab)
         tokens, bos = self.tokenizer.encode(text.content).tolist(), self.tokenizer.bos
         return as_sequence(tokens if bos is None or tokens[:1] == [bos] else [bos, *tokens], self.spec.vocab)
-
-    def windows(self, text: Text, windowing: Windowing) -> list[Window]:
-        content = text.content
-        tokens = windowing.tokenise(content, self.tokenizer.encode) if isinstance(content, str) else content
-        if windowing.bos is not None:
-            as_sequence(windowing.bos, self.spec.vocab)
-        windows = list(windowing.cut(as_sequence(tokens, self.spec.vocab))) if len(tokens) else []
-        if not windows:
-            raise windowing.too_short(text.name, len(tokens))
-        return windows
 
     def fingerprint(self) -> dict[str, str | None]:
         """Digests of what the model computes and of how it tokenises, wherever its files lie. Reads every weight."""

@@ -1,7 +1,7 @@
 """The perplexity protocols: which tokens each window holds, and which of them are scored."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -77,11 +77,6 @@ class Windowing:
             if tokens
             else f"{name} is empty"
         )
-
-    def tokenise(self, text: str, encode: Callable[..., np.ndarray]) -> np.ndarray:
-        if self.protocol == Protocol.LLAMA_CPP:
-            return encode(text.removesuffix("\n"), special=False)
-        return encode(text)
 
     def cut(self, tokens: np.ndarray) -> Iterator[Window]:
         """`tokens` may already begin with BOS, which is then not doubled."""

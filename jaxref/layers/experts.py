@@ -26,7 +26,7 @@ ROUTED = "expert_"  # the prefix of the roles that are stacked by expert
 class Tile(NamedTuple):
     member: Int[Array, "*tiles"]  # the expert's place in the stack of weights
     first: Int[Array, "*tiles"]  # in the sorted visits
-    count: Int[Array, "*tiles"]
+    visits: Int[Array, "*tiles"]
 
 
 def routed_experts(
@@ -48,7 +48,7 @@ def routed_experts(
 
     def run_tile(size: int, total: Array, tile: Tile) -> tuple[Array, tuple[Array, Record]]:
         rows = jnp.arange(size, dtype=jnp.int32)
-        real = rows < tile.count
+        real = rows < tile.visits
         visit = order[jnp.where(real, tile.first + rows, tile.first)]
         token, share = visit // spec.chosen, routes.weights.ravel()[visit]
         tile_engine = engine.at(engine.positions.ravel()[token])
@@ -67,7 +67,7 @@ def routed_experts(
     def visit_tile(total: Array, tile: Tile) -> tuple[Array, tuple[Array, Record]]:
         if tokens == 1:
             return run_tile(1, total, tile)
-        branch = (tile.count > jnp.array([0, *sizes[:-1]], jnp.int32)).sum()
+        branch = (tile.visits > jnp.array([0, *sizes[:-1]], jnp.int32)).sum()
         return lax.switch(branch, [skip_tile, *(functools.partial(run_tile, size) for size in sizes)], total, tile)
 
     total, (visited, record) = lax.scan(visit_tile, jnp.zeros((tokens, width), x.exact.dtype), plan)
@@ -94,7 +94,7 @@ def _tile_sizes(tokens: int, mean_load: int) -> list[int]:
 
 
 def _plan_tiles(experts: Int[Array, " visits"], held: Int[Array, " members"], size: int) -> tuple[Array, Tile]:
-    """The visits in order of expert, and enough tiles for any routing. Unneeded tiles have a count of 0."""
+    """The visits in order of expert, and enough tiles for any routing. Unneeded tiles have no visits."""
     matches = experts[:, None] == held
     member = jnp.where((experts >= 0) & matches.any(axis=1), matches.argmax(axis=1), len(held))
     loads = jnp.bincount(member, length=len(held)).astype(jnp.int32)

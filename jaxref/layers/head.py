@@ -17,6 +17,8 @@ from jaxref.matrix import Matrix, Weights
 from jaxref.spec import Head
 from jaxref.tuning import tiles
 
+Starts = Int[Array, " batch"] | np.ndarray  # the position of each row's first token
+
 
 def embed(table: Matrix, rows: Int[Array, "batch time"], scale: float, streams: int, dtype: np.dtype) -> Array:
     return jnp.tile(table.look_up(rows, dtype) * scale, streams)
@@ -28,8 +30,8 @@ def head_input(spec: Head, weights: Weights, stream: Array) -> Float[Array, "bat
     return rms_norm(spec.norm, stream, weights["norm"])
 
 
-def _engine(controls: Controls, start: Array, stream: Array) -> Engine:
-    return Engine(controls, start[:, None] + jnp.arange(stream.shape[1], dtype=jnp.int32))
+def _engine(controls: Controls, start: Starts, stream: Array) -> Engine:
+    return Engine(controls, jnp.arange(stream.shape[1], dtype=jnp.int32) + start[:, None])
 
 
 def _project(spec: Head, x: Operand, matrix: Matrix) -> Array:
@@ -37,7 +39,7 @@ def _project(spec: Head, x: Operand, matrix: Matrix) -> Array:
 
 
 def logits(
-    spec: Head, weights: Weights, matrix: Matrix, stream: Array, start: Int[Array, " batch"], controls: Controls
+    spec: Head, weights: Weights, matrix: Matrix, stream: Array, start: Starts, controls: Controls
 ) -> Float[Array, "batch time rows"]:
     """The logits of the tokens that `matrix` has rows for: the whole vocabulary, or a slice of it."""
     return _project(
@@ -66,7 +68,7 @@ def likelihood(
     weights: Weights,
     matrix: Matrix,
     stream: Array,
-    start: Int[Array, " batch"],
+    start: Starts,
     targets: Int[Array, "batch time"],
     controls: Controls,
 ) -> Likelihood:
@@ -89,9 +91,7 @@ def likelihood(
     return Likelihood(jax.nn.logsumexp(parts.log_total, axis=0), parts.target.sum(axis=0), parts.peak.max(axis=0))
 
 
-def head_record(
-    spec: Head, weights: Weights, kind: str, stream: Array, start: Int[Array, " batch"], controls: Controls
-) -> Record:
+def head_record(spec: Head, weights: Weights, kind: str, stream: Array, start: Starts, controls: Controls) -> Record:
     """The margins of what a head of the stored type `kind` reads, without the cost of the logits."""
     engine = _engine(controls, start, stream)
     engine.operand("head_in", head_input(spec, weights, stream)).read_by(kind)

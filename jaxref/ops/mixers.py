@@ -21,7 +21,9 @@ def attention(
     sinks: ArrayLike | None = None,
 ) -> NDArray[np.float64]:
     """Causal softmax(scale q kᵀ) v over [batch, time, heads, dim]. The queries stand at the last keys' positions."""
-    return to_numpy(pure.attention(queries, keys, values, scale=scale, window=window, chunk=chunk, softcap=softcap, sinks=sinks))
+    return to_numpy(
+        pure.attention(queries, keys, values, scale=scale, window=window, chunk=chunk, softcap=softcap, sinks=sinks)
+    )
 
 
 @in_x64

@@ -13,9 +13,15 @@ from jaxref.state import KVCache, Span, State, append_rows
 from jaxref.tuning import bucket
 
 
-def _append(caches: Sequence[KVCache | None], rows: Sequence[KVCache | None], span: Span) -> tuple[list, Array]:
+def _append(
+    caches: list[KVCache | None], rows: list[KVCache | None], span: Span, stream: Array
+) -> tuple[list[KVCache | None], Array]:
+    # Inside a caller's jit, XLA writes in place only if it can see that the writes follow the reads. So make them depend
+    # on the last stream, by adding a zero that it cannot fold.
+    zero = ((stream[:, 0, 0] > 0) & (stream[:, 0, 0] < 0)).astype(jnp.int32)
+    after_reads = span.replace(start=span.start + zero)
     return jax.tree.map(
-        lambda stored, new: append_rows(stored, new, span), list(caches), list(rows)
+        lambda stored, new: append_rows(stored, new, after_reads), caches, rows
     ), span.start + span.lengths
 
 
@@ -28,9 +34,8 @@ def advanced(finished: Pass, *, in_place: bool = False) -> State:
     state, updates = finished.state, finished.updates
     assert state is not None
     append = _append_in_place if in_place else _append_to_copy
-    caches, position = append(
-        [block.cache for block in state.blocks], [update.cache for update in updates], finished.span
-    )
+    caches, rows = [block.cache for block in state.blocks], [update.cache for update in updates]
+    caches, position = append(caches, rows, finished.span, finished.stream)
     blocks = tuple(update.replace(cache=cache) for update, cache in zip(updates, caches, strict=True))
     return state.replace(position=position, blocks=blocks)
 

@@ -64,7 +64,9 @@ def _known_cpu_options() -> dict[str, Any]:
             return False
         return True
 
-    return CPU_OPTIONS if known(CPU_OPTIONS) else {key: value for key, value in CPU_OPTIONS.items() if known({key: value})}
+    return (
+        CPU_OPTIONS if known(CPU_OPTIONS) else {key: value for key, value in CPU_OPTIONS.items() if known({key: value})}
+    )
 
 
 @functools.cache
@@ -73,6 +75,8 @@ def _reuse_freed_memory() -> None:
 
     Whoever has set glibc's own variables keeps their settings.
     """
-    if platform.libc_ver()[0] == "glibc" and not any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ):
+    if platform.libc_ver()[0] == "glibc" and not any(
+        name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ
+    ):
         for parameter, value in MALLOC_SETTINGS.items():
             ctypes.CDLL(None).mallopt(parameter, value)

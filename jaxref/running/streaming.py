@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -137,7 +138,7 @@ class Streaming(Driver):
         before = (
             state.ngram.tokens
             if state and state.ngram
-            else np.full((len(each.stream), ngram.size - 1), ngram.boundary_token)
+            else jnp.full((len(each.stream), ngram.size - 1), ngram.boundary_token)
         )
         table, numbers, _ = self._read_rows(
             layer, "ngram_table", np.asarray(ngram_rows(ngram, before, each.span.tokens))

@@ -10,7 +10,9 @@ SPLITS = {"whole": [], "singly": range(1, 40), "cut": [17, 18]}
 
 def reference_of(case):
     reference = jaxref.Reference.load(case["checkpoint"])
-    reference = reference.with_activations(case["activations"]).with_kv_storage(case["kv"]).with_state_storage(case["state"])
+    reference = (
+        reference.with_activations(case["activations"]).with_kv_storage(case["kv"]).with_state_storage(case["state"])
+    )
     if flip := dict(case["flip"] or {}):
         reference.flip({"rounding": jaxref.RoundingCall, "routing": jaxref.RoutingCall}[flip.pop("kind")](**flip))
     return reference
@@ -25,7 +27,9 @@ def assert_near_calls(reference, expected, tolerance):
     if (closest := reference.closest_routing()) is None:
         assert "closest_routing" not in expected
     else:
-        assert_close([closest.layer, closest.position, closest.margin, closest.score], expected["closest_routing"], tolerance)
+        assert_close(
+            [closest.layer, closest.position, closest.margin, closest.score], expected["closest_routing"], tolerance
+        )
 
 
 @for_each(cases_of("arithmetic"))

@@ -64,7 +64,10 @@ def test_ggml_multiplies_a_blocks_minimum_by_the_rounded_sum():
     from jaxref.matrix import Matrix
 
     random = np.random.default_rng(1)
-    x, packed = random.normal(size=(1, 1, 32)), gguf.quants.quantize(random.normal(size=(5, 32)).astype("f"), gguf.GGMLQuantizationType.Q4_1)
+    x, packed = (
+        random.normal(size=(1, 1, 32)),
+        gguf.quants.quantize(random.normal(size=(5, 32)).astype("f"), gguf.GGMLQuantizationType.Q4_1),
+    )
     scale, minimum = packed[:, :4].copy().view(np.float16).astype(float).T
     levels = np.concatenate([packed[:, 4:] & 15, packed[:, 4:] >> 4], axis=1)
     largest = np.abs(x.astype("f")).max()

@@ -37,7 +37,9 @@ BY_TOKEN = with_gradient(lambda inputs, memory: delta_rule.by_token(inputs, memo
 
 @pytest.mark.parametrize("case", ["ordinary", "steep decay", "equal keys", "one token repeated"])
 def test_chunks_give_the_values_and_gradients_of_the_token_loop(case):
-    jax.tree.map(lambda found, wanted: assert_close(found, wanted, 1e-10), BY_CHUNK(*inputs_of(case)), BY_TOKEN(*inputs_of(case)))
+    jax.tree.map(
+        lambda found, wanted: assert_close(found, wanted, 1e-10), BY_CHUNK(*inputs_of(case)), BY_TOKEN(*inputs_of(case))
+    )
 
 
 def test_the_l2_norm_has_its_epsilon_under_the_root():

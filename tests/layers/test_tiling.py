@@ -31,7 +31,10 @@ def small_tiles(monkeypatch):
 
 
 def test_tiles_of_any_size_give_the_same_logits_loss_and_gradient(small_tiles):
-    model, tokens = random_model("gpt_oss", dtype=jnp.bfloat16, vocab_size=1021, num_hidden_layers=1, layer_types=None), random_tokens(1, 75)
+    model, tokens = (
+        random_model("gpt_oss", dtype=jnp.bfloat16, vocab_size=1021, num_hidden_layers=1, layer_types=None),
+        random_tokens(1, 75),
+    )
 
     def results():
         first = jaxref.forward(model, jaxref.init_state(model.spec, 1, 75), tokens[:, :60])
@@ -52,11 +55,15 @@ def test_the_cost_of_experts_follows_the_choices(monkeypatch):
         return real(spec, weights, x, *more)
 
     def cost(count):
-        model = random_model("qwen3_moe", dtype=jnp.bfloat16, num_experts=count, moe_intermediate_size=256, num_hidden_layers=1)
+        model = random_model(
+            "qwen3_moe", dtype=jnp.bfloat16, num_experts=count, moe_intermediate_size=256, num_hidden_layers=1
+        )
         # Experts 0 to 3 take all the tokens, and the others none.
         routes = {0: (np.arange(32).reshape(1, 16, 2) % 4)}
         arguments = model, jaxref.init_state(model.spec, 1, 16), random_tokens(1, 16)
-        program = jax.jit(lambda *arguments: jaxref.forward(*arguments, routes=routes).logits).lower(*arguments).compile()
+        program = (
+            jax.jit(lambda *arguments: jaxref.forward(*arguments, routes=routes).logits).lower(*arguments).compile()
+        )
         rows.clear()
         program(*arguments).block_until_ready()
         jax.effects_barrier()

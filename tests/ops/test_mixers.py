@@ -17,7 +17,9 @@ def test_attention_is_the_whole_softmax(time, length, options):
     if cap := options.get("softcap"):
         scores = cap * np.tanh(scores / cap)
     query, key, chunk = np.arange(length - time, length)[:, None], np.arange(length), options.get("chunk", length)
-    weights = np.exp(scores) * ((key <= query) & (key > query - options.get("window", length)) & (key // chunk == query // chunk))
+    weights = np.exp(scores) * (
+        (key <= query) & (key > query - options.get("window", length)) & (key // chunk == query // chunk)
+    )
     weights /= weights.sum(axis=-1, keepdims=True) + np.exp(options.get("sinks", [-np.inf]))[:, None, None]
     expected = np.einsum("bhqk,bkhd->bqhd", weights, values.repeat(2, axis=2))
     assert_close(ops.attention(queries, keys, values, **options), expected, 1e-13)

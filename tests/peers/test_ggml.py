@@ -29,7 +29,17 @@ def quantise(llama_cpp):
         getattr(library, f"quantize_row_{name}")(*pointers, ctypes.c_int64(len(row)))
         return blocks
 
+    run.has_vector_code = bool(library.ggml_cpu_has_avx())
     return run
+
+
+def where_scalar_code_differs(row):
+    """ggml's two Q8 kernels disagree at halves: a * (127 / amax) to even, against a * (1 / d) away from zero."""
+    blocks = row.reshape(-1, 32)
+    largest = np.abs(blocks).max(axis=1, keepdims=True)
+    largest[largest == 0] = 1
+    scalar = (blocks * (np.float32(1) / (largest / np.float32(127)))).astype(np.float64)
+    return (np.round(blocks * (np.float32(127) / largest)) != np.trunc(scalar + np.copysign(0.5, scalar))).ravel()
 
 
 def test_codes_and_scales_equal_ggmls_bit_for_bit(quantise, x64):
@@ -40,14 +50,21 @@ def test_codes_and_scales_equal_ggmls_bit_for_bit(quantise, x64):
     row = rows.astype(np.float32).ravel()
     wide = row.astype(np.float64)
 
-    codes, scales, _ = jax.jit(roundings.q8_0_codes)(wide)
+    # We follow the vector kernel. Against a build that has only the scalar one, flip just where the two disagree.
+    flipped = where_scalar_code_differs(row) & (not quantise.has_vector_code)
+    print(f"{flipped.sum()} of {row.size} codes flipped, {flipped[50 * 256 :].sum()} outside the rows of halves")
+
+    codes, scales, margins = jax.jit(roundings.q8_0_codes)(wide, flipped)
+    assert (margins[flipped] < 1e-4).all()
     theirs = quantise("q8_0", row, [("scale", "f2"), ("codes", "i1", 32)], 32)
     np.testing.assert_array_equal(codes, theirs["codes"])
     np.testing.assert_array_equal(grids.float16(scales)[:, 0], theirs["scale"])
 
-    rounded = roundings.q8_1(wide, lambda word: None)
+    rounded = roundings.q8_1(wide, lambda word: flipped)
     theirs = quantise("q8_1", row, [("scale", "f2"), ("sum", "f2"), ("codes", "i1", 32)], 32)
-    np.testing.assert_array_equal(rounded.values.reshape(-1, 32), theirs["codes"] * theirs["scale"].astype(float)[:, None])
+    np.testing.assert_array_equal(
+        rounded.values.reshape(-1, 32), theirs["codes"] * theirs["scale"].astype(float)[:, None]
+    )
     np.testing.assert_array_equal(rounded.values.reshape(-1, 32).sum(axis=1) + rounded.sum_error, theirs["sum"])
 
     codes, scales, _ = jax.jit(roundings.q8_k_codes)(wide)

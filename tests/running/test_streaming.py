@@ -70,7 +70,14 @@ def test_a_file_replaced_while_streaming_is_an_error_that_keeps_the_state(tmp_pa
 
 
 def test_sizes_are_read_as_people_write_them():
-    assert [parse_bytes(size) for size in (7, "7", "2GiB", "1.5 gb", "256mib", "3K")] == [7, 7, 2 << 30, 1_500_000_000, 256 << 20, 3000]
+    assert [parse_bytes(size) for size in (7, "7", "2GiB", "1.5 gb", "256mib", "3K")] == [
+        7,
+        7,
+        2 << 30,
+        1_500_000_000,
+        256 << 20,
+        3000,
+    ]
     for size in (-1, "lots", "2 GiBs", 1.5, True, ""):
         with pytest.raises(jaxref.InputError):
             parse_bytes(size)

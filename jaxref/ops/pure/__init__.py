@@ -14,4 +14,13 @@ from jaxref.ops.pure.convolution import (
 from jaxref.ops.pure.mixers import attention, gated_delta_rule
 from jaxref.ops.pure.product import mul
 
-__all__ = ["attention", "conv_backward_bias", "conv_backward_data", "conv_backward_weight", "conv_forward", "convolve", "gated_delta_rule", "mul"]
+__all__ = [
+    "attention",
+    "conv_backward_bias",
+    "conv_backward_data",
+    "conv_backward_weight",
+    "conv_forward",
+    "convolve",
+    "gated_delta_rule",
+    "mul",
+]

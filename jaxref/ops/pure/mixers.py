@@ -17,13 +17,17 @@ from jaxref.state import KVCache, positive
 
 def _require(fits: bool, name: str, array: Array, other_name: str, other: Array, layout: str) -> None:
     if not fits:
-        raise InputError(f"{name} has the shape {array.shape}, which does not fit {other_name}'s {other.shape}: {layout}")
+        raise InputError(
+            f"{name} has the shape {array.shape}, which does not fit {other_name}'s {other.shape}: {layout}"
+        )
 
 
 def _by_heads(queries: Any, keys: Any, values: Any, dtype: Any) -> tuple[Array, Array, Array]:
     q, k, v = operand("queries", queries, dtype), operand("keys", keys, dtype), operand("values", values, dtype)
     layout = "each is [batch, time, heads, dim], and not empty"
-    _require(q.ndim == k.ndim == 4 and q.size > 0 < k.size and q.shape[::3] == k.shape[::3], "queries", q, "keys", k, layout)
+    _require(
+        q.ndim == k.ndim == 4 and q.size > 0 < k.size and q.shape[::3] == k.shape[::3], "queries", q, "keys", k, layout
+    )
     _require(v.ndim == 4 and v.size > 0 and v.shape[:3] == k.shape[:3], "values", v, "keys", k, layout)
     return q, k, v
 
@@ -50,8 +54,12 @@ def attention(
         _require(sinks.shape == (heads,), "sinks", sinks, "queries", queries, "there is one sink a head")
     if softcap is not None and not 0 < softcap < np.inf:
         raise InputError(f"softcap must be a positive number, not {softcap!r}")
-    limits = (None if size is None else positive(name, size) for name, size in (("window", window), ("chunk", chunk)))
-    return _attention(queries * float(dim**-0.5 if scale is None else scale), keys, values, sinks, Visibility(*limits), softcap)
+    window, chunk = (
+        None if size is None else positive(name, size) for name, size in (("window", window), ("chunk", chunk))
+    )
+    return _attention(
+        queries * float(dim**-0.5 if scale is None else scale), keys, values, sinks, Visibility(window, chunk), softcap
+    )
 
 
 @jax.jit(static_argnames=("visibility", "softcap"))
