@@ -1,15 +1,14 @@
 """`jax.jit` as the drivers use it, with the settings that XLA's CPU backend needs to be fast in float64."""
 
-import ctypes
 import functools
-import os
-import platform
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
 import numpy as np
 from jax.core import Tracer
+
+from jaxref.running.allocator import reuse_freed_memory
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -21,8 +20,6 @@ CPU_OPTIONS: dict[str, Any] = {
     "xla_cpu_use_fusion_emitters": False,
     "xla_cpu_prefer_vector_width": 512,
 }
-# mallopt's M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD. A thread's heap holds 64 MiB at most.
-MALLOC_SETTINGS = {-1: 128 << 20, -2: 64 << 20, -3: 63 << 20}
 
 
 def compiled(function: Callable[Parameters, Result], *static: str) -> Callable[Parameters, Result]:
@@ -36,7 +33,7 @@ def compiled(function: Callable[Parameters, Result], *static: str) -> Callable[P
     def outermost() -> Callable[Parameters, Result]:
         if jax.default_backend() != "cpu":
             return nested
-        _reuse_freed_memory()
+        reuse_freed_memory()
         return jax.jit(function, static_argnames=static, compiler_options=_known_cpu_options())
 
     @functools.wraps(function)
@@ -67,16 +64,3 @@ def _known_cpu_options() -> dict[str, Any]:
     return (
         CPU_OPTIONS if known(CPU_OPTIONS) else {key: value for key, value in CPU_OPTIONS.items() if known({key: value})}
     )
-
-
-@functools.cache
-def _reuse_freed_memory() -> None:
-    """glibc gives a large buffer back to the system when it is freed, and each block then pays for fresh pages.
-
-    Whoever has set glibc's own variables keeps their settings.
-    """
-    if platform.libc_ver()[0] == "glibc" and not any(
-        name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ
-    ):
-        for parameter, value in MALLOC_SETTINGS.items():
-            ctypes.CDLL(None).mallopt(parameter, value)

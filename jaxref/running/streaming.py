@@ -21,6 +21,7 @@ from jaxref.layers.ngram import ngram_rows
 from jaxref.matrix import Matrix, Weights
 from jaxref.model import Model, check_tied_copy, read_weights
 from jaxref.precision import in_x64
+from jaxref.running.allocator import return_freed_memory
 from jaxref.running.budget import default_budget, held_bytes, is_sliced, model_bytes, plan_streaming
 from jaxref.running.compiling import compiled
 from jaxref.running.driver import Driver, Options, Pass, Resident, Results, embed, run_block
@@ -57,6 +58,7 @@ class WeightStore:
 
 class Streaming(Driver):
     def __init__(self, spec: Spec, layout: Layout, source: Source, budget: int) -> None:
+        return_freed_memory()
         check_tied_copy(layout, source)
         self.spec, self._layout, self._source = spec, layout, source
         self._plan = plan_streaming(layout, source, budget)

@@ -1,0 +1,28 @@
+"""Tells glibc what to do with large freed buffers. Whoever has set its own variables keeps their settings."""
+
+import ctypes
+import functools
+import os
+import platform
+
+# The parameters of mallopt.
+TRIM_THRESHOLD, TOP_PAD, MMAP_THRESHOLD = -1, -2, -3
+
+
+@functools.cache
+def reuse_freed_memory() -> None:
+    """By default they go back to the system, and each block then pays for fresh pages. This takes effect once."""
+    _set({TRIM_THRESHOLD: 128 << 20, TOP_PAD: 64 << 20, MMAP_THRESHOLD: 63 << 20})  # a thread's heap holds 64 MiB
+
+
+def return_freed_memory() -> None:
+    """Under a budget they must go back, or each thread's heap would keep weights that were freed."""
+    reuse_freed_memory()  # spent now, so that it cannot undo this later
+    _set({TRIM_THRESHOLD: 4 << 20, TOP_PAD: 1 << 20, MMAP_THRESHOLD: 4 << 20})
+
+
+def _set(parameters: dict[int, int]) -> None:
+    chosen_by_user = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    if platform.libc_ver()[0] == "glibc" and not chosen_by_user:
+        for parameter, value in parameters.items():
+            ctypes.CDLL(None).mallopt(parameter, value)
