@@ -13,6 +13,14 @@ def x64():
 
 
 @pytest.fixture
+def quick_compiling():
+    """Halves XLA's time, for tests of logic. The conformance and arithmetic cases are compiled as users' runs are."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
+@pytest.fixture
 def compilations():
     """A list that gains the name of each program that XLA is asked for."""
     seen = []

@@ -12,7 +12,7 @@ import jaxref
 from tests.cases import assert_close, checkpoint, random_tokens
 from tests.tiny import model_of, random_model
 
-pytestmark = pytest.mark.usefixtures("x64")
+pytestmark = pytest.mark.usefixtures("x64", "quick_compiling")
 
 
 def run(model, tokens, capacity=32, **options):

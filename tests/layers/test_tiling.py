@@ -13,7 +13,7 @@ from jaxref.layers import experts
 from tests.cases import assert_close, random_tokens
 from tests.tiny import model_of, random_model
 
-pytestmark = pytest.mark.usefixtures("x64")
+pytestmark = pytest.mark.usefixtures("x64", "quick_compiling")
 
 
 @pytest.fixture
