@@ -16,8 +16,8 @@ from jaxref.tuning import bucket
 def _append(
     caches: list[KVCache | None], rows: list[KVCache | None], span: Span, stream: Array
 ) -> tuple[list[KVCache | None], Array]:
-    # Inside a caller's jit, XLA writes in place only if it can see that the writes follow the reads. So make them depend
-    # on the last stream, by adding a zero that it cannot fold.
+    # Inside a caller's jit, XLA writes in place only if it can see that the writes follow the reads. So they are made
+    # to depend on the last stream, by adding a zero that it cannot fold.
     zero = ((stream[:, 0, 0] > 0) & (stream[:, 0, 0] < 0)).astype(jnp.int32)
     after_reads = span.replace(start=span.start + zero)
     return jax.tree.map(
