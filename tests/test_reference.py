@@ -7,6 +7,7 @@ import pytest
 
 import jaxref
 from jaxref.running import driver, sequence
+from jaxref.spec import TableScaling
 from tests.cases import assert_close, checkpoint, random_tokens
 from tests.tiny import opened
 
@@ -114,6 +115,22 @@ def test_a_window_of_4_sees_3_tokens_back_and_not_4():
     reference.reset()
     tokens[5] += 1
     assert np.flatnonzero(np.abs(reference.step_every(tokens) - plain).max(axis=1)).tolist() == [5, 6, 7, 8]
+
+
+def test_the_sources_rope_factors_reach_the_logits():
+    spec, tensors = opened("llama/model.gguf")
+
+    def logits(scaling, base=10000.0, **table):
+        mixer = spec.blocks[0].mixer
+        mixer = dataclasses.replace(mixer, rope=dataclasses.replace(mixer.rope, scaling=scaling, base=base))
+        blocks = tuple(dataclasses.replace(block, mixer=mixer) for block in spec.blocks)
+        source = jaxref.MemorySource(tensors | {f"{name}.weight": values for name, values in table.items()})
+        return jaxref.Reference(dataclasses.replace(spec, blocks=blocks), source).step([1, 2, 3])
+
+    # Dividing frequency i by 4^(i/8) is the same as a base four times as large.
+    divided = logits(TableScaling(()), rope_freqs=4 ** (np.arange(8) / 8))
+    assert_close(divided, logits(None, base=40000.0))
+    assert np.abs(divided - logits(None)).max() > 1e-3
 
 
 def test_a_memory_source_is_a_copy():
