@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import hashlib
 import json
 import logging
 import os
@@ -23,7 +24,7 @@ from jaxref_training.record import Phase, Record, Score
 from jaxref_training.step import Training
 
 NAME = re.compile(r"step-(\d+)")
-ARRAYS, HISTORY = "arrays", "history.json"
+ARRAYS, HISTORY, DIGESTS = "arrays", "history.json", "digests.json"
 OVERHEAD_BYTES = 4096  # for each array, at most
 OUT_OF_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -64,6 +65,7 @@ class Checkpoints:
             _require_room(scratch, sum(values.nbytes + OVERHEAD_BYTES for values in arrays.values()))
             with _checkpointer() as checkpointer:
                 checkpointer.save(unfinished / ARRAYS, arrays | {"steps": np.array([record.steps])})
+            (unfinished / DIGESTS).write_text(json.dumps(_digests(unfinished / ARRAYS)))
             sync(unfinished)
             self._path.mkdir(exist_ok=True)
             unfinished.rename(self._path / f"step-{record.steps}")
@@ -82,7 +84,20 @@ class Checkpoints:
             ) from None
 
 
+def _digests(folder: Path) -> dict[str, str]:
+    return {file.relative_to(folder).as_posix(): _digest(file) for file in sorted(folder.rglob("*")) if file.is_file()}
+
+
+def _digest(path: Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def _restored(path: Path) -> Record:
+    # When one of orbax's reads fails, the others outlive its event loop, and print tracebacks that nothing can catch.
+    for name, digest in dict(json.loads((path / DIGESTS).read_text())).items():
+        if _digest(path / ARRAYS / name) != digest:
+            raise ValueError(f"{name} has changed since it was written")
     with _checkpointer() as checkpointer:
         arrays = checkpointer.restore(path / ARRAYS)
     (steps,) = arrays.pop("steps")
