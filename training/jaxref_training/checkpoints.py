@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import hashlib
 import json
 import logging
 import os
@@ -18,7 +17,7 @@ import numpy as np
 import orbax.checkpoint as orbax
 
 from jaxref.errors import CheckpointError
-from jaxref_training.folder import CHECKPOINTS, BakeFolder, sync, writing
+from jaxref_training.folder import CHECKPOINTS, BakeFolder, digest_of, sync, writing
 from jaxref_training.methods import Trained
 from jaxref_training.record import Phase, Record, Score
 from jaxref_training.step import Training
@@ -85,18 +84,15 @@ class Checkpoints:
 
 
 def _digests(folder: Path) -> dict[str, str]:
-    return {file.relative_to(folder).as_posix(): _digest(file) for file in sorted(folder.rglob("*")) if file.is_file()}
-
-
-def _digest(path: Path) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return {
+        file.relative_to(folder).as_posix(): digest_of(file) for file in sorted(folder.rglob("*")) if file.is_file()
+    }
 
 
 def _restored(path: Path) -> Record:
     # When one of orbax's reads fails, the others outlive its event loop, and print tracebacks that nothing can catch.
     for name, digest in dict(json.loads((path / DIGESTS).read_text())).items():
-        if _digest(path / ARRAYS / name) != digest:
+        if digest_of(path / ARRAYS / name) != digest:
             raise ValueError(f"{name} has changed since it was written")
     with _checkpointer() as checkpointer:
         arrays = checkpointer.restore(path / ARRAYS)

@@ -149,14 +149,16 @@ class BakeFolder:
         sync(self.path, deep=False)
 
 
+def digest_of(path: Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def _hashes(folder: Path) -> dict[str, str]:
     """Of each file among a folder's outputs. A link, or anything else that a bake never writes, has an empty one."""
     hashes = {}
     for output in (folder / name for name in OUTPUTS if os.path.lexists(folder / name)):
         for path in output.iterdir() if output.is_dir() and not output.is_symlink() else [output]:
             name = path.relative_to(folder).as_posix()
-            hashes[name] = ""
-            if path.is_file() and not path.is_symlink():
-                with open(path, "rb") as file:
-                    hashes[name] = hashlib.file_digest(file, "sha256").hexdigest()
+            hashes[name] = digest_of(path) if path.is_file() and not path.is_symlink() else ""
     return hashes
