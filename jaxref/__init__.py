@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from jaxref import ops as ops
+    from jaxref import testing as testing
     from jaxref.arithmetic.flips import RoundingCall as RoundingCall
     from jaxref.arithmetic.flips import RoutingCall as RoutingCall
     from jaxref.arithmetic.modes import Activations as Activations
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from jaxref.checkpoint.source import MemorySource as MemorySource
     from jaxref.checkpoint.source import Source as Source
     from jaxref.checkpoint.tokenizer import load_tokenizer as load_tokenizer
+    from jaxref.diagnosis.checking import check as check
+    from jaxref.diagnosis.report import Report as Report
     from jaxref.errors import CapacityError as CapacityError
     from jaxref.errors import CheckpointError as CheckpointError
     from jaxref.errors import InputError as InputError
@@ -39,13 +42,15 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-_SUBMODULES = ("ops",)
+_SUBMODULES = ("ops", "testing")
 _EXPORTS = {
     "arithmetic.flips": ("RoundingCall", "RoutingCall"),
     "arithmetic.modes": ("Activations", "Arithmetic", "KVStorage", "StateStorage"),
     "checkpoint.opening": ("open",),
     "checkpoint.source": ("MemorySource", "Source"),
     "checkpoint.tokenizer": ("load_tokenizer",),
+    "diagnosis.checking": ("check",),
+    "diagnosis.report": ("Report",),
     "errors": ("CapacityError", "CheckpointError", "InputError", "JaxrefError", "UnsupportedError"),
     "gradients": ("AttnGrads", "attn_grads", "grads"),
     "model": ("Model", "load"),

@@ -234,6 +234,11 @@ class Reference:
         return self._calls
 
 
+def setting_of(reference: Reference) -> tuple[WeightStore, Arithmetic, int | None]:
+    """Its weights, its roundings and its declared context, for `check`."""
+    return reference._weights, reference._arithmetic, reference._declared_context
+
+
 @functools.lru_cache(maxsize=8)
 def _on_device(flips: frozenset[Call]) -> Array:
     return jax.device_put(table_of(flips))

@@ -13,6 +13,7 @@ LEVELS = [
     {"running", "ops"},
     {"reference", "pure", "gradients"},
     {"evaluation"},
+    {"diagnosis", "testing"},
     {"cli", "__init__", "__main__"},
 ]
 LEVEL_OF = {part: level for level, parts in enumerate(LEVELS) for part in parts}

@@ -5,6 +5,7 @@ collects the margins that the block returns.
 """
 
 from collections import OrderedDict
+from typing import Any, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,17 @@ from jaxref.arithmetic import grids
 from jaxref.arithmetic.flips import EXPERT_HIDDEN, SITES, FlipTable, flipped_elements, flipped_routes
 from jaxref.arithmetic.modes import EXACT, Arithmetic, StateStorage
 from jaxref.arithmetic.roundings import CACHE_ROUNDINGS, Rounded, Rounding, activation_rounding
+from jaxref.matrix import Weights
+
+Part = TypeVar("Part")
+
+
+class Probe(Protocol):
+    """A pytree that may change a block as it is traced. Through one, `check` adds noise and tries out faults."""
+
+    def rewritten(self, spec: Part, weights: Weights) -> tuple[Part, Weights]: ...
+
+    def tap(self, point: str, values: Array, engine: "Engine", *context: Any) -> Array: ...
 
 
 class Controls(struct.PyTreeNode):
@@ -27,6 +39,10 @@ class Controls(struct.PyTreeNode):
     layer: Int[Array, ""] | np.int32 | None = None
     flips: FlipTable | None = None
     routes: Int[Array, "batch time chosen"] | None = None  # experts to use instead; -1 leaves a token to the router
+    probe: Probe | None = None
+
+    def rewritten(self, spec: Part, weights: Weights) -> tuple[Part, Weights]:
+        return (spec, weights) if self.probe is None else self.probe.rewritten(spec, weights)
 
 
 class RoundingMargins(struct.PyTreeNode):
@@ -39,11 +55,13 @@ class RoundingMargins(struct.PyTreeNode):
 
 
 class RoutingMargins(struct.PyTreeNode):
-    """A router's cuts: between groups, if it has any, then between experts. `routes` are the experts used."""
+    """A router's cuts: between groups, if it has any, then between experts."""
 
     margin: Float[Array, "batch time cuts"]
     score: Float[Array, "batch time cuts"]
-    routes: Int[Array, "batch time chosen"]
+    routes: Int[Array, "batch time chosen"]  # the experts used
+    preferred: Int[Array, "batch time chosen"]  # the router's own choice, before flips and forced routes
+    merit: Float[Array, "batch time experts"]  # what it ranked them by
 
 
 Margins = RoundingMargins | RoutingMargins
@@ -52,21 +70,27 @@ Record = OrderedDict[str, Margins]
 
 
 class Engine:
-    def __init__(self, controls: Controls, positions: Int[Array, "*shape"]) -> None:
+    def __init__(self, controls: Controls, positions: Int[Array, "*shape"], *, in_expert: bool = False) -> None:
         self.controls = controls
         self.positions = positions
+        self.in_expert = in_expert
         self.record: Record = OrderedDict()
 
-    def at(self, positions: Array) -> "Engine":
-        """An engine for some of the tokens, with a record of its own."""
-        return Engine(self.controls, positions)
+    def for_expert(self, positions: Array) -> "Engine":
+        """An engine for the tokens that visit one expert, with a record of its own."""
+        return Engine(self.controls, positions, in_expert=True)
+
+    def tap(self, point: str, values: Array, *context: Any) -> Array:
+        """The values as they are, unless the run has a probe."""
+        probe = self.controls.probe
+        return values if probe is None else probe.tap(point, values, self, *context)
 
     def operand(self, site: str, values: Array, expert: Array | int = 0) -> "Operand":
         return Operand(values, self, site, expert)
 
     def cached(self, site: str, rows: Float[Array, "batch time *heads dim"]) -> Array:
         """Keys or values as the cache holds them. All the heads of a token are one row."""
-        rounding = CACHE_ROUNDINGS[self.controls.arithmetic.kv]
+        rounding, rows = CACHE_ROUNDINGS[self.controls.arithmetic.kv], self.tap(site, rows)
         if rounding is None:
             return rows
         return self.round(rounding, site, rows.reshape(*rows.shape[:2], -1)).values.reshape(rows.shape)

@@ -42,6 +42,17 @@ def _plain_failures(name: str) -> Iterator[None]:
         logger.setLevel(level)
 
 
+@contextlib.contextmanager
+def _unless_absent() -> Iterator[None]:
+    """Ends quietly if the file does not exist. The hub says so in a header; a mirror may give only the status."""
+    try:
+        yield
+    except errors.HfHubHTTPError as error:
+        other_absence = isinstance(error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError)
+        if other_absence or error.response.status_code != 404:
+            raise
+
+
 class HubFolder(Folder):
     """The first file found fixes the commit, so that a repository that moves on cannot give a mix of two models.
 
@@ -90,7 +101,7 @@ class HubFolder(Folder):
         if not self._answered:
             self._remote(name)  # asks once, where a download would try again for half a minute
         if not self._failure:
-            with _plain_failures(self.repository), contextlib.suppress(errors.RemoteEntryNotFoundError):
+            with _plain_failures(self.repository), _unless_absent():
                 return hub.hf_hub_download(self.repository, str(self._subfolder / name), revision=self.revision)
         return None
 
@@ -99,7 +110,7 @@ class HubFolder(Folder):
             return None
         name, found = str(self._subfolder / name), None
         try:
-            with _plain_failures(self.repository), contextlib.suppress(errors.RemoteEntryNotFoundError):
+            with _plain_failures(self.repository), _unless_absent():
                 found = hub.get_hf_file_metadata(hub.hf_hub_url(self.repository, name, revision=self.revision))
         except CheckpointError as failure:
             if not self._pinned:

@@ -5,11 +5,12 @@ from typing import Annotated
 import typer
 
 from jaxref import __version__
-from jaxref.cli import compare, eval, generate, grads, inspect, logits
+from jaxref.cli import check, compare, eval, generate, grads, inspect, logits
 from jaxref.cli.process import new_app, run
 
 app = new_app()
 app.command("eval")(eval.command)
+app.command("check")(check.command)
 app.command("logits")(logits.command)
 app.command("generate")(generate.command)
 app.command("inspect")(inspect.command)

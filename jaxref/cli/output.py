@@ -17,8 +17,8 @@ def printable(text: str) -> str:
     return UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
-def say(text: str = "", end: str = "\n") -> None:
-    print(printable(text), end=end, flush=True)
+def say(text: str = "", end: str = "\n", *, aside: bool = False) -> None:
+    print(printable(text), end=end, flush=True, file=sys.stderr if aside else sys.stdout)
 
 
 def print_json(result: Mapping[str, Any]) -> None:
@@ -39,7 +39,7 @@ def in_bytes(size: float) -> str:
 
 
 @contextlib.contextmanager
-def progress(description: str, total: int | None) -> Iterator[Callable[[int], None]]:
+def progress(description: str, total: int | None) -> Iterator[Callable[[float], None]]:
     """A bar, if standard error is a terminal. Yields the function that advances it."""
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn

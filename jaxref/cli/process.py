@@ -12,7 +12,7 @@ import typer
 from jaxref.cli.output import printable
 from jaxref.errors import JaxrefError
 
-BAD_INPUT = 2
+FAULT, BAD_INPUT = 1, 2
 
 
 def new_app() -> typer.Typer:

@@ -90,6 +90,11 @@ class BaseReader:
             tokens[0] = tokens[0] if bos is None else bos
             yield Window(tokens, window // 2 + 1, number * window - (bos is not None))
 
+    def rows(self, number: int, first: int, count: int) -> np.ndarray:
+        """The stored rows of a window, from the position `first`."""
+        shape = self.geometry
+        return self._file.read(shape.offset(number, first), count * shape.row.itemsize).view(shape.row)
+
     def log_probabilities(self, group: Group, wanted: Sequence[Tile], chunk: int) -> Iterator[np.ndarray]:
         shape, numbers = self.geometry, _numbers(group, self._done)
         self._done = numbers[-1].stop
@@ -98,7 +103,7 @@ class BaseReader:
             values = np.zeros((round_up(len(windows), self._devices), POSITIONS, shape.vocab), self._dtype)
             count = part.stop - part.start
             for index, (window, number) in enumerate(zip(windows, numbers[tile.batch], strict=True)):
-                rows = self._file.read(shape.offset(number, first), count * shape.row.itemsize).view(shape.row)
+                rows = self.rows(number, first, count)
                 scale, codes = rows["scale"].astype(np.float64), rows["codes"][:, : shape.vocab]
                 if not (np.isfinite(scale).all() and np.isfinite(rows["least"]).all()):
                     raise InputError(f"{self._file.name} holds NaN or infinity in window {number}")

@@ -1,5 +1,6 @@
 """A model as a command names it: its checkpoint and skill, its tokenizer, and where it runs."""
 
+import contextlib
 import functools
 import hashlib
 import platform
@@ -16,6 +17,7 @@ from jaxref.checkpoint.locate import ModelName
 from jaxref.checkpoint.opening import bind, open_checkpoint
 from jaxref.checkpoint.skill import Fingerprint, with_skill
 from jaxref.checkpoint.tokenizer import Tokenizer, has_tokenizer, load_tokenizer, tokenizer_of
+from jaxref.errors import UnsupportedError
 from jaxref.evaluation.devices import ONE_DEVICE, Devices
 from jaxref.evaluation.text import Text
 from jaxref.running.budget import parse_bytes
@@ -73,6 +75,13 @@ class Subject:
         tokens, bos = self.tokenizer.encode(text.content).tolist(), self.tokenizer.bos
         return as_sequence(tokens if bos is None or tokens[:1] == [bos] else [bos, *tokens], self.spec.vocab)
 
+    def labels(self, tokens: np.ndarray) -> list[str]:
+        """Each token's text, or its id if the model has no tokenizer that can be read."""
+        with contextlib.suppress(UnsupportedError):
+            if tokenizer := self.optional_tokenizer:
+                return [tokenizer.decode([token]) for token in tokens]
+        return list(map(str, tokens))
+
     def fingerprint(self) -> dict[str, str | None]:
         """Digests of what the model computes and of how it tokenises, wherever its files lie. Reads every weight."""
         digest = hashlib.sha256(f"{self.spec!r} {Fingerprint.of(self.checkpoint).sha256}".encode())
@@ -84,22 +93,25 @@ class Subject:
 
     def describe(self, arithmetic: Arithmetic, dtype: Any = np.float64) -> dict[str, Any]:
         """What lies behind a result."""
-        device = jax.local_devices()[0]
         return {
             "model": self.name,
             "skill": None if self._skill is None else str(self._skill),
             "family": self.spec.family,
-            "device": device.platform if device.platform == "cpu" else f"{device.platform} ({device.device_kind})",
+            "device": device_name(),
             "devices": len(self._devices.used(self.weights)),
             "hosts": jax.process_count(),
             "shard_weights": self._devices.shard_weights,
             "dtype": np.dtype(dtype).name,
             **{name: str(mode) for name, mode in vars(arithmetic).items()},
-            "versions": {
-                "jaxref": __version__,
-                "jax": jax.__version__,
-                "jaxlib": jaxlib.__version__,
-                "numpy": np.__version__,
-                "python": platform.python_version(),
-            },
+            "versions": versions(),
         }
+
+
+def device_name() -> str:
+    device = jax.local_devices()[0]
+    return device.platform if device.platform == "cpu" else f"{device.platform} ({device.device_kind})"
+
+
+def versions() -> dict[str, str]:
+    libraries = {"jaxref": __version__, "jax": jax.__version__, "jaxlib": jaxlib.__version__, "numpy": np.__version__}
+    return libraries | {"python": platform.python_version()}

@@ -39,7 +39,7 @@ def attention(
 
     queries, keys, values = heads_of("query"), heads_of("key"), heads_of("value")
     if spec.rope:
-        angle = angles(spec.rope, span.positions, x.dtype)
+        angle = engine.tap("angle", angles(spec.rope, span.positions, x.dtype))
         queries, keys = rotate(spec.rope, queries, angle), rotate(spec.rope, keys, angle)
     if spec.qk_norm == "unit":
         queries, keys = rms_norm(norm, queries), rms_norm(norm, keys)
@@ -54,8 +54,9 @@ def attention(
         fresh = fresh.replace(index_keys=index_rows)
     sinks = _by_key_head(spec, weights["sinks"].astype(x.dtype)[:, None])[..., 0] if spec.sinks else None
     visibility = Visibility(spec.window, spec.chunk, selection)
-    queries = _by_key_head(spec, queries * spec.scale)
-    mixed = _by_head(spec, attend(queries, fresh, cache, span.start, visibility, cap=spec.softcap, sinks=sinks))
+    queries = _by_key_head(spec, engine.tap("query", queries) * spec.scale)
+    mixed = attend(queries, fresh, cache, span.start, visibility, cap=spec.softcap, sinks=sinks, tap=engine.tap)
+    mixed = _by_head(spec, mixed)
 
     if spec.gate:
         gate = linear(mixer_in, weights["output_gate"], weights.get("output_gate_bias"))

@@ -38,8 +38,8 @@ class Visibility:
         return (key <= query) & (key >= self.earliest(query))
 
     def reach(self, time: int) -> int:
-        """How far back a query can see in a call of `time` tokens."""
-        return min(limit for limit in (self.window, self.chunk, time) if limit is not None) - 1
+        """How far back a query can see in a call of `time` tokens. A window that a probe traces could be any size."""
+        return min(limit for limit in (self.window, self.chunk, time) if not isinstance(limit, Array | None)) - 1
 
 
 class RunningSoftmax(NamedTuple):
@@ -75,6 +75,7 @@ def attend(
     cap: float | None = None,
     sinks: Float[Array, "key_heads group"] | None = None,
     value_dim: int | None = None,
+    tap: Callable[[str, Array], Array] = lambda point, values: values,
 ) -> Float[Array, "batch time key_heads group value_dim"]:
     """Attends from scaled queries at `start` onwards to the `past` rows before it, and to this call's `fresh` rows.
 
@@ -93,7 +94,7 @@ def attend(
             sees = exists[:, None] & visibility.allows(positions[..., None], at[:, None])
             if selected is not None:
                 sees &= selected(at)
-            scores = softcap(einsum("bhrd,bhkd->bhrk", rows, cached.keys), cap)
+            scores = tap("scores", softcap(einsum("bhrd,bhkd->bhrk", rows, cached.keys), cap))
             scores = jnp.where(jnp.repeat(sees, group, axis=1)[:, None], scores, -jnp.inf)
             values = cached.keys[..., :value_width] if cached.values is None else cached.values
             # A weight of 0 does not silence a NaN that an abandoned call left beyond the length.
@@ -138,7 +139,7 @@ def attend(
 
     rows = queries.swapaxes(1, 2).reshape(batch, key_heads, time * group, dim)
     mixed = unrolled(rows, tiles().queries) if time <= tiles().chunk else looped(rows, tiles().keys)
-    return mixed.reshape(batch, key_heads, time, group, value_width).swapaxes(1, 2)
+    return tap("attended", mixed.reshape(batch, key_heads, time, group, value_width).swapaxes(1, 2))
 
 
 def _sliced(arrays: Arrays, begin: int, end: int) -> Arrays:

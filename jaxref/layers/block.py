@@ -59,7 +59,7 @@ def block(
 def mix_and_route(
     spec: Block, weights: Weights, state: BlockState | None, stream: Stream, span: Span, controls: Controls
 ) -> Midway:
-    engine = Engine(controls, span.positions)
+    engine, (spec, weights) = Engine(controls, span.positions), controls.rewritten(spec, weights)
     if state is None:
         width = stream.shape[-1] // (spec.hyper.streams if spec.hyper else 1)
         state = init_block_state(spec, width, len(stream), 0, stream.dtype).replace(cache=None)
@@ -67,9 +67,9 @@ def mix_and_route(
     if spec.ngram:
         assert state.ngram
         y, ngram = ngram_embedding(spec.ngram, spec.norm, with_prefix(weights, "ngram_"), state.ngram, stream, span)
-        stream, state = stream + y, state.replace(ngram=ngram)
+        stream, state = engine.tap("stream", stream + engine.tap("update", y)), state.replace(ngram=ngram)
 
-    x, strengths = _read(spec, weights, "mixer_", stream)
+    x, strengths = _read(spec, weights, "mixer_", stream, engine)
     match spec.mixer:
         case Attention():
             y, rows = attention(spec.mixer, spec.norm, weights, state.cache, x, span, engine)
@@ -81,9 +81,9 @@ def mix_and_route(
             assert state.delta
             y, delta = gated_delta(spec.mixer, spec.norm, weights, state.delta, x, span, engine)
             state = state.replace(delta=delta)
-    stream = _write(spec, weights, "mixer_", stream, y, strengths)
+    stream = _write(spec, weights, "mixer_", stream, y, strengths, engine)
 
-    x, strengths = _read(spec, weights, "ffn_", stream)
+    x, strengths = _read(spec, weights, "ffn_", stream, engine)
     routes = None
     if isinstance(spec.feed_forward, Experts):
         routes = route(spec.feed_forward, weights, engine.operand("ffn_in", x), span.valid)
@@ -99,36 +99,40 @@ def visit_experts(
     held: Int[Array, " members"] | None = None,
 ) -> Midway:
     """Adds the share of the experts in `weights`: all of them, or those listed in `held`."""
+    engine, (spec, weights) = Engine(controls, span.positions), controls.rewritten(spec, weights)
     assert isinstance(spec.feed_forward, Experts) and midway.routes
-    engine = Engine(controls, span.positions)
     y = routed_experts(spec.feed_forward, weights, engine.operand("ffn_in", midway.ffn_in), midway.routes, held)
     done = midway.done.replace(record=_merge(midway.done.record, engine.record))
     return midway.replace(done=done, routed=y if midway.routed is None else midway.routed + y)
 
 
 def finish(spec: Block, weights: Weights, midway: Midway, span: Span, controls: Controls) -> BlockOutput:
-    engine = Engine(controls, span.positions)
+    engine, (spec, weights) = Engine(controls, span.positions), controls.rewritten(spec, weights)
     x = engine.operand("ffn_in", midway.ffn_in)
     if isinstance(spec.feed_forward, Experts):
         assert midway.routed is not None
         y = midway.routed + shared_expert(spec.feed_forward, weights, x) if spec.feed_forward.shared else midway.routed
     else:
         y = feed_forward(spec.feed_forward, weights, x)
-    stream = _write(spec, weights, "ffn_", midway.done.stream, y, midway.strengths)
+    stream = _write(spec, weights, "ffn_", midway.done.stream, y, midway.strengths, engine)
     return BlockOutput(stream, midway.done.state, _merge(midway.done.record, engine.record))
 
 
-def _read(spec: Block, weights: Weights, layer: str, stream: Stream) -> tuple[Array, Array | None]:
+def _read(spec: Block, weights: Weights, layer: str, stream: Stream, engine: Engine) -> tuple[Array, Array | None]:
     if spec.hyper:
-        return read_streams(spec.hyper, spec.norm, with_prefix(weights, layer), stream)
-    return rms_norm(spec.norm, stream, weights[f"{layer}norm"]), None
+        x, strengths = read_streams(spec.hyper, spec.norm, with_prefix(weights, layer), stream)
+    else:
+        x, strengths = rms_norm(spec.norm, stream, weights[f"{layer}norm"]), None
+    return engine.tap(f"{layer}normed", x), strengths
 
 
-def _write(spec: Block, weights: Weights, layer: str, stream: Stream, y: Array, strengths: Array | None) -> Stream:
+def _write(
+    spec: Block, weights: Weights, layer: str, stream: Stream, y: Array, strengths: Array | None, engine: Engine
+) -> Stream:
     if spec.output_norms:
         y = rms_norm(spec.norm, y, weights[f"{layer}output_norm"])
-    y *= spec.residual_scale
-    return stream + y if strengths is None else write_streams(stream, y, strengths)
+    y = engine.tap("update", y * spec.residual_scale)
+    return engine.tap("stream", stream + y if strengths is None else write_streams(stream, y, strengths))
 
 
 def _merge(earlier: Record, later: Record) -> Record:

@@ -51,7 +51,7 @@ def routed_experts(
         real = rows < tile.visits
         visit = order[jnp.where(real, tile.first + rows, tile.first)]
         token, share = visit // spec.chosen, routes.weights.ravel()[visit]
-        tile_engine = engine.at(engine.positions.ravel()[token])
+        tile_engine = engine.for_expert(engine.positions.ravel()[token])
         expert = {role: _member(stack, tile.member) for role, stack in stacks.items()}
         inputs = x.rows(token, tile_engine, share if spec.weigh_input else None)
         y = feed_forward(spec.expert, expert, inputs, EXPERT_HIDDEN, held[tile.member])

@@ -22,7 +22,7 @@ def feed_forward(
         gate, up = jnp.minimum(gate, clamp.limit), jnp.clip(up, -clamp.limit, clamp.limit)
         hidden = gate * jax.nn.sigmoid(clamp.alpha * gate) * (up + 1)
     else:
-        hidden = ACTIVATIONS[clamp](gate) * up
+        hidden = x.engine.tap("activated", ACTIVATIONS[clamp](gate)) * up
     if "neuron_scale" in weights:
         hidden *= weights["neuron_scale"].astype(hidden.dtype)
     return linear(x.engine.operand(site, hidden, expert), weights["down"], weights.get("down_bias"))

@@ -30,13 +30,14 @@ def gated_delta(
 
     projected = linear(mixer_in, weights["query_key_value"])
     convolved, ring = causal_convolution(projected, weights["convolution"], state.ring, span.lengths)
+    convolved = engine.tap("convolved", convolved, projected, weights["convolution"])
     key_width = spec.key_heads * spec.key_dim
     queries, keys, values = jnp.split(ACTIVATIONS[spec.activation](convolved), [key_width, 2 * key_width], axis=-1)
     queries, keys = (_for_value_heads(spec, l2_norm(y.reshape(batch, time, -1, spec.key_dim))) for y in (queries, keys))
 
     rate = weights["decay_rate"].astype(x.dtype)
     step_size = jax.nn.softplus(linear(mixer_in, weights["step_size"], weights["step_size_bias"]))
-    log_decay = (-jnp.exp(rate) if spec.log_decay_rate else rate) * step_size
+    log_decay = engine.tap("log_decay", (-jnp.exp(rate) if spec.log_decay_rate else rate) * step_size)
     beta = jax.nn.sigmoid(linear(mixer_in, weights["beta"]))
 
     inputs = delta_rule.DeltaInputs(
@@ -52,7 +53,7 @@ def gated_delta(
         mixed, memory = delta_rule.by_chunk(inputs, state.memory)
 
     # This gain is never stored less one, even where the block's other gains are.
-    mixed = rms_norm(Norm(norm.epsilon), mixed, weights["memory_norm"]).reshape(batch, time, -1)
+    mixed = rms_norm(Norm(norm.epsilon), engine.tap("recalled", mixed), weights["memory_norm"]).reshape(batch, time, -1)
     mixed *= ACTIVATIONS[spec.gate_activation](linear(mixer_in, weights["memory_gate"]))
     return linear(engine.operand("mixer_out", mixed), weights["memory_output"]), DeltaState(memory, ring)
 

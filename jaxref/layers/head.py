@@ -34,7 +34,7 @@ def _engine(controls: Controls, start: Starts, stream: Array) -> Engine:
     return Engine(controls, jnp.arange(stream.shape[1], dtype=jnp.int32) + start[:, None])
 
 
-def _project(spec: Head, x: Operand, matrix: Matrix) -> Array:
+def project(spec: Head, x: Operand, matrix: Matrix) -> Array:
     return softcap(linear(x, matrix) / spec.divisor, spec.softcap)
 
 
@@ -42,9 +42,7 @@ def logits(
     spec: Head, weights: Weights, matrix: Matrix, stream: Array, start: Starts, controls: Controls
 ) -> Float[Array, "batch time rows"]:
     """The logits of the tokens that `matrix` has rows for: the whole vocabulary, or a slice of it."""
-    return _project(
-        spec, _engine(controls, start, stream).operand("head_in", head_input(spec, weights, stream)), matrix
-    )
+    return project(spec, _engine(controls, start, stream).operand("head_in", head_input(spec, weights, stream)), matrix)
 
 
 class Likelihood(NamedTuple):
@@ -78,7 +76,7 @@ def likelihood(
     most_rows = min(tiles().logit_elements // targets.size, tiles().weight_elements // matrix.columns)
 
     def score_tile(tile: Matrix, first: Array) -> Likelihood:
-        scores = _project(spec, x, tile)
+        scores = project(spec, x, tile)
         here = (targets >= first) & (targets < first + tile.rows)
         target = jnp.take_along_axis(scores, (targets - first)[..., None], axis=-1, mode="clip")[..., 0]
         peak = lax.stop_gradient(scores.max(axis=-1))

@@ -24,14 +24,15 @@ def latent_attention(
 ) -> tuple[Float[Array, "batch time width"], KVCache]:
     """A head's key is K c and its value V c, for the latent c. Since q · K c = Kᵀq · c, neither is ever formed."""
     batch, time, _ = x.shape
-    angle = angles(spec.rope, span.positions, x.dtype)
+    angle = engine.tap("angle", angles(spec.rope, span.positions, x.dtype))
     query_in = mixer_in = engine.operand("mixer_in", x)
     if spec.query_rank:
         query_latent = linear(mixer_in, weights["query_down"], weights.get("query_down_bias"))
         query_in = engine.operand("query_latent", rms_norm(spec.norm, query_latent, weights["query_latent_norm"]))
     queries = linear(query_in, weights["query"]).reshape(batch, time, spec.heads, -1)
     plain, turning = jnp.split(queries, [spec.plain_dim], axis=-1)
-    queries = jnp.concatenate([linear_by_head(plain, weights["key_up"]), rotate(spec.rope, turning, angle)], axis=-1)
+    plain = linear_by_head(plain, weights["key_up"], engine)
+    queries = engine.tap("query", jnp.concatenate([plain, rotate(spec.rope, turning, angle)], axis=-1))
 
     compressed = linear(mixer_in, weights["latent"], weights.get("latent_bias"))[:, :, None]
     latent, turning = jnp.split(compressed, [spec.latent_rank], axis=-1)
@@ -39,7 +40,8 @@ def latent_attention(
     row = jnp.concatenate([latent, rotate(spec.rope, turning, angle)], axis=-1)
     fresh = KVCache(engine.cached("key", row).swapaxes(1, 2))
 
-    mixed = attend(queries[:, :, None] * spec.scale, fresh, cache, span.start, Visibility(), value_dim=spec.latent_rank)
-    mixed = linear_by_head(mixed[:, :, 0], weights["value_up"])
+    queries = queries[:, :, None] * spec.scale
+    mixed = attend(queries, fresh, cache, span.start, Visibility(), value_dim=spec.latent_rank, tap=engine.tap)
+    mixed = linear_by_head(mixed[:, :, 0], weights["value_up"], engine)
     mixer_out = engine.operand("mixer_out", mixed.reshape(batch, time, -1))
     return linear(mixer_out, weights["output"], weights.get("output_bias")), fresh

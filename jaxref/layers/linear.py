@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from jaxref.arithmetic.engine import Operand
+from jaxref.arithmetic.engine import Engine, Operand
 from jaxref.arithmetic.roundings import Rounded
 from jaxref.errors import UnsupportedError
 from jaxref.matrix import Matrix
@@ -20,7 +20,8 @@ FUSED_COLUMNS = 2040
 def linear(x: Operand | Array, weight: Matrix, bias: Array | None = None) -> Float[Array, "*shape rows"]:
     """An `Operand` is read as an engine would round it for this weight; a bare array is read exactly."""
     read = x.read_by(weight.kind) if isinstance(x, Operand) else Rounded(x)
-    vectors = read.values.reshape(-1, read.values.shape[-1])
+    tap = x.engine.tap if isinstance(x, Operand) else lambda point, values, weight: values
+    vectors = tap("product_in", read.values.reshape(-1, read.values.shape[-1]), weight)
     dtype = vectors.dtype
     y = _tiled_product(vectors, weight.replace(low_rank=None))
     if weight.low_rank is not None:
@@ -34,18 +35,19 @@ def linear(x: Operand | Array, weight: Matrix, bias: Array | None = None) -> Flo
         y += _product(read.sum_error.reshape(len(vectors), -1), block_minimums(weight.data, weight.kind, dtype))
     if bias is not None:
         y += bias.astype(dtype)
-    return y.reshape(*read.values.shape[:-1], weight.rows)
+    return tap("product_out", y, weight).reshape(*read.values.shape[:-1], weight.rows)
 
 
 def linear_by_head(
-    x: Float[Array, "batch time heads columns"], weight: Matrix
+    x: Float[Array, "batch time heads columns"], weight: Matrix, engine: Engine
 ) -> Float[Array, "batch time heads rows"]:
-    """Each head through its own matrix of a stack, read exactly."""
+    """Each head through its own matrix of a stack. No activation mode rounds what it reads."""
+    x = engine.tap("product_in", x, weight)
     y = einsum("bthc,hrc->bthr", x, weight.values(x.dtype))
     if weight.low_rank is not None:
         inner = einsum("bthc,hkc->bthk", x, weight.low_rank.down.astype(x.dtype))
         y += einsum("bthk,hrk->bthr", inner, weight.low_rank.up.astype(x.dtype))
-    return y
+    return engine.tap("product_out", y, weight)
 
 
 def _product(vectors: Float[Array, "count columns"], matrix: Float[Array, "rows columns"]) -> Array:

@@ -22,9 +22,8 @@ def route(spec: Experts, weights: Weights, x: Operand, valid: Array) -> Routes:
     engine = x.engine
     logits = linear(x, weights["router"], weights.get("router_bias"))
     scores = jax.nn.softmax(logits) if spec.scoring == "softmax" else jax.nn.sigmoid(logits)
-    merit = lax.stop_gradient(
-        scores + weights["selection_bias"].astype(scores.dtype) if spec.selection_bias else scores
-    )
+    merit = scores + weights["selection_bias"].astype(scores.dtype) if spec.selection_bias else scores
+    merit = engine.tap("merit", lax.stop_gradient(merit))
 
     cuts = []
     eligible = jnp.ones(merit.shape, bool)
@@ -37,7 +36,7 @@ def route(spec: Experts, weights: Weights, x: Operand, valid: Array) -> Routes:
         eligible = jnp.repeat(kept, members.shape[-1], axis=-1)
 
     ranked = _ranked(merit, spec.chosen + spec.has_runner_up, eligible)
-    chosen = ranked[..., : spec.chosen]
+    chosen = preferred = ranked[..., : spec.chosen]
     if spec.has_runner_up:
         cuts.append(jnp.take_along_axis(merit, ranked[..., -2:], axis=-1))
         if (flipped := engine.flipped_routes()) is not None:
@@ -45,7 +44,7 @@ def route(spec: Experts, weights: Weights, x: Operand, valid: Array) -> Routes:
     if (forced := engine.controls.routes) is not None:
         chosen = jnp.where(forced[..., :1] >= 0, forced.astype(jnp.int32), chosen)
     sides = jnp.stack(cuts, axis=-2) if cuts else jnp.zeros((*merit.shape[:-1], 0, 2), merit.dtype)
-    engine.note("routing", RoutingMargins(sides[..., 0] - sides[..., 1], sides[..., 0], chosen))
+    engine.note("routing", RoutingMargins(sides[..., 0] - sides[..., 1], sides[..., 0], chosen, preferred, merit))
 
     # An expert that does not exist, forced under jit, reads NaN here.
     shares = jnp.take_along_axis(scores, jnp.where(chosen < 0, spec.count, chosen), axis=-1, mode="fill")

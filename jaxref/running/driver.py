@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxref.arithmetic.engine import Controls, Record
+from jaxref.arithmetic.engine import Controls, Probe, Record
 from jaxref.arithmetic.flips import FlipTable
 from jaxref.arithmetic.modes import EXACT, Arithmetic
 from jaxref.errors import UnsupportedError
@@ -51,15 +51,17 @@ class Options:
     routes: Mapping[int, Array] = field(default_factory=dict)
     record: bool = False
     residuals: bool = False
+    probe: Probe | None = None
 
     def __post_init__(self) -> None:
         if self.arithmetic != EXACT and self.dtype != np.float64:
             raise UnsupportedError(f"an engine's roundings are defined on float64, and this run is in {self.dtype}")
 
     def controls(self, layer: int, routed: bool = False) -> Controls:
+        controls = Controls(self.arithmetic, self.record, routes=self.routes.get(layer), probe=self.probe)
         if self.flips is None or not (routed or self.arithmetic != EXACT):
-            return Controls(self.arithmetic, self.record, routes=self.routes.get(layer))
-        return Controls(self.arithmetic, self.record, np.int32(layer), self.flips, self.routes.get(layer))
+            return controls
+        return controls.replace(layer=np.int32(layer), flips=self.flips)
 
 
 @dataclass
@@ -100,7 +102,7 @@ class Driver(ABC):
     def embed(self, span: Span, dtype: np.dtype) -> Array: ...
 
     @abstractmethod
-    def run_blocks(self, passes: Sequence[Pass], options: Options) -> None:
+    def run_blocks(self, passes: Sequence[Pass], options: Options, layers: range) -> None:
         """Takes all the passes through each block before the next."""
 
     @abstractmethod
@@ -113,7 +115,7 @@ class Driver(ABC):
 
     def run(self, batches: Sequence[tuple[Span, State | None]], options: Options) -> list[Pass]:
         passes = [Pass(span, state, self.embed(span, options.dtype)) for span, state in batches]
-        self.run_blocks(passes, options)
+        self.run_blocks(passes, options, range(self.spec.layers))
         if options.record:
             controls = options.controls(self.spec.layers)
             for each in passes:
@@ -160,9 +162,9 @@ class Resident(Driver):
     def embed(self, span: Span, dtype: np.dtype) -> Array:
         return embed(self.model.outer["embedding"], span.tokens, self.spec.embedding_scale, self.spec.streams, dtype)
 
-    def run_blocks(self, passes: Sequence[Pass], options: Options) -> None:
-        for layer, weights in enumerate(self.model.blocks):
-            spec, controls = self.block_and_controls(layer, options)
+    def run_blocks(self, passes: Sequence[Pass], options: Options, layers: range) -> None:
+        for layer in layers:
+            weights, (spec, controls) = self.model.blocks[layer], self.block_and_controls(layer, options)
             for each in passes:
                 each.accept(run_block(spec, weights, each.state_of(layer), each.stream, each.span, controls), options)
 

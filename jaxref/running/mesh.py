@@ -63,9 +63,9 @@ class OnMesh(Driver):
     def embed(self, span: Span, dtype: np.dtype) -> Array:
         return self._call(_embed, (self.spec.embedding_scale, self.spec.streams, dtype), self.outer["embedding"], span)
 
-    def run_blocks(self, passes: Sequence[Pass], options: Options) -> None:
-        for layer, weights in enumerate(self.blocks):
-            spec, controls = self.block_and_controls(layer, options)
+    def run_blocks(self, passes: Sequence[Pass], options: Options, layers: range) -> None:
+        for layer in layers:
+            weights, (spec, controls) = self.blocks[layer], self.block_and_controls(layer, options)
             for each in passes:
                 rows = each.state_of(layer), each.stream, each.span
                 each.accept(self._call(_block, spec, weights, rows, controls), options)

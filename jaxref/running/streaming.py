@@ -81,10 +81,9 @@ class Streaming(Driver):
         readers = [functools.partial(self._head.read, self._source, rows) for rows in slices]
         return zip((int(rows[0]) for rows in slices), self._in_turn(readers), strict=True)
 
-    def run_blocks(self, passes: Sequence[Pass], options: Options) -> None:
-        readers = [functools.partial(self._read_block, layer) for layer in range(self.spec.layers)]
-        blocks = self._in_turn(readers)
-        for layer in range(self.spec.layers):
+    def run_blocks(self, passes: Sequence[Pass], options: Options, layers: range) -> None:
+        blocks = self._in_turn([functools.partial(self._read_block, layer) for layer in layers])
+        for layer in layers:
             weights = next(blocks)
             if layer < self._plan.kept_layers:
                 self._kept[layer] = weights

@@ -16,7 +16,7 @@ class MockHub(HTTPServer):
         self.commits, self.branches = {}, {}
         self.requests = []  # (method, file, whether for a range)
         self.refusal = None  # (status, error code)
-        self.honours_ranges = True
+        self.honours_ranges = self.explains_absence = True
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def commit(self, files, branch="main"):
@@ -52,7 +52,9 @@ class Handler(BaseHTTPRequestHandler):
         if commit not in hub.commits:
             return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
         if (data := hub.commits[commit].get(file)) is None:
-            return self.reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+            return self.reply(
+                404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit} if hub.explains_absence else {}
+            )
         headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
         if hub.honours_ranges and (span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
             return self.reply(206, headers, data[int(span[1]) : int(span[2]) + 1])

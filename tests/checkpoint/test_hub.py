@@ -72,6 +72,13 @@ def test_only_the_needed_files_are_fetched(hub):
     assert hub.downloads() == ["config.json", "model.safetensors"]
 
 
+def test_a_mirror_need_not_explain_that_an_optional_file_is_absent(hub):
+    hub.explains_absence = False
+    hub.commit(files_of("llama") | {"generation_config.json": OPTIONAL["generation_config.json"]})
+    _, tokenizer, ends = use_fully()
+    assert not tokenizer and ends >= {7, 9}
+
+
 def test_a_tokenizer_is_fetched_alone(hub):
     assert jaxref.load_tokenizer(REPOSITORY).encode("b").tolist() == [1]
     assert hub.downloads() == ["tokenizer.json"]

@@ -1,0 +1,71 @@
+"""`jaxref check`."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from jaxref.arithmetic.modes import Activations, Arithmetic, KVStorage, StateStorage
+from jaxref.cli import options
+from jaxref.cli.output import print_json, printable, progress, say
+from jaxref.cli.process import FAULT, computing
+from jaxref.diagnosis.precisions import Precision
+from jaxref.diagnosis.report import as_text
+from jaxref.writing import atomically, writable
+
+
+def command(
+    model: options.ModelArgument,
+    dump: Annotated[
+        str, Argument(metavar="DUMP", help="The engine's tokens and logits: npz, safetensors or llama.cpp's.")
+    ],
+    precision: Annotated[Precision, Option("--precision", help="What the engine computes in.")],
+    activations: options.ActivationsOption = Activations.EXACT,
+    kv: options.KVOption = KVStorage.EXACT,
+    state: options.StateOption = StateStorage.EXACT,
+    context: Annotated[
+        int | None, Option("--context", min=1, help="The engine's context, for LongRope.  [default: the dump's length]")
+    ] = None,
+    no_cause: Annotated[bool, Option("--no-cause", help="Do not look for a fault's cause.")] = False,
+    html: Annotated[Path | None, Option("--html", metavar="FILE", help="Also write the report as a page.")] = None,
+    skill: options.SkillOption = None,
+    tokenizer: options.TokenizerOption = None,
+    cache_budget: options.BudgetOption = None,
+    as_json: options.JsonOption = False,
+) -> None:
+    """Tell a bug in an engine from rounding. Exits with 0 for rounding, and 1 for a fault.
+
+    \b
+    Example:
+      jaxref check HuggingFaceTB/SmolLM2-135M-Instruct dump.npz --precision bf16 --html report.html
+    """
+    if html is not None:
+        writable(html)
+    with computing():
+        from jaxref.diagnosis.checking import Inquiry
+        from jaxref.diagnosis.dump_files import read_dump
+        from jaxref.diagnosis.page import as_html
+        from jaxref.evaluation.subject import Subject
+
+        subject = Subject(model, tokenizer=tokenizer, budget=cache_budget, skill=skill)
+        given = read_dump(dump, subject.spec, lambda: subject.bos)
+        labels = subject.labels(given.tokens) if html else []
+        inquiry = Inquiry(subject.weights, given, precision, Arithmetic(activations, kv, state), context)
+        with progress("forward passes", None) as advance:
+            report = replace(inquiry.verdict(advance), model=model)
+        # With --json, standard output is kept for the one object.
+        say(as_text(report.verdict_rows()), aside=as_json)
+        if not no_cause:
+            with progress("looking for a cause: forward passes", None) as advance:
+                report = inquiry.with_cause(report, advance)
+        if as_json:
+            print_json(report.as_dict())
+        elif report.cause_rows():
+            say(as_text(report.cause_rows()))
+        if html is not None:
+            shown = [printable(label).replace("\n", "\\n") for label in labels]
+            with atomically(html) as partial:
+                partial.write_text(as_html(report, shown, printable(f"{dump} against {model}")), "utf-8")
+    if report.verdict == "fault":
+        raise Exit(FAULT)

@@ -1,0 +1,205 @@
+"""Searches the hypotheses for one that brings a faulty dump down to its floor."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from jaxref.diagnosis import hypotheses
+from jaxref.diagnosis.hypotheses import Dial, Hypothesis
+from jaxref.diagnosis.judging import Judgement, judge
+from jaxref.diagnosis.precisions import BF16_UNIT, F16_UNIT, Precision
+from jaxref.diagnosis.scores import Scores
+from jaxref.diagnosis.simulator import Place, Simulator, Trial
+from jaxref.diagnosis.tweaks import Tweaks
+from jaxref.tuning import bucket
+
+SCREENED_POSITIONS = 48  # at least, after the fault begins
+MOST_LAYERS_TRIED_ALONE = 12  # in a dump without layers, where each trial runs the whole model
+FINALISTS = 3
+SECANT_STEPS = 8
+AT_FLOOR = 0.85  # of the limits: a hypothesis that only just passes has not explained the fault
+REMAINING = 0.7  # the share of the mean square error that it may leave
+UNMISTAKABLE = 3.0  # times the limits: no second hypothesis will fit so large a fault by chance
+STRAY_CASTS = {
+    "the output of the mixer's norm is": ("mixer_normed",),
+    "the output of the feed-forward's norm is": ("ffn_normed",),
+    "the output of the final norm is": ("head_normed",),
+    "keys and values are": ("key", "value"),
+    "attention's scores are": ("scores",),
+    "the residual stream is": ("stream",),
+    "what each product reads is": ("product_in",),
+}
+
+
+@dataclass(frozen=True)
+class Cause:
+    name: str
+    sentence: str
+    only_in_head: bool = False
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    hypothesis: Hypothesis
+    scope: Sequence[Place]
+    misfit: float
+    residual: np.ndarray | None  # error over floor
+
+
+def find_cause(simulator: Simulator, faulty: Sequence[Judgement]) -> Cause | None:
+    """Hypotheses are fitted to the start of the first faulty stage, and must then explain all of every one."""
+    search = _Search(simulator, faulty)
+    whole, *narrower = search.scopes()
+    attempts: list[_Attempt] = []
+    for scopes in ([whole], narrower):
+        for compiling in (False, True):
+            attempts += [attempt for scope in scopes for attempt in search.attempts(scope, compiling)]
+            if faulty[0].scores.excess > UNMISTAKABLE:
+                if cause := search.best_of(attempts):
+                    return cause
+                attempts = []
+    return search.best_of(attempts) or _narrower_arithmetic(simulator, faulty)
+
+
+class _Search:
+    def __init__(self, simulator: Simulator, faulty: Sequence[Judgement]) -> None:
+        self._simulator, self._faulty = simulator, faulty
+        first = faulty[0]
+        self._onset = first.stage.first_position + first.scores.onset
+        stage = first.stage.until(bucket(self._onset + SCREENED_POSITIONS))
+        self._screen = replace(first, stage=stage, floor=first.floor[: len(stage.output.array)])
+        self._unexplained = _misfit(self._screen.scores_of(simulator.run(stage, Trial())))
+
+    def scopes(self) -> list[list[Place]]:
+        """Where a fault may lie: everywhere in the stage, in the layers of one kind, or in one place."""
+        places, parts = self._screen.stage.places, self._simulator.untweaked
+        kinds = [[other for other in places if parts[other].spec == parts[place].spec] for place in places]
+        alone = [[place] for place in places] if len(places) <= MOST_LAYERS_TRIED_ALONE + 1 else []
+        return [list(scope) for scope in dict.fromkeys(map(tuple, [places, *kinds, *alone]))]
+
+    def attempts(self, scope: list[Place], compiling: bool) -> Iterator[_Attempt]:
+        parts = [self._simulator.untweaked[place] for place in scope]
+        if not parts:
+            return
+        for each in hypotheses.with_compiling() if compiling else hypotheses.without_compiling(parts, self._onset):
+            if attempt := self._fit(each, scope) if isinstance(each, Dial) else self._attempt(each, scope):
+                yield replace(attempt, residual=None)
+
+    def best_of(self, attempts: Iterable[_Attempt]) -> Cause | None:
+        for attempt in sorted(attempts, key=lambda attempt: attempt.misfit)[:FINALISTS]:
+            if attempt.misfit < 0.95 * self._unexplained and (places := self._explained(attempt)):
+                where = _in_words(places, self._simulator.spec.layers)
+                sentence = f"The dump fits if {attempt.hypothesis.words}, in {where}."
+                return Cause(attempt.hypothesis.cause, sentence, only_in_head=set(places) == {None})
+        return None
+
+    def _tweaks(self, hypothesis: Hypothesis, scope: Sequence[Place]) -> dict[Place, Tweaks]:
+        changed = {place: hypothesis.change(self._simulator.untweaked[place]) for place in scope}
+        return {place: tweaks for place, tweaks in changed.items() if tweaks is not None}
+
+    def _attempt(self, hypothesis: Hypothesis, scope: Sequence[Place]) -> _Attempt | None:
+        if not (tweaks := self._tweaks(hypothesis, scope)):
+            return None
+        outcome = self._simulator.run(self._screen.stage, Trial(tweaks))
+        residual = np.nan_to_num(self._screen.error(outcome) / self._screen.floor.astype(np.float64))
+        return _Attempt(hypothesis, scope, _misfit(self._screen.scores_of(outcome)), residual)
+
+    def _fit(self, dial: Dial, scope: Sequence[Place]) -> _Attempt | None:
+        """The secant method on the value's logarithm, from the best start; then the roundest value that is as good."""
+        tried = {value: attempt for value in dial.starts if (attempt := self._attempt(dial.at(value), scope))}
+        if len(tried) < 2:
+            return None
+
+        def best() -> float:
+            return min(tried, key=lambda value: tried[value].misfit)
+
+        failures = 0
+        for _ in range(SECANT_STEPS):
+            here = best()
+            near = min(tried.keys() - {here}, key=lambda value: abs(math.log(value / here)))
+            value = here * (near / here) ** _secant_step(tried[here], tried[near])
+            if value in tried or failures == 2 or not (attempt := self._attempt(dial.at(value), scope)):
+                break
+            tried[value], failures = attempt, failures + (attempt.misfit > 0.99 * tried[here].misfit)
+        fitted = best()
+        if tried[fitted].misfit < 0.95 * self._unexplained:
+            for value in dict.fromkeys(float(f"{fitted:.{digits}g}") for digits in range(1, 8)):
+                attempt = self._attempt(dial.at(value), scope)
+                if attempt and attempt.misfit <= 1.02 * tried[fitted].misfit:
+                    return attempt
+        return tried[fitted]
+
+    def _explained(self, attempt: _Attempt) -> list[Place]:
+        """The places that the hypothesis changes, if that brings every faulty stage to its floor."""
+        places: list[Place] = []
+        for before in self._faulty:
+            tweaks = self._tweaks(attempt.hypothesis, before.stage.places if places else attempt.scope)
+            if not tweaks:
+                return []
+            if not _at_floor(before.scores_of(self._simulator.run(before.stage, Trial(tweaks))), before.scores):
+                # A large fault changes the floor too, and the near calls.
+                after = judge(self._simulator, before.stage, before.profile, before.scores.peers, Trial(tweaks))
+                if not _at_floor(after.scores, before.scores):
+                    return []
+            places += tweaks
+        return places
+
+
+def _misfit(scores: Scores) -> float:
+    """Grows slowly, so that a few tokens routed the other way do not decide it."""
+    return float(np.log1p(scores.positions**2).mean())
+
+
+def _at_floor(after: Scores, before: Scores) -> bool:
+    return after.excess < AT_FLOOR and np.mean(after.positions**2) < REMAINING * np.mean(before.positions**2)
+
+
+def _secant_step(here: _Attempt, near: _Attempt) -> float:
+    """How far towards `near` a straight line through the two residuals comes closest to zero."""
+    assert here.residual is not None and near.residual is not None
+    slope = near.residual - here.residual
+    weighted = slope / (1 + np.mean(here.residual**2, axis=1, keepdims=True))
+    return float(np.clip(-np.vdot(weighted, here.residual) / (np.vdot(weighted, slope) + 1e-300), -6, 6))
+
+
+def _narrower_arithmetic(simulator: Simulator, faulty: Sequence[Judgement]) -> Cause | None:
+    """A stray cast cannot be replayed, since its input is not known to the last bit. But it has a floor of its own."""
+    declared, candidates = faulty[0].profile, {}
+    for precision, name, unit in ((Precision.F16, "float16", F16_UNIT), (Precision.BF16, "bfloat16", BF16_UNIT)):
+        if unit > declared.unit:
+            candidates[f"the engine computes in {name}"] = replace(declared, precision=precision)
+            for what, points in STRAY_CASTS.items():
+                if "head_normed" not in points or None in faulty[0].stage.places:
+                    extra = dict.fromkeys(points, 0.8 * unit)
+                    candidates[f"{what} rounded to {name}"] = replace(declared, extra=extra)
+
+    def fitting(words: str, before: Judgement) -> Scores | None:
+        after = judge(simulator, before.stage, candidates[words], before.scores.peers)
+        return after.scores if _looks_like_rounding(after) and _at_floor(after.scores, before.scores) else None
+
+    fits = {words: scores for words in candidates if (scores := fitting(words, faulty[0]))}
+    for words in sorted(fits, key=lambda words: np.mean(np.log(fits[words].positions / 0.85) ** 2))[:FINALISTS]:
+        if all(fitting(words, before) for before in faulty[1:]):
+            where = _in_words([place for before in faulty for place in before.stage.places], simulator.spec.layers)
+            return Cause("precision", f"The error in {where} has the size and shape that it would if {words}.")
+    return None
+
+
+def _looks_like_rounding(judgement: Judgement) -> bool:
+    """Any small fault hides under a wide floor. Rounding fills the floor, at all positions and in all directions."""
+    low, middle, high = np.quantile(judgement.scores.positions, [0.1, 0.5, 0.9])
+    if middle < 0.55 or high > 2.2 * low:
+        return False
+    rows = (judgement.error(judgement.exact) / judgement.floor)[:128]
+    energies = np.linalg.eigvalsh(rows @ rows.T)
+    return bool(len(rows) >= 16 and energies[-1] < 0.25 * energies.sum())
+
+
+def _in_words(places: Sequence[Place], layers: int) -> str:
+    numbers = sorted({place for place in places if place is not None})
+    listed = f"layer{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"
+    return " and ".join(
+        ["every layer" if len(numbers) == layers else listed] * bool(numbers) + ["the head"] * (None in places)
+    )

@@ -1,0 +1,123 @@
+"""What `check` found, as attributes, as JSON and as text."""
+
+import textwrap
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+LISTED_CALLS = 5
+
+
+@dataclass(frozen=True)
+class TakenRoute:
+    """A token that the engine sent to the experts `taken` instead of `expected`, across a cut of this `margin`."""
+
+    layer: int
+    position: int
+    margin: float
+    expected: tuple[int, ...]
+    taken: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class NonFinite:
+    array: str
+    layer: int | None
+    position: int
+    channel: int
+    value: str
+
+
+@dataclass(frozen=True)
+class StageScores:
+    """Error over floor at each position from `first_position` on, and the limit for any one of them."""
+
+    name: str
+    first_position: int
+    limit: float
+    faulty: bool
+    scores: tuple[float, ...] = field(repr=False)
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Report:
+    """The attributes are the keys of `jaxref check --json`, which docs/checking.md defines."""
+
+    verdict: Literal["rounding", "fault"]
+    precision: str
+    judged_as: str
+    tokens: int
+    has_layers: bool
+    first_position: int | None = None
+    first_layer: int | None = None
+    error_over_floor: float | None = None
+    worst_position_over_floor: float | None = None
+    worst_channel_over_floor: float | None = None
+    smallest_fault: float | None = None
+    smallest_block_fault: float | None = None
+    routing_calls: tuple[TakenRoute, ...] = ()
+    non_finite: NonFinite | None = None
+    mismatch: str | None = None
+    cause: str | None = None
+    explanation: str | None = None
+    notes: tuple[str, ...] = ()
+    stages: tuple[StageScores, ...] = ()
+    model: str | None = None
+    family: str
+    activations: str
+    kv: str
+    state: str
+    device: str
+    versions: dict[str, str]
+
+    def as_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def verdict_rows(self) -> list[tuple[str, str]]:
+        """Everything that is known before the search for a cause."""
+        rows = [("verdict", self._headline())]
+        if self.error_over_floor is not None:
+            worst = (
+                f"{self.worst_position_over_floor:.3g} at the worst, {self.worst_channel_over_floor:.3g} on the worst"
+            )
+            rows.append(
+                ("error", f"{self.error_over_floor:.3g} times the floor at the median position, {worst} channel")
+            )
+            block = self.smallest_block_fault
+            blocks = "" if block is None else f" in the head, or {100 * block:.2g}% of what a block adds to the stream"
+            moved = f"a fault that moves most positions' logits by {self.smallest_fault:.2g} (root mean square)"
+            rows.append(("would show", moved + blocks))
+        for number, call in enumerate(self.routing_calls[:LISTED_CALLS]):
+            experts = f"experts {list(call.taken)} instead of {list(call.expected)}, margin {call.margin:.2g}"
+            rows.append(("" if number else "rerouted", f"layer {call.layer}, position {call.position}: {experts}"))
+        if len(self.routing_calls) > LISTED_CALLS:
+            rows.append(("", f"and {len(self.routing_calls) - LISTED_CALLS} more"))
+        return rows + [("note", note) for note in self.notes]
+
+    def cause_rows(self) -> list[tuple[str, str]]:
+        if self.explanation is None:
+            return []
+        return [("cause", f"{self.cause}. {self.explanation}" if self.cause else self.explanation)]
+
+    def _headline(self) -> str:
+        if self.verdict == "rounding":
+            return f"rounding: {self.judged_as} explains the difference from float64, over {self.tokens} tokens"
+        if bad := self.non_finite:
+            array = f"layer {bad.layer}" if bad.array == "layers" else f"the {bad.array}"
+            return f"fault: {bad.value} in {array}, at position {bad.position}, channel {bad.channel}"
+        place = (
+            ""
+            if not self.has_layers
+            else " in the head"
+            if self.first_layer is None
+            else f" in layer {self.first_layer}"
+        )
+        return f"fault{place}, from position {self.first_position} of {self.tokens}: {self.judged_as} cannot explain it"
+
+    def __repr__(self) -> str:
+        return as_text(self.verdict_rows() + self.cause_rows())
+
+
+def as_text(rows: list[tuple[str, str]]) -> str:
+    return "\n".join(
+        textwrap.fill(text, 110, initial_indent=label.ljust(12), subsequent_indent=" " * 12) for label, text in rows
+    )

@@ -1,0 +1,31 @@
+"""For the test suites of engines and kernels."""
+
+from typing import Any
+
+from jaxref.diagnosis.checking import check
+from jaxref.diagnosis.precisions import Precision
+from jaxref.diagnosis.report import Report
+from jaxref.model import Model
+from jaxref.reference import Reference
+
+__all__ = ["assert_matches"]
+
+
+def assert_matches(
+    model: Model | Reference,
+    tokens: Any,
+    logits: Any,
+    layers: Any = None,
+    *,
+    precision: Precision | str,
+    **options: Any,
+) -> Report:
+    """Takes the arguments of `jaxref.check`. Raises an AssertionError that holds the report, unless all is rounding.
+
+    >>> jaxref.testing.assert_matches(model, tokens, engine.logits(tokens), precision="bf16")
+    """
+    __tracebackhide__ = True  # pytest then shows the caller's line
+    report = check(model, tokens, logits, layers, precision=precision, **options)
+    if report.verdict != "rounding":
+        raise AssertionError(f"the engine does not match the reference\n{report}")
+    return report
