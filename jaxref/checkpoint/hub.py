@@ -47,9 +47,10 @@ def _unless_absent() -> Iterator[None]:
     """Ends quietly if the file does not exist. The hub says so in a header; a mirror may give only the status."""
     try:
         yield
-    except errors.HfHubHTTPError as error:
-        other_absence = isinstance(error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError)
-        if other_absence or error.response.status_code != 404:
+    except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
+        answer = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+        not_found = isinstance(answer, errors.HfHubHTTPError) and answer.response.status_code == 404
+        if not not_found or isinstance(answer, errors.RepositoryNotFoundError | errors.RevisionNotFoundError):
             raise
 
 

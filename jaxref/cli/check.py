@@ -54,9 +54,10 @@ def command(
         inquiry = Inquiry(subject.weights, given, precision, Arithmetic(activations, kv, state), context)
         with progress("forward passes", None) as advance:
             report = replace(inquiry.verdict(advance), model=model)
-        # With --json, standard output is kept for the one object.
-        say(as_text(report.verdict_rows()), aside=as_json)
-        if not no_cause:
+        searching = report.verdict == "fault" and not no_cause
+        if searching or not as_json:
+            say(as_text(report.verdict_rows()), aside=as_json)
+        if searching:
             with progress("looking for a cause: forward passes", None) as advance:
                 report = inquiry.with_cause(report, advance)
         if as_json:

@@ -1,5 +1,6 @@
 """Searches the hypotheses for one that brings a faulty dump down to its floor."""
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -7,9 +8,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from jaxref.diagnosis import hypotheses
+from jaxref.diagnosis.casts import narrower_profiles
 from jaxref.diagnosis.hypotheses import Dial, Hypothesis
 from jaxref.diagnosis.judging import Judgement, judge
-from jaxref.diagnosis.precisions import BF16_UNIT, F16_UNIT, Precision
 from jaxref.diagnosis.scores import Scores
 from jaxref.diagnosis.simulator import Place, Simulator, Trial
 from jaxref.diagnosis.tweaks import Tweaks
@@ -19,18 +20,10 @@ SCREENED_POSITIONS = 48  # at least, after the fault begins
 MOST_LAYERS_TRIED_ALONE = 12  # in a dump without layers, where each trial runs the whole model
 FINALISTS = 3
 SECANT_STEPS = 8
+FITTED = 1.05  # handicaps a hypothesis with a free number, which can imitate one without
 AT_FLOOR = 0.85  # of the limits: a hypothesis that only just passes has not explained the fault
 REMAINING = 0.7  # the share of the mean square error that it may leave
 UNMISTAKABLE = 3.0  # times the limits: no second hypothesis will fit so large a fault by chance
-STRAY_CASTS = {
-    "the output of the mixer's norm is": ("mixer_normed",),
-    "the output of the feed-forward's norm is": ("ffn_normed",),
-    "the output of the final norm is": ("head_normed",),
-    "keys and values are": ("key", "value"),
-    "attention's scores are": ("scores",),
-    "the residual stream is": ("stream",),
-    "what each product reads is": ("product_in",),
-}
 
 
 @dataclass(frozen=True)
@@ -60,7 +53,7 @@ def find_cause(simulator: Simulator, faulty: Sequence[Judgement]) -> Cause | Non
                 if cause := search.best_of(attempts):
                     return cause
                 attempts = []
-    return search.best_of(attempts) or _narrower_arithmetic(simulator, faulty)
+    return search.best_of(attempts) or search.narrower_arithmetic()
 
 
 class _Search:
@@ -85,7 +78,7 @@ class _Search:
             return
         for each in hypotheses.with_compiling() if compiling else hypotheses.without_compiling(parts, self._onset):
             if attempt := self._fit(each, scope) if isinstance(each, Dial) else self._attempt(each, scope):
-                yield replace(attempt, residual=None)
+                yield replace(attempt, residual=None, misfit=attempt.misfit * (FITTED if isinstance(each, Dial) else 1))
 
     def best_of(self, attempts: Iterable[_Attempt]) -> Cause | None:
         for attempt in sorted(attempts, key=lambda attempt: attempt.misfit)[:FINALISTS]:
@@ -93,6 +86,19 @@ class _Search:
                 where = _in_words(places, self._simulator.spec.layers)
                 sentence = f"The dump fits if {attempt.hypothesis.words}, in {where}."
                 return Cause(attempt.hypothesis.cause, sentence, only_in_head=set(places) == {None})
+        return None
+
+    def narrower_arithmetic(self) -> Cause | None:
+        for words, profile in itertools.islice(
+            narrower_profiles(self._simulator, self._screen, self.scopes()), FINALISTS
+        ):
+            if all(
+                _at_floor(judge(self._simulator, before.stage, profile, before.scores.peers).scores, before.scores)
+                for before in self._faulty
+            ):
+                places = [place for before in self._faulty for place in before.stage.places]
+                where = f", in {_in_words(places, self._simulator.spec.layers)}" * (self._screen.scores.peers > 1)
+                return Cause("precision", f"The dump fits if {words}{where}.")
         return None
 
     def _tweaks(self, hypothesis: Hypothesis, scope: Sequence[Place]) -> dict[Place, Tweaks]:
@@ -107,7 +113,7 @@ class _Search:
         return _Attempt(hypothesis, scope, _misfit(self._screen.scores_of(outcome)), residual)
 
     def _fit(self, dial: Dial, scope: Sequence[Place]) -> _Attempt | None:
-        """The secant method on the value's logarithm, from the best start; then the roundest value that is as good."""
+        """The secant method from the best start; then the roundest value that is as good."""
         tried = {value: attempt for value in dial.starts if (attempt := self._attempt(dial.at(value), scope))}
         if len(tried) < 2:
             return None
@@ -119,7 +125,7 @@ class _Search:
         for _ in range(SECANT_STEPS):
             here = best()
             near = min(tried.keys() - {here}, key=lambda value: abs(math.log(value / here)))
-            value = here * (near / here) ** _secant_step(tried[here], tried[near])
+            value = min(max(here + (near - here) * _secant_step(tried[here], tried[near]), here / 8), 8 * here)
             if value in tried or failures == 2 or not (attempt := self._attempt(dial.at(value), scope)):
                 break
             tried[value], failures = attempt, failures + (attempt.misfit > 0.99 * tried[here].misfit)
@@ -161,40 +167,7 @@ def _secant_step(here: _Attempt, near: _Attempt) -> float:
     assert here.residual is not None and near.residual is not None
     slope = near.residual - here.residual
     weighted = slope / (1 + np.mean(here.residual**2, axis=1, keepdims=True))
-    return float(np.clip(-np.vdot(weighted, here.residual) / (np.vdot(weighted, slope) + 1e-300), -6, 6))
-
-
-def _narrower_arithmetic(simulator: Simulator, faulty: Sequence[Judgement]) -> Cause | None:
-    """A stray cast cannot be replayed, since its input is not known to the last bit. But it has a floor of its own."""
-    declared, candidates = faulty[0].profile, {}
-    for precision, name, unit in ((Precision.F16, "float16", F16_UNIT), (Precision.BF16, "bfloat16", BF16_UNIT)):
-        if unit > declared.unit:
-            candidates[f"the engine computes in {name}"] = replace(declared, precision=precision)
-            for what, points in STRAY_CASTS.items():
-                if "head_normed" not in points or None in faulty[0].stage.places:
-                    extra = dict.fromkeys(points, 0.8 * unit)
-                    candidates[f"{what} rounded to {name}"] = replace(declared, extra=extra)
-
-    def fitting(words: str, before: Judgement) -> Scores | None:
-        after = judge(simulator, before.stage, candidates[words], before.scores.peers)
-        return after.scores if _looks_like_rounding(after) and _at_floor(after.scores, before.scores) else None
-
-    fits = {words: scores for words in candidates if (scores := fitting(words, faulty[0]))}
-    for words in sorted(fits, key=lambda words: np.mean(np.log(fits[words].positions / 0.85) ** 2))[:FINALISTS]:
-        if all(fitting(words, before) for before in faulty[1:]):
-            where = _in_words([place for before in faulty for place in before.stage.places], simulator.spec.layers)
-            return Cause("precision", f"The error in {where} has the size and shape that it would if {words}.")
-    return None
-
-
-def _looks_like_rounding(judgement: Judgement) -> bool:
-    """Any small fault hides under a wide floor. Rounding fills the floor, at all positions and in all directions."""
-    low, middle, high = np.quantile(judgement.scores.positions, [0.1, 0.5, 0.9])
-    if middle < 0.55 or high > 2.2 * low:
-        return False
-    rows = (judgement.error(judgement.exact) / judgement.floor)[:128]
-    energies = np.linalg.eigvalsh(rows @ rows.T)
-    return bool(len(rows) >= 16 and energies[-1] < 0.25 * energies.sum())
+    return float(-np.vdot(weighted, here.residual) / (np.vdot(weighted, slope) + 1e-300))
 
 
 def _in_words(places: Sequence[Place], layers: int) -> str:

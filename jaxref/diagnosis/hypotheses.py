@@ -133,7 +133,7 @@ def _windows(parts: Sequence[Tweaks], starts: list[int]) -> Iterator[Hypothesis]
 def _vectors(parts: Sequence[Tweaks]) -> Iterator[Hypothesis]:
     def edit(roles: Sequence[str], factor: float, term: float) -> Change:
         def change(part: Tweaks) -> Tweaks | None:
-            edits = {role: np.array([factor, term]) for role in roles if role in part.vectors}
+            edits = {role: np.array([factor, term], np.float64) for role in roles if role in part.vectors}
             return part.replace(vectors=part.vectors | edits) if edits else None
 
         return change

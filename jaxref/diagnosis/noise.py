@@ -25,11 +25,13 @@ ROUNDINGS = {
     "mixer_normed": 0.0, "ffn_normed": 0.0, "head_normed": 0.0,  # counted in "product_in"
     "product_in": 1.1, "product_out": 0.9, "query": 1.3, "key": 1.3, "value": 0.0, "scores": 1.0, "attended": 0.6,
     "convolved": 1.5, "recalled": 1.3, "activated": 0.5, "merit": 0.8, "update": 0.7, "stream": 0.85,
+    "index_scores": 20.0,  # far more than rounding, so that the floor holds each near choice of keys taken both ways
 }  # fmt: skip
 POINTS = tuple(ROUNDINGS)
 KINDS = ("F32", "F16", "BF16", "quantised")
 FLOAT32_FUNCTIONS = 2.0  # exp, rsqrt and the like are not correctly rounded
 SUMMING = 0.5  # units for each root of a term, in a sum that is taken in order
+HEAD_SUMMING = 1.0  # a few huge channels of a trained model cancel in each logit
 ANGLE_UNITS = 3.0
 BLAS_LEAST = 32  # llama.cpp keeps a product with any side shorter than this from BLAS
 INT8_HALF_STEP = 1.15 / 254  # of a block's largest value, with the same allowance as a unit has
@@ -64,14 +66,15 @@ class Noise(struct.PyTreeNode):
     by_kind: Float[np.ndarray, " kinds"]  # on what a weight of each kind reads
     block_step: float  # on what a quantised weight reads, relative to the largest of its block
     through_blas: bool
-    single: float  # float32's unit, for angles and sums
+    single: float  # float32's unit, for angles and decays
+    summing: float  # of a product's partial sums, for each root of a term
     accumulator: float  # the unit in which attention sums its values
     smallest_normal: float
     jitter: Float[np.ndarray, "batch time experts"] | None = None  # added to a router's merits
 
     @classmethod
     def silent(cls) -> "Noise":
-        return cls(np.uint32(0), np.zeros(len(POINTS)), np.zeros(len(KINDS)), 0.0, False, 0.0, 0.0, 0.0)
+        return cls(np.uint32(0), np.zeros(len(POINTS)), np.zeros(len(KINDS)), 0.0, False, 0.0, 0.0, 0.0, 0.0)
 
     @classmethod
     def of(cls, profile: Profile, part: Block | Head, seed: int) -> "Noise":
@@ -89,6 +92,7 @@ class Noise(struct.PyTreeNode):
             INT8_HALF_STEP * narrows,
             profile.through_blas,
             F32_UNIT,
+            F32_UNIT * (HEAD_SUMMING if isinstance(part, Head) else SUMMING),
             F16_UNIT if llama_cpp else F32_UNIT,
             F16_SMALLEST_NORMAL * (profile.precision == Precision.F16),
         )
@@ -104,7 +108,7 @@ class Noise(struct.PyTreeNode):
             case "product_out":
                 # Partial sums are as large as a typical output even where this one cancels.
                 partial = size**2 + jnp.mean(size**2, axis=-1, keepdims=True)
-                variance += (SUMMING * self.single) ** 2 * context[0].columns * partial
+                variance += self.summing**2 * context[0].columns * partial
             case "attended":
                 terms = (engine.positions + 1)[..., None, None, None]
                 variance += (SUMMING * self.accumulator * size) ** 2 * terms

@@ -18,7 +18,7 @@ h1 { font-size: 1.5em; margin-bottom: 0 } h2 { font-size: 1.1em; margin-top: 2em
 dl { display: grid; grid-template-columns: max-content 1fr; gap: .3em 1.2em } dt { color: #5a6675 } dd { margin: 0 }
 .band { overflow-x: auto; margin-bottom: 1.5em } table { border-spacing: 1px; font-size: 11px }
 td { width: 14px; min-width: 14px; max-width: 14px; height: 14px; line-height: 14px; padding: 0; text-align: center }
-th { font-weight: normal; text-align: right; padding: 0 .6em 0 0; white-space: nowrap; min-width: 6em; line-height: 14px }
+th { font-weight: normal; text-align: right; padding: 0 .6em 0 0; white-space: nowrap; min-width: 6em; line-height: 1 }
 th.fault { font-weight: bold } .numbers td { text-align: left; color: #5a6675; white-space: nowrap }
 .tokens td { vertical-align: top }
 .tokens span { writing-mode: vertical-rl; white-space: pre; max-height: 9em; overflow: hidden; font-family: monospace }

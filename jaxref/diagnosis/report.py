@@ -17,6 +17,11 @@ class TakenRoute:
     expected: tuple[int, ...]
     taken: tuple[int, ...]
 
+    def __str__(self) -> str:
+        taken = ", ".join(str(expert) for expert in self.taken if expert not in self.expected)
+        passed = ", ".join(str(expert) for expert in self.expected if expert not in self.taken)
+        return f"layer {self.layer}, position {self.position}: expert {taken} for {passed}, margin {self.margin:.2g}"
+
 
 @dataclass(frozen=True)
 class NonFinite:
@@ -87,8 +92,7 @@ class Report:
             moved = f"a fault that moves most positions' logits by {self.smallest_fault:.2g} (root mean square)"
             rows.append(("would show", moved + blocks))
         for number, call in enumerate(self.routing_calls[:LISTED_CALLS]):
-            experts = f"experts {list(call.taken)} instead of {list(call.expected)}, margin {call.margin:.2g}"
-            rows.append(("" if number else "rerouted", f"layer {call.layer}, position {call.position}: {experts}"))
+            rows.append(("" if number else "rerouted", str(call)))
         if len(self.routing_calls) > LISTED_CALLS:
             rows.append(("", f"and {len(self.routing_calls) - LISTED_CALLS} more"))
         return rows + [("note", note) for note in self.notes]

@@ -11,6 +11,7 @@ from jaxref.diagnosis.dumps import Values
 
 RUN = 8  # neighbouring positions, which together show a fault that none shows alone
 NOTICEABLE = 1.5  # times the floor: more than most clean positions score
+DOUBT = 1.5
 TINY = 1e-30
 
 
@@ -28,15 +29,17 @@ def floor_of(deviations: Iterable[np.ndarray], stored: Values) -> np.ndarray:
     """Each element's root mean square deviation in noisy runs.
 
     A few runs estimate one element badly, so half of its variance is taken from those of its position and its channel.
+    Where the runs disagree on a whole position, one direction rules its error, and its floor is raised for the doubt.
     """
-    total, count = np.zeros(stored.array.shape, np.float32), 0
+    total, sizes = np.zeros(stored.array.shape, np.float32), []
     for deviation in deviations:
         total += np.square(deviation, out=deviation)
-        count += 1
-    known = np.ones((1, total.shape[1]), bool) if stored.known is None else stored.known
+        sizes.append(np.sqrt(deviation.sum(axis=1, keepdims=True)))
+    doubt = 1 + (DOUBT * np.std(sizes, axis=0) / (np.mean(sizes, axis=0) + TINY)) ** 2
+    known = np.ones_like(total[:1], bool) if stored.known is None else stored.known
     by_position = total.sum(axis=1, keepdims=True) / known.sum(axis=1, keepdims=True).clip(1) + TINY
     by_channel = (total / by_position).sum(axis=0) / np.broadcast_to(known, total.shape).sum(axis=0).clip(1)
-    variance = (total + by_position * by_channel) / (2 * count)
+    variance = (total + by_position * by_channel) * (doubt / (2 * len(sizes)))
     variance += np.square(stored.unit * np.nan_to_num(stored.array, posinf=0, neginf=0)) / 5
     if stored.step is not None:
         variance += stored.step[:, None] ** 2 / 9
@@ -45,7 +48,7 @@ def floor_of(deviations: Iterable[np.ndarray], stored: Values) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Scores:
-    """Root mean squares of error over floor. `peers` is how many such stages are judged, any of which could be worst."""
+    """Root mean squares of error over floor. `peers` counts the stages judged, any of which could be worst."""
 
     positions: np.ndarray
     channels: np.ndarray
@@ -76,7 +79,7 @@ class Scores:
         """A worst case grows with the number of things that it is taken over, and a median of few is nearly a worst."""
         rows = len(self.positions)
         position = 2.4 + 0.35 * math.log(max(rows * self.peers, 80))
-        median = min(1.55 + 2.4 / math.sqrt(rows), position)
+        median = min(1.3 + 2.4 / math.sqrt(rows), position)
         return {"median": median, "run": max(0.66 * position, median), "position": position}
 
     @functools.cached_property

@@ -171,7 +171,7 @@ def _final_norm(spec: Head, weights: Weights, stream: Array, controls: Controls)
 
 
 @compiled_with("spec")
-def _logits(spec: Head, matrix: Matrix, normed: Array, controls: Controls) -> Array:
+def _logits(spec: Head, matrix: Matrix, normed: Any, controls: Controls) -> Array:
     engine = _engine(controls, normed)
     logits = head.project(controls.rewritten(spec, {})[0], engine.operand("head_in", normed), matrix)
     return logits if spec.softcap is None and spec.divisor == 1 else engine.tap("update", logits)

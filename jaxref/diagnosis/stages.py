@@ -27,14 +27,17 @@ def stages_of(simulator: Simulator, dump: Dump) -> list[Stage]:
         Stage(dump.tokens, range(layer, layer + 1), "stream", output, inputs[layer])
         for layer, output in enumerate(dump.layers)
     ]
-    # transformers gives its last hidden state after the final norm.
-    stages[-1] = min(stages[-1], replace(stages[-1], end="normed"), key=lambda stage: _distance(simulator, stage))
-    return [*stages, Stage(dump.tokens, range(0), "logits", dump.logits, dump.layers[-1], stages[-1].end == "normed")]
+    last, head = stages.pop(), Stage(dump.tokens, range(0), "logits", dump.logits, dump.layers[-1])
+    # transformers gives its last hidden state after the final norm. One fault cannot spoil both sides of that state.
+    plain, normed = (last, head), (replace(last, end="normed"), replace(head, input_normed=True))
+    if simulator.spec.streams > 1:
+        return [*stages, *(normed if last.output.array.shape[1] == simulator.spec.width else plain)]
+    return [*stages, *min(plain, normed, key=lambda ends: min(_distance(simulator, stage) for stage in ends))]
 
 
 def _distance(simulator: Simulator, stage: Stage) -> float:
-    values, given = simulator.run(stage, Trial()).values, stage.output.array
-    return float(np.median(np.abs(values - given))) if values.shape == given.shape else np.inf
+    values = simulator.run(stage, Trial()).values
+    return float(np.median(np.std(stage.output.array - values, axis=1) / (np.std(values, axis=1) + 1e-300)))
 
 
 def judge_stage(simulator: Simulator, stage: Stage, profile: Profile, peers: int) -> list[Judgement]:

@@ -9,7 +9,9 @@ import numpy as np
 from flax import struct
 from jax import Array
 
+from jaxref.arithmetic import grids
 from jaxref.arithmetic.engine import Engine
+from jaxref.diagnosis.noise import POINTS
 from jaxref.layers.convolution import causal_convolution
 from jaxref.layers.rope import frequencies
 from jaxref.matrix import Weights
@@ -33,6 +35,7 @@ class Tweaks(struct.PyTreeNode):
     offset_from: int = NEVER
     memory_lost_at: int = NEVER
     ring_lost_at: int = NEVER
+    cast_bits: np.ndarray | None = None  # the significant bits kept at each of the noise's points; 0 is all
 
     @classmethod
     def none(cls, spec: Block | Head, roles: Iterable[str]) -> "Tweaks":
@@ -60,8 +63,11 @@ class Tweaks(struct.PyTreeNode):
 
     def tap(self, point: str, values: Array, engine: Engine, *context: Any) -> Array:
         positions = engine.positions[..., None]
+        if self.cast_bits is not None and point in POINTS:
+            bits = self.cast_bits[POINTS.index(point)]
+            values = jnp.where(bits > 0, replace(grids.bfloat16, significant_bits=bits)(values), values)
         match point:
-            case "angle":
+            case "angle" if self.frequencies is not None:
                 return jnp.where(positions >= self.offset_from, positions + self.offset, positions) * self.frequencies
             case "log_decay":
                 return jnp.where(positions == self.memory_lost_at, FORGETTING, values)

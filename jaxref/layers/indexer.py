@@ -47,6 +47,7 @@ def index_keys(
     def select(index: Array, positions: Array) -> Callable[[Array], Array]:
         whole = groups < (positions[..., None] + 1) // size
         scores = jax.nn.relu(einsum("bqhd,bgd->bqhg", queries[:, index], keys)).sum(axis=2)
+        scores = x.engine.tap("index_scores", scores)
         _, best = lax.top_k(jnp.where(whole, scores, -jnp.inf), min(indexer.budget // size, len(groups)))
         seen = jnp.put_along_axis(~whole, best, True, axis=-1, inplace=False)
         return lambda at: jnp.take_along_axis(seen, at[:, None] // size, axis=-1, mode="clip")

@@ -1,0 +1,53 @@
+"""Engines to check: labelled dumps of real ones, and jaxref's own float32 path with a fault planted in it."""
+
+import json
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+import jaxref
+from tests.cases import DATA, random_tokens
+
+FOLDER = Path(os.environ.get("JAXREF_ENGINES") or DATA / "engines")
+TOKENS = random_tokens(48)
+
+
+def labelled(folder=FOLDER):
+    cases = sorted(json.loads((folder / "cases.json").read_text()), key=lambda case: case["checkpoint"])
+    checkpoints = folder.parent / "conformance"
+    return [case | {"dump": folder / case["dump"], "checkpoint": checkpoints / case["checkpoint"]} for case in cases]
+
+
+def kept(name):
+    return next(case for case in labelled(DATA / "engines") if case["dump"].stem == name)
+
+
+def arrays_of(case):
+    with np.load(case["dump"]) as arrays:
+        return dict(arrays)
+
+
+def float32_dump(model, tokens=TOKENS, cut=None, at_cut=lambda state: state):
+    """In one call, or in two with `at_cut` done to the state between them."""
+    state, outputs = jaxref.init_state(model.spec, capacity=64, dtype=np.float32), []
+    for piece in np.split(tokens, [cut] if cut else []):
+        outputs.append(jaxref.forward(model, at_cut(state) if outputs else state, piece[None], residuals=True))
+        state = outputs[-1].state
+    logits, layers = (np.concatenate([getattr(out, name) for out in outputs], -2) for name in ("logits", "residuals"))
+    return {"tokens": tokens, "logits": logits[0], "layers": layers[:, 0]}
+
+
+def without_layers(dump):
+    return {"tokens": dump["tokens"], "logits": dump["logits"]}
+
+
+def with_part(model, layer, part, **changes):
+    blocks = list(model.spec.blocks)
+    blocks[layer] = replace(blocks[layer], **{part: replace(getattr(blocks[layer], part), **changes)})
+    return model.replace(spec=replace(model.spec, blocks=tuple(blocks)))
+
+
+def with_weight(model, label, change):
+    return model.with_parameters({label: change(model.parameters(dtype=np.float32)[label])})
