@@ -14,7 +14,7 @@ from jaxref.diagnosis.judging import Judgement, differ
 from jaxref.diagnosis.noise import Profile
 from jaxref.diagnosis.precisions import Precision
 from jaxref.diagnosis.report import Report, StageScores, TakenRoute
-from jaxref.diagnosis.simulator import OnRun, Simulator, Stage
+from jaxref.diagnosis.simulator import OnRun, Simulator, Stage, Trial
 from jaxref.diagnosis.stages import judge_stage, stages_of
 from jaxref.errors import CapacityError, CheckpointError, InputError
 from jaxref.evaluation.subject import device_name, versions
@@ -111,10 +111,14 @@ class Inquiry:
         if name == "another_model" and len(self._faulty) < len(stages):
             name = sentence = None
         stage = self._faulty[0].stage
+        position = min(each.stage.first_position + each.scores.onset for each in self._faulty)
+        # What the fault has reached is routed otherwise because of it.
+        calls = [call for call in report.routing_calls if call.position < position or call.layer < stage.layers.start]
         return replace(
             report,
             verdict="fault",
-            first_position=min(each.stage.first_position + each.scores.onset for each in self._faulty),
+            first_position=position,
+            routing_calls=tuple(calls),
             first_layer=None if not dump.layers or stage.end == "logits" else stage.layers.start,
             mismatch=name,
             explanation=sentence,
@@ -142,7 +146,7 @@ class Inquiry:
             worst_channel_over_floor=float(deciding.scores.channels.max()),
             smallest_fault=float(np.median(_smallest_changes(judgements[-1]))),
             smallest_block_fault=max(filter(None, blocks), default=None),
-            routing_calls=tuple(call for judgement in judgements for call in _taken_routes(judgement)),
+            routing_calls=tuple(_taken_routes(self._simulator, judgements)),
             notes=(*report.notes, *_notes(judgements, deciding)),
             stages=tuple(_stage_scores(each, any(each is other for other in self._faulty)) for each in judgements),
         )
@@ -173,16 +177,20 @@ def _smallest_block_fault(judgement: Judgement) -> float | None:
     return float(np.median(_smallest_changes(judgement) / np.maximum(added, 1e-300)))
 
 
-def _taken_routes(judgement: Judgement) -> Iterator[TakenRoute]:
-    """Only where the route explains the position: under a fault, some route always fits a little better."""
-    explained = judgement.scores.positions < judgement.scores.limits["run"]
-    for layer, routing in judgement.exact.routings.items():
+def _taken_routes(simulator: Simulator, judgements: Sequence[Judgement]) -> Iterator[TakenRoute]:
+    """Where the engine's routes are not those of one float64 run, which has taken the engine's earlier ones."""
+    routings = {layer: routing for each in judgements for layer, routing in each.exact.routings.items()}
+    if routings and len(judgements) > 1:
+        # A block that is fed the engine's input agrees with the engine on most near calls, which hides them.
+        last = next(each.stage for each in reversed(judgements) if each.stage.layers)
+        blocks = replace(last, layers=range(last.layers.stop), end="stream", input=None)
+        routings = simulator.run(
+            blocks, Trial(routes={layer: each.routes for layer, each in routings.items()})
+        ).routings
+    for layer, routing in routings.items():
         for position in np.flatnonzero(differ(routing.routes, routing.preferred)):
-            if explained[position - judgement.stage.first_position]:
-                expected, taken = (
-                    tuple(sorted(each[position].tolist())) for each in (routing.preferred, routing.routes)
-                )
-                yield TakenRoute(layer, int(position), float(routing.margin[position].min()), expected, taken)
+            expected, taken = (tuple(sorted(each[position].tolist())) for each in (routing.preferred, routing.routes))
+            yield TakenRoute(layer, int(position), float(routing.margin[position].min()), expected, taken)
 
 
 def _notes(judgements: Sequence[Judgement], deciding: Judgement) -> Iterator[str]:

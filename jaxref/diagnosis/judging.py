@@ -56,7 +56,8 @@ def judge(simulator: Simulator, stage: Stage, profile: Profile, peers: int, tria
     # In one block each token's route shows in that token's output alone, so a search succeeds even in a crowd.
     if len(judgement.merit_floors) <= 2 and not (judgement := with_routes_found(judgement)).faulty:
         return judgement
-    return with_routes_found(measure(judgement.trial, routes_free=True))
+    judgement = measure(judgement.trial, routes_free=True)
+    return with_routes_found(judgement) if judgement.faulty else judgement
 
 
 def _measure(

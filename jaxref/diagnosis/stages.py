@@ -27,7 +27,10 @@ def stages_of(simulator: Simulator, dump: Dump) -> list[Stage]:
         Stage(dump.tokens, range(layer, layer + 1), "stream", output, inputs[layer])
         for layer, output in enumerate(dump.layers)
     ]
-    last, head = stages.pop(), Stage(dump.tokens, range(0), "logits", dump.logits, dump.layers[-1])
+    last, head = (
+        stages.pop(),
+        Stage(dump.tokens, range(len(dump.layers), len(dump.layers)), "logits", dump.logits, dump.layers[-1]),
+    )
     # transformers gives its last hidden state after the final norm. One fault cannot spoil both sides of that state.
     plain, normed = (last, head), (replace(last, end="normed"), replace(head, input_normed=True))
     if simulator.spec.streams > 1:

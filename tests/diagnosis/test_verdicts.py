@@ -20,9 +20,10 @@ def test_real_engines_are_judged_as_labelled(case):
     assert report.first_layer == (case["first_layer"] if report.has_layers else None)
 
 
-def test_a_near_call_taken_the_other_way_is_named_and_is_no_fault():
+@pytest.mark.parametrize("form", [dict, without_layers])
+def test_a_near_call_taken_the_other_way_is_named_and_is_no_fault(form):
     case = kept("d026")
-    dump = without_layers(arrays_of(case))
+    dump = form(arrays_of(case))
     report = jaxref.check(model_of("qwen3_moe"), **dump, precision="bf16")
     (call,) = report.routing_calls
     assert report.verdict == "rounding" and 0 < call.margin < 0.01 and call.taken != call.expected
