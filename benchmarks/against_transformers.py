@@ -86,7 +86,7 @@ def scoring(name: str, folder: Path, sizes: dict, machine: dict, rounds: int) ->
         )
 
         size = sizes["gradient"]
-        ways = {"gradient": "grads"} | ({} if machine["platform"] == "cpu" else {"pure_gradient": "jax.grad of loss"})
+        ways = {"gradient": "grads"} | ({} if machine["platform"] == "cpu" else {"pure_gradient": "jit of jax.grad"})
         for work, way in ways.items():
             times = race(ours, peer, rounds, work, *size)
             share = 3 * forward_operations(spec, *size) / times[0] / machine["operations_per_second"]

@@ -5,6 +5,7 @@
 It reads "work batch time" lines, does each piece of work once, and answers with a line of JSON.
 """
 
+import functools
 import json
 import resource
 import sys
@@ -30,7 +31,7 @@ class Jaxref:
         self.source = Q4KM(source) if quantised else source
         self.model = jaxref.Model.from_source(self.spec, self.source)
         self.reference = jaxref.Reference(self.spec, self.source)
-        self.parameters = None
+        self.pure = None
 
     def score(self, tokens: np.ndarray) -> float:
         return float(self.jaxref.loss(self.model, tokens))
@@ -60,9 +61,10 @@ class Jaxref:
 
     def pure_gradient(self, tokens: np.ndarray) -> float:
         """Like the peer's, these stay on the device, where `grads` brings them to the host."""
-        self.parameters = self.parameters or self.model.parameters()
-        gradient = self.jax.grad(lambda wide: self.jaxref.loss(self.model.with_parameters(wide), tokens))
-        return float(abs(self.jax.block_until_ready(gradient(self.parameters))["norm"]).sum())
+        if self.pure is None:
+            gradient = self.jax.grad(lambda wide, model, tokens: self.jaxref.loss(model.with_parameters(wide), tokens))
+            self.pure = functools.partial(self.jax.jit(gradient), self.model.parameters(), self.model)
+        return float(abs(self.jax.block_until_ready(self.pure(tokens))["norm"]).sum())
 
     def attention_gradient(self, tokens: np.ndarray) -> float:
         return float(np.abs(self.jaxref.attn_grads(self.model, tokens[0])[0].iln).sum())

@@ -1,6 +1,8 @@
 """Float64 gradients of a model's loss, by `jax.vjp` over the same blocks as the forward pass."""
 
+from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -17,13 +19,15 @@ from jaxref.model import Key, Model, Patterns, matching_names, select, widened, 
 from jaxref.precision import in_x64
 from jaxref.pure import loss_inputs
 from jaxref.running.budget import default_budget, parse_bytes
-from jaxref.running.compiling import compiled, compiled_with
+from jaxref.running.compiling import compiled_with
 from jaxref.running.driver import Resident, run_block
+from jaxref.running.pullback import Pullback
 from jaxref.spec import Attention, Block, Head, LatentAttention
 from jaxref.state import Span
 from jaxref.tokens import as_sequence
 
 FLOAT64 = np.dtype(np.float64)
+COPYING_THREADS = 4
 
 
 class AttnGrads(struct.PyTreeNode):
@@ -140,19 +144,26 @@ def _backpropagate(
 
     outer_roles = tuple(role for role in wanted[None] if role != "embedding" or spec.head.tied)
     loss, (outer, cotangent) = _head_gradient(spec.head, outer_roles, model.outer, stream, targets, shares)
-    for layer in reversed(range(lowest, spec.layers)):
-        if not isinstance(entry := tape.pop(), Pullback):
-            entry = _linearise_block(blocks[layer], wanted[layer], model.blocks[layer], entry, span)[1]
-        gradients, cotangent = _pull_back(entry, model.blocks[layer], cotangent)
-        for role, gradient in gradients.items():
-            collect((layer, role), np.array(gradient))
-        on_block()
+    with ThreadPoolExecutor(COPYING_THREADS) as pool:
+        copies: deque[tuple[Key, Future[np.ndarray]]] = deque()
 
-    if "embedding" in wanted[None]:
-        arguments = model.outer["embedding"], span.tokens, cotangent, outer.pop("embedding", 0.0)
-        outer["embedding"] = _embedding_gradient(spec.embedding_scale, spec.streams, *arguments)
-    for role in list(outer):
-        collect((None, role), np.array(outer.pop(role)))
+        def bring_home(layer: int | None, gradients: dict[str, Array], *, pending: int) -> None:
+            """Copies to the host while the next blocks are computed."""
+            copies.extend(((layer, role), pool.submit(np.array, gradients.pop(role))) for role in list(gradients))
+            while len(copies) > pending:
+                key, copy = copies.popleft()
+                collect(key, copy.result())
+
+        for layer in reversed(range(lowest, spec.layers)):
+            if not isinstance(entry := tape.pop(), Pullback):
+                entry = _linearise_block(blocks[layer], wanted[layer], model.blocks[layer], entry, span)[1]
+            gradients, cotangent = _pull_back(wanted[layer], entry, model.blocks[layer], cotangent)
+            bring_home(layer, gradients, pending=2 * len(gradients))
+            on_block()
+        if "embedding" in wanted[None]:
+            arguments = model.outer["embedding"], span.tokens, cotangent, outer.pop("embedding", 0.0)
+            outer["embedding"] = _embedding_gradient(spec.embedding_scale, spec.streams, *arguments)
+        bring_home(None, outer, pending=0)
     return float(loss)
 
 
@@ -164,15 +175,6 @@ def _substituted(weights: Weights, wide: dict[str, Array]) -> Weights:
     return weights | {role: with_values(weights[role], values) for role, values in wide.items()}
 
 
-class Pullback(struct.PyTreeNode):
-    """A block's `jax.vjp` function, taken apart. It keeps the activations; the weights are handed to it again."""
-
-    saved: list[Array | None]
-    structure: Any = struct.field(pytree_node=False)
-    roles: tuple[str, ...] = struct.field(pytree_node=False)
-    weight_numbers: tuple[int | None, ...] = struct.field(pytree_node=False)  # where a leaf is a weight, which one
-
-
 @compiled_with("spec", "roles")
 def _linearise_block(
     spec: Block, roles: tuple[str, ...], weights: Weights, stream: Array, span: Span
@@ -182,21 +184,14 @@ def _linearise_block(
 
     wide = _widen(weights, roles)
     stream, function = jax.vjp(run, wide, stream)
-    leaves, structure = jax.tree.flatten(function)
-    number_of = {id(weight): number for number, weight in enumerate(jax.tree.leaves((weights, wide)))}
-    numbers = tuple(number_of.get(id(leaf)) for leaf in leaves)
-    saved = [leaf if number is None else None for leaf, number in zip(leaves, numbers, strict=True)]
-    return stream, Pullback(saved, structure, roles, numbers)
+    return stream, Pullback.of(function, (weights, wide))
 
 
-@compiled
-def _pull_back(pullback: Pullback, weights: Weights, cotangent: Array) -> tuple[dict[str, Array], Array]:
-    known = jax.tree.leaves((weights, _widen(weights, pullback.roles)))
-    leaves = [
-        leaf if number is None else known[number]
-        for leaf, number in zip(pullback.saved, pullback.weight_numbers, strict=True)
-    ]
-    return jax.tree.unflatten(pullback.structure, leaves)(cotangent)
+@compiled_with("roles")
+def _pull_back(
+    roles: tuple[str, ...], pullback: Pullback, weights: Weights, cotangent: Array
+) -> tuple[dict[str, Array], Array]:
+    return pullback((weights, _widen(weights, roles)), cotangent)
 
 
 @compiled_with("spec", "roles")

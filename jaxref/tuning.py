@@ -17,12 +17,31 @@ class Tiles:
     expert_rows: int
     chunk: int  # tokens of one row in one pass through the blocks
     tokens: int  # of all rows in one pass
+    blocks_for_one_token: int  # in one program: it compiles for longer, and is dispatched less often
 
 
 # A CPU wants tiles that stay in its caches; an accelerator wants few, large kernels.
-CPU = Tiles(1 << 22, 1 << 20, queries=128, keys=128, keys_for_one_query=256, expert_rows=256, chunk=512, tokens=512)
+CPU = Tiles(
+    1 << 22,
+    1 << 20,
+    queries=128,
+    keys=128,
+    keys_for_one_query=256,
+    expert_rows=256,
+    chunk=512,
+    tokens=512,
+    blocks_for_one_token=1,
+)
 ACCELERATOR = Tiles(
-    1 << 26, 1 << 27, queries=256, keys=512, keys_for_one_query=8192, expert_rows=2048, chunk=2048, tokens=16384
+    1 << 26,
+    1 << 27,
+    queries=256,
+    keys=512,
+    keys_for_one_query=8192,
+    expert_rows=2048,
+    chunk=2048,
+    tokens=16384,
+    blocks_for_one_token=8,
 )
 
 

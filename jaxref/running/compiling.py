@@ -1,4 +1,4 @@
-"""`jax.jit` as the drivers use it, with the settings that XLA's CPU backend needs to be fast in float64."""
+"""`jax.jit` as the drivers use it, with the settings that XLA's backends need to be fast."""
 
 import functools
 from collections.abc import Callable
@@ -20,6 +20,8 @@ CPU_OPTIONS: dict[str, Any] = {
     "xla_cpu_use_fusion_emitters": False,
     "xla_cpu_prefer_vector_width": 512,
 }
+# Triton takes minutes to compile one float32 product at the highest precision. cuBLAS has them ready.
+GPU_OPTIONS: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False}
 
 
 def compiled(function: Callable[Parameters, Result], *static: str) -> Callable[Parameters, Result]:
@@ -31,14 +33,13 @@ def compiled(function: Callable[Parameters, Result], *static: str) -> Callable[P
 
     @functools.cache
     def outermost() -> Callable[Parameters, Result]:
-        if jax.default_backend() != "cpu":
-            return nested
-        reuse_freed_memory()
-        return jax.jit(function, static_argnames=static, compiler_options=_known_cpu_options())
+        if jax.default_backend() == "cpu":
+            reuse_freed_memory()
+        return jax.jit(function, static_argnames=static, compiler_options=_known_options())
 
     @functools.wraps(function)
     def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        traced = any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves((args, kwargs)))
+        traced = any(issubclass(kind, Tracer) for kind in set(map(type, jax.tree.leaves((args, kwargs)))))
         return (nested if traced else outermost())(*args, **kwargs)
 
     return call
@@ -50,7 +51,7 @@ def compiled_with(*static: str) -> Callable[[Callable[Parameters, Result]], Call
 
 
 @functools.cache
-def _known_cpu_options() -> dict[str, Any]:
+def _known_options() -> dict[str, Any]:
     """XLA's options come and go between versions."""
     probe = jax.jit(lambda x: x).lower(np.int32(0))
 
@@ -61,6 +62,5 @@ def _known_cpu_options() -> dict[str, Any]:
             return False
         return True
 
-    return (
-        CPU_OPTIONS if known(CPU_OPTIONS) else {key: value for key, value in CPU_OPTIONS.items() if known({key: value})}
-    )
+    options = {"cpu": CPU_OPTIONS, "gpu": GPU_OPTIONS}.get(jax.default_backend(), {})
+    return options if known(options) else {key: value for key, value in options.items() if known({key: value})}

@@ -20,18 +20,47 @@ from jaxref.layers.head import Likelihood
 from jaxref.layers.rope import for_context
 from jaxref.matrix import Matrix, Weights
 from jaxref.model import Model
-from jaxref.running.compiling import compiled
+from jaxref.running.compiling import compiled, compiled_with
 from jaxref.spec import Block, Experts, Spec
 from jaxref.state import BlockState, Span, State
+from jaxref.tuning import tiles
 
 TABLES = ("embedding", "head")  # the outer weights that have a row for each token
 Results = TypeVar("Results")
 
 embed = jax.jit(head.embed, static_argnames=("scale", "streams", "dtype"))
-run_block = compiled(block.block, "spec")
 _logits = compiled(head.logits, "spec")
 _likelihood = compiled(head.likelihood, "spec")
 _head_record = compiled(head.head_record, "spec", "kind")
+
+
+@compiled_with("specs")
+def _run_blocks(
+    specs: tuple[Block, ...],
+    weights: Sequence[Weights],
+    states: Sequence[BlockState | None],
+    stream: Array,
+    span: Span,
+    controls: Sequence[Controls],
+) -> list[BlockOutput]:
+    outputs: list[BlockOutput] = []
+    for spec, own_weights, state, own_controls in zip(specs, weights, states, controls, strict=True):
+        outputs.append(
+            block.block(spec, own_weights, state, outputs[-1].stream if outputs else stream, span, own_controls)
+        )
+    return outputs
+
+
+def _blocks_at_once(layers: int) -> int:
+    """Equal groups, where the number allows it, share one program."""
+    most = tiles().blocks_for_one_token
+    return next((size for size in range(most, most // 2, -1) if layers % size == 0), most)
+
+
+def run_block(
+    spec: Block, weights: Weights, state: BlockState | None, stream: Array, span: Span, controls: Controls
+) -> BlockOutput:
+    return _run_blocks((spec,), (weights,), [state], stream, span, (controls,))[0]
 
 
 @compiled
@@ -163,10 +192,14 @@ class Resident(Driver):
         return embed(self.model.outer["embedding"], span.tokens, self.spec.embedding_scale, self.spec.streams, dtype)
 
     def run_blocks(self, passes: Sequence[Pass], options: Options, layers: range) -> None:
-        for layer in layers:
-            weights, (spec, controls) = self.model.blocks[layer], self.block_and_controls(layer, options)
+        size = _blocks_at_once(len(layers)) if passes[0].stream.shape[1] == 1 else 1
+        for group in (layers[first : first + size] for first in range(0, len(layers), size)):
+            specs, controls = zip(*(self.block_and_controls(layer, options) for layer in group), strict=True)
+            weights = self.model.blocks[group.start : group.stop]
             for each in passes:
-                each.accept(run_block(spec, weights, each.state_of(layer), each.stream, each.span, controls), options)
+                states = [each.state_of(layer) for layer in group]
+                for output in _run_blocks(specs, weights, states, each.stream, each.span, controls):
+                    each.accept(output, options)
 
     def head_slices(self) -> Iterator[tuple[int, Matrix]]:
         yield 0, self.model.head_matrix

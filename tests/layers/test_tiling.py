@@ -21,7 +21,17 @@ def small_tiles(monkeypatch):
     """None divides the sizes that it cuts."""
 
     def use():
-        small = tuning.Tiles(64 * 23, 1, queries=5, keys=7, keys_for_one_query=3, expert_rows=6, chunk=16, tokens=16)
+        small = tuning.Tiles(
+            64 * 23,
+            1,
+            queries=5,
+            keys=7,
+            keys_for_one_query=3,
+            expert_rows=6,
+            chunk=16,
+            tokens=16,
+            blocks_for_one_token=3,
+        )
         monkeypatch.setattr(tuning, "CPU", small)
         monkeypatch.setattr(tuning, "ACCELERATOR", dataclasses.replace(small))
         jax.clear_caches()

@@ -1,11 +1,9 @@
 """The loss of a batch and its gradient. Each block is one jitted call, so equal layers cost one compilation."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import jax
 import numpy as np
-from flax import struct
 from jax import Array
 from jax.sharding import Mesh
 
@@ -16,6 +14,7 @@ from jaxref.matrix import Matrix, Weights
 from jaxref.model import Model
 from jaxref.running.compiling import compiled, compiled_with
 from jaxref.running.driver import Resident
+from jaxref.running.pullback import Pullback
 from jaxref.spec import Block, Head
 from jaxref.state import Span
 from jaxref_training.batches import Batch, batch_of, by_rows
@@ -75,34 +74,20 @@ def _block(spec: Block, mesh: Mesh | None, weights: Weights, stream: Array, span
 _frozen_block = compiled(_block, "spec", "mesh")
 
 
-class _Pullback(struct.PyTreeNode):
-    """A `jax.vjp` function without the weights that it holds, which would be copied on their way out of a program."""
-
-    activations: dict[int, Array]  # by their place among the function's leaves
-    weights: tuple[tuple[int, int], ...] = struct.field(pytree_node=False)  # a place, and which weight belongs in it
-    structure: Any = struct.field(pytree_node=False)
-
-
 @compiled_with("spec", "method", "mesh")
 def _linearised_block(
     spec: Block, method: Method, mesh: Mesh | None, weights: Weights, trained: Arrays, stream: Array, span: Span
-) -> tuple[Array, _Pullback]:
+) -> tuple[Array, Pullback]:
     def run(trained: Arrays, stream: Array) -> Array:
         return _block(spec, mesh, method.apply(weights, trained), stream, span)
 
     stream, function = jax.vjp(run, trained, stream)
-    leaves, structure = jax.tree.flatten(function)
-    known = [id(weight) for weight in jax.tree.leaves((weights, trained))]
-    places = {place: known.index(id(leaf)) for place, leaf in enumerate(leaves) if id(leaf) in known}
-    activations = {place: leaf for place, leaf in enumerate(leaves) if place not in places}
-    return stream, _Pullback(activations, tuple(places.items()), structure)
+    return stream, Pullback.of(function, (weights, trained))
 
 
 @compiled
-def _pull_back(pullback: _Pullback, weights: Weights, trained: Arrays, cotangent: Array) -> tuple[Arrays, Array]:
-    known = jax.tree.leaves((weights, trained))
-    leaves = pullback.activations | {place: known[number] for place, number in pullback.weights}
-    return jax.tree.unflatten(pullback.structure, [leaves[place] for place in sorted(leaves)])(cotangent)
+def _pull_back(pullback: Pullback, weights: Weights, trained: Arrays, cotangent: Array) -> tuple[Arrays, Array]:
+    return pullback((weights, trained), cotangent)
 
 
 @compiled_with("spec", "mesh")
