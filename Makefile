@@ -3,7 +3,7 @@ BIN := .venv/bin
 # llama.cpp is installed here from conda-forge, unless this names an installation already.
 export JAXREF_LLAMA_CPP ?= $(CURDIR)/.llama.cpp
 
-.PHONY: demo test test-peers bench lint
+.PHONY: demo test test-peers test-package notebooks bench lint
 
 demo: .venv/dev
 	$(BIN)/jaxref eval HuggingFaceTB/SmolLM2-135M-Instruct examples/lighthouse.txt
@@ -13,6 +13,13 @@ test: .venv/dev
 
 test-peers: .venv/peers $(JAXREF_LLAMA_CPP)
 	$(BIN)/pytest -q -rP tests/peers
+
+test-package: .venv/dev
+	$(BIN)/pytest -q tests/package $(ARGS)
+
+# ARGS=--small uses a tiny model, and ARGS=--save keeps the outputs.
+notebooks: .venv/notebooks
+	$(BIN)/python notebooks/run.py $(ARGS)
 
 bench: .venv/peers
 	$(BIN)/python -m benchmarks.against_transformers
@@ -29,6 +36,10 @@ lint: .venv/dev
 
 .venv/peers: .venv/dev
 	$(BIN)/python -m pip install -q -e '.[peers,lm-eval]'
+	touch $@
+
+.venv/notebooks: .venv/dev
+	$(BIN)/python -m pip install -q -e '.[notebooks]'
 	touch $@
 
 $(JAXREF_LLAMA_CPP):

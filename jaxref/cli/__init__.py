@@ -39,4 +39,4 @@ def _main(
 
 
 def main() -> None:
-    run(app, "jaxref")
+    run(app, "jaxref", "a shorter text, a smaller --window, --batch or --cache-budget, or --shard-weights")

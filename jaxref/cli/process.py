@@ -25,17 +25,20 @@ def new_app() -> typer.Typer:
     )
 
 
-def run(app: typer.Typer, name: str) -> None:
-    """Bad input is one message and exit 2. Ctrl-C, a kill and a closed pipe end quietly, after cleaning up."""
+def run(app: typer.Typer, name: str, lighter: str) -> None:
+    """Bad input is one message and exit 2. Ctrl-C, a kill and a closed pipe end quietly, after cleaning up.
+
+    `lighter` says how to ask for less memory.
+    """
     try:
-        _run(app, name)
+        _run(app, name, lighter)
     except SystemExit as end:
         if isinstance(end.code, int) and end.code:
             _leave_cluster(end.code)
         raise
 
 
-def _run(app: typer.Typer, name: str) -> None:
+def _run(app: typer.Typer, name: str, lighter: str) -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
@@ -49,11 +52,7 @@ def _run(app: typer.Typer, name: str) -> None:
         )
         if isinstance(error, RuntimeError) and not out_of_memory:
             raise
-        message = (
-            "out of memory: try a shorter text, a smaller --window, --batch or --cache-budget, or --shard-weights"
-            if out_of_memory
-            else str(error)
-        )
+        message = f"out of memory: try {lighter}" if out_of_memory else str(error)
         print(f"{name}: error: {printable(message)}", file=sys.stderr)
         sys.exit(BAD_INPUT)
 

@@ -7,8 +7,10 @@ import sys
 import pytest
 
 import jaxref
+from tests.evaluation.tiny import result
 from tests.peers import smollm2, transformers_runs
 from tests.peers.conftest import ROOT
+from tests.test_manual import blocks
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TEXT = (ROOT / "docs" / "architecture.md").read_text()
@@ -63,6 +65,13 @@ def test_the_files_of_llama_cpp_pass(llama_cpp, smollm2_gguf, tmp_path, tool):
     done = subprocess.run(command, capture_output=True, text=True)
     print(done.stderr)
     assert done.returncode == 0 and json.loads(done.stdout)["error_over_floor"] > 0.02
+
+
+def test_the_manuals_example_for_transformers(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (example,) = [block for block in blocks("python").values() if "import torch" in block]
+    exec(example, {})
+    assert result("check", smollm2.folder(), "dump.safetensors", "--precision", "bf16")["has_layers"]
 
 
 def test_a_clean_mixture_passes_in_bfloat16():

@@ -88,4 +88,4 @@ app.command(no_args_is_help=True)(command)
 
 
 def main() -> None:
-    run(app, "jaxref-bake")
+    run(app, "jaxref-bake", "a smaller --chunk, --batch or --polish-layers, or --dtype float32")
