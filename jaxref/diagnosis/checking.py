@@ -1,6 +1,6 @@
 """From a dump to a report."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,11 +10,12 @@ from jaxref.arithmetic.modes import EXACT, Activations, Arithmetic, KVStorage, S
 from jaxref.diagnosis import mishaps
 from jaxref.diagnosis.causes import find_cause
 from jaxref.diagnosis.dumps import Dump, as_dump
-from jaxref.diagnosis.judging import Judgement, differ
+from jaxref.diagnosis.figures import with_figures
+from jaxref.diagnosis.judging import Judgement
 from jaxref.diagnosis.noise import Profile
 from jaxref.diagnosis.precisions import Precision
-from jaxref.diagnosis.report import Report, StageScores, TakenRoute
-from jaxref.diagnosis.simulator import OnRun, Simulator, Stage, Trial
+from jaxref.diagnosis.report import Report
+from jaxref.diagnosis.simulator import OnRun, Simulator
 from jaxref.diagnosis.stages import judge_stage, stages_of
 from jaxref.errors import CapacityError, CheckpointError, InputError
 from jaxref.evaluation.subject import device_name, versions
@@ -25,7 +26,6 @@ from jaxref.running.driver import Resident
 from jaxref.running.streaming import WeightStore
 
 SUSPECT = 0.8  # of the limits: once there is a fault, an earlier block this near to them is taken to share it
-FAR_BELOW = 0.2  # times the floor
 
 
 def check(
@@ -104,7 +104,7 @@ class Inquiry:
         if any(judgement.faulty for judgement in judgements):
             first = next(number for number, each in enumerate(judgements) if each.scores.excess > SUSPECT)
             self._faulty = [judgements[first], *(each for each in judgements[first + 1 :] if each.faulty)]
-        report = self._with_figures(report, judgements)
+        report = with_figures(report, simulator, judgements, self._faulty)
         if not self._faulty:
             return report
         name, sentence = mishaps.mismatch(simulator, dump) or (None, None)
@@ -135,22 +135,6 @@ class Inquiry:
         first_layer = None if cause.only_in_head else report.first_layer
         return replace(report, cause=cause.name, explanation=cause.sentence, mismatch=None, first_layer=first_layer)
 
-    def _with_figures(self, report: Report, judgements: list[Judgement]) -> Report:
-        deciding = self._faulty[0] if self._faulty else max(judgements, key=lambda each: each.scores.excess)
-        blocks = [_smallest_block_fault(each) for each in judgements if each.stage.input and each.stage.layers]
-        return replace(
-            report,
-            judged_as=str(deciding.profile),
-            error_over_floor=deciding.scores.median,
-            worst_position_over_floor=float(deciding.scores.positions.max()),
-            worst_channel_over_floor=float(deciding.scores.channels.max()),
-            smallest_fault=float(np.median(_smallest_changes(judgements[-1]))),
-            smallest_block_fault=max(filter(None, blocks), default=None),
-            routing_calls=tuple(_taken_routes(self._simulator, judgements)),
-            notes=(*report.notes, *_notes(judgements, deciding)),
-            stages=tuple(_stage_scores(each, any(each is other for other in self._faulty)) for each in judgements),
-        )
-
 
 def _deciding(judgements: Sequence[Judgement]) -> Judgement:
     """Of one stage by ever finer arithmetics: the first that finds a fault, or else the finest."""
@@ -158,62 +142,3 @@ def _deciding(judgements: Sequence[Judgement]) -> Judgement:
         if not (np.isfinite(judgement.exact.values).all() and np.isfinite(judgement.floor).all()):
             raise CheckpointError("the model's own output is not finite on this dump's input, so nothing can be judged")
     return next((judgement for judgement in judgements if judgement.faulty), judgements[-1])
-
-
-def _root_mean_square(rows: np.ndarray) -> np.ndarray:
-    return np.sqrt(np.mean(np.square(rows, dtype=np.float64), axis=1))
-
-
-def _smallest_changes(judgement: Judgement) -> np.ndarray:
-    """At each position, the change that would bring the median position of a sound engine to its limit."""
-    own = min(judgement.scores.median, 1.0)
-    return np.sqrt(judgement.scores.limits["median"] ** 2 - own**2) * _root_mean_square(judgement.floor)
-
-
-def _smallest_block_fault(judgement: Judgement) -> float | None:
-    if judgement.stage.input is None or judgement.stage.end != "stream":
-        return None
-    added = _root_mean_square(judgement.exact.values - judgement.stage.input.array)
-    return float(np.median(_smallest_changes(judgement) / np.maximum(added, 1e-300)))
-
-
-def _taken_routes(simulator: Simulator, judgements: Sequence[Judgement]) -> Iterator[TakenRoute]:
-    """Where the engine's routes are not those of one float64 run, which has taken the engine's earlier ones."""
-    routings = {layer: routing for each in judgements for layer, routing in each.exact.routings.items()}
-    if routings and len(judgements) > 1:
-        # A block that is fed the engine's input agrees with the engine on most near calls, which hides them.
-        last = next(each.stage for each in reversed(judgements) if each.stage.layers)
-        blocks = replace(last, layers=range(last.layers.stop), end="stream", input=None)
-        routings = simulator.run(
-            blocks, Trial(routes={layer: each.routes for layer, each in routings.items()})
-        ).routings
-    for layer, routing in routings.items():
-        for position in np.flatnonzero(differ(routing.routes, routing.preferred)):
-            expected, taken = (tuple(sorted(each[position].tolist())) for each in (routing.preferred, routing.routes))
-            yield TakenRoute(layer, int(position), float(routing.margin[position].min()), expected, taken)
-
-
-def _notes(judgements: Sequence[Judgement], deciding: Judgement) -> Iterator[str]:
-    if any(judgement.routes_free for judgement in judgements):
-        yield "Rounding reroutes too many tokens to follow, so the floor includes that. A dump with layers is sharper."
-    if max(judgement.scores.median for judgement in judgements) < FAR_BELOW and deciding.profile.precision in (
-        "f16",
-        "bf16",
-    ):
-        yield "The error is far below this floor. If the engine is more precise than declared, a finer check sees more."
-    if len(deciding.stage.tokens) < max(len(judgement.stage.tokens) for judgement in judgements):
-        yield f"Positions from {len(deciding.stage.tokens)} on did not go through BLAS, and pass as llama.cpp."
-    if deciding.faulty and deciding.stage.first_position and not deciding.scores.onset:
-        yield f"The dump has no logits before position {deciding.stage.first_position}, so the fault may begin earlier."
-
-
-def _stage_scores(judgement: Judgement, faulty: bool) -> StageScores:
-    scores, stage = judgement.scores, judgement.stage
-    rounded = tuple(float(f"{score:.3g}") for score in scores.positions)
-    return StageScores(_name(stage), stage.first_position, scores.limits["position"], faulty, rounded)
-
-
-def _name(stage: Stage) -> str:
-    if stage.end == "logits":
-        return "logits" if stage.layers else "head"
-    return f"layer {stage.layers.start}" if stage.layers else "embedding"

@@ -27,6 +27,7 @@ SPELLINGS = {
     "logits": ("logits", "log_probs", "logprobs"),
     "layers": ("layers", "hidden_states"),
 }
+LARGEST_DUMP = 16 << 30
 TOKENS_SUFFIX = "-tokens.bin"
 
 
@@ -78,6 +79,10 @@ def _named(path: Path, names: Iterable[str], read: Callable[[str], np.ndarray]) 
 def _from_npz(path: Path, spec: Spec) -> Dump:
     try:
         with open(path, "rb") as file, np.load(file, allow_pickle=False) as archive:
+            if (size := sum(member.file_size for member in archive.zip.infolist())) > LARGEST_DUMP:
+                raise InputError(
+                    f"{path} unpacks to {size} bytes, and the limit is {LARGEST_DUMP}: dump fewer positions"
+                )
             if "format_version" in archive and not np.array_equal(archive["format_version"], DUMP_VERSION):
                 raise UnsupportedError(f"{path} has format version {archive['format_version']}: upgrade jaxref")
             arrays = _named(path, archive.files, archive.__getitem__)

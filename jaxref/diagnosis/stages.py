@@ -10,7 +10,7 @@ from jaxref.diagnosis.noise import BLAS_LEAST, Profile
 from jaxref.diagnosis.precisions import Precision
 from jaxref.diagnosis.simulator import Simulator, Stage, Trial
 
-WELL_BELOW = 0.5  # times the floor
+WELL_BELOW = 0.4  # times the floor; with its activations rounded, llama.cpp scores 0.6 to 0.9
 
 
 def whole_model(simulator: Simulator, dump: Dump) -> Stage:

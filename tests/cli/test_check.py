@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import jaxref
-from jaxref.diagnosis import checking
+from jaxref.diagnosis import checking, dump_files
 from tests.cases import DATA
 from tests.diagnosis.engines import TOKENS, float32_dump, with_part
 from tests.evaluation.tiny import refusal, result, run
@@ -96,6 +96,11 @@ def test_the_page_stands_alone_and_tokens_stay_text(model, tmp_path):
 def test_a_bad_file_is_refused(model, dump, tmp_path, spoil, words):
     spoil(path := as_npz(tmp_path, dump))
     assert words in refusal("check", model, path, "--precision", "f32")
+
+
+def test_an_npz_is_measured_before_it_is_unpacked(model, dump, tmp_path, monkeypatch):
+    monkeypatch.setattr(dump_files, "LARGEST_DUMP", 50_000)
+    assert "the limit is 50000" in refusal("check", model, as_npz(tmp_path, dump), "--precision", "f32")
 
 
 def test_a_kept_dump_of_version_1_passes(model):

@@ -20,11 +20,11 @@ def test_real_engines_are_judged_as_labelled(case):
     assert report.first_layer == (case["first_layer"] if report.has_layers else None)
 
 
-@pytest.mark.parametrize("form", [dict, without_layers])
-def test_a_near_call_taken_the_other_way_is_named_and_is_no_fault(form):
+@pytest.mark.parametrize(("form", "budget"), [(dict, "1GiB"), (without_layers, "1GiB"), (dict, 100_000)])
+def test_a_near_call_taken_the_other_way_is_named_and_is_no_fault(form, budget):
     case = kept("d026")
     dump = form(arrays_of(case))
-    report = jaxref.check(model_of("qwen3_moe"), **dump, precision="bf16")
+    report = jaxref.check(jaxref.Reference.load(case["checkpoint"]).with_cache_budget(budget), **dump, precision="bf16")
     (call,) = report.routing_calls
     assert report.verdict == "rounding" and 0 < call.margin < 0.01 and call.taken != call.expected
 
@@ -36,7 +36,7 @@ def test_a_near_call_taken_the_other_way_is_named_and_is_no_fault(form):
 
 
 def test_the_same_input_gives_the_same_report_from_a_model_or_a_streamed_reference(llama, clean):
-    reference = jaxref.Reference.load(checkpoint("llama")).with_cache_budget(200_000)
+    reference = jaxref.Reference.load(checkpoint("llama")).with_cache_budget(100_000)
     first, again, streamed = (jaxref.check(model, **clean, precision="f32") for model in (llama, llama, reference))
     assert first == again and first.verdict == streamed.verdict == "rounding" and reference.position == 0
     assert streamed.error_over_floor == pytest.approx(first.error_over_floor, rel=0.1)
