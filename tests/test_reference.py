@@ -68,7 +68,7 @@ def test_a_refused_call_leaves_the_state(tokens):
     assert_same_states(reference, before)
 
 
-@pytest.mark.parametrize(("module", "name", "calls"), [(driver, "run_block", 7), (sequence, "advanced", 1)])
+@pytest.mark.parametrize(("module", "name", "calls"), [(driver, "_run_blocks", 7), (sequence, "advanced", 1)])
 def test_an_interrupted_call_leaves_the_state(monkeypatch, module, name, calls):
     """The first comes in the second chunk, the other just after the KV buffers were given up."""
     reference, tokens = load("qwen3_5"), random_tokens(530)
