@@ -133,12 +133,11 @@ def _backpropagate(
     stream = Resident(model).embed(span, FLOAT64)
     tape: list[Pullback | Array] = []  # for each block, its saved activations, or only its input
     for layer, weights in enumerate(model.blocks):
-        if layer >= lowest and room > 0:
+        if layer >= lowest:  # by the same program whatever the budget, so that it changes no bit
             before, (stream, pullback) = stream, _linearise_block(blocks[layer], wanted[layer], weights, stream, span)
             room -= sum(saved.nbytes for saved in jax.tree.leaves(pullback))
             tape.append(pullback if room >= 0 else before)
         else:
-            tape += [stream] * (layer >= lowest)
             stream = run_block(blocks[layer], weights, None, stream, span, Controls()).stream
         on_block()
 

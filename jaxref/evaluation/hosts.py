@@ -46,6 +46,8 @@ class Cluster:
             return
         jax.config.update("jax_cpu_collectives_implementation", "gloo")
         jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
+        # In jax 0.12, hosts whose programs differ only in their source locations wait for each other for ever.
+        jax.config.update("jax_traceback_in_locations_limit", 0)
         try:
             jax.distributed.initialize(
                 self.coordinator,
