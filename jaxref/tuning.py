@@ -15,6 +15,7 @@ class Tiles:
     keys: int
     keys_for_one_query: int
     expert_rows: int
+    expert_heights: int  # that a tile can be computed at: more waste fewer rows, and compile for longer
     chunk: int  # tokens of one row in one pass through the blocks
     tokens: int  # of all rows in one pass
     blocks_for_one_token: int  # in one program: it compiles for longer, and is dispatched less often
@@ -22,12 +23,13 @@ class Tiles:
 
 # A CPU wants tiles that stay in its caches; an accelerator wants few, large kernels.
 CPU = Tiles(
-    1 << 22,
+    1 << 20,
     1 << 20,
     queries=128,
     keys=128,
     keys_for_one_query=256,
     expert_rows=256,
+    expert_heights=8,
     chunk=512,
     tokens=512,
     blocks_for_one_token=1,
@@ -39,6 +41,7 @@ ACCELERATOR = Tiles(
     keys=512,
     keys_for_one_query=8192,
     expert_rows=2048,
+    expert_heights=4,
     chunk=2048,
     tokens=16384,
     blocks_for_one_token=8,

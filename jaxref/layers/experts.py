@@ -89,7 +89,7 @@ def _tile_sizes(tokens: int, mean_load: int) -> list[int]:
     if tokens == 1:
         return [1]
     largest = min(round_up(max(2 * mean_load, 1), 16), tiles().expert_rows, tokens)
-    steps = 4 if largest >= 128 else 1
+    steps = min(tiles().expert_heights, largest // 32) if largest >= 128 else 1
     return [-(-largest * step // steps) for step in range(1, steps + 1)]
 
 

@@ -28,6 +28,7 @@ def small_tiles(monkeypatch):
             keys=7,
             keys_for_one_query=3,
             expert_rows=6,
+            expert_heights=2,
             chunk=16,
             tokens=16,
             blocks_for_one_token=3,
