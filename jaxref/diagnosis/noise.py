@@ -98,7 +98,7 @@ class Noise(struct.PyTreeNode):
         )
 
     def tap(self, point: str, values: Array, engine: Engine, *context: Any) -> Array:
-        size = jnp.abs(values)
+        size, hashed = jnp.abs(values), values
         variance = 0.0 * size
         if point in POINTS:
             variance = (self.at_point[POINTS.index(point)] * jnp.maximum(size, self.smallest_normal)) ** 2
@@ -112,6 +112,10 @@ class Noise(struct.PyTreeNode):
             case "attended":
                 terms = (engine.positions + 1)[..., None, None, None]
                 variance += (SUMMING * self.accumulator * size) ** 2 * terms
+            case "index_scores":
+                # Many are exactly zero, and engines break such ties as they please.
+                hashed = values + jnp.arange(values.shape[-1])
+                variance += variance.mean(axis=-1, keepdims=True)
             case "angle":
                 variance = (ANGLE_UNITS * self.single * size) ** 2
             case "log_decay":
@@ -119,7 +123,7 @@ class Noise(struct.PyTreeNode):
                 variance = (self.single * (size + CHUNK / 2 * size.mean(axis=1, keepdims=True))) ** 2
             case "merit" if self.jitter is not None:
                 values += self.jitter
-        return values + jnp.sqrt(variance) * _uniform(values, self.seed + np.uint32(zlib.crc32(point.encode())))
+        return values + jnp.sqrt(variance) * _uniform(hashed, self.seed + np.uint32(zlib.crc32(point.encode())))
 
     def _narrowing(self, size: Array, weight: Matrix, engine: Engine) -> Array:
         kind = "F32" if weight.kind == "F64" else weight.kind if weight.kind in FLOAT_KINDS else "quantised"
