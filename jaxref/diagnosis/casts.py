@@ -36,7 +36,7 @@ def narrower_profiles(
 ) -> Iterator[tuple[str, Profile]]:
     """The arithmetics that have left a trace, the plainest first, each with its description."""
     declared, output, casts = screen.profile, screen.stage.output, []
-    exact = simulator.run(screen.stage, Trial()).values
+    exact = screen.exact.values
     error = (output.array - exact) / screen.floor
     for precision, dtype in reversed(NARROW_TYPES.items()):
         narrow, name = replace(declared, precision=precision), np.dtype(dtype).name

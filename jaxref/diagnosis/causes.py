@@ -62,8 +62,9 @@ class _Search:
         first = faulty[0]
         self._onset = first.stage.first_position + first.scores.onset
         stage = first.stage.until(bucket(self._onset + SCREENED_POSITIONS))
-        self._screen = replace(first, stage=stage, floor=first.floor[: len(stage.output.array)])
-        self._unexplained = _misfit(self._screen.scores_of(simulator.run(stage, Trial())))
+        exact = simulator.run(stage, Trial())
+        self._screen = replace(first, stage=stage, trial=Trial(), exact=exact, floor=first.floor[: len(exact.values)])
+        self._unexplained = _misfit(self._screen.scores_of(exact))
 
     def scopes(self) -> list[list[Place]]:
         """Where a fault may lie: everywhere in the stage, in the layers of one kind, or in one place."""
@@ -108,9 +109,10 @@ class _Search:
     def _attempt(self, hypothesis: Hypothesis, scope: Sequence[Place]) -> _Attempt | None:
         if not (tweaks := self._tweaks(hypothesis, scope)):
             return None
-        outcome = self._simulator.run(self._screen.stage, Trial(tweaks))
-        residual = np.nan_to_num(self._screen.error(outcome) / self._screen.floor.astype(np.float64))
-        return _Attempt(hypothesis, scope, _misfit(self._screen.scores_of(outcome)), residual)
+        screen = self._screen
+        error = screen.error(self._simulator.run(screen.stage, Trial(tweaks)))
+        scores = Scores.of(error, screen.floor, screen.stage.output, screen.scores.peers)
+        return _Attempt(hypothesis, scope, _misfit(scores), np.nan_to_num(error / screen.floor.astype(np.float64)))
 
     def _fit(self, dial: Dial, scope: Sequence[Place]) -> _Attempt | None:
         """The secant method from the best start; then the roundest value that is as good."""

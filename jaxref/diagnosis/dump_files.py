@@ -101,9 +101,8 @@ def _bare(file: LocalFile, dtype: str) -> np.ndarray:
 
 def _from_base_file(reader: BaseReader, spec: Spec, bos: int | None) -> Dump:
     shape = reader.geometry
-    rows = reader.rows(0, shape.window // 2, shape.window - 1 - shape.window // 2)
-    scale, codes = rows["scale"].astype(np.float64), rows["codes"][:, : shape.vocab]
-    values = Values(scale[:, None] * codes + rows["least"][:, None], F32_UNIT, True, scale, codes > 0)
+    decoded, scale, codes = reader.rows(0, shape.window // 2, shape.window - 1 - shape.window // 2)
+    values = Values(decoded, F32_UNIT, True, scale, codes > 0)
     dump = as_dump(spec, next(reader.windows(bos)).tokens[:-1], values)
     skipped = [f"Only the first of the file's {shape.windows} windows was checked."] * (shape.windows > 1)
     return replace(dump, notes=(*dump.notes, *skipped))

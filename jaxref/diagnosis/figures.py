@@ -16,7 +16,6 @@ def with_figures(
     report: Report, simulator: Simulator, judgements: Sequence[Judgement], faulty: Sequence[Judgement]
 ) -> Report:
     deciding = faulty[0] if faulty else max(judgements, key=lambda each: each.scores.excess)
-    blocks = [_smallest_block_fault(each) for each in judgements if each.stage.input and each.stage.layers]
     return replace(
         report,
         judged_as=str(deciding.profile),
@@ -24,7 +23,7 @@ def with_figures(
         worst_position_over_floor=float(deciding.scores.positions.max()),
         worst_channel_over_floor=float(deciding.scores.channels.max()),
         smallest_fault=float(np.median(_smallest_changes(judgements[-1]))),
-        smallest_block_fault=max(filter(None, blocks), default=None),
+        smallest_block_fault=max(filter(None, map(_smallest_block_fault, judgements)), default=None),
         routing_calls=tuple(_taken_routes(simulator, judgements)),
         notes=(*report.notes, *_notes(judgements, deciding)),
         stages=tuple(_stage_scores(each, any(each is other for other in faulty)) for each in judgements),

@@ -90,10 +90,13 @@ class BaseReader:
             tokens[0] = tokens[0] if bos is None else bos
             yield Window(tokens, window // 2 + 1, number * window - (bos is not None))
 
-    def rows(self, number: int, first: int, count: int) -> np.ndarray:
-        """The stored rows of a window, from the position `first`."""
+    def rows(self, number: int, first: int, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """A window's log-probabilities from the position `first`, with each row's scale and its codes."""
         shape = self.geometry
-        return self._file.read(shape.offset(number, first), count * shape.row.itemsize).view(shape.row)
+        rows = self._file.read(shape.offset(number, first), count * shape.row.itemsize).view(shape.row)
+        scale, codes = rows["scale"].astype(np.float64), rows["codes"][:, : shape.vocab]
+        with np.errstate(invalid="ignore"):  # each caller reports what is not finite
+            return scale[:, None] * codes + rows["least"][:, None], scale, codes
 
     def log_probabilities(self, group: Group, wanted: Sequence[Tile], chunk: int) -> Iterator[np.ndarray]:
         shape, numbers = self.geometry, _numbers(group, self._done)
@@ -103,11 +106,10 @@ class BaseReader:
             values = np.zeros((round_up(len(windows), self._devices), POSITIONS, shape.vocab), self._dtype)
             count = part.stop - part.start
             for index, (window, number) in enumerate(zip(windows, numbers[tile.batch], strict=True)):
-                rows = self.rows(number, first, count)
-                scale, codes = rows["scale"].astype(np.float64), rows["codes"][:, : shape.vocab]
-                if not (np.isfinite(scale).all() and np.isfinite(rows["least"]).all()):
+                decoded, scale, codes = self.rows(number, first, count)
+                if not np.isfinite(decoded[:, 0]).all():  # a row's scale and least enter each of its entries
                     raise InputError(f"{self._file.name} holds NaN or infinity in window {number}")
-                values[index, part] = scale[:, None] * codes + rows["least"][:, None]
+                values[index, part] = decoded
                 targets = codes[np.arange(count), window.tokens[first + 1 :][:count]]
                 self.clipped += int(((targets == 0) & np.isclose(scale * TOP_CODE, RANGE)).sum())
             yield values
