@@ -1,11 +1,13 @@
 """The arguments that several commands share."""
 
+import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from jaxref.arithmetic.modes import Activations, KVStorage, StateStorage
+from jaxref.errors import InputError
 from jaxref.evaluation.protocols import Dtype, Protocol
 
 ModelArgument = Annotated[
@@ -21,6 +23,18 @@ FieldOption = Annotated[
     str | None, Option("--field", metavar="NAME", help="The key that holds the text in JSON Lines.  [default: text]")
 ]
 SkillOption = Annotated[Path | None, Option("--skill", metavar="DIR", help="Add a skill that jaxref-bake made.")]
+SetOption = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="Change a key of the model's config or GGUF metadata. May be repeated."),
+]
+IgnoreKeyOption = Annotated[
+    list[str] | None,
+    Option("--ignore-key", metavar="KEY", help="Read the model as if it lacked this key. May be repeated."),
+]
+BosOption = Annotated[
+    bool | None,
+    Option("--bos/--no-bos", help="Open text with the BOS token, or not.  [default: as the tokenizer does]"),
+]
 JsonOption = Annotated[bool, Option("--json", help="Print one JSON object.")]
 TokenizerOption = Annotated[
     str | None, Option("--tokenizer", metavar="NAME", help="Use the tokenizer of this tokenizer.json or other model.")
@@ -49,3 +63,30 @@ BatchOption = Annotated[
 ]
 DevicesOption = Annotated[int | None, Option("--devices", help="Use so many of each host's devices.  [default: all]")]
 ShardOption = Annotated[bool, Option("--shard-weights", help="Give each device a share of the weights, not a copy.")]
+
+
+def overrides_of(assignments: list[str] | None) -> dict[str, Any]:
+    """The values of `--set` by their keys. Each is JSON if it can be read so, and otherwise a string."""
+    overrides: dict[str, Any] = {}
+    for assignment in assignments or ():
+        key, equals, text = assignment.partition("=")
+        if not key or not equals:
+            raise InputError(f"--set takes KEY=VALUE, not {assignment!r}")
+        value = _value_of(key, text)
+        if overrides.setdefault(key, value) != value:
+            raise InputError(f"--set gives {key!r} two values")
+    return overrides
+
+
+def _value_of(key: str, text: str) -> Any:
+    try:
+        value = json.loads(text)
+    except json.JSONDecodeError:
+        return text
+    except (ValueError, RecursionError):
+        raise InputError(f"--set gives {key!r} a value that is too long or nested too deeply") from None
+    try:
+        json.dumps(value, allow_nan=False)
+    except ValueError:
+        raise InputError(f"--set gives {key!r} a number that is not finite") from None
+    return value
