@@ -49,6 +49,16 @@ def special_ids(metadata: Mapping[str, Any]) -> tuple[int | None, frozenset[int]
     return bos, vocabulary.ends_of_generation(default_eos)
 
 
+def bos_token(metadata: Mapping[str, Any]) -> int | None:
+    """The BOS id that the file names, whether or not it is added."""
+    if PREFIX + "bos_token_id" not in metadata:
+        # llama.cpp's default for byte-level BPE is a comma in most vocabularies.
+        return _DEFAULT_IDS[_SENTENCEPIECE][0] if _model(metadata) == _SENTENCEPIECE else None
+    stated = metadata[PREFIX + "bos_token_id"]
+    # Some converters write -1, as 32 bits, for none.
+    return stated if type(stated) is int and 0 <= stated < len(metadata[PREFIX + "tokens"]) else None
+
+
 def _model(metadata: Mapping[str, Any]) -> str:
     model = metadata.get(PREFIX + "model")
     if model is None:
