@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import Any
 
 from jaxref.architectures.family import Family
-from jaxref.architectures.settings import Settings
+from jaxref.architectures.settings import Reading, Settings
 from jaxref.checkpoint.source import TensorInfo
 from jaxref.errors import UnsupportedError
 from jaxref.spec import Spec
@@ -59,8 +59,8 @@ def _family_by(settings: Settings, key: str) -> Family:
     return known[settings.choice(key, known)]
 
 
-def spec_from_config(config: Mapping[str, Any], origin: str = "config.json") -> Spec:
-    outer = Settings(config, origin)
+def spec_from_config(config: Mapping[str, Any], origin: str = "config.json", reading: Reading | None = None) -> Spec:
+    outer = Settings(config, origin, reading=reading)
     family = _family_by(outer, "model_type")
     prefix = ""
     if outer.given("text_config"):
@@ -72,23 +72,24 @@ def spec_from_config(config: Mapping[str, Any], origin: str = "config.json") -> 
         for key in ("vocab_size", "hidden_size"):  # some wrappers repeat these
             outer.expect(key, config.get(key, family.defaults.get(key, 0)))
         outer.ignore("quantization_config", *filter(OTHER_MODALITIES.fullmatch, outer.keys()))
-        outer.finish()
-    settings = Settings(config, origin, prefix=prefix, defaults=family.defaults)
+    settings = Settings(config, origin, prefix=prefix, defaults=family.defaults, reading=outer.reading)
     settings.ignore("quantization_config")  # the source has dealt with it
     spec = family.describe(settings)
-    settings.finish()
+    settings.reading.refuse_unknown(origin)
     return spec
 
 
-def spec_from_gguf(metadata: Mapping[str, Any], tensors: Mapping[str, TensorInfo], origin: str) -> Spec:
+def spec_from_gguf(
+    metadata: Mapping[str, Any], tensors: Mapping[str, TensorInfo], origin: str, reading: Reading | None = None
+) -> Spec:
     general = Settings(metadata, origin, gguf_tensors=tensors)
     general.expect("general.type", "model")
     family = _family_by(general, "general.architecture")
     prefix = f"{metadata['general.architecture']}."
     # Keys outside the architecture's own space are notes of whoever made the file: llama.cpp reads none of them.
     own = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
-    settings = Settings(own, origin, prefix=prefix, gguf_tensors=tensors)
+    settings = Settings(own, origin, prefix=prefix, gguf_tensors=tensors, reading=reading)
     settings.ignore("attention.layer_norm_epsilon")  # the converter copies it from a config; no family here has one
     spec = family.describe(settings)
-    settings.finish()
+    settings.reading.refuse_unknown(origin)
     return spec

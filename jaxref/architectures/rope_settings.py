@@ -16,29 +16,44 @@ def yarn_gain(factor: float, strength: float = 1.0) -> float:
 
 
 def merged_rope(
-    settings: Settings, *spellings: Mapping[str, Any], type_aliases: Mapping[str, str] | None = None
+    settings: Settings,
+    *spellings: tuple[str, Mapping[str, Any]],
+    prefix: str = "rope_parameters.",
+    type_aliases: Mapping[str, str] | None = None,
 ) -> Settings:
-    """One set of rope parameters from several spellings, which must agree."""
+    """One set of rope parameters from several spellings, each with the prefix of its keys. Later ones prevail."""
     merged: dict[str, Any] = {}
-    for spelling in spellings:
-        for key, value in spelling.items():
+    names: dict[str, str] = {}
+    for own_prefix, spelling in spellings:
+        for own_key in sorted(spelling, key=lambda key: key == "rope_type"):  # which prevails over "type"
+            key, value, name = own_key, spelling[own_key], settings.prefix + own_prefix + own_key
             if key in ("type", "rope_type"):
                 key, value = "rope_type", (type_aliases or {}).get(str(value), value)
+            elif key == "rope_local_base_freq":
+                key = "rope_theta"
             elif key == "truncate" and value is None:
                 value = False
             if value is None:
                 continue
             if key in merged and merged[key] != value:
-                raise CheckpointError(f"{settings.origin} gives {key} twice, as {merged[key]!r} and as {value!r}")
-            merged[key] = value
-    return Settings(merged, settings.origin, prefix="rope_parameters.")
+                settings.note_precedence(name, value, names[key], merged[key])
+            merged[key], names[key] = value, name
+    return Settings(merged, settings.origin, prefix=settings.prefix + prefix, names=names, reading=settings.reading)
 
 
 def rope_parameters(settings: Settings, type_aliases: Mapping[str, str] | None = None) -> Settings:
-    keys = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
-    top_level = {key: settings.raw(key) for key in keys}
-    sections = settings.section("rope_scaling"), settings.section("rope_parameters")
-    return merged_rope(settings, top_level, *sections, type_aliases=type_aliases)
+    """In transformers' order of precedence."""
+    old, new = settings.section("rope_scaling"), settings.section("rope_parameters")
+    top_level = {key: settings.raw(key) for key in ("rope_theta", "partial_rotary_factor")}
+    original = {"original_max_position_embeddings": settings.raw("original_max_position_embeddings")}
+    prefix = "rope_scaling." if old else "rope_parameters."
+    spellings = ("", top_level), (prefix, old or new), ("", original)
+    rope = merged_rope(settings, *spellings, prefix=prefix, type_aliases=type_aliases)
+    if old and (lost := [key for key in new if new[key] not in (old.get(key), rope.raw(key), None)]):
+        settings.notes.append(
+            f"rope_parameters is not applied, with its {', '.join(lost)}: transformers takes rope_scaling in its place"
+        )
+    return rope
 
 
 def read_rope(
@@ -63,7 +78,6 @@ def read_rope(
     scaling, gain = _scaling(settings, rope, dims)
     # For text, all three sections of a multimodal rope have the same position.
     rope.ignore("mrope_section", "mrope_interleaved", "original_max_position_embeddings", "finetuned")
-    rope.finish()
     return Rope(dims, base, pairing, scaling, gain)
 
 

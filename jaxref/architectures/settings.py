@@ -5,12 +5,14 @@ import math
 import re
 import reprlib
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from jaxref.checkpoint.source import TensorInfo
 from jaxref.errors import CheckpointError, UnsupportedError
 
 MOST_LAYERS = 1024
+MOST_KEYS_LISTED = 200
 LARGEST_SIZE = (1 << 31) - 1
 
 # Keys that no family's forward pass reads.
@@ -64,10 +66,32 @@ GGUF_KEYS = {
 Value = TypeVar("Value")
 
 
+@dataclass
+class Reading:
+    """What all the sections of one config share. Keys have their whole names, such as "text_config.head_dim"."""
+
+    notes: list[str] = field(default_factory=list)
+    given: list[str] = field(default_factory=list)  # keys that could matter
+    used: set[str] = field(default_factory=set)
+    ignored: set[str] = field(default_factory=set)
+
+    def refuse_unknown(self, origin: str) -> None:
+        unknown = [key for key in dict.fromkeys(self.given) if key not in self.used and key not in self.ignored]
+        if not unknown:
+            return
+        more = f" and {len(unknown) - MOST_KEYS_LISTED} more" if len(unknown) > MOST_KEYS_LISTED else ""
+        raise UnsupportedError(
+            f"{origin} has {', '.join(map(repr, unknown[:MOST_KEYS_LISTED]))}{more}, which jaxref does not handle for "
+            "this family. An unknown key could change the result. If you know that it does not, leave it out with "
+            "--ignore-key KEY; --set KEY=VALUE changes a value. In Python, these are ignore_keys= and overrides="
+        )
+
+
 class Settings:
     """Families ask by transformers' key, in either format. A null is no value: the caller's `default` then applies.
 
-    `defaults` are those that transformers gives a key that is absent.
+    `defaults` are those that transformers gives a key that is absent. `names` are the whole names of keys that
+    `prefix` does not lead to.
     """
 
     def __init__(
@@ -78,19 +102,24 @@ class Settings:
         prefix: str = "",
         defaults: Mapping[str, Any] | None = None,
         gguf_tensors: Mapping[str, TensorInfo] | None = None,
+        names: Mapping[str, str] | None = None,
+        reading: Reading | None = None,
     ) -> None:
         self.origin, self.prefix = origin, prefix
         self.gguf = gguf_tensors is not None
         self.tensors = gguf_tensors or {}
-        self.notes: list[str] = []
-        self._values, self._defaults = values, defaults or {}
-        self._read: set[str] = set()
+        self.reading = reading or Reading()
+        self.notes = self.reading.notes
+        self._values, self._defaults, self._names = values, defaults or {}, names or {}
+        self.reading.given += [
+            self._names.get(key, prefix + key) for key, value in values.items() if _could_matter(key, value)
+        ]
 
     def _own_key(self, key: str) -> str:
         return GGUF_KEYS.get(key, key) if self.gguf else key
 
     def raw(self, key: str) -> Any:
-        self._read.add(self._own_key(key))
+        self.reading.used.add(self.name(key))
         return self._values.get(self._own_key(key), self._defaults.get(key))
 
     @functools.cached_property
@@ -105,7 +134,7 @@ class Settings:
         return self._values.get(self._own_key(key)) is not None
 
     def name(self, key: str) -> str:
-        return self.prefix + self._own_key(key)
+        return self._names.get(key, self.prefix + self._own_key(key))
 
     def invalid(self, key: str, expected: str) -> CheckpointError:
         found = "missing" if (value := self.raw(key)) is None else reprlib.repr(value)
@@ -210,23 +239,24 @@ class Settings:
     def section(self, key: str) -> dict[str, Any]:
         return dict(self._checked(key, {}, lambda value: isinstance(value, dict), "an object"))
 
+    def within(self, key: str, defaults: Mapping[str, Any] | None = None) -> "Settings":
+        """A section, whose keys must be accounted for too."""
+        prefix = f"{self.name(key)}."
+        return Settings(self.section(key), self.origin, prefix=prefix, defaults=defaults, reading=self.reading)
+
+    def note_precedence(self, name: str, value: Any, other_name: str, other_value: Any) -> None:
+        self.notes.append(
+            f"{name} is {reprlib.repr(value)} and {other_name} is {reprlib.repr(other_value)}; "
+            "the first is applied, as in transformers"
+        )
+
     def ignore(self, *keys: str) -> None:
         """Keys that are known not to change the result."""
-        self._read.update(map(self._own_key, keys))
+        self.reading.ignored.update(map(self.name, keys))
 
-    def finish(self) -> None:
-        unread = [
-            self.prefix + key
-            for key, value in self._values.items()
-            if not (
-                key in self._read or value is None or HARMLESS.fullmatch(key) or (key in ONLY_IF_EMPTY and not value)
-            )
-        ]
-        if unread:
-            raise UnsupportedError(
-                f"{self.origin} has {', '.join(map(repr, unread[:8]))}, which jaxref does not handle for this family. "
-                "An unknown key could change the result; remove it if you know that it does not"
-            )
+
+def _could_matter(key: str, value: Any) -> bool:
+    return not (value is None or HARMLESS.fullmatch(key) or (key in ONLY_IF_EMPTY and not value))
 
 
 def _is_flag(value: Any) -> bool:

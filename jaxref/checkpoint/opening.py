@@ -1,6 +1,7 @@
 """Opens a model by name: its spec and its tensors, with no weight read."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from jaxref.architectures.layout import Layout, lay_out, refuse_surplus
@@ -9,6 +10,7 @@ from jaxref.architectures.tables import with_tables
 from jaxref.checkpoint.files import CONFIG_LIMIT, read_json
 from jaxref.checkpoint.gguf_file import open_gguf
 from jaxref.checkpoint.locate import Location, ModelName, locate
+from jaxref.checkpoint.overrides import Overrides
 from jaxref.checkpoint.safetensors_file import open_safetensors
 from jaxref.checkpoint.scaled_tensors import ScaledSource, fp8_block_shape
 from jaxref.checkpoint.source import Source
@@ -19,42 +21,71 @@ from jaxref.spec import Spec
 @dataclass(frozen=True)
 class Checkpoint:
     location: Location
-    settings: dict[str, Any]  # config.json, or GGUF's metadata
+    settings: dict[str, Any]  # config.json, or GGUF's metadata, after the overrides
     spec: Spec
     source: Source
+    overrides: dict[str, Any] = field(default_factory=dict)
+    ignored_keys: tuple[str, ...] = ()
 
 
-def open_checkpoint(model: ModelName, *, headers_only: bool = False) -> Checkpoint:
+def open_checkpoint(
+    model: ModelName,
+    *,
+    headers_only: bool = False,
+    overrides: Mapping[str, Any] | None = None,
+    ignore_keys: Iterable[str] = (),
+) -> Checkpoint:
+    changes = Overrides.of(overrides, ignore_keys)
     location = locate(model, headers_only=headers_only)
-    folder, file = location.folder, location.file
-    source: Source
-    if location.is_gguf:
-        assert file
-        settings, source = open_gguf(folder, file)
-        spec = spec_from_gguf(settings, source.tensors, file)
-    else:
-        if (config := folder.find(location.config_name)) is None:
-            raise CheckpointError(
-                f"{location.config_name} is missing from {folder}. A GGUF on the hub is named as owner/repo:file.gguf"
-            )
-        settings = read_json(config, limit=CONFIG_LIMIT)
-        # Both can refuse the model before any weights are fetched.
-        inner = settings.get("text_config")
-        nested = inner.get("quantization_config") if isinstance(inner, dict) else None
-        fp8_block = fp8_block_shape(settings.get("quantization_config") or nested)
-        spec = spec_from_config(settings, config.name)
-        source = ScaledSource(open_safetensors(folder, file), fp8_block)
-    return Checkpoint(location, settings, bind(spec, source)[0], source)
+    settings, spec, source = _from_gguf(location, changes) if location.is_gguf else _from_safetensors(location, changes)
+    return Checkpoint(location, settings, bind(spec, source)[0], source, changes.values, changes.ignored)
 
 
-def open(model: ModelName) -> tuple[Spec, Source]:
+def _from_gguf(location: Location, changes: Overrides) -> tuple[dict[str, Any], Spec, Source]:
+    file = location.file or ""
+    stored, source = open_gguf(location.folder, file)
+    spec = changes.described(
+        stored, file, lambda metadata, reading: spec_from_gguf(metadata, source.tensors, file, reading), nested=False
+    )
+    return changes.applied(stored, file, nested=False), spec, source
+
+
+def _from_safetensors(location: Location, changes: Overrides) -> tuple[dict[str, Any], Spec, Source]:
+    config, spec, fp8_block = read_config(location, changes)
+    return config, spec, ScaledSource(open_safetensors(location.folder, location.file), fp8_block)
+
+
+def read_config(location: Location, changes: Overrides) -> tuple[dict[str, Any], Spec, tuple[int, int] | None]:
+    """The config, its spec and its FP8 block shape: all that can refuse a model before any weights are fetched."""
+    if (file := location.folder.find(location.config_name)) is None:
+        raise CheckpointError(
+            f"{location.config_name} is missing from {location.folder}. "
+            "A GGUF on the hub is named as owner/repo:file.gguf"
+        )
+    stored = read_json(file, limit=CONFIG_LIMIT)
+    config = changes.applied(stored, file.name, nested=True)
+    inner = config.get("text_config")
+    nested = inner.get("quantization_config") if isinstance(inner, dict) else None
+    fp8_block = fp8_block_shape(config.get("quantization_config") or nested)
+    spec = changes.described(
+        stored, file.name, lambda config, reading: spec_from_config(config, file.name, reading), nested=True
+    )
+    return config, spec, fp8_block
+
+
+def open(
+    model: ModelName, *, overrides: Mapping[str, Any] | None = None, ignore_keys: Iterable[str] = ()
+) -> tuple[Spec, Source]:
     """The spec and the tensors of a folder, a file or a hub id. Names and shapes are checked; no weight is read.
+
+    `overrides` gives keys of the config or of GGUF's metadata other values, and `ignore_keys` leaves keys out.
+    A nested key has dots, as in "text_config.rope_parameters.factor".
 
     >>> spec, source = jaxref.open("HuggingFaceTB/SmolLM2-135M-Instruct")
     >>> source.tensors["model.norm.weight"].shape
     (576,)
     """
-    checkpoint = open_checkpoint(model)
+    checkpoint = open_checkpoint(model, overrides=overrides, ignore_keys=ignore_keys)
     return checkpoint.spec, checkpoint.source
 
 

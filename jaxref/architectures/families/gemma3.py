@@ -1,6 +1,7 @@
 """Gemma 3: Gemma 2 with q and k norms, and another rope in the sliding layers."""
 
 from dataclasses import replace
+from typing import Any
 
 from jaxref.architectures import parts
 from jaxref.architectures.families import gemma2
@@ -16,13 +17,15 @@ def _ropes(settings: Settings) -> tuple[Rope, Rope]:
     if settings.gguf:
         full = read_rope(settings, size)
         return full, Rope(full.dims, settings.number("rope.freq_base_swa", 10000.0))
-    by_type = Settings(settings.section("rope_parameters"), settings.origin, prefix="rope_parameters.")
-    old_full = {"rope_theta": settings.raw("rope_theta")}, settings.section("rope_scaling")
-    full_keys = merged_rope(settings, *old_full, by_type.section(parts.FULL))
-    sliding_keys = merged_rope(
-        settings, {"rope_theta": settings.raw("rope_local_base_freq")}, by_type.section(parts.SLIDING)
-    )
-    by_type.finish()
+    by_type = settings.within("rope_parameters")
+
+    def parameters(base_key: str, layer_type: str, scaling: dict[str, Any]) -> Settings:
+        prefix = f"rope_parameters.{layer_type}."
+        spellings = ("", {base_key: settings.raw(base_key)}), (prefix, by_type.section(layer_type))
+        return merged_rope(settings, *spellings, ("rope_scaling.", scaling), prefix=prefix)
+
+    full_keys = parameters("rope_theta", parts.FULL, settings.section("rope_scaling"))
+    sliding_keys = parameters("rope_local_base_freq", parts.SLIDING, {})
     for keys in (full_keys, sliding_keys):
         keys.expect("truncate", True)  # transformers does not look for it under a layer type
     return read_rope(settings, size, base=1e6, parameters=full_keys), read_rope(settings, size, parameters=sliding_keys)

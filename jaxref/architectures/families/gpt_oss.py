@@ -15,7 +15,8 @@ def describe(settings: Settings) -> Spec:
     settings.ignore("initial_context_length")
     parameters = None
     if not (settings.gguf or settings.given("rope_scaling") or settings.given("rope_parameters")):
-        parameters = merged_rope(settings, DEFAULT_YARN, {"rope_theta": settings.raw("rope_theta")})
+        top_level = {"rope_theta": settings.raw("rope_theta")}
+        parameters = merged_rope(settings, ("rope_parameters.", DEFAULT_YARN), ("", top_level))
     rope = read_rope(settings, parts.head_dim(settings), base=150000.0, parameters=parameters)
     mixer, norm = parts.attention(settings, rope, sinks=True), parts.norm(settings)
     swiglu = ClampedSwiglu(settings.number("swiglu_alpha", 1.702), settings.number("swiglu_limit", 7.0))
