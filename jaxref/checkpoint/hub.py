@@ -1,4 +1,7 @@
-"""Repositories on the Hugging Face hub. The local cache is asked first, and a file is fetched only when needed."""
+"""Repositories on the Hugging Face hub. The local cache is asked first, and a file is fetched only when needed.
+
+A request that fails is tried again by the rules of `hf_hub_download`, and is then an error.
+"""
 
 import contextlib
 import logging
@@ -7,14 +10,21 @@ from pathlib import Path, PurePosixPath
 
 import huggingface_hub as hub
 import numpy as np
-from huggingface_hub import errors
-from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
+from huggingface_hub import constants, errors
+from huggingface_hub.utils import (
+    build_hf_headers,
+    hf_raise_for_status,
+    http_backoff,
+    http_stream_backoff,
+    validate_repo_id,
+)
 
 from jaxref.checkpoint.files import File, LocalFile, require_bytes
 from jaxref.checkpoint.folders import Folder
 from jaxref.errors import CheckpointError
 
-RANGE_TIMEOUT = 60  # seconds without a byte
+TIMEOUT = 60  # seconds without a byte
+OFFLINE = "cannot be fetched from the hub, since HF_HUB_OFFLINE is set"
 
 
 @contextlib.contextmanager
@@ -34,10 +44,13 @@ def _plain_failures(name: str) -> Iterator[None]:
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise CheckpointError(f"{name} is neither a local path nor a model that the hub will show you") from None
     except errors.OfflineModeIsEnabled:
-        raise CheckpointError(f"{name} cannot be fetched from the hub, since HF_HUB_OFFLINE is set") from None
+        raise CheckpointError(f"{name} {OFFLINE}") from None
     except Exception as error:  # the client passes on the errors of whichever HTTP library it uses
         cause = str(error.__cause__ or error).strip().splitlines() or [type(error).__name__]
-        raise CheckpointError(f"{name} cannot be fetched: the hub cannot be reached, or failed ({cause[0]})") from None
+        raise CheckpointError(
+            f"{name} cannot be fetched: the hub cannot be reached, or failed ({cause[0]}). "
+            "Try again, or set HF_HUB_OFFLINE=1 to use only the files that are cached"
+        ) from None
     finally:
         logger.setLevel(level)
 
@@ -49,7 +62,9 @@ def _unless_absent() -> Iterator[None]:
         yield
     except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
         answer = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
-        not_found = isinstance(answer, errors.HfHubHTTPError) and answer.response.status_code == 404
+        response = answer.response if isinstance(answer, errors.HfHubHTTPError) else None
+        # A 404 to the download that follows is about a file that the hub has just said is there.
+        not_found = response is not None and (response.request.method, response.status_code) == ("HEAD", 404)
         if not not_found or isinstance(answer, errors.RepositoryNotFoundError | errors.RevisionNotFoundError):
             raise
 
@@ -65,12 +80,11 @@ class HubFolder(Folder):
     ) -> None:
         self.repository, self.revision = repository, revision
         self._subfolder, self._headers_only = PurePosixPath(subfolder), headers_only
-        self._pinned = self._answered = False
-        self._failure: CheckpointError | None = None  # once set, the cache stands for the repository
+        self._pinned = False
 
     def __str__(self) -> str:
         name = str(self.repository / self._subfolder)
-        return f"the cached part of {name} ({self._failure})" if self._failure else name
+        return f"the cached part of {name} (the rest {OFFLINE})" if hub.is_offline_mode() else name
 
     def find(self, name: str) -> File | None:
         path = self._cached(name)
@@ -99,30 +113,46 @@ class HubFolder(Folder):
         return self._pinned and (self._cached(name) is not None or isinstance(self._cached(f"{name}.index.json"), str))
 
     def _download(self, name: str) -> str | None:
-        if not self._answered:
-            self._remote(name)  # asks once, where a download would try again for half a minute
-        if not self._failure:
+        if self._may_ask():
             with _plain_failures(self.repository), _unless_absent():
                 return hub.hf_hub_download(self.repository, str(self._subfolder / name), revision=self.revision)
         return None
 
     def _remote(self, name: str) -> File | None:
-        if self._failure:
-            return None
-        name, found = str(self._subfolder / name), None
-        try:
+        name = str(self._subfolder / name)
+        if self._may_ask():
             with _plain_failures(self.repository), _unless_absent():
-                found = hub.get_hf_file_metadata(hub.hf_hub_url(self.repository, name, revision=self.revision))
-        except CheckpointError as failure:
-            if not self._pinned:
-                raise
-            self._failure = failure
-            return None
-        self._answered = True
-        if found is None:
-            return None
-        url = hub.hf_hub_url(self.repository, name, revision=found.commit_hash or self.revision)
-        return RemoteFile(f"{self.repository}:{name}", url, found.size or 0)
+                url = hub.hf_hub_url(self.repository, name, revision=self.revision)
+                found = hub.get_hf_file_metadata(url, retry_on_errors=True)
+                url = hub.hf_hub_url(self.repository, name, revision=found.commit_hash or self.revision)
+                return RemoteFile(f"{self.repository}:{name}", url, found.size or 0)
+        return None
+
+    def _may_ask(self) -> bool:
+        """Only on the user's word does the cache stand for the repository. A hub that fails proves no file absent."""
+        if hub.is_offline_mode() and not self._pinned:
+            raise CheckpointError(f"{self.repository} {OFFLINE}")
+        return not hub.is_offline_mode()
+
+
+def list_files(repository: str) -> list[str]:
+    """The paths on the main branch. In offline mode, those that the cache has."""
+    with _plain_failures(repository):
+        validate_repo_id(repository)
+        if hub.is_offline_mode():
+            return _cached_files(repository)
+        url = f"{constants.ENDPOINT}/api/models/{repository}"
+        response = http_backoff("GET", url, headers=build_hf_headers(), follow_redirects=True, timeout=TIMEOUT)
+        hf_raise_for_status(response)
+        return [sibling["rfilename"] for sibling in response.json()["siblings"]]
+
+
+def _cached_files(repository: str) -> list[str]:
+    cached = hub.scan_cache_dir(constants.HF_HUB_CACHE).repos if Path(constants.HF_HUB_CACHE).is_dir() else ()
+    for each in cached:
+        if (each.repo_type, each.repo_id) == ("model", repository) and (main := each.refs.get("main")):
+            return [file.file_path.relative_to(main.snapshot_path).as_posix() for file in main.files]
+    raise CheckpointError(f"{repository} {OFFLINE}")
 
 
 class RemoteFile:
@@ -134,7 +164,7 @@ class RemoteFile:
         if size == 0:  # a range cannot be empty
             return np.zeros(0, np.uint8)
         headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + size - 1}", "Accept-Encoding": "identity"}
-        request = get_session().stream("GET", self._url, headers=headers, follow_redirects=True, timeout=RANGE_TIMEOUT)
+        request = http_stream_backoff("GET", self._url, headers=headers, follow_redirects=True, timeout=TIMEOUT)
         data = bytearray()
         with _plain_failures(self.name), request as response:
             hf_raise_for_status(response)

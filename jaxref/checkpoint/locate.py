@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
@@ -16,12 +17,15 @@ _REPOSITORY = r"(?P<repository>\w[\w.-]*/\w[\w.-]*)"
 HUB_ID = re.compile(rf"{_REPOSITORY}(?::(?P<file>.+))?", re.ASCII)
 HUB_URL = re.compile(
     rf"(?:https?://(?:www\.)?)?(?:huggingface\.co|hf\.co)/{_REPOSITORY}"
-    r"(?:/(?P<view>tree|blob|resolve)/(?P<revision>[^/?#]+)(?:/(?P<file>[^?#]+))?)?/?(?:[?#].*)?",
+    r"(?:/(?P<view>tree|blob|resolve)/(?P<revision>[^/?#]+)(?:/(?P<file>[^?#]+))?|:(?P<tag>[^?#]+))?/?(?:[?#].*)?",
     re.ASCII,
 )
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 FILE_SUFFIXES = (".gguf", ".safetensors", ".json", *PICKLE_SUFFIXES)
 NOT_A_MODEL = re.compile(r"^\.|mmproj|^imatrix|imatrix\.gguf$")  # GGUFs that are kept beside one
+DRAFT = re.compile(r"(mtp|dflash|eagle3|dspark)-")  # llama.cpp's names for models that only propose tokens
+PART = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)", re.IGNORECASE)
+TAG = re.compile(r"[\w.-]+", re.ASCII)
 # JSON files that lie beside a config, and stand for their folder.
 COMPANIONS = re.compile(
     r".*(tokenizer|generation_config|processor_config|\.index\.).*|(vocab|added_tokens|special_tokens_map)\.json"
@@ -41,7 +45,10 @@ class Location:
 
 
 def locate(model: ModelName, *, headers_only: bool = False) -> Location:
-    """A folder; a GGUF, config or shard; `owner/repo`; `owner/repo:file.gguf`; or a hub URL. A local path wins."""
+    """A folder; a GGUF, config or shard; `owner/repo`, with `:file.gguf` or `:Q4_K_M`; or a hub URL.
+
+    A local path wins.
+    """
     if not isinstance(model, str | os.PathLike) or not os.fspath(model):
         raise InputError(f"a model is a folder, a file or a hub id, not {model!r}")
     name = os.fsdecode(model)
@@ -59,16 +66,46 @@ def locate(model: ModelName, *, headers_only: bool = False) -> Location:
 
 
 def _on_hub(remote: re.Match[str], headers_only: bool) -> Location:
-    from jaxref.checkpoint.hub import HubFolder  # slow to import, and local models do not need it
+    from jaxref.checkpoint.hub import HubFolder, list_files  # slow to import, and local models do not need it
 
     parts = {key: unquote(part) if remote.re is HUB_URL else part for key, part in remote.groupdict("").items()}
-    path = PurePosixPath(parts["file"])
+    named = parts["file"] or parts.get("tag", "")
+    if (
+        not parts.get("view")
+        and TAG.fullmatch(named)
+        and named.strip(".")
+        and not named.lower().endswith(FILE_SUFFIXES)
+    ):
+        named = _tagged(parts["repository"], named, list_files(parts["repository"]))
+    path = PurePosixPath(named)
     if path.is_absolute() or ".." in (*path.parts, *parts.get("revision", "").split("/")):
         raise CheckpointError(f"{remote[0]} points outside its repository")
     subfolder, file = (path, "") if parts.get("view") == "tree" else (path.parent, path.name)
     revision = parts.get("revision") or None
     folder = HubFolder(parts["repository"], revision, subfolder=str(subfolder), headers_only=headers_only)
     return Location(folder, file or None, file.lower().endswith(".gguf"))
+
+
+def _tagged(repository: str, tag: str, paths: list[str]) -> str:
+    """The GGUF that has `tag` as a whole word of its path, in any case. Of several, llama.cpp would take the first."""
+    names = {path: PurePosixPath(path).name.lower() for path in paths}
+    models = _first_parts(
+        path
+        for path, name in names.items()
+        if name.endswith(".gguf") and not NOT_A_MODEL.search(name) and not DRAFT.search(name)
+    )
+    found = list(filter(re.compile(rf"(^|[-./]){re.escape(tag)}[-./]", re.IGNORECASE).search, models))
+    if len(found) == 1:
+        return found[0]
+    if not models:
+        raise CheckpointError(f"{repository}:{tag} names a GGUF model, and none was found in {repository}")
+    problem = "fits several GGUF models" if found else "fits no GGUF model"
+    raise CheckpointError(f"{repository}:{tag} {problem}, so name one after the colon: {', '.join(found or models)}")
+
+
+def _first_parts(ggufs: Iterable[str]) -> list[str]:
+    """One file for each model, since the parts of a split file are one model."""
+    return sorted({PART.sub("-part", name): name for name in sorted(ggufs, reverse=True)}.values())
 
 
 def _checked(location: Location) -> Location:
@@ -94,6 +131,6 @@ def _in_folder(path: Path) -> Location:
     ggufs = [name for name in names if name.lower().endswith(".gguf") and not NOT_A_MODEL.search(name)]
     if not ggufs or ("config.json" in names and any(".safetensors" in name for name in names)):
         return Location(LocalFolder(path))
-    if len({re.sub(r"-\d{5}-of-\d{5}\.gguf$", "", name) for name in ggufs}) > 1:
+    if len(_first_parts(ggufs)) > 1:
         raise CheckpointError(f"{path} holds several GGUF models, so name one: {', '.join(ggufs)}")
     return Location(LocalFolder(path), ggufs[0], is_gguf=True)

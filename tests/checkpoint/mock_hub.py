@@ -1,12 +1,14 @@
 """As much of the hub as a download needs, on loopback."""
 
 import hashlib
+import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from urllib.parse import unquote
 
 REPOSITORY = "owner/repo"
+LISTING = "(listing)"  # in place of a file's name
 
 
 class MockHub(HTTPServer):
@@ -16,6 +18,7 @@ class MockHub(HTTPServer):
         self.commits, self.branches = {}, {}
         self.requests = []  # (method, file, whether for a range)
         self.refusal = None  # (status, error code)
+        self.mishaps = {}  # for a (method, file), the statuses that answer its next requests
         self.honours_ranges = self.explains_absence = True
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -24,7 +27,9 @@ class MockHub(HTTPServer):
         self.commits[self.branches[branch]] = files
 
     def downloads(self):
-        return sorted(file for method, file, partial in self.requests if method == "GET" and not partial)
+        return sorted(
+            file for verb, file, partial in self.requests if verb == "GET" and not partial and file != LISTING
+        )
 
     def close(self):
         self.shutdown()
@@ -40,17 +45,24 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         hub, found = self.server, re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", self.path)
-        if not found:
+        listed = re.fullmatch(r"/api/models/([^/]+/[^/]+)", self.path)
+        if not found and not listed:
             return self.reply(404, {})
-        repository, revision, file = map(unquote, found.groups())
+        repository, revision, file = map(unquote, found.groups()) if found else (listed[1], "main", LISTING)
         hub.requests.append((self.command, file, "Range" in self.headers))
         commit = hub.branches.get(revision, revision)
+        if statuses := hub.mishaps.get((self.command, file)):
+            return self.reply(statuses.pop(0), {})
         if hub.refusal:
             return self.reply(hub.refusal[0], {"X-Error-Code": hub.refusal[1]})
         if repository != REPOSITORY:
             return self.reply(401, {"X-Error-Code": "RepoNotFound"})
         if commit not in hub.commits:
             return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
+        if listed:
+            return self.reply(
+                200, {}, json.dumps({"siblings": [{"rfilename": n} for n in hub.commits[commit]]}).encode()
+            )
         if (data := hub.commits[commit].get(file)) is None:
             return self.reply(
                 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit} if hub.explains_absence else {}

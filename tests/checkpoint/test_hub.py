@@ -9,9 +9,10 @@ import tokenizers
 from huggingface_hub import constants
 
 import jaxref
+from jaxref.checkpoint.locate import locate
 from jaxref.checkpoint.opening import open_checkpoint
 from jaxref.checkpoint.tokenizer import end_tokens, has_tokenizer, tokenizer_of
-from tests.checkpoint.mock_hub import REPOSITORY, MockHub
+from tests.checkpoint.mock_hub import LISTING, REPOSITORY, MockHub
 from tests.checkpoint.tiny import DATA, LLAMA_GGUF, SPLIT, assert_same_model
 
 CLUTTER = {"README.md": b"# A model", "pytorch_model.bin": b"pickle", "onnx/model.onnx": b"graph"}
@@ -40,6 +41,13 @@ def hub(monkeypatch, tmp_path):
     server.commit(files_of("llama") | CLUTTER | OPTIONAL)
     yield server
     server.close()
+
+
+@pytest.fixture(autouse=True)
+def waits(monkeypatch):
+    """The seconds that the client would have slept."""
+    monkeypatch.setattr("time.sleep", (asked := []).append)
+    return asked
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -100,35 +108,121 @@ def test_a_cached_model_opens_without_the_hub(cut_off):
     assert use_fully() == first
 
 
-def test_optional_files_that_were_never_fetched_do_not_stop_a_cached_model(cut_off):
+def test_in_offline_mode_the_cache_stands_for_the_repository(monkeypatch):
     spec, _ = jaxref.open(REPOSITORY)
-    cut_off()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert use_fully() == (spec, False, {2})
     with pytest.raises(jaxref.CheckpointError, match=r"cached part of owner/repo .*cannot be fetched.*tokenizer\.json"):
         tokenizer_of(open_checkpoint(REPOSITORY))
 
 
+@pytest.mark.parametrize("cut_off", ["closed port", "server error"], indirect=True)
+@pytest.mark.parametrize("ask", [has_tokenizer, end_tokens])
+def test_a_hub_that_fails_does_not_make_an_optional_file_absent(cut_off, ask):
+    checkpoint = open_checkpoint(REPOSITORY)
+    cut_off()
+    with pytest.raises(jaxref.CheckpointError, match=r"cannot be fetched.*HF_HUB_OFFLINE=1"):
+        ask(checkpoint)
+
+
+@pytest.mark.parametrize(("method", "status"), [("HEAD", 401), ("HEAD", 403), ("GET", 404), ("GET", 503)])
+def test_a_refusal_is_no_absence(hub, method, status):
+    hub.mishaps[method, "generation_config.json"] = [status] * 9
+    with pytest.raises(jaxref.CheckpointError):
+        use_fully()
+
+
+@pytest.mark.parametrize(("method", "status"), [("HEAD", 429), ("HEAD", 503), ("GET", 429)])
+@pytest.mark.parametrize("file", ["config.json", "model.safetensors", *OPTIONAL])
+def test_a_passing_failure_changes_nothing(hub, waits, status, method, file):
+    hub.mishaps[method, file] = [status] * 3
+    assert use_fully()[1:] == (True, {2, 7, 9})
+    assert waits and not hub.mishaps[method, file]
+
+
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("asked", [("GET", LISTING), ("HEAD", "a-F16.gguf"), ("GET", "a-F16.gguf")], ids=str)
+def test_listings_and_ranges_are_tried_again_and_then_fail(hub, waits, status, asked):
+    hub.commit({"a-F16.gguf": LLAMA_GGUF.read_bytes()})
+    hub.mishaps[asked] = [status] * 2
+    assert open_checkpoint("owner/repo:F16", headers_only=True).spec.family == "llama"
+    assert waits == [1, 2]
+    hub.mishaps[asked] = [status] * 99
+    with pytest.raises(jaxref.CheckpointError, match=f"cannot be fetched.*{status}"):
+        open_checkpoint("owner/repo:F16", headers_only=True)
+
+
 def test_weights_that_were_never_fetched_are_blamed_on_the_hub(cut_off):
     open_checkpoint(REPOSITORY, headers_only=True)
     cut_off()
-    with pytest.raises(jaxref.CheckpointError, match=r"cannot be fetched.*has no weights"):
+    with pytest.raises(jaxref.CheckpointError, match="cannot be fetched"):
         jaxref.open(REPOSITORY)
 
 
-def test_an_unreachable_hub_is_one_error_with_no_retry(hub, cut_off, monkeypatch, capfd):
-    waits = []
-    monkeypatch.setattr("time.sleep", waits.append)
+@pytest.mark.parametrize("name", [REPOSITORY, f"{REPOSITORY}:Q4_K_M"])
+def test_an_unreachable_hub_is_one_error(name, cut_off, waits, capfd):
     cut_off()
     with pytest.raises(jaxref.CheckpointError, match=r"^owner/repo cannot be fetched.*hub.*$"):
-        jaxref.open(REPOSITORY)
-    assert waits == [] and len(hub.requests) <= 1
+        jaxref.open(name)
+    assert sum(waits) < 30
     assert capfd.readouterr() == ("", "")
+
+
+QUANTS = [
+    "m-Q4_K_M.gguf", "m-Q4_K.gguf", "m-IQ4_K.gguf", "m.q8_0.GGUF", "m-BF16.gguf", "m-F16.gguf", "mmproj-m-F16.gguf",
+    "mtp-m-Q4_K_M.gguf", "m-Q4_K_M.md", "m-Q2_K.gguf", "m-UD-Q2_K.gguf", "MMPROJ-F32.gguf", "Q5_0/m.gguf",
+    "big/m-Q6_K-00002-of-00002.gguf", "big/m-Q6_K-00001-of-00002.gguf",
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [
+        ("owner/repo:Q4_K_M", "m-Q4_K_M.gguf"),
+        ("hf.co/owner/repo:q4_k_m", "m-Q4_K_M.gguf"),
+        ("hf.co/owner/repo:m-Q2_K.gguf", "m-Q2_K.gguf"),
+        ("owner/repo:Q4_K", "m-Q4_K.gguf"),
+        ("owner/repo:Q8_0", "m.q8_0.GGUF"),
+        ("owner/repo:F16", "m-F16.gguf"),
+        ("owner/repo:UD-Q2_K", "m-UD-Q2_K.gguf"),
+        ("owner/repo:Q5_0", "m.gguf"),
+        ("owner/repo:Q6_K", "m-Q6_K-00001-of-00002.gguf"),
+    ],
+)
+def test_a_tag_names_a_quantisation(hub, name, file):
+    hub.commit(dict.fromkeys(QUANTS, b""))
+    location = locate(name)
+    assert (location.file, location.is_gguf) == (file, True) and location.folder.has(file)
+
+
+@pytest.mark.parametrize(
+    ("tag", "message"),
+    [
+        ("Q2_K", "several GGUF models, .*: m-Q2_K.gguf, m-UD-Q2_K.gguf$"),
+        ("F32", "no GGUF model, .*: Q5_0/m.gguf, big/m-Q6_K-00001-of-00002.gguf, m-BF16.gguf, .*, m.q8_0.GGUF$"),
+        ("Q4.K", "no GGUF model"),
+    ],
+)
+def test_a_tag_that_fits_no_one_model_lists_the_choices(hub, tag, message):
+    hub.commit(dict.fromkeys(QUANTS, b""))
+    with pytest.raises(jaxref.CheckpointError, match=message):
+        locate(f"owner/repo:{tag}")
+
+
+def test_a_split_model_opens_by_its_tag_and_then_offline(hub, monkeypatch):
+    hub.commit(files_of("llama_q4_k_m_split", "Q4_K_M/Q4_K_M-") | {"other.gguf": LLAMA_GGUF.read_bytes()})
+    assert_same_model("owner/repo:Q4_K_M", DATA / "llama_q4_k_m_split")
+    assert hub.downloads() == [f"Q4_K_M/Q4_K_M-{part}" for part in SPLIT]
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert_same_model("owner/repo:Q4_K_M", DATA / "llama_q4_k_m_split")
 
 
 @pytest.mark.parametrize(
     ("name", "message"),
     [
         ("owner/other", "owner/other is neither a local path nor a model"),
+        ("owner/other:Q4_K_M", "owner/other is neither a local path nor a model"),
+        ("owner/repo:Q4_K_M", "fits no GGUF model, .*: model.gguf$"),
         ("owner/repo:absent.gguf", "absent.gguf is missing from owner/repo"),
         ("owner/repo:../model.gguf", "outside its repository"),
         ("owner/repo:pytorch_model.bin", "pickled"),
