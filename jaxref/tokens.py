@@ -4,13 +4,14 @@ from typing import Any
 
 import numpy as np
 
+from jaxref.arrays import as_numpy
 from jaxref.errors import InputError
 
 
 def whole_numbers(name: str, values: Any) -> np.ndarray:
     try:
-        array = np.array(values)
-    except (TypeError, ValueError):
+        array = np.array(as_numpy(name, values))
+    except InputError:
         raise InputError(f"{name} must be whole numbers, in rows of one length") from None
     if array.size == 0:
         raise InputError(f"{name} is empty: at least one is needed")

@@ -7,7 +7,7 @@ import jaxref
 
 # A part may import those of its own level and below.
 LEVELS = [
-    {"errors", "precision", "tuning", "spec", "state", "matrix", "packing", "tokens", "writing"},
+    {"arrays", "errors", "precision", "tuning", "spec", "state", "matrix", "packing", "tokens", "writing"},
     {"arithmetic", "architectures", "checkpoint"},
     {"layers", "model"},
     {"running", "ops"},

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
+from jaxref.arrays import as_numpy
 from jaxref.diagnosis.precisions import BF16_UNIT, F16_UNIT, F32_UNIT
 from jaxref.errors import InputError
 from jaxref.spec import Spec
@@ -41,7 +41,7 @@ class Dump:
 
 
 def as_dump(spec: Spec, tokens: Any, logits: Any, layers: Any = None) -> Dump:
-    tokens = _without_batch("tokens", whole_numbers("tokens", _on_host(tokens)), 1)
+    tokens = _without_batch("tokens", whole_numbers("tokens", tokens), 1)
     logits = logits if isinstance(logits, Values) else _values("logits", logits)
     rows, entries = logits.array.shape
     if abs(entries - spec.vocab) > MOST_PADDING or 2 * entries <= spec.vocab:
@@ -69,7 +69,7 @@ def as_dump(spec: Spec, tokens: Any, logits: Any, layers: Any = None) -> Dump:
 
 def _streams(spec: Spec, layers: Any, time: int) -> tuple[Values, ...]:
     if not isinstance(layers, list | tuple):
-        layers = _on_host(layers)
+        layers = as_numpy("layers", layers)
         if layers.ndim == 4 and len(layers) == 1 and layers.shape[1] > 1:
             layers = layers[0]
         if layers.ndim not in (3, 4):
@@ -91,26 +91,13 @@ def _streams(spec: Spec, layers: Any, time: int) -> tuple[Values, ...]:
 
 
 def _values(name: str, given: Any) -> Values:
-    array = _on_host(given)
+    array = as_numpy(name, given)
     if array.dtype.name not in UNITS:
         raise InputError(f"{name} must be floats of 16, 32 or 64 bits, not {array.dtype}")
     if not array.size:
         raise InputError(f"{name} is empty")
     array = _without_batch(name, array[None] if array.ndim == 1 else array, 2)
     return Values(array.astype(np.float64 if array.itemsize == 8 else np.float32), UNITS[array.dtype.name])
-
-
-def _on_host(given: Any) -> np.ndarray:
-    if hasattr(given, "detach"):  # a tensor of torch, whose bfloat16 NumPy cannot take directly
-        tensor = given.detach().cpu()
-        brain = str(tensor.dtype).endswith("bfloat16")
-        return tensor.float().numpy().astype(ml_dtypes.bfloat16) if brain else tensor.numpy()
-    try:
-        array = np.asarray(given)
-    except (TypeError, ValueError):
-        raise InputError("a dump's arrays must be numbers, in rows of one length") from None
-    # NumPy saves bfloat16 as two opaque bytes.
-    return array.view(ml_dtypes.bfloat16) if array.dtype == np.dtype("V2") else array
 
 
 def _without_batch(name: str, array: np.ndarray, axes: int) -> np.ndarray:

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
+from jaxref.arrays import as_numpy
 from jaxref.errors import InputError
 from jaxref.precision import compute_dtype
 
@@ -16,10 +17,7 @@ def operand(name: str, value: Any, dtype: Any) -> Array:
     """`value` as a JAX array of `dtype`, which later changes to `value` cannot reach."""
     dtype = compute_dtype(dtype)
     if not isinstance(value, Array):
-        try:
-            value = np.asarray(value)
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise InputError(f"{name} is not an array of numbers: {error}") from None
+        value = as_numpy(name, value)
     if not np.can_cast(value.dtype, np.float64, "same_kind"):
         raise InputError(f"{name} must be an array of real numbers, not of {value.dtype}")
     if isinstance(value, np.ndarray):
