@@ -76,14 +76,14 @@ class Model(struct.PyTreeNode):
             return self.with_parameters(self.parameters(pattern, dtype))
 
 
-def load(model: ModelName) -> Model:
-    """Reads a folder, a file or a hub id into memory.
+def load(model: ModelName, *, overrides: Mapping[str, Any] | None = None, ignore_keys: Iterable[str] = ()) -> Model:
+    """Reads a folder, a file or a hub id into memory. The keywords are those of `jaxref.open`.
 
     >>> model = jaxref.load("HuggingFaceTB/SmolLM2-135M-Instruct")
     >>> model.spec.layers
     30
     """
-    checkpoint = open_checkpoint(model)
+    checkpoint = open_checkpoint(model, overrides=overrides, ignore_keys=ignore_keys)
     return Model.from_source(checkpoint.spec, checkpoint.source)
 
 

@@ -1,7 +1,7 @@
 """The stateful reference: one sequence, read a call at a time."""
 
-import copy
 import functools
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -48,9 +48,11 @@ class Reference:
         self.reset()
 
     @classmethod
-    def load(cls, model: ModelName) -> "Reference":
-        """From a folder, a file or a hub id."""
-        checkpoint = open_checkpoint(model)
+    def load(
+        cls, model: ModelName, *, overrides: Mapping[str, Any] | None = None, ignore_keys: Iterable[str] = ()
+    ) -> "Reference":
+        """From a folder, a file or a hub id. The keywords are those of `jaxref.open`."""
+        checkpoint = open_checkpoint(model, overrides=overrides, ignore_keys=ignore_keys)
         return cls(checkpoint.spec, checkpoint.source)
 
     def __repr__(self) -> str:
@@ -77,6 +79,20 @@ class Reference:
         self._run: SequenceRun | None = None
         self._replay: SequenceRun | None = None
         self._calls = np.zeros(0, ROW)
+
+    @in_x64
+    def fork(self) -> "Reference":
+        """A Reference at the same position, which goes on by itself. It shares the weights and copies the state."""
+        fork = self._variant()
+        fork._tokens, fork._context, fork._passed_flips = list(self._tokens), self._context, self._passed_flips
+        fork._run = self._current_run().fork() if self._tokens else None
+        return fork
+
+    def __copy__(self) -> "Reference":
+        return self.fork()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Reference":
+        return self.fork()
 
     def step(self, tokens: Any) -> np.ndarray:
         """Reads one token or several, and gives the logits after the last: [vocab]."""
@@ -150,8 +166,8 @@ class Reference:
         self.flip(call)
 
     def _variant(self, **changes: Any) -> "Reference":
-        variant = copy.copy(self)
-        vars(variant).update(changes)
+        variant = object.__new__(type(self))
+        vars(variant).update(vars(self) | changes)
         variant.reset()
         return variant
 

@@ -1,5 +1,6 @@
 """The stateful shell."""
 
+import copy
 import dataclasses
 
 import numpy as np
@@ -162,3 +163,16 @@ def test_each_variant_is_new_and_shares_the_weights():
     assert variant._driver is reference._driver
     with pytest.raises(jaxref.InputError, match="one of exact, f16, bf16, q8_0"):
         reference.with_kv_storage("fp8")
+
+
+@pytest.mark.parametrize("fork", [jaxref.Reference.fork, copy.copy, copy.deepcopy])
+def test_a_fork_goes_on_by_itself(fork):
+    reference, tokens = load("qwen3_5"), random_tokens(2, 12)
+    tokens[1, :6] = tokens[0, :6]
+    expected = [load("qwen3_5").step_every(row)[6:] for row in tokens]
+    reference.step(tokens[0, :6])
+    other = fork(reference)
+    first = reference.step_every(tokens[0, 6:9])
+    assert_close(other.step_every(tokens[1, 6:]), expected[1])
+    assert_close(np.concatenate([first, reference.step_every(tokens[0, 9:])]), expected[0])
+    assert (reference.position, other.position) == (12, 12)

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import TypeVar
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxref.running.advancing import advanced, grown, padded_span
@@ -41,6 +43,11 @@ class SequenceRun:
             raise
         self.state, self.position = state, self.position + len(tokens)
         return results
+
+    def fork(self) -> "SequenceRun":
+        fork = SequenceRun(self.driver)
+        fork.position, fork.state = self.position, jax.tree.map(jnp.copy, self.state)
+        return fork
 
     @property
     def intact(self) -> bool:
