@@ -163,3 +163,35 @@ def test_forced_routes_replay_a_flip_and_a_new_flip_compiles_nothing(compilation
     assert_close(run(model, tokens, routes={0: routing.routes}).logits, flipped.logits)
     with pytest.raises(jaxref.InputError, match="different experts below 6"):
         run(model, tokens, routes={0: np.full((1, 8, 2), 6)})
+
+
+@pytest.mark.parametrize(
+    ("name", "role"),
+    [
+        ("deepseek_v3", "router"),
+        ("deepseek_v3", "selection_bias"),
+        ("llama4", "router"),
+        ("minimax_m2", "selection_bias"),
+        ("qwen4_exp", "index_query_key"),
+        ("qwen4_exp", "index_key_norm"),
+    ],
+)
+def test_a_nan_behind_a_choice_reaches_the_result(name, role):
+    model = model_of(name)
+    label, values = next((label, values) for label, values in model.parameters().items() if label.endswith(role))
+    spoilt = model.with_parameters({label: values.at[(0,) * values.ndim].set(np.nan)})
+    assert np.isnan(jaxref.loss(spoilt, random_tokens(12)))
+
+
+def test_a_gradient_passes_straight_through_roundings():
+    model, tokens = model_of("../arithmetic/hybrid_moe_q8_0.gguf"), random_tokens(1, 4)
+
+    def slopes(*modes):
+        def total(gains):
+            out = run(model.with_parameters(gains), tokens, arithmetic=jaxref.Arithmetic(*modes))
+            return out.logits[0, -1, :8].sum()
+
+        return jax.grad(total)(model.parameters("*.attn_norm.weight")).values()
+
+    for rounded, exact in zip(slopes("int8_two_pass", "f16", "bf16"), slopes(), strict=True):
+        assert 0 < np.linalg.norm(rounded - exact) < 0.02 * np.linalg.norm(exact)

@@ -5,6 +5,7 @@ collects the margins that the block returns.
 """
 
 from collections import OrderedDict
+from dataclasses import replace
 from typing import Any, Protocol, TypeVar
 
 import jax
@@ -17,7 +18,7 @@ from jaxtyping import Float, Int
 from jaxref.arithmetic import grids
 from jaxref.arithmetic.flips import EXPERT_HIDDEN, SITES, FlipTable, flipped_elements, flipped_routes
 from jaxref.arithmetic.modes import EXACT, Arithmetic, StateStorage
-from jaxref.arithmetic.roundings import CACHE_ROUNDINGS, Rounded, Rounding, activation_rounding
+from jaxref.arithmetic.roundings import CACHE_ROUNDINGS, Rounded, Rounding, activation_rounding, straight_through
 from jaxref.matrix import Weights
 
 Part = TypeVar("Part")
@@ -100,7 +101,7 @@ class Engine:
         return self.controls.arithmetic.state == StateStorage.BF16
 
     def stored_memory(self, memory: Array) -> Array:
-        return grids.bfloat16(grids.float32(memory)) if self.rounds_memory else memory
+        return straight_through(memory, grids.bfloat16(grids.float32(memory))) if self.rounds_memory else memory
 
     def flipped_routes(self) -> Array | None:
         flips, layer = self.controls.flips, self.controls.layer
@@ -119,7 +120,8 @@ class Engine:
             number = SITES.index(site) + (expert if site == EXPERT_HIDDEN else 0)
             return flipped_elements(jnp.asarray(flips), layer, number, word, self.positions, rows.shape[-1])
 
-        rounded = rounding.round(rows, flipped)
+        rounded = rounding.round(jax.lax.stop_gradient(rows), flipped)
+        rounded = replace(rounded, values=straight_through(rows, rounded.values))
         if rounding.words and self.controls.record:
             margin = jnp.stack([rounded.margins[word] for word in rounding.words], axis=-1)
             self.note(f"{site} {rounding.round.__name__}", RoundingMargins(site, rounding.words, margin, rounded.step))

@@ -7,6 +7,7 @@ element, whether that word takes its other neighbour.
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -29,6 +30,17 @@ class Rounded:
     margins: dict[int, Array] = field(default_factory=dict)  # by word
     step: Array | None = None  # of cache elements; an int8 word's is 1
     sum_error: Array | None = None  # Q8_1: how far each block's stored sum is from the sum of its values
+
+
+@jax.custom_jvp
+def straight_through(exact: Array, rounded: Array) -> Array:
+    """The rounded values, with the derivative of the exact ones. A rounding's own is zero almost everywhere."""
+    return rounded
+
+
+@straight_through.defjvp
+def _as_if_exact(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    return straight_through(*primals), tangents[0]
 
 
 def _blocks(row: Array, size: int) -> Array:

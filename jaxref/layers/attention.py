@@ -50,7 +50,8 @@ def attention(
     fresh = KVCache(engine.cached("key", keys).swapaxes(1, 2), engine.cached("value", values).swapaxes(1, 2))
     selection = None
     if spec.indexer:
-        selection, index_rows = index_keys(spec, norm, weights, cache, mixer_in, span)
+        selection, index_rows, spoilt = index_keys(spec, norm, weights, cache, mixer_in, span)
+        queries = jnp.where(spoilt[..., None, None], jnp.nan, queries)
         fresh = fresh.replace(index_keys=index_rows)
     sinks = _by_key_head(spec, weights["sinks"].astype(x.dtype)[:, None])[..., 0] if spec.sinks else None
     visibility = Visibility(spec.window, spec.chunk, selection)

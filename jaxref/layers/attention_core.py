@@ -149,10 +149,11 @@ def _sliced(arrays: Arrays, begin: int, end: int) -> Arrays:
 def _start_softmax(rows: Array, value_dim: int, sinks: Float[Array, "key_heads rows"] | None) -> RunningSoftmax:
     zeros = jnp.zeros(rows.shape[:-1], rows.dtype)
     weighted = jnp.zeros((*zeros.shape, value_dim), rows.dtype)
+    # Not -inf, or a tile in which a query sees no key would give exp(-inf + inf).
+    largest = float(jnp.finfo(rows.dtype).max)
     if sinks is None:
-        # Not -inf, or a tile in which a query sees no key would give exp(-inf + inf).
-        return RunningSoftmax(zeros + float(jnp.finfo(rows.dtype).min), zeros, weighted)
-    peak = zeros + lax.stop_gradient(sinks)
+        return RunningSoftmax(zeros - largest, zeros, weighted)
+    peak = zeros + lax.stop_gradient(sinks).clip(-largest, largest)
     return RunningSoftmax(peak, jnp.exp(sinks - peak), weighted)
 
 

@@ -17,6 +17,7 @@ from jaxref.precision import einsum
 from jaxref.tuning import round_up
 
 CHUNK = 64
+FORGETS_ALL = -1e6  # a log decay whose exponential is 0, and which a product with 0 does not make NaN
 
 Memory = Float[Array, "batch heads key_dim value_dim"]
 
@@ -56,9 +57,10 @@ def by_chunk(inputs: DeltaInputs, memory: Memory) -> tuple[Array, Memory]:
         return jnp.moveaxis(x.reshape(batch, -1, size, *x.shape[2:]), (1, 2), (0, 3))
 
     queries, keys, values, log_decay, beta = map(in_chunks, inputs)
-    total = log_decay.cumsum(axis=-1)
-    # Masked before the exponential: above the diagonal the difference is positive, and overflows.
-    decay = jnp.exp(jnp.where(jnp.tri(size, dtype=bool), total[..., :, None] - total[..., None, :], -jnp.inf))
+    # G_i - G_j is summed from its own terms. As a difference it would lose them all beside one huge g.
+    terms = jnp.where(jnp.tri(size, dtype=bool), jnp.maximum(log_decay, FORGETS_ALL)[..., None, :], 0)
+    decay = jnp.tril(jnp.exp(einsum("...im,mj->...ij", terms, jnp.tri(size, k=-1, dtype=terms.dtype))))
+    since_start, until_end = jnp.exp(terms.sum(axis=-1))[..., None], decay[..., -1, :, None]
     overlap = einsum("...id,...jd->...ij", keys, keys) * decay * beta[..., None]
     # A triangular solve is stable. The power series of the inverse cancels catastrophically when keys repeat.
     identity = jnp.broadcast_to(jnp.eye(size, dtype=overlap.dtype), overlap.shape)
@@ -66,13 +68,13 @@ def by_chunk(inputs: DeltaInputs, memory: Memory) -> tuple[Array, Memory]:
     attention = einsum("...id,...jd->...ij", queries, keys) * decay
 
     def step(memory: Memory, chunk: tuple[Array, ...]) -> tuple[Memory, Array]:
-        queries, keys, values, total, solve, attention = chunk
-        since_start, until_end = jnp.exp(total)[..., None], jnp.exp(total[..., -1:] - total)[..., None]
+        queries, keys, values, since_start, until_end, solve, attention = chunk
         surprise = values - since_start * einsum("bhik,bhkv->bhiv", keys, memory)
         corrections = einsum("bhij,bhjv->bhiv", solve, surprise)
         out = since_start * einsum("bhik,bhkv->bhiv", queries, memory)
         out += einsum("bhij,bhjv->bhiv", attention, corrections)
         return memory * since_start[..., -1:, :] + einsum("bhik,bhiv->bhkv", keys, corrections * until_end), out
 
-    memory, out = lax.scan(step, memory, (queries, keys, values, total, inverse * beta[..., None, :], attention))
+    chunks = queries, keys, values, since_start, until_end, inverse * beta[..., None, :], attention
+    memory, out = lax.scan(step, memory, chunks)
     return jnp.moveaxis(out, (0, 3), (1, 2)).reshape(batch, -1, heads, value_dim)[:, :time], memory

@@ -21,8 +21,8 @@ from jaxref.tuning import round_up
 
 def index_keys(
     spec: Attention, norm: Norm, weights: Weights, cache: KVCache | None, x: Operand, span: Span
-) -> tuple[Selection, Float[Array, "batch 1 time dim"]]:
-    """Returns the choice of keys, and the rows that these tokens add to the index cache.
+) -> tuple[Selection, Float[Array, "batch 1 time dim"], Array]:
+    """Returns the choice of keys, the rows that these tokens add to the index cache, and whose choice NaN has spoilt.
 
     A whole group of neighbouring keys scores Σ_heads relu(q · k), k being the normed mean of its index keys, rotated to
     its first position. A query sees the best groups, and the keys after the last whole group.
@@ -52,4 +52,6 @@ def index_keys(
         seen = jnp.put_along_axis(~whole, best, True, axis=-1, inplace=False)
         return lambda at: jnp.take_along_axis(seen, at[:, None] // size, axis=-1, mode="clip")
 
-    return select, fresh
+    whole = groups < (span.positions[..., None] + 1) // size
+    spoilt = whole & (jnp.isnan(keys).any(axis=-1)[:, None] | jnp.isnan(queries).any(axis=(2, 3))[..., None])
+    return select, fresh, spoilt.any(axis=-1)

@@ -48,6 +48,8 @@ def route(spec: Experts, weights: Weights, x: Operand, valid: Array) -> Routes:
 
     # An expert that does not exist, forced under jit, reads NaN here.
     shares = jnp.take_along_axis(scores, jnp.where(chosen < 0, spec.count, chosen), axis=-1, mode="fill")
+    # An expert whose merit is NaN ranks last, and would drop out unseen.
+    shares = jnp.where(jnp.isnan(merit).any(axis=-1, keepdims=True), jnp.nan, shares)
     if spec.normalise:
         shares /= shares.sum(axis=-1, keepdims=True)
     return Routes(jnp.where(valid[..., None], chosen.clip(0, spec.count - 1), -1), shares * spec.scale)

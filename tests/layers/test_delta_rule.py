@@ -15,6 +15,8 @@ def inputs_of(case):
     log_decay, beta = -random.uniform(0, 0.3, (1, time, 2)), random.uniform(0, 1, (1, time, 2))
     if case == "steep decay":
         log_decay[:] = -30
+    if case == "resets":
+        log_decay[:, [3, 70, 127, 128]] = np.array([-1e30, -np.inf, -1e9, -np.inf])[:, None]
     if case in ("equal keys", "one token repeated"):
         keys[:], log_decay[:], beta[:] = keys[:, :1], 0, 0.9
     if case == "one token repeated":
@@ -35,7 +37,7 @@ BY_CHUNK = with_gradient(delta_rule.by_chunk)
 BY_TOKEN = with_gradient(lambda inputs, memory: delta_rule.by_token(inputs, memory, lambda stored: stored))
 
 
-@pytest.mark.parametrize("case", ["ordinary", "steep decay", "equal keys", "one token repeated"])
+@pytest.mark.parametrize("case", ["ordinary", "steep decay", "resets", "equal keys", "one token repeated"])
 def test_chunks_give_the_values_and_gradients_of_the_token_loop(case):
     jax.tree.map(
         lambda found, wanted: assert_close(found, wanted, 1e-10), BY_CHUNK(*inputs_of(case)), BY_TOKEN(*inputs_of(case))

@@ -8,7 +8,7 @@ from tests.cases import assert_close
 
 @pytest.mark.parametrize(
     ("time", "length", "options"),
-    [(530, 700, {"window": 200}), (140, 150, {"chunk": 50, "softcap": 2.0, "sinks": [0.0, 1.0, -2.0, 30.0]})],
+    [(530, 700, {"window": 200}), (140, 150, {"chunk": 50, "softcap": 2.0, "sinks": [-np.inf, 1.0, -2.0, 30.0]})],
 )
 def test_attention_is_the_whole_softmax(time, length, options):
     random = np.random.default_rng(0)
@@ -29,7 +29,9 @@ def test_the_delta_rule_is_its_recurrence():
     random = np.random.default_rng(0)
     (queries, keys), values = 0.3 * random.normal(size=(2, 70, 4)), random.normal(size=(70, 3))
     (decay, beta), memory = random.uniform(0.5, 1, (2, 70)), random.normal(size=(4, 3))
-    inputs = (each[None, :, None] for each in (queries, keys, values, np.log(decay), beta))
+    log_decay = np.log(decay)
+    decay[[20, 40]], log_decay[[20, 40]] = 0, (-1e30, -np.inf)  # as kernels reset a memory
+    inputs = (each[None, :, None] for each in (queries, keys, values, log_decay, beta))
     out, last = ops.gated_delta_rule(*inputs, memory[None, None])
     for token in range(70):
         memory = decay[token] * memory
