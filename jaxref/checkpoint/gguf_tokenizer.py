@@ -22,9 +22,7 @@ def build_tokenizer(metadata: Mapping[str, Any]) -> Tokenizer:
     `parse_special = false` does. User-defined tokens are matched either way.
     """
     model = _model(metadata)
-    for key in metadata:
-        if key.startswith(PREFIX) and key.endswith("prepend_scheme"):
-            raise UnsupportedError(f"the GGUF file's {key} is not supported; {ADVICE}")
+    _check_prepend_scheme(metadata, model)
     vocabulary = Vocabulary(metadata)
     types = vocabulary.types()
     if model == _BYTE_LEVEL:
@@ -71,6 +69,18 @@ def _model(metadata: Mapping[str, Any]) -> str:
             f"{_SENTENCEPIECE!r} (SentencePiece) are supported; {ADVICE}"
         )
     return model
+
+
+def _check_prepend_scheme(metadata: Mapping[str, Any], model: str) -> None:
+    """The converter copies the publisher's scheme. For SentencePiece, llama.cpp goes by `add_space_prefix` alone."""
+    for key, scheme in metadata.items():
+        if not (key.startswith(PREFIX) and key.endswith("prepend_scheme")):
+            continue
+        if scheme not in ("never", "first", "always"):
+            raise malformed(key.removeprefix(PREFIX), f"must be 'never', 'first' or 'always', not {scheme!r}")
+        if model == _BYTE_LEVEL and scheme != "never":
+            # It belongs to BPE over characters, such as Gemma 4's. Here it would put three stray bytes before the text.
+            raise UnsupportedError(f"the GGUF file's {key} is {scheme!r}, which byte-level BPE cannot follow; {ADVICE}")
 
 
 def _pre_tokenizer(metadata: Mapping[str, Any]) -> PreTokenizer:

@@ -17,24 +17,26 @@ NORMAL, UNKNOWN, CONTROL, USER_DEFINED = 1, 2, 3, 4
 _ENDS_OF_GENERATION = (
     "</s>", "<eos>", "[EOS]", "<EOT>", "_<EOT>", "[EOT]", "<|end|>", "<|endoftext|>", "<|end_of_text|>", "<|im_end|>",
     "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<end_of_utterance>", "<turn|>", "<|tool_response>", "<|return|>",
-    "<|call|>", "<|calls|>", "<|flush|>", "<\uff5cend▁of▁sentence\uff5c>",
+    "<|call|>", "<|calls|>", "<|flush|>", "<\uff5cend▁of▁sentence\uff5c>", "<|eot|>", "[e~[", "<|ifm|im_end|>",
 )  # fmt: skip
 # The roles of fill-in-the-middle: the metadata keys that may name each, and the spellings looked for otherwise.
 _INFILL_MARKERS = {
     ("prefix", "fim_pre"): ("<|fim_prefix|>", "<fim-prefix>", "<fim_prefix>", "<\uff5cfim▁begin\uff5c>", "<PRE>",
-                            "▁<PRE>", "<|code_prefix|>", "<|prefix|>"),
+                            "▁<PRE>", "<|code_prefix|>", "<|prefix|>", "<|plamo:fim_prefix|>"),
     ("suffix", "fim_suf"): ("<|fim_suffix|>", "<fim-suffix>", "<fim_suffix>", "<\uff5cfim▁hole\uff5c>", "<SUF>",
-                            "▁<SUF>", "<|code_suffix|>", "<|suffix|>"),
+                            "▁<SUF>", "<|code_suffix|>", "<|suffix|>", "<|plamo:fim_suffix|>"),
     ("middle", "fim_mid"): ("<|fim_middle|>", "<fim-middle>", "<fim_middle>", "<\uff5cfim▁end\uff5c>", "<MID>",
-                            "▁<MID>", "<|code_middle|>", "<|middle|>"),
+                            "▁<MID>", "<|code_middle|>", "<|middle|>", "<|plamo:fim_middle|>"),
 }  # fmt: skip
 _INFILL_ENDS = {
     ("fim_pad",): ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
     ("fim_rep",): ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
-    ("fim_sep",): ("<|file_sep|>",),
+    ("fim_sep",): ("<|file_sep|>", "<|plamo:file_separator|>"),
 }
 # gpt-oss's chat format. llama.cpp reads these as tokens even where it reads control tokens as plain text.
 _MESSAGE_MARKERS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>")
+# A vocabulary that has one of these means "</s>" as text.
+_SIGNS_OF_A_PLAIN_S = ("<|tool_response>", "<|plamo:eos|>", '<rfl:parameter name="')
 
 
 def malformed(key: str, problem: str) -> CheckpointError:
@@ -117,7 +119,7 @@ class Vocabulary:
         has_turn_ends = self._ids_of(("<|call|>", "<|calls|>")) and self._ids_of(("<|return|>", "<|flush|>"))
         if "<|end|>" in ids and has_turn_ends:
             found[ids["<|end|>"]] = USER_DEFINED  # it closes one message of several
-        if "</s>" in ids and "<|tool_response>" in ids:
+        if "</s>" in ids and self._ids_of(_SIGNS_OF_A_PLAIN_S):
             found[ids["</s>"]] = NORMAL  # the HTML tag
         return found
 

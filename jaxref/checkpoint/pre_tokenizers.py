@@ -1,7 +1,7 @@
 """How each `tokenizer.ggml.pre` cuts text into words before byte-level BPE.
 
-A GGUF file only names its pre-tokenizer, so these follow llama.cpp (build 9222), also where it departs from the
-publisher's tokenizer.json: it never normalises text, and it tells upper from lower case in ASCII only.
+A GGUF file only names its pre-tokenizer, so these follow llama.cpp (as of llama-cpp-python 0.3.38), also where it
+departs from the publisher's tokenizer.json: it never normalises text, and it tells upper from lower case in ASCII only.
 """
 
 import dataclasses
@@ -28,7 +28,7 @@ def _whole_words(digits: str, letters: str = r"\p{L}") -> str:
 
 
 def _cased_words(digits: str, suffix: str = "") -> str:
-    upper, lower = r"[\p{L}&&[^a-z]]", r"[\p{L}&&[^A-Z]]"
+    upper, lower = r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]"
     word = f"{_WORD_OPENER}(?:{upper}*{lower}+|{upper}+{lower}*){suffix}"
     return rf"{word}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
 
@@ -50,11 +50,17 @@ _DEEPSEEK_LETTERS = (
 )
 _DEEPSEEK_PUNCTUATION = "!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3001\u3002"
 _DEEPSEEK_SCRIPTS = "[\u0800-\u9fa5\uac00-\ud7ff&&\\S]+"
-# llama.cpp's symbols lack the tilde.
-_DEEPSEEK_SIGNS = r"[\p{P}\p{S}&&[^~]]"
+_DEEPSEEK_SIGNS = r"[\p{P}\p{S}]"
 _DEEPSEEK_V3_WORDS = (
     r"[!-/:-@\[-`{-~][A-Za-z]+"
     rf"|[^\r\n\p{{L}}{_DEEPSEEK_SIGNS}]?[\p{{L}}\p{{M}}]+| ?{_DEEPSEEK_SIGNS}+[\r\n]*|{_SPACES}"
+)
+
+# The blocks that llama.cpp counts as Han. For Kimi it does not cut words at a change of case, as the publisher does.
+_HAN = r"\x{3400}-\x{4dbf}\x{4e00}-\x{9fff}\x{f900}-\x{faff}\x{20000}-\x{2a6df}\x{2a700}-\x{2ebef}\x{2f800}-\x{2fa1f}"
+_KIMI_WORDS = (
+    rf"[{_HAN}]+|{_WORD_OPENER}[\p{{L}}&&[^{_HAN}]]+{_CONTRACTION}?|{_THREE_DIGITS}"
+    rf"| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
 )
 
 _BY_NAMES = {
@@ -64,11 +70,12 @@ _BY_NAMES = {
     ("llama-bpe", "llama3", "llama-v3", "falcon3"): PreTokenizer(
         (_whole_words(_THREE_DIGITS),), takes_whole_words=True, adds_bos=True
     ),
-    ("dbrx", "smaug-bpe", "glm4", "chatglm-bpe"): PreTokenizer((_whole_words(_THREE_DIGITS),)),
+    ("dbrx", "smaug-bpe", "chatglm-bpe"): PreTokenizer((_whole_words(_THREE_DIGITS),)),
+    ("glm4", "glm5"): PreTokenizer((_whole_words(_THREE_DIGITS),), takes_whole_words=True),
     ("qwen2", "deepseek-r1-qwen"): PreTokenizer((_whole_words(_ONE_DIGIT),)),
     ("qwen35",): PreTokenizer((_whole_words(_ONE_DIGIT, letters=r"\p{L}\p{M}"),)),
     ("gpt-4o", "llama4", "minimax-m2"): PreTokenizer((_cased_words(_THREE_DIGITS, suffix=f"{_CONTRACTION}?"),)),
-    ("tekken",): PreTokenizer((_cased_words(_ONE_DIGIT),), takes_whole_words=True, adds_bos=True),
+    ("tekken", "pixtral"): PreTokenizer((_cased_words(_ONE_DIGIT),), takes_whole_words=True, adds_bos=True),
     ("deepseek-llm",): PreTokenizer(
         (
             r"[\r\n]",
@@ -80,7 +87,8 @@ _BY_NAMES = {
         )
     ),
     ("deepseek-coder",): PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _DEEPSEEK_SCRIPTS, _ONE_DIGIT)),
-    ("deepseek-v3",): PreTokenizer((_THREE_DIGITS, "[\u4e00-\u9fa5\u3040-\u30ff]+", _DEEPSEEK_V3_WORDS)),
+    ("deepseek-v3", "joyai-llm"): PreTokenizer((_THREE_DIGITS, "[\u4e00-\u9fa5\u3040-\u30ff]+", _DEEPSEEK_V3_WORDS)),
+    ("kimi-k2",): PreTokenizer((_KIMI_WORDS,)),
 }
 
 PRE_TOKENIZERS = {name: pre_tokenizer for names, pre_tokenizer in _BY_NAMES.items() for name in names}

@@ -46,9 +46,13 @@ def pieces(file, text, as_plain_text=False):
         ("llama-bpe", "It|'S| |123|45| | camelCase|!\r\n|e|\u0301x"),
         ("qwen2", "It|'S| |1|2|3|4|5| | camelCase|!\r\n|e|\u0301x"),
         ("qwen35", "It|'S| |1|2|3|4|5| | camelCase|!\r\n|e\u0301x"),
-        ("gpt-4o", "It'S| |123|45| | camel|Case|!\r\n|e|\u0301x"),
-        ("tekken", "It|'S| |1|2|3|4|5| | camel|Case|!\r\n|e|\u0301x"),
-        ("deepseek-v3", "It|'S| |123|45| | camelCase|!\r\n|e\u0301x|中文|~|."),
+        ("gpt-4o", "It'S| |123|45| | camel|Case|!\r\n|e\u0301x"),
+        ("tekken", "It|'S| |1|2|3|4|5| | camel|Case|!\r\n|e\u0301x"),
+        ("pixtral", "It|'S| |1|2|3|4|5| | camel|Case|!\r\n|e\u0301x"),
+        ("llama4", "हिन्दी| भाषा"),
+        ("kimi-k2", "It'S| |123|45| | camelCase|!\r\n|e|\u0301x|中文|ひら| |中|'s"),
+        ("joyai-llm", "It|'S| |123|45| | camelCase|!\r\n|e\u0301x|中文|~."),
+        ("deepseek-v3", "It|'S| |123|45| | camelCase|!\r\n|e\u0301x|中文|~."),
         ("deepseek-llm", "It|'|S| |12345| | camelCase|!|\r|\n|e|\u0301|x|中文"),
         ("deepseek-coder", "It|'|S| |1|2|3|4|5| | camelCase|!|\r|\n|e|\u0301|x|中文"),
     ],
@@ -73,9 +77,10 @@ def test_a_merge_listed_twice_keeps_its_first_rank():
     assert pieces(byte_level(merges=["b c", "a b", "b c"]), "abc") == ["a", "bc"]
 
 
-def test_only_some_families_take_a_word_that_no_merge_leads_to():
-    assert pieces(byte_level("llama-bpe", extra=["abc"]), "abc") == ["abc"]
-    assert pieces(byte_level("dbrx", extra=["abc"]), "abc") == ["a", "b", "c"]
+@pytest.mark.parametrize("pre", PRE_TOKENIZERS)
+def test_only_some_families_take_a_word_that_no_merge_leads_to(pre):
+    takes = pre in ("llama-bpe", "llama3", "llama-v3", "falcon3", "glm4", "glm5", "tekken", "pixtral")
+    assert pieces(byte_level(pre, extra=["abc"]), "abc") == (["abc"] if takes else ["a", "b", "c"])
 
 
 def test_a_byte_without_a_token_is_dropped_but_still_parts_its_neighbours():
@@ -123,6 +128,17 @@ def test_the_space_prefix_opens_the_text_and_follows_each_added_token():
     assert pieces(sentencepiece(**tokens, add_space_prefix=False), "a<c>a a") == ["a", "<c>", "a", "▁a"]
 
 
+@pytest.mark.parametrize("scheme", ["never", "first", "always"])
+def test_a_prepend_scheme_changes_nothing_in_sentencepiece(scheme):
+    file = sentencepiece({"▁a": -1.0}, control=["<c>"]) | metadata(**{"metaspace.prepend_scheme": scheme})
+    assert pieces(file, "a<c>a") == ["▁a", "<c>", "▁a"]
+    assert pieces(file | metadata(add_space_prefix=False), "a<c>a") == ["a", "<c>", "a"]
+
+
+def test_byte_level_bpe_may_say_that_it_never_prepends():
+    assert pieces(byte_level(**{"metaspace.prepend_scheme": "never"}), "a") == ["a"]
+
+
 def test_phi3s_markers_swallow_the_white_space_after_them():
     file = sentencepiece({}, control=["<s>", "<|user|>"]) | {"general.name": "Phi3"}
     assert pieces(file, "<|user|>\n a<s>\n") == ["<|user|>", "▁", "a", "<s>", "▁", "<0x0A>"]
@@ -137,6 +153,7 @@ def test_phi3s_markers_swallow_the_white_space_after_them():
         (byte_level("llama-bpe", bos_token_id=7), 7),
         (byte_level("tekken", bos_token_id=7), 7),
         (byte_level("llama-bpe", bos_token_id=7, add_bos_token=False), None),
+        (byte_level("pixtral", bos_token_id=7), 7),
         (byte_level("qwen2", bos_token_id=7), None),
         (byte_level("qwen2", bos_token_id=7, add_bos_token=True), 7),
     ],
@@ -148,6 +165,12 @@ def test_bos_follows_the_file_and_then_the_family(file, bos):
 def test_generation_ends_at_stated_ids_and_at_known_markers():
     file = byte_level(control=["<|im_start|>", "<|im_end|>", "<|end|>"], eos_token_id=5, eot_token_id=6)
     assert special_ids(file)[1] == {5, 6, 257, 258}
+
+
+@pytest.mark.parametrize("marker", ["<|eot|>", "[e~[", "<|ifm|im_end|>"])
+def test_a_marker_ends_generation_whatever_its_stated_type(marker):
+    file = byte_level(extra=[marker], eos_token_id=5)
+    assert special_ids(file)[1] == {5, 256} and pieces(file, f"a{marker}") == ["a", marker]
 
 
 def test_the_end_of_one_gpt_oss_message_does_not_end_generation():
@@ -167,7 +190,8 @@ def test_the_end_of_one_gpt_oss_message_does_not_end_generation():
         (byte_level(extra=["\udcff"]), CheckpointError, "not UTF-8"),
         (byte_level(merges=["ab c"]), CheckpointError, "'ab c'"),
         (byte_level(token_type=[1]), CheckpointError, "token_type has 1 entries for 256 tokens"),
-        (byte_level(metaspace_prepend_scheme="first"), UnsupportedError, "prepend_scheme"),
+        (byte_level(**{"metaspace.prepend_scheme": "first"}), UnsupportedError, "prepend_scheme"),
+        (sentencepiece({}, **{"metaspace.prepend_scheme": "last"}), CheckpointError, "prepend_scheme must be"),
         (sentencepiece({"ab": float("nan")}), CheckpointError, "scores holds NaN"),
         (sentencepiece({"ab": -1e3, "bc": -1e3}), UnsupportedError, "'ab' and 'bc' the same score"),
         (sentencepiece({"ax": -1.0}), UnsupportedError, "'ax' but not its character 'x'"),

@@ -13,6 +13,15 @@ from tests.peers import smollm2
 from tests.vocabularies import CONTROL, USER_DEFINED, awkward_text
 
 MARKERS = [*CONTROL, *USER_DEFINED, "THEtheab"]
+_MARKS = "[\u0301\u030a\u093e-\u094d\ufe0f]"
+# conda-forge's build 9222 predates corrections that we follow, and tests/checkpoint holds. For each pre-tokenizer that
+# they touch: the name under which that build has its rules, and the characters that it gets wrong.
+OUTDATED = {
+    **{pre: (pre, _MARKS) for pre in ("gpt-4o", "llama4", "minimax-m2", "tekken")},
+    **{pre: (pre, "~") for pre in ("deepseek-v3", "joyai-llm")},
+    **dict.fromkeys(("glm4", "glm5"), ("llama-bpe", "(?!)")),
+    "pixtral": ("tekken", _MARKS),
+}
 
 
 @pytest.fixture
@@ -46,8 +55,10 @@ def assert_same_ids(llama_cpp, path, metadata, text):
 
 @pytest.mark.parametrize("pre", PRE_TOKENIZERS)
 def test_byte_level_ids_are_llama_cpps(llama_cpp, write, pre):
-    metadata = vocabularies.byte_level(pre)
-    assert_same_ids(llama_cpp, write(metadata), metadata, awkward_text(pre, 30_000, MARKERS))
+    keys = {"add_bos_token": False} if pre.startswith("glm") else {}
+    metadata, text = vocabularies.byte_level(pre, **keys), awkward_text(pre, 30_000, MARKERS)
+    name, mistaken = OUTDATED.get(pre, (pre, "(?!)"))
+    assert_same_ids(llama_cpp, write(metadata | vocabularies.metadata(pre=name)), metadata, re.sub(mistaken, "", text))
 
 
 @pytest.mark.parametrize("space_score", [-1e9, 0.0], ids=["spaces last", "spaces first"])
