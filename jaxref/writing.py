@@ -1,17 +1,24 @@
-"""Writes files whole or not at all."""
+"""Writes files whole or not at all, and never over what the same run reads."""
 
 import contextlib
+import json
 import os
 import secrets
-from collections.abc import Iterator
+import stat
+import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import IO, Any
 
 from jaxref.errors import InputError
+
+FileName = str | os.PathLike[str]
+Identity = tuple[int, int]  # a device and an inode, which all the names of one file share
 
 
 def writable(path: Path) -> Path:
     """Checks, before long work, that `path` can be written. A symbolic link is followed, not replaced."""
-    target = Path(os.path.realpath(os.path.expanduser(path)))
+    target = _resolved(path)
     if target.exists() and not target.is_file():
         raise InputError(f"cannot write {path}: it is not a regular file")
     if not target.parent.is_dir():
@@ -21,17 +28,90 @@ def writable(path: Path) -> Path:
     return target
 
 
+def require_apart(outputs: Iterable[FileName], inputs: Iterable[FileName], stream: IO[Any] | None = None) -> None:
+    """Refuses an output that is an input, the file behind the input `stream`, or another output, under any name.
+
+    A folder, on either side, stands for all that it holds or will hold. Standard output counts as an output.
+    """
+    taken = [_Place(f"the input {name}", name) for name in inputs]
+    streams = {
+        "the file on standard input": _behind(stream),
+        "the file that standard output goes to": _behind(sys.stdout),
+    }
+    for name in outputs:
+        place = _Place(f"the output {name}", name)
+        clashes = [other.label for other in taken if place.overlaps(other)]
+        clashes += [label for label, identity in streams.items() if identity in place.files]
+        if clashes:
+            raise InputError(f"cannot write {name}: that would overwrite {clashes[0]}")
+        taken.append(place)
+
+
+class _Place:
+    def __init__(self, label: str, name: FileName) -> None:
+        self.label, self.path = label, _resolved(name)
+        held = (os.path.join(folder, file) for folder, _, files in os.walk(self.path) for file in files)
+        self.files = {identity for file in (str(self.path), *held) if (identity := _identity(file))}
+
+    def overlaps(self, other: "_Place") -> bool:
+        return self._holds(other) or other._holds(self) or not self.files.isdisjoint(other.files)
+
+    def _holds(self, other: "_Place") -> bool:
+        return other.path.is_relative_to(self.path) and not os.path.isfile(self.path)
+
+
+def _resolved(name: FileName) -> Path:
+    return Path(os.path.realpath(os.path.expanduser(name)))
+
+
+def _identity(file: FileName | int) -> Identity | None:
+    try:
+        status = os.stat(file)
+    except OSError:
+        return None
+    return (status.st_dev, status.st_ino) if stat.S_ISREG(status.st_mode) else None
+
+
+def _behind(stream: IO[Any] | None) -> Identity | None:
+    try:
+        return None if stream is None else _identity(stream.fileno())
+    except (AttributeError, OSError, ValueError):  # a notebook's stream, or a closed one
+        return None
+
+
+@contextlib.contextmanager
+def writing(what: FileName, kept: str = "") -> Iterator[None]:
+    """The error of a full disk does not say which file was being written, so this does."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise InputError(f"cannot write {what}: {error.strerror or error}. {kept}".rstrip(". ")) from None
+
+
 @contextlib.contextmanager
 def atomically(path: Path) -> Iterator[Path]:
     """Yields a path to write to, which takes the place of `path` only if the block ends well."""
     target = writable(path)
     partial = target.with_name(f".{secrets.token_hex(8)}.partial")
     try:
-        yield partial
-        with open(partial, "rb") as written:
-            os.fsync(written.fileno())
-        os.replace(partial, target)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror or error}") from None
+        with writing(path):
+            yield partial
+            with open(partial, "rb") as written:
+                os.fsync(written.fileno())
+            os.replace(partial, target)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def sort_metadata(path: Path) -> None:
+    """The safetensors library writes metadata in a random order. Once it is sorted, equal contents are equal bytes."""
+    with open(path, "r+b") as file:
+        size = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(size))
+        header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
+        text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+        assert len(text) <= size
+        file.seek(8)
+        file.write(text.ljust(size))

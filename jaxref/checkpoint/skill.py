@@ -29,6 +29,7 @@ from jaxref.checkpoint.safetensors_file import read_extents
 from jaxref.checkpoint.source import PLAIN_TYPES, FileSource, Source, TensorInfo
 from jaxref.errors import CheckpointError, JaxrefError, UnsupportedError
 from jaxref.spec import Spec
+from jaxref.writing import sort_metadata
 
 FORMAT, VERSION = "jaxref-skill", 1
 FILE_NAME = "skill.safetensors"
@@ -84,6 +85,7 @@ class Skill:
         tensors = {name: np.ascontiguousarray(tensor) for name, tensor in self.tensors.items()}
         folder.mkdir()
         (folder / FILE_NAME).write_bytes(save(tensors, header))
+        sort_metadata(folder / FILE_NAME)
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> "Skill":

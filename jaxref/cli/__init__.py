@@ -6,16 +6,16 @@ import typer
 
 from jaxref import __version__
 from jaxref.cli import check, compare, eval, generate, grads, inspect, logits
-from jaxref.cli.process import new_app, run
+from jaxref.cli.process import Command, new_app, run
 
 app = new_app()
-app.command("eval")(eval.command)
-app.command("check")(check.command)
-app.command("logits")(logits.command)
-app.command("generate")(generate.command)
-app.command("inspect")(inspect.command)
-app.command("grads")(grads.command)
-app.command("compare")(compare.command)
+app.command("eval", cls=Command)(eval.command)
+app.command("check", cls=Command)(check.command)
+app.command("logits", cls=Command)(logits.command)
+app.command("generate", cls=Command)(generate.command)
+app.command("inspect", cls=Command)(inspect.command)
+app.command("grads", cls=Command)(grads.command)
+app.command("compare", cls=Command)(compare.command)
 
 
 def _print_version(asked: bool) -> None:
@@ -39,4 +39,4 @@ def _main(
 
 
 def main() -> None:
-    run(app, "jaxref", "a shorter text, a smaller --window, --batch or --cache-budget, or --shard-weights")
+    run(app, "jaxref")

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from jaxref.arithmetic.modes import Activations, Arithmetic, KVStorage, StateStorage
-from jaxref.cli import options
+from jaxref.cli import options, reports
 from jaxref.cli.output import print_json, printable, progress, say
 from jaxref.cli.process import FAULT, computing
 from jaxref.diagnosis.precisions import Precision
@@ -30,7 +30,13 @@ def command(
     no_cause: Annotated[bool, Option("--no-cause", help="Do not look for a fault's cause.")] = False,
     html: Annotated[Path | None, Option("--html", metavar="FILE", help="Also write the report as a page.")] = None,
     skill: options.SkillOption = None,
+    overrides: options.SetOption = None,
+    ignore_keys: options.IgnoreKeyOption = None,
     tokenizer: options.TokenizerOption = None,
+    bos: Annotated[
+        bool | None,
+        Option("--bos/--no-bos", help="Whether BOS opened a base file's windows.  [default: as the tokenizer does]"),
+    ] = None,
     cache_budget: options.BudgetOption = None,
     as_json: options.JsonOption = False,
 ) -> None:
@@ -44,16 +50,34 @@ def command(
         writable(html)
     with computing():
         from jaxref.diagnosis.checking import Inquiry
-        from jaxref.diagnosis.dump_files import read_dump
+        from jaxref.diagnosis.dump_files import TOKENS_SUFFIX, read_dump
         from jaxref.diagnosis.page import as_html
+        from jaxref.evaluation.base_file import is_base_file
+        from jaxref.evaluation.inputs import protect_inputs
         from jaxref.evaluation.subject import Subject
 
-        subject = Subject(model, tokenizer=tokenizer, budget=cache_budget, skill=skill)
+        stem = dump.removesuffix(TOKENS_SUFFIX).removesuffix(".bin")
+        dump_files = [dump, f"{stem}.bin", stem + TOKENS_SUFFIX] if stem != dump else [dump]
+        protect_inputs([html] if html else [], model, tokenizer=tokenizer, skill=skill, others=dump_files)
+        subject = Subject(
+            model,
+            tokenizer=tokenizer,
+            budget=cache_budget,
+            skill=skill,
+            overrides=options.overrides_of(overrides),
+            ignore_keys=ignore_keys,
+            bos=bos,
+        )
         given = read_dump(dump, subject.spec, lambda: subject.bos)
+        stated = {name: change for name, change in subject.changes().items() if change}
+        if is_base_file(dump):  # no other dump leaves its first token to the reader
+            stated["bos"] = subject.bos
         labels = subject.labels(given.tokens) if html else []
         inquiry = Inquiry(subject.weights, given, precision, Arithmetic(activations, kv, state), context)
         with progress("forward passes", None) as advance:
-            report = replace(inquiry.verdict(advance), model=model)
+            report = inquiry.verdict(advance)
+        notes = [f"The model was read with {change}." for change in reports.changes_of(subject.changes())]
+        report = replace(report, model=model, notes=(*report.notes, *notes))
         searching = report.verdict == "fault" and not no_cause
         if searching or not as_json:
             say(as_text(report.verdict_rows()), aside=as_json)
@@ -61,7 +85,7 @@ def command(
             with progress("looking for a cause: forward passes", None) as advance:
                 report = inquiry.with_cause(report, advance)
         if as_json:
-            print_json(report.as_dict())
+            print_json(report.as_dict() | stated)
         elif report.cause_rows():
             say(as_text(report.cause_rows()))
         if html is not None:

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from jaxref.arithmetic.modes import Activations, Arithmetic, KVStorage, StateStorage
 from jaxref.cli import options, reports
-from jaxref.cli.output import print_json, print_table, progress, say
+from jaxref.cli.output import print_json, print_table, progress, say, warn
 from jaxref.cli.process import computing
 from jaxref.errors import InputError
 from jaxref.evaluation.protocols import Protocol
@@ -34,7 +34,22 @@ def command(
     a_kv: Annotated[KVStorage, Option("--a-kv", help="A's keys and values.")] = KVStorage.EXACT,
     a_state: Annotated[StateStorage, Option("--a-state", help="A's gated-delta memories.")] = StateStorage.EXACT,
     a_skill: Annotated[Path | None, Option("--a-skill", metavar="DIR", help="Add a skill to A.")] = None,
+    overrides: options.SetOption = None,
+    ignore_keys: options.IgnoreKeyOption = None,
+    a_overrides: Annotated[
+        list[str] | None, Option("--a-set", metavar="KEY=VALUE", help="Change a key of A alone.")
+    ] = None,
+    b_overrides: Annotated[
+        list[str] | None, Option("--b-set", metavar="KEY=VALUE", help="Change a key of B alone.")
+    ] = None,
+    a_ignore_keys: Annotated[
+        list[str] | None, Option("--a-ignore-key", metavar="KEY", help="Ignore a key of A alone.")
+    ] = None,
+    b_ignore_keys: Annotated[
+        list[str] | None, Option("--b-ignore-key", metavar="KEY", help="Ignore a key of B alone.")
+    ] = None,
     tokenizer: options.TokenizerOption = None,
+    bos: options.BosOption = None,
     field: options.FieldOption = None,
     encoding: options.EncodingOption = None,
     raw: options.RawOption = False,
@@ -62,15 +77,32 @@ def command(
         from jaxref.evaluation.weight_audit import compare_weights
 
         pair = Pair(
-            Entrant(a, a_skill, Arithmetic(a_activations, a_kv, a_state)),
-            Entrant(b, skill, Arithmetic(activations, kv, state)),
+            Entrant(
+                a,
+                a_skill,
+                Arithmetic(a_activations, a_kv, a_state),
+                options.overrides_of(a_overrides),
+                tuple(a_ignore_keys or ()),
+            ),
+            Entrant(
+                b,
+                skill,
+                Arithmetic(activations, kv, state),
+                options.overrides_of(b_overrides),
+                tuple(b_ignore_keys or ()),
+            ),
             tokenizer,
             cache_budget,
             Devices(devices, shard_weights),
+            overrides=options.overrides_of(overrides),
+            ignore_keys=ignore_keys,
+            bos=bos,
         )
         if weights:
             with progress("weights", None) as advance:
-                result = {"a": a, "b": b} | compare_weights(*pair.stores(), advance)
+                result: dict[str, Any] = {"a": a, "b": b} | pair.changes() | compare_weights(*pair.stores(), advance)
+            if not math.isfinite(result["max_error"]):
+                warn("some differences are not finite: the weights hold NaN or infinity")
             print_json(result) if as_json else _print_weights(result, worst)
             return
         windowing = pair.windowing(protocol, window, stride, max_windows)

@@ -14,6 +14,7 @@ from jaxref.evaluation.protocols import DEFAULT_WINDOW, Dtype, Protocol
 from jaxref.writing import writable
 
 AUDITED_WINDOWS = 2
+LARGEST_ID = (1 << 31) - 1  # JAX numbers processes in 32 bits
 
 
 def command(
@@ -35,7 +36,10 @@ def command(
     state: options.StateOption = StateStorage.EXACT,
     breakdown: Annotated[bool, Option("--breakdown", help="Score each rounding alone, and all together.")] = False,
     skill: options.SkillOption = None,
+    overrides: options.SetOption = None,
+    ignore_keys: options.IgnoreKeyOption = None,
     tokenizer: options.TokenizerOption = None,
+    bos: options.BosOption = None,
     field: options.FieldOption = None,
     encoding: options.EncodingOption = None,
     raw: options.RawOption = False,
@@ -51,8 +55,12 @@ def command(
     coordinator: Annotated[
         str | None, Option("--coordinator", metavar="HOST:PORT", help="Where process 0 of several listens.")
     ] = None,
-    processes: Annotated[int | None, Option("--processes", help="How many processes share the run.")] = None,
-    process_id: Annotated[int | None, Option("--process-id", help="Which of them this is, from 0.")] = None,
+    processes: Annotated[
+        int | None, Option("--processes", max=LARGEST_ID, help="How many processes share the run.")
+    ] = None,
+    process_id: Annotated[
+        int | None, Option("--process-id", min=0, max=LARGEST_ID, help="Which of them this is, from 0.")
+    ] = None,
     distributed: Annotated[bool, Option("--distributed", help="Let JAX find a TPU or Slurm cluster.")] = False,
     as_json: options.JsonOption = False,
 ) -> None:
@@ -77,14 +85,27 @@ def command(
         from jaxref.evaluation.devices import Devices, choose_dtype
         from jaxref.evaluation.evaluating import evaluate
         from jaxref.evaluation.hosts import Cluster
+        from jaxref.evaluation.inputs import protect_inputs
+        from jaxref.evaluation.records import FILES
         from jaxref.evaluation.subject import Subject
         from jaxref.evaluation.windows import Windowing
         from jaxref.running.driver import Options
 
         corpus = Corpus(texts, field, encoding, raw=raw or protocol == Protocol.LLAMA_CPP, skipped=out)
+        outputs = [out / name for name in FILES] if out else [base_file] if base_file else []
+        protect_inputs(outputs, model, tokenizer=tokenizer, skill=skill, texts=corpus.paths)
         with corpus, Cluster(coordinator, processes, process_id, distributed).joined():
             run, chosen = Options(window, choose_dtype(dtype), arithmetic), Devices(devices, shard_weights)
-            subject = Subject(model, tokenizer=tokenizer, budget=cache_budget, skill=skill, devices=chosen)
+            subject = Subject(
+                model,
+                tokenizer=tokenizer,
+                budget=cache_budget,
+                skill=skill,
+                overrides=options.overrides_of(overrides),
+                ignore_keys=sorted(ignore_keys or ()),
+                bos=bos,
+                devices=chosen,
+            )
             windowing = Windowing(protocol, window, stride, max_windows, subject.bos)
             with reports.window_progress(windowing, corpus.plain_bytes()) as advance:
                 result = evaluate(

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from jaxref.arithmetic.modes import Activations, Arithmetic, KVStorage, StateStorage
 from jaxref.cli import options
-from jaxref.cli.output import print_json, progress, say
+from jaxref.cli.output import print_json, progress, say, warn
 from jaxref.cli.process import computing
 from jaxref.errors import InputError
 
@@ -19,6 +19,10 @@ def command(
         str, Argument(metavar="PROMPT", help="The text itself, token ids in a .npy file, or - for standard input.")
     ],
     max_tokens: Annotated[int, Option("--max-tokens", min=1, help="Stop after so many new tokens.")] = 64,
+    context: Annotated[
+        int | None,
+        Option("--context", min=1, help="The most tokens that the run may read. LongRope chooses its factors by it."),
+    ] = None,
     temperature: Annotated[float, Option("--temperature", help="0 is greedy.")] = 0.0,
     top_k: Annotated[int | None, Option("--top-k", help="Sample among the likeliest so many tokens.")] = None,
     top_p: Annotated[float, Option("--top-p", help="Sample among the likeliest tokens that sum to this.")] = 1.0,
@@ -29,7 +33,10 @@ def command(
     state: options.StateOption = StateStorage.EXACT,
     dtype: options.DtypeOption = None,
     skill: options.SkillOption = None,
+    overrides: options.SetOption = None,
+    ignore_keys: options.IgnoreKeyOption = None,
     tokenizer: options.TokenizerOption = None,
+    bos: options.BosOption = None,
     encoding: options.EncodingOption = None,
     raw: options.RawOption = False,
     cache_budget: options.BudgetOption = None,
@@ -45,7 +52,7 @@ def command(
         raise InputError("the prompt is empty")
     with computing():
         from jaxref.checkpoint.tokenizer import end_tokens
-        from jaxref.evaluation.decoding import Decoder
+        from jaxref.evaluation.decoding import Decoder, undeclared_room
         from jaxref.evaluation.devices import choose_dtype, computing_in
         from jaxref.evaluation.sampling import Sampler, continue_from
         from jaxref.evaluation.subject import Subject
@@ -57,17 +64,30 @@ def command(
             prompt.endswith(".npy") and (" " not in prompt or os.path.exists(prompt))
         )
         document = read_text(prompt, encoding, raw=raw) if is_file else Text("the prompt", prompt)
-        subject = Subject(model, tokenizer=tokenizer, budget=cache_budget, skill=skill)
+        subject = Subject(
+            model,
+            tokenizer=tokenizer,
+            budget=cache_budget,
+            skill=skill,
+            overrides=options.overrides_of(overrides),
+            ignore_keys=ignore_keys,
+            bos=bos,
+        )
         tokens, ends = subject.sequence(document), end_tokens(subject.checkpoint)
-        run = Options(len(tokens) + max_tokens, choose_dtype(dtype), arithmetic)
+        room = context or undeclared_room(subject.spec, len(tokens))
+        if room is not None and len(tokens) > room:
+            raise InputError(f"the prompt's {len(tokens)} tokens exceed --context {room}")
+        # The last token chosen is never read, so it needs no room.
+        most = max_tokens if room is None else min(max_tokens, room - len(tokens) + 1)
+        run = Options(context or len(tokens), choose_dtype(dtype), arithmetic)
         words, decoder = subject.optional_tokenizer, Decoder(subject.driver, run)
         text_of = words.continuation(tokens) if words else lambda token: f"{token} "
 
         choices, pieces = [], []
         # Without --json, the text itself shows the progress.
-        bar = progress("generating", max_tokens) if as_json else contextlib.nullcontext(lambda done: None)
+        bar = progress("generating", most) if as_json else contextlib.nullcontext(lambda done: None)
         with computing_in(run.dtype), bar as advance:
-            for choice in continue_from(lambda new: decoder.step([new])[0], tokens, sampler, max_tokens, ends):
+            for choice in continue_from(lambda new: decoder.step([new])[0], tokens, sampler, most, ends):
                 choices.append(choice)
                 pieces.append("" if choice.token in ends else text_of(choice.token))
                 advance(1)
@@ -76,14 +96,22 @@ def command(
                 elif not as_json:
                     say(pieces[-1], end="")
 
+        stop = "end_token" if choices[-1].token in ends else "max_tokens" if most == max_tokens else "context"
+        notes = [_out_of_room(room, context, len(tokens) + max_tokens)] if room and stop == "context" else []
         if not as_json:
             say("".join(pieces) if margins else "")
+        for note in notes:
+            warn(note)
+        if not as_json:
             return
         result = {
             "prompt_tokens": tokens.tolist(),
             "tokens": [choice.token for choice in choices],
             "text": "".join(pieces) if words else None,
-            "stop": "end_token" if choices[-1].token in ends else "max_tokens",
+            "stop": stop,
+            "notes": notes,
+            "context": context,
+            "bos": subject.bos_of(document),
             "temperature": temperature,
             "top_k": top_k,
             "top_p": top_p,
@@ -96,3 +124,12 @@ def command(
                 "runners_up": [choice.runner_up for choice in choices],
             }
         print_json(result | subject.describe(arithmetic, run.dtype))
+
+
+def _out_of_room(room: int, context: int | None, wanted: int) -> str:
+    if context is not None:
+        return f"stopped early, since the context of {room} tokens is full. To go on, pass --context {wanted}"
+    return (
+        f"stopped early: the prompt chose LongRope's short factors, which hold for {room} tokens. "
+        f"Pass --context {wanted} to use the long factors from the start, which may change the text"
+    )

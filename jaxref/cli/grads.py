@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from jaxref.arithmetic.modes import EXACT
-from jaxref.cli import options
+from jaxref.cli import options, reports
 from jaxref.cli.output import print_json, progress, say
 from jaxref.cli.process import computing
 from jaxref.writing import writable
@@ -21,7 +21,10 @@ def command(
         Option("--only", metavar="PATTERN", help="Only tensors whose whole name matches. May be repeated."),
     ] = None,
     skill: options.SkillOption = None,
+    overrides: options.SetOption = None,
+    ignore_keys: options.IgnoreKeyOption = None,
     tokenizer: options.TokenizerOption = None,
+    bos: options.BosOption = None,
     encoding: options.EncodingOption = None,
     raw: options.RawOption = False,
     cache_budget: Annotated[
@@ -38,23 +41,37 @@ def command(
     """
     writable(out)
     with computing():
+        import numpy as np
+
         from jaxref.evaluation.devices import choose_dtype
-        from jaxref.evaluation.dumping import write_gradients
+        from jaxref.evaluation.dumping import non_finite, write_gradients
+        from jaxref.evaluation.inputs import protect_inputs
         from jaxref.evaluation.subject import Subject
         from jaxref.evaluation.text import read_text
         from jaxref.gradients import loss_and_grads
         from jaxref.model import Model
 
+        protect_inputs([out], model, tokenizer=tokenizer, skill=skill, texts=[text])
         dtype = choose_dtype("float64")
-        document, subject = read_text(text, encoding, raw=raw), Subject(model, tokenizer=tokenizer, skill=skill)
+        document = read_text(text, encoding, raw=raw)
+        subject = Subject(
+            model,
+            tokenizer=tokenizer,
+            skill=skill,
+            overrides=options.overrides_of(overrides),
+            ignore_keys=ignore_keys,
+            bos=bos,
+        )
         tokens, loaded = subject.sequence(document), Model.from_source(subject.spec, subject.source)
         with progress("forward and backward", 2 * subject.spec.layers) as advance:
             loss, tensors = loss_and_grads(
                 loaded, tokens, only or "*", budget=cache_budget, on_block=lambda: advance(1)
             )
-        write_gradients(out, tensors, loss)
+        write_gradients(out, tensors, loss, subject.bos_of(document), subject.changes())
+        finiteness = reports.finiteness(out, non_finite({"loss": np.array(loss)} | tensors))
         if as_json:
             result = {"out": str(out), "loss": loss, "tokens": len(tokens), "tensors": list(tensors)}
-            print_json(result | {"normalised": document.normalised} | subject.describe(EXACT, dtype))
+            result |= finiteness | {"bos": subject.bos_of(document), "normalised": document.normalised}
+            print_json(result | subject.describe(EXACT, dtype))
         else:
             say(f"wrote {out}: {len(tensors)} gradients of the loss {loss:.15g} over {len(tokens)} tokens")

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from jaxref.arithmetic.modes import Activations, Arithmetic, KVStorage, StateStorage
-from jaxref.cli import options
+from jaxref.cli import options, reports
 from jaxref.cli.output import print_json, progress, say
 from jaxref.cli.process import computing
 from jaxref.writing import writable
@@ -22,7 +22,10 @@ def command(
     state: options.StateOption = StateStorage.EXACT,
     dtype: options.DtypeOption = None,
     skill: options.SkillOption = None,
+    overrides: options.SetOption = None,
+    ignore_keys: options.IgnoreKeyOption = None,
     tokenizer: options.TokenizerOption = None,
+    bos: options.BosOption = None,
     encoding: options.EncodingOption = None,
     raw: options.RawOption = False,
     cache_budget: options.BudgetOption = None,
@@ -37,21 +40,34 @@ def command(
     writable(out)
     with computing():
         from jaxref.evaluation.devices import choose_dtype, computing_in
-        from jaxref.evaluation.dumping import compute_dump, write_dump
+        from jaxref.evaluation.dumping import compute_dump, non_finite, write_dump
+        from jaxref.evaluation.inputs import protect_inputs
         from jaxref.evaluation.subject import Subject
         from jaxref.evaluation.text import read_text
         from jaxref.running.driver import Options
 
+        protect_inputs([out], model, tokenizer=tokenizer, skill=skill, texts=[text])
         document, arithmetic = read_text(text, encoding, raw=raw), Arithmetic(activations, kv, state)
-        subject = Subject(model, tokenizer=tokenizer, budget=cache_budget, skill=skill)
+        subject = Subject(
+            model,
+            tokenizer=tokenizer,
+            budget=cache_budget,
+            skill=skill,
+            overrides=options.overrides_of(overrides),
+            ignore_keys=ignore_keys,
+            bos=bos,
+        )
         tokens = subject.sequence(document)
         run = Options(len(tokens), choose_dtype(dtype), arithmetic, residuals=layers)
         with computing_in(run.dtype), progress("computing", len(tokens)) as advance:
             arrays = compute_dump(subject.driver, tokens, run, advance)
-        write_dump(out, arrays)
+        write_dump(out, arrays, subject.changes())
+        finiteness = reports.finiteness(out, non_finite(arrays))
         shapes = {name: array.shape for name, array in arrays.items()}
         if as_json:
             result = {"out": str(out), "tokens": len(tokens), "shapes": shapes, "normalised": document.normalised}
-            print_json(result | subject.describe(arithmetic, run.dtype))
+            print_json(
+                result | finiteness | {"bos": subject.bos_of(document)} | subject.describe(arithmetic, run.dtype)
+            )
         else:
             say(f"wrote {out}: " + ", ".join(f"{name} {list(shape)}" for name, shape in shapes.items()))

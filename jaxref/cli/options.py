@@ -75,7 +75,7 @@ def overrides_of(assignments: list[str] | None) -> dict[str, Any]:
         value = _value_of(key, text)
         if overrides.setdefault(key, value) != value:
             raise InputError(f"--set gives {key!r} two values")
-    return overrides
+    return dict(sorted(overrides.items()))  # so that the order of the flags does not make another model
 
 
 def _value_of(key: str, text: str) -> Any:

@@ -2,12 +2,14 @@
 
 import contextlib
 import math
+import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxref.evaluation.strict_json import as_json
+from jaxref.writing import writing
 
 # Control characters but for tab and newline, and the marks that reorder a line.
 UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -18,12 +20,29 @@ def printable(text: str) -> str:
 
 
 def say(text: str = "", end: str = "\n", *, aside: bool = False) -> None:
-    print(printable(text), end=end, flush=True, file=sys.stderr if aside else sys.stdout)
+    if aside:
+        print(printable(text), end=end, flush=True, file=sys.stderr)
+    else:
+        _print(printable(text) + end)
+
+
+def warn(text: str) -> None:
+    say(f"warning: {text}", aside=True)
+
+
+def _print(text: str) -> None:
+    with writing("to standard output"):
+        try:
+            print(text, end="", flush=True)
+        except OSError:
+            # Python would complain again as it flushes at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            raise
 
 
 def print_json(result: Mapping[str, Any]) -> None:
     """One object of strict JSON, in which a number that is not finite is null."""
-    print(as_json(result), flush=True)
+    _print(as_json(result) + "\n")
 
 
 def print_table(rows: Iterable[Sequence[object]]) -> None:

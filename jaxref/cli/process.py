@@ -5,14 +5,50 @@ import os
 import signal
 import sys
 from collections.abc import Iterator
-from pathlib import Path
+from typing import Any
 
 import typer
+from typer.core import TyperCommand
 
 from jaxref.cli.output import printable
-from jaxref.errors import JaxrefError
+from jaxref.cli.programs import keeping_programs
+from jaxref.errors import InputError, JaxrefError
 
 FAULT, BAD_INPUT = 1, 2
+LARGEST_COUNT = 1 << 53  # results repeat the flags, and many readers of JSON round a larger number
+LESS_MEMORY = {
+    "--window": "a smaller",
+    "--chunk": "a smaller",
+    "--batch": "a smaller",
+    "--polish-layers": "fewer",
+    "--cache-budget": "a smaller",
+    "--dtype": "float32 as",
+    "--shard-weights": "several devices with",
+}
+
+
+class Command(TyperCommand):
+    """Refuses counts that nothing could mean, and says how this command can do with less memory."""
+
+    def invoke(self, ctx: Any) -> Any:
+        flags = {parameter.opts[0]: ctx.params.get(parameter.name) for parameter in self.params}
+        for flag, value in flags.items():
+            if isinstance(value, int) and value > LARGEST_COUNT and flag != "--seed":
+                raise InputError(f"{flag} must be at most {LARGEST_COUNT}, not {value}")
+        try:
+            return super().invoke(ctx)
+        except (MemoryError, RuntimeError, ValueError) as error:
+            if not _is_out_of_memory(error):
+                raise
+            ways = [f"{way} {flag}" for flag, way in LESS_MEMORY.items() if flag in flags]
+            raise JaxrefError(f"out of memory: try {', or '.join(['a smaller input', *ways])}") from None
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    signs = ("RESOURCE_EXHAUSTED", "Out of memory", "array is too big")
+    return isinstance(error, MemoryError) or (
+        not isinstance(error, JaxrefError) and any(sign in str(error) for sign in signs)
+    )
 
 
 def new_app() -> typer.Typer:
@@ -25,20 +61,17 @@ def new_app() -> typer.Typer:
     )
 
 
-def run(app: typer.Typer, name: str, lighter: str) -> None:
-    """Bad input is one message and exit 2. Ctrl-C, a kill and a closed pipe end quietly, after cleaning up.
-
-    `lighter` says how to ask for less memory.
-    """
+def run(app: typer.Typer, name: str) -> None:
+    """Bad input is one message and exit 2. Ctrl-C, a kill and a closed pipe end quietly, after cleaning up."""
     try:
-        _run(app, name, lighter)
+        _run(app, name)
     except SystemExit as end:
         if isinstance(end.code, int) and end.code:
             _leave_cluster(end.code)
         raise
 
 
-def _run(app: typer.Typer, name: str, lighter: str) -> None:
+def _run(app: typer.Typer, name: str) -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
@@ -46,14 +79,8 @@ def _run(app: typer.Typer, name: str, lighter: str) -> None:
         app(prog_name=name)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
-    except (JaxrefError, OSError, MemoryError, RuntimeError) as error:
-        out_of_memory = (
-            isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error)
-        )
-        if isinstance(error, RuntimeError) and not out_of_memory:
-            raise
-        message = f"out of memory: try {lighter}" if out_of_memory else str(error)
-        print(f"{name}: error: {printable(message)}", file=sys.stderr)
+    except (JaxrefError, OSError) as error:
+        print(f"{name}: error: {printable(str(error))}", file=sys.stderr)
         sys.exit(BAD_INPUT)
 
 
@@ -67,20 +94,11 @@ def _leave_cluster(status: int) -> None:
 
 @contextlib.contextmanager
 def computing() -> Iterator[None]:
-    """Float64, and compiled programs kept between runs. JAX_COMPILATION_CACHE_DIR names another folder for them."""
+    """Float64, and compiled programs kept between runs."""
     import jax
 
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "jaxref" / "programs"
-    with contextlib.suppress(OSError):
-        if jax.config.values["jax_compilation_cache_dir"] is None:
-            folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-            if os.access(folder, os.W_OK):
-                jax.config.update("jax_compilation_cache_dir", str(folder))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     try:
-        with jax.enable_x64(True):
+        with keeping_programs(), jax.enable_x64(True):
             yield
     except BrokenPipeError:
-        # Python would complain again as it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(128 + signal.SIGPIPE)

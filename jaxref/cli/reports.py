@@ -1,14 +1,18 @@
-"""What `eval` and `compare` both show."""
+"""What several commands show."""
 
 import contextlib
+import json
 import math
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jaxref.cli.output import progress
+from jaxref.cli.output import progress, warn
 
 if TYPE_CHECKING:
     from jaxref.evaluation.windows import Window, Windowing
+
+LISTED = 3
 
 
 def counted(number: int, noun: str) -> str:
@@ -27,7 +31,21 @@ def protocol_of(result: Mapping[str, Any]) -> str:
 def model_of(result: Mapping[str, Any]) -> str:
     roundings = [f"{name} {result[name]}" for name in ("activations", "kv", "state") if result[name] != "exact"]
     skill = [f"skill {result['skill']}"] if result["skill"] else []
-    return ", ".join(["{model} ({family})".format(**result), *skill, *roundings])
+    return ", ".join(["{model} ({family})".format(**result), *skill, *changes_of(result), *roundings])
+
+
+def changes_of(result: Mapping[str, Any]) -> list[str]:
+    overrides = [f"{key} set to {json.dumps(value)}" for key, value in result["overrides"].items()]
+    return overrides + [f"{key} ignored" for key in result["ignored_keys"]]
+
+
+def finiteness(out: Path, counts: Mapping[str, int]) -> dict[str, Any]:
+    """Warns if a file holds values that are not finite, and gives the keys that say so in JSON."""
+    if counts:
+        listed = [f"{count} in {name}" for name, count in counts.items()]
+        rest = f", and more in {counted(len(listed) - LISTED, 'other')}" if len(listed) > LISTED else ""
+        warn(f"{out} holds values that are not finite (NaN or infinity): {', '.join(listed[:LISTED])}{rest}")
+    return {"finite": not counts, "non_finite": dict(counts)}
 
 
 def hardware_of(result: Mapping[str, Any]) -> str:

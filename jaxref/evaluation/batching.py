@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import sys
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
@@ -64,5 +65,5 @@ def grouped(driver: Driver, rows: Iterable[Row], longest: int, batch: int | None
         stream_bytes = 8 * driver.spec.width * driver.spec.streams * batch * bucket(longest)
         batches = max(1, STREAMED_STREAM_BYTES // stream_bytes)
     remaining = iter(rows)
-    while group := list(itertools.islice(remaining, batch * batches)):
+    while group := list(itertools.islice(remaining, min(batch * batches, sys.maxsize))):
         yield [group[start : start + batch] for start in range(0, len(group), batch)]

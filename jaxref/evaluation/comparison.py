@@ -18,6 +18,7 @@ from jaxref.evaluation.reading import named_windows
 from jaxref.evaluation.scoring import perplexity, require_finite
 from jaxref.evaluation.subject import Subject
 from jaxref.evaluation.windows import Window, Windowing
+from jaxref.writing import writing
 
 CONTEXT_TOKENS = 12  # shown before each of the worst positions
 
@@ -38,11 +39,11 @@ def compare(
     means = {name: Mean() for name in ("kl", "top1", "a", "b", "difference")}
     kept: list[dict[str, Any]] = []
     ahead, behind = itertools.tee(named)
-    with tempfile.TemporaryFile() as file:
+    with writing(f"a temporary file in {tempfile.gettempdir()}"), tempfile.TemporaryFile() as file:
         quantiles, windows = Quantiles(file), 0
         for found in measure([a, b], (window for _, window in ahead), batch):
             document, window = next(behind)
-            require_finite(found.loss, document.name)
+            require_finite(np.stack([found.loss, found.kl]), document.name)
             values = found.kl[1], found.top[0] == found.top[1], *found.loss, found.loss[1] - found.loss[0]
             for mean, each in zip(means.values(), values, strict=True):
                 mean.add(each)

@@ -16,6 +16,7 @@ import numpy as np
 
 from jaxref.errors import InputError
 from jaxref.evaluation import text
+from jaxref.writing import writing
 
 DEFAULT_FIELD = "text"
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines", ".json")
@@ -76,6 +77,10 @@ class Corpus:
             else:
                 yield Document(name, None, text.text_pieces(blocks, name, self.encoding, self.raw, self.normalised))
 
+    @property
+    def paths(self) -> list[str]:
+        return [path for _, path in self._files]
+
     def plain_bytes(self) -> int | None:
         """How much text there is, where the files' sizes tell."""
         opaque = (*JSON_SUFFIXES, ".gz", ".npy")
@@ -94,12 +99,13 @@ class Corpus:
         return {"field": self.field, "encoding": self.encoding, "raw": self.raw, "inputs": files}
 
     def _copy(self, path: str) -> str:
-        copy = os.path.join(self._open.enter_context(tempfile.TemporaryDirectory()), "input")
         with (
             contextlib.nullcontext(sys.stdin.buffer) if path == text.STANDARD_INPUT else open(path, "rb") as source,
-            open(copy, "wb") as target,
+            writing(f"a copy of {text.name_of(path)} in {tempfile.gettempdir()}"),
         ):
-            shutil.copyfileobj(source, target)
+            copy = os.path.join(self._open.enter_context(tempfile.TemporaryDirectory()), "input")
+            with open(copy, "wb") as target:
+                shutil.copyfileobj(source, target)
         return copy
 
     def _holds_json(self, head: bytes, name: str) -> bool:

@@ -11,7 +11,7 @@ from jaxref.evaluation.corpus import Corpus
 from jaxref.evaluation.reading import Reading
 from jaxref.evaluation.scoring import require_finite
 from jaxref.evaluation.subject import Subject
-from jaxref.evaluation.tally import NLL, Tally
+from jaxref.evaluation.tally import Tally
 from jaxref.evaluation.windows import Window, Windowing
 
 # For each window in turn, some measures of each scored token, NLL among them. It may take many windows at once.
@@ -59,7 +59,8 @@ def score_corpus(
         end_documents()
         reading, window = taken.popleft()
         assert isinstance(window, Window)
-        require_finite(measures[NLL], reading.document.name)
+        for values in measures.values():
+            require_finite(values, reading.document.name)
         tally.add(window, measures)
         advance(window)
         if not (under_way := under_way - 1):

@@ -5,11 +5,19 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxref.evaluation.batching import chunk_length
+from jaxref.layers.rope import long_rope
 from jaxref.running.advancing import grown, padded_span
 from jaxref.running.driver import Driver, Options
 from jaxref.running.mesh import empty_state, filled, next_state, on_host
 from jaxref.running.sequence import SMALLEST_CAPACITY
+from jaxref.spec import Spec
 from jaxref.state import State
+
+
+def undeclared_room(spec: Spec, prompt: int) -> int | None:
+    """How many tokens a run can read if its prompt chose LongRope's short factors. None if there is no such limit."""
+    limits = (tables.original_context for tables in filter(None, map(long_rope, spec.blocks)))
+    return min((limit for limit in limits if prompt <= limit), default=None)
 
 
 class Decoder:

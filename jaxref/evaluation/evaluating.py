@@ -43,8 +43,11 @@ def evaluate(
     if audited:
         host_device()
 
+    began = hosts.from_first(lambda: Records(out).default_bos() if out and subject.asked_bos is None else {})
+    windowing = dataclasses.replace(windowing, **began)
+
     settings = windowing.describe() | vars(options.arithmetic) | {"dtype": options.dtype.name}
-    settings |= {"breakdown": breakdown, "audit": audited}
+    settings |= {"breakdown": breakdown, "audit": audited} | subject.changes()
     if out is not None or jax.process_count() > 1:
         settings |= corpus.describe() | subject.fingerprint()
     layout = {"batch": batch, "devices": (described["devices"], described["shard_weights"])}
@@ -54,7 +57,7 @@ def evaluate(
         records = Records(out) if out is not None and hosts.is_first() else None
 
         def earlier() -> dict[str, Any] | None:
-            found = stack.enter_context(records).resume(settings) if records else None
+            found = stack.enter_context(records).resume(settings, subject.asked_bos) if records else None
             return dataclasses.asdict(found) if found else None
 
         tally = Tally.from_json(stored) if (stored := hosts.from_first(earlier)) else Tally(Sample(audited))

@@ -6,7 +6,7 @@ python -m jaxref.evaluation.lm_eval --model jaxref --model_args pretrained=MODEL
 import itertools
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +63,8 @@ class JaxrefLM(TemplateLM):
         *,
         tokenizer: str | None = None,
         skill: str | None = None,
+        overrides: Mapping[str, Any] | None = None,
+        ignore_keys: str | Sequence[str] = (),
         dtype: str | None = None,
         activations: str = "exact",
         kv: str = "exact",
@@ -82,12 +84,19 @@ class JaxrefLM(TemplateLM):
         super().__init__()
         if unknown:
             raise InputError(f"the jaxref model does not take {', '.join(unknown)}")
+        if not isinstance(overrides, Mapping | None):
+            raise InputError(
+                f"overrides must map keys to values, not be {overrides!r}: give the model's arguments as JSON"
+            )
         self._subject = Subject(
             pretrained,
             tokenizer=tokenizer,
             budget=cache_budget,
             skill=None if skill is None else Path(skill),
             devices=Devices(devices, shard_weights),
+            overrides=overrides,
+            ignore_keys=ignore_keys,
+            bos=None if add_bos_token is None else bool(add_bos_token),
         )
         self._arithmetic, self._dtype = Arithmetic(activations, kv, state), choose_dtype(dtype)
         self.max_length = positive("max_length", max_length or self._subject.spec.trained_context or DEFAULT_MAX_LENGTH)
@@ -95,9 +104,7 @@ class JaxrefLM(TemplateLM):
         self._batch = None if automatic else positive("batch_size", int(batch_size or 0))
         self._most, self._seeds = max_batch_size or sys.maxsize, itertools.count(seed)
         self._text, self._ends = self._subject.tokenizer, end_tokens(self._subject.checkpoint)
-        self._bos = None if add_bos_token is False else self._subject.bos
-        if add_bos_token and self._bos is None:
-            raise UnsupportedError("add_bos_token is set, but this tokenizer puts no BOS before a text")
+        self._bos = self._subject.bos
         self._eos, named_bos = (named_token(self._subject, name) for name in ("eos", "bos"))
         self._prefix = next((each for each in (prefix_token_id, named_bos, self._eos) if each is not None), None)
 
@@ -122,10 +129,10 @@ class JaxrefLM(TemplateLM):
 
     def get_model_info(self) -> dict[str, Any]:
         """The harness keeps this with its results."""
-        return {"jaxref": self._subject.describe(self._arithmetic, self._dtype)}
+        return {"jaxref": self._subject.describe(self._arithmetic, self._dtype) | {"bos": self._bos}}
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
-        tokens = self._text.encode(string).tolist()
+        tokens = self._subject.encode(string).tolist()
         if add_special_tokens is False or self._bos is None or tokens[:1] == [self._bos]:
             return tokens
         return [self._bos, *tokens]
@@ -166,6 +173,9 @@ class JaxrefLM(TemplateLM):
                     longest = min(len(prompts[waiting[0]]), room) + settings["max_gen_toks"]
                     fitting = min(rows_that_fit(self._subject.spec, 1, 2 * longest), DECODED_AT_ONCE, self._most)
                     size = (self._batch or fitting) * device_count(self._subject.driver)
+                    # Rows that share a batch share a LongRope table, which must not depend on a request's neighbours.
+                    contexts = (min(len(prompts[index]), room) + settings["max_gen_toks"] for index in waiting[:size])
+                    size = sum(self._blocks(context) == self._blocks(longest) for context in contexts)
                     batch, waiting = waiting[:size], waiting[size:]
                     rows = [as_sequence(prompts[index][-room:], self._subject.spec.vocab) for index in batch]
                     texts = self._continue(rows, [seeds[index] for index in batch], settings)
@@ -178,16 +188,19 @@ class JaxrefLM(TemplateLM):
     def _options(self, context: int) -> Options:
         return Options(context, self._dtype, self._arithmetic)
 
+    def _blocks(self, context: int) -> tuple:
+        return tuple(for_context(block, context) for block in set(self._subject.spec.blocks))
+
     def _scores(self, pairs: Sequence[tuple[list[int], list[int]]], quiet: bool) -> list[tuple[float, bool]]:
         """Each continuation's log-probability, and whether it is the greedy one."""
         windows = {index: self._window(*pair) for index, pair in enumerate(pairs) if pair[1]}
         order = sorted(windows, key=lambda index: -len(windows[index].tokens))
-        answers, spec = [(0.0, True)] * len(pairs), self._subject.spec
+        answers = [(0.0, True)] * len(pairs)
 
         def kind(index: int) -> tuple:
             """Rows share a batch if they are padded alike, and take the same LongRope table."""
             read = len(windows[index].tokens) - 1
-            return bucket(read), tuple(for_context(block, read) for block in set(spec.blocks))
+            return bucket(read), self._blocks(read)
 
         with computing_in(self._dtype), tqdm(total=len(order), disable=quiet, desc="scoring") as bar:
             for _, alike in itertools.groupby(order, kind):

@@ -1,7 +1,7 @@
 """The two sides of `compare`, from their names to a result."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,34 +23,66 @@ from jaxref.running.budget import default_budget, parse_bytes
 from jaxref.running.driver import Options
 from jaxref.running.streaming import WeightStore
 
+ONE_SIDE = "To change one model only, use --a-set, --b-set, --a-ignore-key or --b-ignore-key"
+
 
 @dataclass(frozen=True)
 class Entrant:
     name: str
     skill: Path | None = None
     arithmetic: Arithmetic = EXACT
+    overrides: dict[str, Any] = field(default_factory=dict)
+    ignore_keys: tuple[str, ...] = ()
 
 
 class Pair:
-    """A model that stands on both sides is loaded once. Two models each get half of the budget."""
+    """A model that stands on both sides is loaded once. Two models each get half of the budget.
 
-    def __init__(self, a: Entrant, b: Entrant, tokenizer: str | None, budget: str | None, devices: Devices) -> None:
+    `overrides` and `ignore_keys` are for both models, and an entrant's own overrides win.
+    """
+
+    def __init__(
+        self,
+        a: Entrant,
+        b: Entrant,
+        tokenizer: str | None,
+        budget: str | None,
+        devices: Devices,
+        *,
+        overrides: dict[str, Any] | None = None,
+        ignore_keys: list[str] | None = None,
+        bos: bool | None = None,
+    ) -> None:
         if is_base_file(b.name):
             raise InputError(f"{b.name} is a base file, which can only be A")
         self._entrants = a, b
         self._base = BaseReader(a.name) if is_base_file(a.name) else None
         if self._base and a != Entrant(a.name):
-            raise InputError(f"{a.name} is a base file, which cannot take roundings or a skill")
-        alone = self._base is not None or (a.name, a.skill) == (b.name, b.skill)
+            raise InputError(f"{a.name} is a base file, which cannot take roundings, a skill or settings")
+        alone = self._base is not None or replace(a, arithmetic=b.arithmetic) == b
         share = None if budget is None else parse_bytes(budget) // (1 if alone else 2)
         if share is None and not alone and (devices.count or 1) == 1 and not devices.shard_weights:
             share = default_budget() // 2
 
+        def subject_of(entrant: Entrant, devices: Devices) -> Subject:
+            return Subject(
+                entrant.name,
+                tokenizer=tokenizer,
+                budget=share,
+                skill=entrant.skill,
+                devices=devices,
+                overrides=(overrides or {}) | entrant.overrides,
+                ignore_keys=[*(ignore_keys or ()), *entrant.ignore_keys],
+                bos=bos,
+            )
+
         def opened(devices: Devices) -> list[Subject]:
-            entrants = [b] if alone else [a, b]
-            return [
-                Subject(e.name, tokenizer=tokenizer, budget=share, skill=e.skill, devices=devices) for e in entrants
-            ]
+            try:
+                return [subject_of(entrant, devices) for entrant in ([b] if alone else [a, b])]
+            except InputError as error:
+                if alone or not (overrides or ignore_keys):
+                    raise
+                raise InputError(f"{str(error).rstrip('.')}. {ONE_SIDE}") from None
 
         subjects = opened(devices)
         if len({len(devices.used(subject.weights)) for subject in subjects}) > 1:  # one of them has to stream
@@ -61,6 +93,11 @@ class Pair:
         if self._base:
             raise InputError(f"{self._entrants[0].name} is a base file, which holds no weights")
         return self._a.weights, self._b.weights
+
+    def changes(self) -> dict[str, Any]:
+        """What was changed in each side's settings."""
+        sides = {"a": self._a, "b": self._b}
+        return {f"{side}_{name}": value for side, subject in sides.items() for name, value in subject.changes().items()}
 
     def windowing(
         self, protocol: Protocol | None, window: int | None, stride: int | None, max_windows: int | None

@@ -15,10 +15,12 @@ from typing import Any, Self
 from jaxref.errors import InputError
 from jaxref.evaluation.strict_json import as_json
 from jaxref.evaluation.tally import Tally
-from jaxref.writing import atomically
+from jaxref.writing import atomically, writing
 
 FORMAT_VERSION = 1
-RUN, DOCUMENTS, PROGRESS, SUMMARY = "run.json", "documents.jsonl", "progress.json", "summary.json"
+RUN, DOCUMENTS, PROGRESS, SUMMARY = FILES = "run.json", "documents.jsonl", "progress.json", "summary.json"
+# What a run meant that does not state these.
+UNSTATED: dict[str, Any] = {"overrides": {}, "ignored_keys": []}
 
 
 class Records:
@@ -46,18 +48,27 @@ class Records:
     def __exit__(self, *_: object) -> None:
         os.close(self._lock)
 
-    def resume(self, settings: Mapping[str, Any]) -> Tally | None:
+    def default_bos(self) -> dict[str, int | None]:
+        """The `bos` of a run that is under way here and left BOS to the tokenizer, whose choice may have changed."""
+        if not all(os.path.isfile(self.folder / name) for name in (RUN, PROGRESS)):
+            return {}
+        earlier = self._read(RUN)
+        bos = earlier.get("bos")
+        return {"bos": bos} if earlier.get("asked_bos") is None and (bos is None or type(bos) is int) else {}
+
+    def resume(self, settings: Mapping[str, Any], asked_bos: bool | None = None) -> Tally | None:
         """What an earlier run with these settings left, if there was one that scored anything."""
         names = {name for name in os.listdir(self.folder) if not name.startswith(".")}
         if names and RUN not in names:
             raise InputError(f"{self.folder} holds other files: give --out a new or empty folder")
-        earlier = self._read(RUN) if names else {}
+        earlier = UNSTATED | self._read(RUN) if names else {}
         if PROGRESS not in names:
             # Nothing was scored, so a run that failed on a wrong flag does not spoil the folder.
             if SUMMARY in names:
                 raise InputError(f"{self.folder} is damaged: {PROGRESS} is missing")
-            self._write(RUN, settings)
-            (self.folder / DOCUMENTS).write_bytes(b"")
+            self._write(RUN, {**settings, "asked_bos": asked_bos})
+            with writing(self.folder / DOCUMENTS):
+                (self.folder / DOCUMENTS).write_bytes(b"")
             return None
         if changed := [name for name, value in settings.items() if earlier.get(name) != value]:
             raise InputError(
@@ -76,7 +87,7 @@ class Records:
         return tally
 
     def save(self, tally: Tally, records: Sequence[Mapping[str, Any]]) -> None:
-        with open(self.folder / DOCUMENTS, "ab") as file:
+        with writing(self.folder / DOCUMENTS), open(self.folder / DOCUMENTS, "ab") as file:
             if records:
                 file.writelines(json.dumps(record).encode() + b"\n" for record in records)
                 file.flush()

@@ -1,9 +1,11 @@
 """A model as a command names it: its checkpoint and skill, its tokenizer, and where it runs."""
 
 import contextlib
+import copy
 import functools
 import hashlib
 import platform
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +19,21 @@ from jaxref.checkpoint.locate import ModelName
 from jaxref.checkpoint.opening import bind, open_checkpoint
 from jaxref.checkpoint.skill import Fingerprint, with_skill
 from jaxref.checkpoint.tokenizer import Tokenizer, has_tokenizer, load_tokenizer, tokenizer_of
-from jaxref.errors import UnsupportedError
+from jaxref.errors import InputError, UnsupportedError
 from jaxref.evaluation.devices import ONE_DEVICE, Devices
 from jaxref.evaluation.text import Text
+from jaxref.evaluation.tokenising import STRETCH, tokenise
 from jaxref.running.budget import parse_bytes
 from jaxref.running.driver import Driver
 from jaxref.running.streaming import WeightStore
 from jaxref.tokens import as_sequence
 
+LONGEST_SEQUENCE = 1 << 20  # tokens, where a text is not cut into windows
+
 
 class Subject:
+    """`bos` says whether text opens with the BOS token. None leaves that to the tokenizer."""
+
     def __init__(
         self,
         model: ModelName,
@@ -36,11 +43,16 @@ class Subject:
         skill: Path | None = None,
         devices: Devices = ONE_DEVICE,
         headers_only: bool = False,
+        overrides: Mapping[str, Any] | None = None,
+        ignore_keys: Iterable[str] | None = None,
+        bos: bool | None = None,
     ) -> None:
         self._budget = None if budget is None else parse_bytes(budget)
         self._tokenizer_name, self._skill, self._devices = tokenizer, skill, devices
-        self.name = str(model)
-        self.checkpoint = open_checkpoint(model, headers_only=headers_only)
+        self.name, self.asked_bos = str(model), bos
+        self.checkpoint = open_checkpoint(
+            model, headers_only=headers_only, overrides=overrides, ignore_keys=ignore_keys or ()
+        )
         if skill is not None:
             self.checkpoint = with_skill(self.checkpoint, skill)
         self.spec, self.source = self.checkpoint.spec, self.checkpoint.source
@@ -65,15 +77,48 @@ class Subject:
 
     @property
     def bos(self) -> int | None:
-        bos = self.optional_tokenizer.bos if self.optional_tokenizer else None
+        """The token that opens a text, if one does."""
+        if self.asked_bos is False:
+            return None
+        tokenizer = self.optional_tokenizer
+        bos = None if tokenizer is None else tokenizer.bos
+        if self.asked_bos and bos is None and (tokenizer is None or (bos := tokenizer.bos_token) is None):
+            lack = "names none" if tokenizer else "has no tokenizer to name one"
+            raise InputError(f"a BOS token is asked for, but {self._tokenizer_name or self.name} {lack}")
         return None if bos is None else int(as_sequence(bos, self.spec.vocab)[0])
 
+    def with_bos(self, bos: bool | None) -> "Subject":
+        other = copy.copy(self)
+        other.asked_bos = bos
+        return other
+
+    def bos_of(self, text: Text) -> int | None:
+        """Token ids are taken as they are given, unless BOS was asked for."""
+        return self.bos if isinstance(text.content, str) or self.asked_bos else None
+
+    def encode(self, text: str, enough: float = np.inf) -> np.ndarray:
+        """Adds no token, and may stop once it has more than `enough`.
+
+        A long text goes in stretches: whole, it takes hundreds of times its size, and the library aborts without that.
+        """
+        if len(text) <= STRETCH:
+            return self.tokenizer.encode(text)
+        parts, count = [], 0
+        for ids, _ in tokenise([text], self.tokenizer):
+            parts.append(ids.astype(np.int32))
+            if (count := count + len(ids)) > enough:
+                break
+        return np.concatenate(parts)
+
     def sequence(self, text: Text) -> np.ndarray:
-        """Token ids as they are given, or text as the model would be prompted with it: after one BOS, if it has one."""
-        if not isinstance(text.content, str):
-            return as_sequence(text.content, self.spec.vocab)
-        tokens, bos = self.tokenizer.encode(text.content).tolist(), self.tokenizer.bos
-        return as_sequence(tokens if bos is None or tokens[:1] == [bos] else [bos, *tokens], self.spec.vocab)
+        """A whole text as the model would be prompted with it. One that begins with BOS does not get a second."""
+        bos = self.bos_of(text)
+        tokens = self.encode(text.content, LONGEST_SEQUENCE) if isinstance(text.content, str) else text.content
+        if len(tokens) > LONGEST_SEQUENCE:
+            raise InputError(f"{text.name} is too long: one sequence can have at most {LONGEST_SEQUENCE} tokens")
+        if bos is not None and tokens[:1].tolist() != [bos]:
+            tokens = np.concatenate([[bos], tokens])
+        return as_sequence(tokens, self.spec.vocab)
 
     def labels(self, tokens: np.ndarray) -> list[str]:
         """Each token's text, or its id if the model has no tokenizer that can be read."""
@@ -91,11 +136,17 @@ class Subject:
             "tokenizer": hashlib.sha256(tokenizer.backend.to_str().encode()).hexdigest() if tokenizer else None,
         }
 
+    def changes(self) -> dict[str, Any]:
+        """What the user changed in the model's settings, as results and records state it."""
+        overrides, ignored = self.checkpoint.overrides, self.checkpoint.ignored_keys
+        return {"overrides": dict(sorted(overrides.items())), "ignored_keys": sorted(set(ignored))}
+
     def describe(self, arithmetic: Arithmetic, dtype: Any = np.float64) -> dict[str, Any]:
         """What lies behind a result."""
         return {
             "model": self.name,
             "skill": None if self._skill is None else str(self._skill),
+            **self.changes(),
             "family": self.spec.family,
             "device": device_name(),
             "devices": len(self._devices.used(self.weights)),

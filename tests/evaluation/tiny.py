@@ -1,9 +1,11 @@
 """Tiny models with a tokenizer, and the commands run in this process."""
 
 import contextlib
+import functools
 import io
 import json
 import os
+import re
 import shutil
 import signal
 import sys
@@ -13,9 +15,12 @@ from unittest import mock
 
 import jax
 import numpy as np
+import typer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from jaxref.cli import main
+from jaxref.cli import app, main
+from jaxref_training.cli import app as bake_app
+from jaxref_training.cli import main as bake_main
 from tests.oracle import Oracle
 
 DATA = Path(__file__).parents[1] / "data"
@@ -65,7 +70,8 @@ class Finished:
 
 
 def run(*arguments, stdin=b""):
-    """`jaxref ARGUMENTS`, leaving this process's handlers and JAX's settings as they were."""
+    """`jaxref ARGUMENTS`, leaving this process's handlers and JAX's settings as they were. "bake" is `jaxref-bake`."""
+    start, arguments = (bake_main, arguments[1:]) if arguments[0] == "bake" else (main, arguments)
     out, err = (io.TextIOWrapper(io.BytesIO(), "utf-8", newline="", write_through=True) for _ in range(2))
     given = io.TextIOWrapper(io.BufferedReader(io.BytesIO(stdin)))
     with (
@@ -77,7 +83,7 @@ def run(*arguments, stdin=b""):
         least = "jax_persistent_cache_min_compile_time_secs"
         stack.callback(jax.config.update, least, jax.config.values[least])
         try:
-            main()
+            start()
         except SystemExit as end:
             return Finished(end.code or 0, out.buffer.getvalue().decode(), err.buffer.getvalue().decode())
     raise AssertionError("the command did not exit")
@@ -93,8 +99,20 @@ def refusal(*arguments, stdin=b""):
     """The one line that a command prints as it exits with 2."""
     done = run(*arguments, stdin=stdin)
     assert (done.status, done.out) == (2, "")
-    assert done.err.startswith("jaxref: error: ") and done.err.count("\n") == 1
+    assert done.err.startswith(("jaxref: error: ", "jaxref-bake: error: ")) and done.err.count("\n") == 1
+    assert flags_in(done.err) <= flags_of(arguments[0])
     return done.err
+
+
+def flags_in(text):
+    text = text.replace("llama-results or --kl-divergence-base", "")  # these name llama.cpp's files
+    return set(re.findall(r"(?<![\w-])--[a-z][a-z-]*[a-z]", text))
+
+
+@functools.cache
+def flags_of(name):
+    command = typer.main.get_command(bake_app) if name == "bake" else typer.main.get_command(app).commands[name]
+    return {flag for parameter in command.params for flag in (*parameter.opts, *parameter.secondary_opts)}
 
 
 def oracle_logits(tokens, folder=CONFORMANCE / "llama"):

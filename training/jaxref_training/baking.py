@@ -1,8 +1,9 @@
 """A whole bake: read, train, export, score what was written, report."""
 
+import contextlib
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -14,13 +15,15 @@ from jaxref.checkpoint.locate import ModelName
 from jaxref.checkpoint.skill import Fingerprint, Skill
 from jaxref.checkpoint.tokenizer import TOKENIZER_FILE
 from jaxref.errors import InputError
+from jaxref.evaluation.inputs import protect_inputs
 from jaxref.evaluation.subject import Subject
 from jaxref.model import Model, load
+from jaxref.writing import FileName, writing
 from jaxref_training.batches import mesh_of
 from jaxref_training.checkpoints import Checkpoints
-from jaxref_training.corpus import Chunks, Corpus, FileName, Reader
+from jaxref_training.corpus import Chunks, Corpus, Reader
 from jaxref_training.export import Export
-from jaxref_training.folder import MODEL, PLOT, REPORT, SKILL, BakeFolder, writing
+from jaxref_training.folder import MODEL, PLOT, REPORT, SKILL, WRITTEN, BakeFolder
 from jaxref_training.gguf_export import write_gguf
 from jaxref_training.methods import methods_of, neuron_count
 from jaxref_training.phases import Trainer
@@ -31,7 +34,7 @@ from jaxref_training.report import Evaluation, cautions, report_of
 from jaxref_training.safetensors_export import read_companions, write_safetensors
 from jaxref_training.settings import Settings
 
-PROVENANCE = ("model", "family", "device", "dtype", "versions")
+PROVENANCE = ("model", "overrides", "ignored_keys", "family", "device", "dtype", "versions")
 
 
 def bake(
@@ -43,24 +46,30 @@ def bake(
     config: FileName | None = None,
     tokenizer: ModelName | None = None,
     encoding: str | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    ignore_keys: Sequence[str] = (),
+    bos: bool | None = None,
     progress: bool = False,
     **settings: Any,
 ) -> dict[str, Any]:
     """Bakes `corpus` into `model`, writes the result under `out`, and returns the report. It resumes if it can.
 
     The arguments are those of `jaxref-bake`, with `_` for `-`. `config` is a TOML file of settings.
+    `overrides` and `ignore_keys` stand for `--set` and `--ignore-key`.
 
     >>> report = bake("HuggingFaceTB/SmolLM2-135M-Instruct", "plays.txt", "baked", recipe="lora", eval="other.txt")
     >>> report["written"] < report["base"]
     True
     """
-    chosen, subject = Settings.of(settings, config), Subject(model, tokenizer=tokenizer)
+    chosen, files, unseen = Settings.of(settings, config), _listed("corpus", corpus), _listed("eval", eval)
+    outputs = [Path(out) / name for name in WRITTEN]
+    protect_inputs(outputs, model, tokenizer=tokenizer, texts=[*files, *unseen], others=filter(None, [config]))
+    subject = Subject(model, tokenizer=tokenizer, overrides=overrides, ignore_keys=ignore_keys, bos=bos)
     base, mesh = subject.checkpoint, mesh_of(chosen.devices, chosen.batch)
     if chosen.export_type == "q8_0" and not base.location.is_gguf:
         raise InputError("--export-type q8_0 needs a GGUF base: safetensors has no such type")
-    reader = Reader(subject, chosen.chunk, encoding)
-    chunks = Corpus.split(reader.read(_listed("corpus", corpus)), chosen)
-    texts = {os.fspath(file): _eval_chunks(reader, file) for file in _listed("eval", eval)}
+    reader, chunks = _read_corpus(subject, files, chosen, encoding, BakeFolder(Path(os.path.expanduser(out))))
+    texts = {os.fspath(file): _eval_chunks(reader, file) for file in unseen}
     companions = {} if base.location.is_gguf else read_companions(base)
     if tokenizer is not None:
         companions[TOKENIZER_FILE] = subject.tokenizer.backend.to_str().encode()
@@ -69,7 +78,15 @@ def bake(
     x64 = chosen.dtype == "float64" or any(block.ngram for block in base.spec.blocks)
 
     with BakeFolder.locked(out) as folder, jax.enable_x64(x64), Display(progress) as show:
-        folder.claim(fingerprint, lambda other: fingerprint.difference(other, base), chunks.sha256(), chosen.binding())
+        reading = subject.changes() | {"bos": reader.bos}
+        folder.claim(
+            fingerprint,
+            lambda other: fingerprint.difference(other, base),
+            chunks.sha256(),
+            chosen.binding(),
+            reading,
+            bos,
+        )
         trainer = Trainer(chosen, chunks, mesh, Checkpoints(folder), show)
         record, before = _train(trainer, subject, texts)
 
@@ -91,7 +108,11 @@ def bake(
             report = report_of(chosen, chunks, record, trainer.score(written, chunks.held_out), pruned, evaluations)
             report |= {
                 "bytes": _sizes(subject, export, scratch),
-                "notes": reader.notes + export.notes + cautions(chosen, chunks, report["masked"], texts),
+                "notes": reader.notes
+                + _bos_notes(subject, reader)
+                + export.notes
+                + cautions(chosen, chunks, report["masked"], texts),
+                "bos": reader.bos,
                 "settings": asdict(chosen),
                 "devices": mesh.size if mesh else 1,
                 **{key: value for key, value in subject.describe(EXACT, chosen.dtype).items() if key in PROVENANCE},
@@ -107,6 +128,30 @@ def _listed(what: str, files: FileName | Sequence[FileName]) -> Sequence[FileNam
     if not isinstance(listed, Sequence) or not all(isinstance(file, str | os.PathLike) for file in listed):
         raise InputError(f"{what} must be a file's name, or a list of them; got a {type(files).__name__}")
     return listed
+
+
+def _read_corpus(
+    subject: Subject, files: Sequence[FileName], settings: Settings, encoding: str | None, folder: BakeFolder
+) -> tuple[Reader, Corpus]:
+    """A bake that left BOS to the tokenizer goes on as it began, even if the tokenizer's choice has changed since."""
+
+    def read(bos: bool | None) -> tuple[Reader, Corpus]:
+        reader = Reader(subject.with_bos(bos), settings.chunk, encoding)
+        return reader, Corpus.split(reader.read(files), settings)
+
+    if subject.asked_bos is None and (begun := folder.corpus_under_default_bos()):
+        for bos in (None, False, True):
+            with contextlib.suppress(InputError):  # the last line raises it, if no choice fits
+                if (found := read(bos))[1].sha256() == begun:
+                    return found
+    return read(subject.asked_bos)
+
+
+def _bos_notes(subject: Subject, reader: Reader) -> list[str]:
+    if reader.bos == subject.with_bos(None).bos:
+        return []
+    way = "without" if reader.bos is None else "with"
+    return [f"The model was trained {way} BOS, which is not its tokenizer's default. Prompt it {way} BOS too."]
 
 
 def _eval_chunks(reader: Reader, file: FileName) -> Chunks:

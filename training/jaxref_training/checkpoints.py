@@ -17,7 +17,8 @@ import numpy as np
 import orbax.checkpoint as orbax
 
 from jaxref.errors import CheckpointError
-from jaxref_training.folder import CHECKPOINTS, BakeFolder, digest_of, sync, writing
+from jaxref.writing import writing
+from jaxref_training.folder import CHECKPOINTS, BakeFolder, digest_of, sync
 from jaxref_training.methods import Trained
 from jaxref_training.record import Phase, Record, Score
 from jaxref_training.step import Training

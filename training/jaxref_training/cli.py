@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from jaxref.cli import options
 from jaxref.cli.output import in_bytes, print_json, print_table, say
-from jaxref.cli.process import computing, new_app, run
+from jaxref.cli.process import Command, computing, new_app, run
 from jaxref_training.settings import LARGEST, Settings, flag
 
 
@@ -26,7 +26,10 @@ def command(
     config: Annotated[
         Path | None, Option("--config", metavar="FILE.toml", help="Settings, named as the flags. A flag wins.")
     ] = None,
+    overrides: options.SetOption = None,
+    ignore_keys: options.IgnoreKeyOption = None,
     tokenizer: options.TokenizerOption = None,
+    bos: options.BosOption = None,
     encoding: options.EncodingOption = None,
     as_json: options.JsonOption = False,
     **settings: Any,
@@ -41,7 +44,8 @@ def command(
     with computing():
         from jaxref_training.baking import bake
 
-        reading = {"tokenizer": tokenizer, "encoding": encoding}
+        reading: dict[str, Any] = {"tokenizer": tokenizer, "encoding": encoding, "bos": bos}
+        reading |= {"overrides": options.overrides_of(overrides), "ignore_keys": ignore_keys or ()}
         report = bake(model, corpus, out, eval=eval or (), config=config, progress=True, **reading, **settings)
         print_json(report) if as_json else _print_report(report, out)
 
@@ -84,8 +88,8 @@ def _option(setting: Field) -> inspect.Parameter:
 *_own, _ = inspect.signature(command).parameters.values()
 command.__signature__ = inspect.Signature([*_own, *map(_option, fields(Settings))])  # type: ignore[attr-defined]
 app = new_app()
-app.command(no_args_is_help=True)(command)
+app.command(cls=Command, no_args_is_help=True)(command)
 
 
 def main() -> None:
-    run(app, "jaxref-bake", "a smaller --chunk, --batch or --polish-layers, or --dtype float32")
+    run(app, "jaxref-bake")

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,9 +13,9 @@ from jaxref.errors import InputError
 from jaxref.evaluation.subject import Subject
 from jaxref.evaluation.text import read_text
 from jaxref.tokens import as_sequence
+from jaxref.writing import FileName
 from jaxref_training.settings import Settings
 
-FileName = str | os.PathLike[str]
 JSON_LINES = (".jsonl", ".ndjson", ".json")
 
 
@@ -77,11 +76,12 @@ class _Passage:
 
 
 class Reader:
-    """Cuts files into chunks. As in `jaxref eval`, each opens with BOS if the tokenizer has one."""
+    """Cuts files into chunks. As in `jaxref eval`, each opens with the subject's BOS, if it has one."""
 
     def __init__(self, subject: Subject, chunk: int, encoding: str | None = None) -> None:
         self._subject, self._chunk, self._encoding = subject, chunk, encoding
-        self._opening = [] if subject.bos is None else as_sequence(subject.bos, subject.spec.vocab).tolist()
+        self.bos = subject.bos
+        self._opening = [] if self.bos is None else [self.bos]
         self.notes: list[str] = []
 
     def read(self, files: Sequence[FileName], *, keep_short: bool = False) -> Chunks:
@@ -130,7 +130,7 @@ class Reader:
             raise InputError(f"{text.name}: {error}") from None
 
     def _tokens(self, content: str | np.ndarray) -> np.ndarray:
-        tokens = self._subject.tokenizer.encode(content) if isinstance(content, str) else content
+        tokens = self._subject.encode(content) if isinstance(content, str) else content
         tokens = as_sequence(tokens, self._subject.spec.vocab) if len(tokens) else tokens
         return tokens[len(self._opening) :] if tokens[:1].tolist() == self._opening else tokens
 

@@ -14,20 +14,14 @@ from typing import Any
 from jaxref.checkpoint.files import LocalFile, read_json
 from jaxref.checkpoint.skill import Fingerprint
 from jaxref.errors import CheckpointError, InputError, UnsupportedError
-from jaxref.writing import atomically
+from jaxref.evaluation.records import UNSTATED
+from jaxref.writing import atomically, writing
 from jaxref_training.settings import flag
 
 FORMAT, VERSION = "jaxref-bake", 1  # of bake.json and the checkpoints beside it
 MANIFEST, CHECKPOINTS, SCRATCH = "bake.json", "checkpoints", ".unfinished"
 MODEL, SKILL, PLOT, REPORT = OUTPUTS = "model", "skill", "curves.png", "report.json"
-
-
-@contextlib.contextmanager
-def writing(what: str, kept: str = "") -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"cannot write {what}: {error.strerror or error}. {kept}".rstrip(". ")) from None
+WRITTEN = (*OUTPUTS, MANIFEST, CHECKPOINTS, SCRATCH)
 
 
 def sync(path: Path, *, deep: bool = True) -> None:
@@ -68,19 +62,35 @@ class BakeFolder:
         finally:
             os.close(descriptor)
 
+    def corpus_under_default_bos(self) -> str | None:
+        """The corpus's digest, if a bake was begun here that left BOS to the tokenizer."""
+        manifest = self._read_manifest() if os.path.isfile(self.path / MANIFEST) else {}
+        return manifest.get("corpus") if manifest.get("asked_bos") is None else None
+
     def claim(
-        self, base: Fingerprint, differs: Callable[[Fingerprint], str | None], corpus: str, recipe: dict[str, Any]
+        self,
+        base: Fingerprint,
+        differs: Callable[[Fingerprint], str | None],
+        corpus: str,
+        recipe: dict[str, Any],
+        reading: dict[str, Any],
+        asked_bos: bool | None,
     ) -> None:
-        """Begins a bake, or checks that the one in the folder is this one."""
+        """Begins a bake, or checks that the one in the folder is this one. `reading` has BOS and the overrides."""
         if not os.path.lexists(self.path / MANIFEST):
             for name in (*OUTPUTS, CHECKPOINTS, SCRATCH):
                 if os.path.lexists(self.path / name):
                     raise self._foreign(name)
             self._manifest = {"format": FORMAT, "format_version": VERSION, "base": asdict(base), "corpus": corpus}
-            self._save_manifest(recipe=recipe, written={})
+            self._save_manifest(recipe=recipe, **reading, asked_bos=asked_bos, written={})
             return
         self._manifest = self._read_manifest()
         began, advice = self._manifest["recipe"], "Use another --out"
+        for name, now in reading.items():
+            # Where BOS is not stated, the corpus's digest covers it.
+            if (then := (UNSTATED | self._manifest).get(name, now)) != now:
+                change = f"{name} was {json.dumps(then)}, and is now {json.dumps(now)}"
+                raise InputError(f"{self.path} holds a bake with other settings: {change}. {advice}")
         if difference := differs(Fingerprint(**self._manifest["base"])):
             raise InputError(f"{self.path} holds a bake of another base: {difference}. {advice}")
         if changes := [name for name in recipe if began.get(name, recipe[name]) != recipe[name]]:
@@ -158,7 +168,7 @@ def _hashes(folder: Path) -> dict[str, str]:
     """Of each file among a folder's outputs. A link, or anything else that a bake never writes, has an empty one."""
     hashes = {}
     for output in (folder / name for name in OUTPUTS if os.path.lexists(folder / name)):
-        for path in output.iterdir() if output.is_dir() and not output.is_symlink() else [output]:
+        for path in sorted(output.iterdir()) if output.is_dir() and not output.is_symlink() else [output]:
             name = path.relative_to(folder).as_posix()
             hashes[name] = digest_of(path) if path.is_file() and not path.is_symlink() else ""
     return hashes

@@ -28,7 +28,7 @@ def report_of(
 ) -> dict[str, Any]:
     first, *_ = record.phases.values()
     base, last = first.scores[0].loss, record.phases["polish"].chosen
-    improved = max(last.loss, written) < base
+    improved = last.loss < base and written < base
     return {
         "format_version": VERSION,
         "recipe": settings.recipe,
@@ -83,15 +83,21 @@ def cautions(settings: Settings, corpus: Corpus, masked: float, texts: Mapping[s
 
 def _verdict(base: float, trained: float, written: float, evaluations: list[Evaluation]) -> str:
     change = f"held-out perplexity {perplexity(base):.2f} before, {perplexity(written):.2f} after"
-    if trained >= base:
+    if not math.isfinite(written):
+        verdict = "The written model's held-out loss is not finite, so do not use it."
+    elif trained >= base:
         verdict = f"Nothing beat the base: {change}."
     elif written < base:
         verdict = f"The written model beats the base: {change}."
     else:
         verdict = f"Nothing beat the base once written: {change}. Try --export-type float32."
     # Below this, the difference is the rounding of two programs that compute the same.
-    worse = [each.name for each in evaluations if not each.after <= each.before + 1e-5]
-    return f"{verdict} It is worse than the base on {', '.join(worse)}." if worse else verdict
+    worse = [each.name for each in evaluations if each.after > each.before + 1e-5]
+    if worse:
+        verdict += f" It is worse than the base on {', '.join(worse)}."
+    if broken := [each.name for each in evaluations if not math.isfinite(each.before + each.after)]:
+        verdict += f" The loss is not finite on {', '.join(broken)}: the weights hold NaN, or a value overflowed."
+    return verdict
 
 
 def _perplexity(loss: float) -> float | None:

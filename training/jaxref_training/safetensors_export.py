@@ -8,15 +8,11 @@ from safetensors.numpy import save
 
 from jaxref.checkpoint.opening import Checkpoint
 from jaxref.checkpoint.safetensors_file import INDEX, SINGLE
+from jaxref.evaluation.inputs import COMPANIONS
 from jaxref.matrix import FLOAT_KINDS
 from jaxref_training.export import Export
 
 SHARD_BYTES = 1 << 30  # a shard is made in memory
-COMPANIONS = (
-    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "generation_config.json", "vocab.json",
-    "merges.txt", "tokenizer.model", "added_tokens.json", "chat_template.jinja", "chat_template.json",
-    "preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json",
-)  # fmt: skip
 
 
 def read_companions(base: Checkpoint) -> dict[str, bytes]:

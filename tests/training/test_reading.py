@@ -1,0 +1,68 @@
+"""Overrides and BOS in a bake, what it says of NaN, and its bytes."""
+
+import json
+import math
+
+import gguf
+import pytest
+
+from jaxref import JaxrefError
+from jaxref.checkpoint.opening import open_checkpoint
+from jaxref_training import bake
+from jaxref_training.phases import Trainer
+from tests.evaluation import tiny
+from tests.training.cases import LLAMA, MASK, MODELS, as_flags, files_of, made_up_skill, written
+
+pytestmark = pytest.mark.usefixtures("no_plot")
+
+
+def test_a_bake_with_overrides_records_them_and_its_export_loads(unbroken, corpus, tmp_path):
+    model, out = tiny.with_tokenizer(tmp_path / "m"), tmp_path / "out"
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"rms_norm_eps": 0.5, "twist": 2}))
+    command = "bake", model, corpus, "--out", out, "--ignore-key", "twist", *as_flags(MASK)
+    report = json.loads(tiny.run(*command, "--set", "rms_norm_eps=1e-5", "--json").out)
+    assert (report["overrides"], report["ignored_keys"]) == ({"rms_norm_eps": 1e-5}, ["twist"])
+    assert report["written"] == unbroken.report["written"]
+    assert open_checkpoint(out / "model").settings["rms_norm_eps"] == 1e-5
+    assert "overrides was" in tiny.refusal(*command)
+
+
+def test_a_gguf_export_holds_keys_that_overrides_added(tmp_path):
+    overrides = {"llama.rope.scaling.type": "linear", "llama.rope.scaling.factor": 4, "llama.rope.freq_base": 500}
+    base = open_checkpoint(MODELS / "llama_q8_0", overrides=overrides)
+    export = written(base, made_up_skill(base, trains=False), tmp_path / "model")
+    assert export.spec.blocks[0].mixer == base.spec.blocks[0].mixer
+    fields = gguf.GGUFReader(tmp_path / "model" / "model.gguf").fields
+    assert [fields[key].types[0].name for key in overrides] == ["STRING", "FLOAT32", "FLOAT32"]
+
+
+def test_a_bake_resumes_with_the_bos_that_it_began_with(corpus, tmp_path):
+    model, out = tiny.with_tokenizer(tmp_path / "m"), tmp_path / "out"
+    first = bake(model, corpus, out, bos=True, **MASK)
+    assert first["bos"] == tiny.BOS and "trained with BOS" in first["notes"][0]
+    with pytest.raises(JaxrefError, match="bos was 1, and is now null"):
+        bake(model, corpus, out, **MASK)
+    # As the first release wrote it, had the tokenizer's default then been to add BOS.
+    manifest = json.loads((out / "bake.json").read_text())
+    kept = manifest.keys() - {"bos", "asked_bos", "overrides", "ignored_keys"}
+    (out / "bake.json").write_text(json.dumps({key: manifest[key] for key in kept}))
+    assert bake(model, corpus, out, **MASK) == first
+
+
+def test_a_written_model_that_gives_nan_is_no_improvement(finished, unbroken, corpus, monkeypatch):
+    monkeypatch.setattr(Trainer, "score", lambda *_: math.nan)
+    report = bake(LLAMA, corpus, finished, eval=unbroken.other, **MASK)
+    assert unbroken.report["improved"] and not report["improved"]
+    assert "held-out loss is not finite" in report["verdict"] and f"not finite on {unbroken.other}" in report["verdict"]
+
+
+def test_equal_bakes_write_equal_bytes(unbroken, corpus, tmp_path):
+    bake(LLAMA, corpus, tmp_path / "out", eval=unbroken.other, **MASK)
+    for name in ("model", "skill"):
+        assert files_of(tmp_path / "out" / name) == files_of(unbroken.out / name)
+    assert (tmp_path / "out" / "report.json").read_bytes() == (unbroken.out / "report.json").read_bytes()
+    skill = made_up_skill(open_checkpoint(LLAMA))
+    for number in range(8):
+        skill.write(tmp_path / str(number))
+    assert len({(tmp_path / str(number) / "skill.safetensors").read_bytes() for number in range(8)}) == 1
