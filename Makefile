@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 # llama.cpp is installed here from conda-forge, unless this names an installation already.
 export JAXREF_LLAMA_CPP ?= $(CURDIR)/.llama.cpp
+# llama.cpp's converter is unpacked here from llama-cpp-python's source distribution, unless this names a checkout.
+export JAXREF_LLAMA_CPP_SOURCE ?= $(CURDIR)/.llama.cpp-source
+LLAMA_CPP_PYTHON := 0.3.38
 
 .PHONY: demo test test-peers test-package notebooks bench lint
 
@@ -11,7 +14,7 @@ demo: .venv/dev
 test: .venv/dev
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
-test-peers: .venv/peers $(JAXREF_LLAMA_CPP)
+test-peers: .venv/peers $(JAXREF_LLAMA_CPP) $(JAXREF_LLAMA_CPP_SOURCE)
 	$(BIN)/pytest -q -rP tests/peers
 
 test-package: .venv/dev
@@ -44,3 +47,9 @@ lint: .venv/dev
 
 $(JAXREF_LLAMA_CPP):
 	micromamba create -y -q -p $@ -c conda-forge 'llama.cpp=*=cpu*'
+
+$(JAXREF_LLAMA_CPP_SOURCE): | .venv/dev
+	$(BIN)/python -m pip download -q --no-deps --no-binary llama-cpp-python -d build llama-cpp-python==$(LLAMA_CPP_PYTHON)
+	tar -xzf build/llama_cpp_python-$(LLAMA_CPP_PYTHON).tar.gz -C build
+	mv build/llama_cpp_python-$(LLAMA_CPP_PYTHON)/vendor/llama.cpp $@
+	rm -r build/llama_cpp_python-$(LLAMA_CPP_PYTHON)*

@@ -36,3 +36,4 @@ class Family:
     names: Callable[[Block], Names] = lambda block: {}  # in safetensors, tried before the usual ones
     gguf_names: Callable[[Block], Names] = lambda block: {}
     wrapper_owns_head: bool = True  # a multimodal wrapper's tie_word_embeddings overrides the text model's
+    wrapper_ties_head: bool = False  # its default

@@ -110,7 +110,8 @@ def _first_name(place: Stored) -> str:
 def _kinship(place: Stored, source: Source) -> bool:
     """Whether another layer, or another expert, is stored in this way."""
     pattern = re.compile(re.sub(r"\d+", r"\\d+", re.escape(_first_name(place))))
-    return any(map(pattern.fullmatch, source.tensors))
+    kin = (info for name, info in source.tensors.items() if pattern.fullmatch(name))
+    return any(place.rows is None or place.rows.total in info.shape for info in kin)
 
 
 def _bias_of(matrix: Stored) -> Stored:

@@ -15,7 +15,9 @@ SAFETENSORS_ROOTS = {
 }
 # Vision towers, draft heads, and rope frequencies that old checkpoints saved and transformers recomputes.
 UNUSED = re.compile(
-    r"(model\.)?(visual|vision_tower|vision_model|multi_modal_projector|mtp)\..*|.*\.rotary_emb\.inv_freq", re.DOTALL
+    r"((model|language_model)\.)*(visual|vision_tower|vision_model|multi_modal_projector|mtp)\..*"
+    r"|(v|mm)\..*|.*\.rotary_emb\.inv_freq",
+    re.DOTALL,
 )
 # Only a draft layer has these. A layer past the last that lacks them means that the count of layers is wrong.
 DRAFT_MARK = re.compile(r"(nextn|eh_proj|enorm|hnorm|shared_head|embed_tokens)\.")
@@ -51,19 +53,23 @@ def fused_gate_up(
     }
 
 
+def _parts(name: str, sizes: tuple[int, ...], *roles: str) -> Names:
+    return {role: [Stored(name, Rows(sizes, (part,)))] for part, role in enumerate(roles)}
+
+
 def _attention(spec: Attention, query: str, fused: str) -> Names:
     key_width = spec.key_heads * spec.head_dim
-    if spec.gate:  # each head's query rows, then its gate's
-        sizes = (spec.head_dim, spec.head_dim if spec.gate == "channel" else 1)
-        return {
-            role: [Stored(query, Rows(sizes, (part,), spec.heads))]
-            for part, role in enumerate(("query", "output_gate"))
-        }
-    widths = (spec.heads * spec.head_dim, key_width, key_width)
-    in_one: Names = {
-        role: [Stored(fused, Rows(widths, (part,)))] for part, role in enumerate(("query", "key", "value"))
+    if not spec.gate:
+        widths = (spec.heads * spec.head_dim, key_width, key_width)
+        return combined({"query": [query]}, _parts(fused, widths, "query", "key", "value"))
+    # Each head's query rows, then its gate's. In the fused form, the keys and the values follow the last head.
+    head = (spec.head_dim, spec.head_dim if spec.gate == "channel" else 1)
+    sizes, end = (*head * spec.heads, key_width, key_width), 2 * spec.heads
+    names: Names = {
+        role: [Stored(query, Rows(head, (part,), spec.heads)), Stored(fused, Rows(sizes, tuple(range(part, end, 2))))]
+        for part, role in enumerate(("query", "output_gate"))
     }
-    return combined({"query": [query]}, in_one)
+    return names | {"key": [Stored(fused, Rows(sizes, (end,)))], "value": [Stored(fused, Rows(sizes, (end + 1,)))]}
 
 
 def _latent_attention(spec: LatentAttention, fused: str) -> Names:
@@ -84,6 +90,15 @@ def _gated_delta(spec: GatedDelta, fused_qkvz: str, fused_ba: str) -> Names:
         "beta": [Stored(fused_ba, Rows((ratio, ratio), (0,), spec.key_heads))],
         "step_size": [Stored(fused_ba, Rows((ratio, ratio), (1,), spec.key_heads))],
     }
+
+
+def _joined_gated_delta(spec: GatedDelta) -> Names:
+    """GGUF's converter lays whole projections end to end."""
+    values = spec.value_heads * spec.value_dim
+    widths, heads = (2 * spec.key_heads * spec.key_dim + values, values), (spec.value_heads,) * 2
+    return _parts("attn_qkv_gate.weight", widths, "query_key_value", "memory_gate") | _parts(
+        "ssm_beta_alpha.weight", heads, "beta", "step_size"
+    )
 
 
 def safetensors_names(block: Block) -> Names:
@@ -142,6 +157,7 @@ def gguf_names(block: Block) -> Names:
             mixer_names |= weights(query="attn_q_b" if mixer.query_rank else "attn_q")
         case GatedDelta():
             mixer_names = _gated_delta(mixer, "ssm_in.weight", "ssm_ba.weight")
+            mixer_names = combined(mixer_names, _joined_gated_delta(mixer))
     plain = weights(
         mixer_norm="attn_norm",
         mixer_output_norm="post_attention_norm",
@@ -172,7 +188,7 @@ def gguf_names(block: Block) -> Names:
         plain,
         mixer_names,
         {} if block.output_norms else weights(ffn_norm="post_attention_norm"),
-        {"decay_rate": ["ssm_a"], "step_size_bias": ["ssm_dt.bias"], "selection_bias": ["exp_probs_b.bias"]},
+        {"decay_rate": ["ssm_a"], "step_size_bias": ["ssm_dt.bias", "ssm_dt"], "selection_bias": ["exp_probs_b.bias"]},
         {"shared_weight": [Stored("ffn_gate_inp_shexp.weight", squeezable=True)]},
         feed_forward("ffn_{}_shexp.weight", "shared_"),
         feed_forward("ffn_{}_exps.weight", "expert_"),

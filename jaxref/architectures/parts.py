@@ -10,8 +10,10 @@ from jaxref.errors import CheckpointError
 from jaxref.spec import Activation, Attention, Block, ExpertGroups, Experts, FeedForward, Head, Norm, Rope, Spec
 
 MOST_EXPERTS = 1 << 14
+MOST_HEADS = 1 << 14
 WIDEST_HEAD = 1 << 14
 SLIDING, FULL = "sliding_attention", "full_attention"
+QKV_BIASES = ("attn_q.bias", "attn_qkv.bias")
 ACTIVATION_NAMES: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
@@ -41,18 +43,18 @@ def head_dim(settings: Settings) -> int:
     return size
 
 
-def has(settings: Settings, key: str, gguf_tensor: str) -> bool:
+def has(settings: Settings, key: str, *gguf_tensors: str) -> bool:
     """A config has a flag for an optional tensor; a GGUF just has the tensor."""
-    return gguf_tensor in settings.block_tensors if settings.gguf else settings.flag(key)
+    return not settings.block_tensors.isdisjoint(gguf_tensors) if settings.gguf else settings.flag(key)
 
 
 def attention(settings: Settings, rope: Rope | None = None, **features: Any) -> Attention:
-    heads, size = settings.whole("num_attention_heads"), head_dim(settings)
+    heads, size = settings.whole("num_attention_heads", most=MOST_HEADS), head_dim(settings)
     key_heads = settings.whole("num_key_value_heads", heads)
     if heads % key_heads:
         raise settings.invalid("num_key_value_heads", f"a divisor of the {heads} query heads")
-    qkv_bias = has(settings, "attention_bias", "attn_q.bias")
-    output_bias = has(settings, "attention_bias", "attn_output.bias")
+    qkv_bias = has(settings, "attention_bias", *QKV_BIASES)
+    output_bias = has(settings, "attention_bias", "attn_output.bias", "attn_out.bias")
     plain = Attention(
         heads,
         key_heads,

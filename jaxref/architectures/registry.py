@@ -6,6 +6,7 @@ from importlib import import_module
 from typing import Any
 
 from jaxref.architectures.family import Family
+from jaxref.architectures.gguf_settings import architecture_settings
 from jaxref.architectures.settings import Reading, Settings
 from jaxref.checkpoint.source import TensorInfo
 from jaxref.errors import UnsupportedError
@@ -62,34 +63,39 @@ def _family_by(settings: Settings, key: str) -> Family:
 def spec_from_config(config: Mapping[str, Any], origin: str = "config.json", reading: Reading | None = None) -> Spec:
     outer = Settings(config, origin, reading=reading)
     family = _family_by(outer, "model_type")
-    prefix = ""
     if outer.given("text_config"):
-        config, prefix = outer.section("text_config"), "text_config."
-        tied = outer.flag("tie_word_embeddings")
-        if outer.given("tie_word_embeddings") and family.wrapper_owns_head:
-            config["tie_word_embeddings"] = tied
-        Settings(config, origin, prefix=prefix).expect("model_type", *family.model_types)
-        for key in ("vocab_size", "hidden_size"):  # some wrappers repeat these
-            outer.expect(key, config.get(key, family.defaults.get(key, 0)))
-        outer.ignore("quantization_config", *filter(OTHER_MODALITIES.fullmatch, outer.keys()))
-    settings = Settings(config, origin, prefix=prefix, defaults=family.defaults, reading=outer.reading)
-    settings.ignore("quantization_config")  # the source has dealt with it
-    spec = family.describe(settings)
-    settings.reading.refuse_unknown(origin)
-    return spec
+        settings = _text_settings(outer, family)
+    else:
+        settings = Settings(config, origin, defaults=family.defaults, reading=outer.reading)
+    for section in (outer, settings):
+        section.ignore("quantization_config")  # the source has dealt with it
+        section.expect("is_causal", True)
+    return _described(family, settings)
+
+
+def _text_settings(outer: Settings, family: Family) -> Settings:
+    config, tied = outer.section("text_config"), outer.flag("tie_word_embeddings")
+    if outer.given("tie_word_embeddings") and family.wrapper_owns_head:
+        config["tie_word_embeddings"] = tied
+    settings = Settings(config, outer.origin, prefix="text_config.", defaults=family.defaults, reading=outer.reading)
+    settings.expect("model_type", *family.model_types)
+    for key in ("vocab_size", "hidden_size"):  # some wrappers repeat these
+        outer.yields_to(key, settings.name(key), settings.raw(key))
+    outer.ignore(*filter(OTHER_MODALITIES.fullmatch, outer.keys()))
+    return settings
 
 
 def spec_from_gguf(
     metadata: Mapping[str, Any], tensors: Mapping[str, TensorInfo], origin: str, reading: Reading | None = None
 ) -> Spec:
-    general = Settings(metadata, origin, gguf_tensors=tensors)
+    identity = {key: metadata.get(key) for key in ("general.type", "general.architecture")}
+    general = Settings(identity, origin, gguf_tensors=tensors, reading=reading)
     general.expect("general.type", "model")
     family = _family_by(general, "general.architecture")
-    prefix = f"{metadata['general.architecture']}."
-    # Keys outside the architecture's own space are notes of whoever made the file: llama.cpp reads none of them.
-    own = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
-    settings = Settings(own, origin, prefix=prefix, gguf_tensors=tensors, reading=reading)
-    settings.ignore("attention.layer_norm_epsilon")  # the converter copies it from a config; no family here has one
+    return _described(family, architecture_settings(metadata, tensors, origin, general.reading))
+
+
+def _described(family: Family, settings: Settings) -> Spec:
     spec = family.describe(settings)
-    settings.reading.refuse_unknown(origin)
+    settings.reading.refuse_unknown(settings.origin)
     return spec

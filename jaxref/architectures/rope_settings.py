@@ -50,6 +50,7 @@ def rope_parameters(settings: Settings, type_aliases: Mapping[str, str] | None =
     spellings = ("", top_level), (prefix, old or new), ("", original)
     rope = merged_rope(settings, *spellings, prefix=prefix, type_aliases=type_aliases)
     if old and (lost := [key for key in new if new[key] not in (old.get(key), rope.raw(key), None)]):
+        settings.reading.hidden_by |= {f"{settings.name('rope_parameters')}.{key}": rope.name(key) for key in lost}
         settings.notes.append(
             f"rope_parameters is not applied, with its {', '.join(lost)}: transformers takes rope_scaling in its place"
         )
@@ -119,7 +120,7 @@ def _gguf_rope(settings: Settings, head_dim: int, pairing: Pairing) -> Rope:
     dims = settings.whole("rope.dimension_count", head_dim, most=head_dim)
     if dims % 2:
         raise settings.invalid("rope.dimension_count", "even")
-    settings.ignore("rope.dimension_sections", "rope.scaling.finetuned")
+    settings.ignore("rope.scaling.finetuned")
     original = settings.whole("rope.scaling.original_context_length", settings.whole("max_position_embeddings"))
     gain = settings.number("rope.scaling.attn_factor", 1.0)
     kind = settings.choice("rope.scaling.type", ("linear", "none", "yarn", "longrope"), "linear")
@@ -131,9 +132,16 @@ def _gguf_rope(settings: Settings, head_dim: int, pairing: Pairing) -> Rope:
         fast, slow = (
             settings.number(f"rope.scaling.yarn_beta_{key}", beta) for key, beta in (("fast", 32.0), ("slow", 1.0))
         )
-        scaling = YarnScaling(factor, original, fast, slow)
-        gain *= settings.number("rope.scaling.yarn_attn_factor", yarn_gain(factor))
-        settings.notes.append("GGUF cannot say whether YaRN's ramp is truncated; it is, as in llama.cpp")
+        scaling = YarnScaling(factor, original, fast, slow, settings.flag("rope.scaling.yarn_truncate", True))
+        gain *= yarn_gain(factor)
+        if not settings.given("rope.scaling.yarn_truncate"):
+            settings.notes.append("GGUF cannot say whether YaRN's ramp is truncated; it is, as in llama.cpp")
+        # The converter writes this for attention_factor, which transformers applies, and for attn_factor, which not.
+        if stated := settings.optional_number("rope.scaling.yarn_attn_factor"):
+            settings.notes.append(
+                f"yarn_attn_factor is not applied, as in llama.cpp; if the model's config had it as attention_factor, "
+                f"set {settings.name('rope.scaling.attn_factor')} to {stated / yarn_gain(factor):.9g}"
+            )
     elif kind != "none" and factor != 1:
         scaling = LinearScaling(factor)
 

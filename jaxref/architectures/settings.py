@@ -25,7 +25,9 @@ HARMLESS = re.compile(
     |torchscript|use_bfloat16|tf_legacy_loss|chunk_size_feed_forward|tokenizer_class|is_decoder|tie_encoder_decoder
     |(max|min)_length|do_sample|early_stopping|num_beams|num_beam_groups|temperature|top_[kp]|typical_p|\w+_penalty
     |\w*no_repeat_ngram_size|num_return_sequences|remove_invalid_values|\w*suppress_tokens
-    |_flash_attn_2_enabled|use_flash_att\w+|max_sequence_length|task_specific_params|finetuning_task|bad_words_ids""",
+    |_flash_attn_2_enabled|use_flash_att\w+|max_sequence_length|task_specific_params|finetuning_task|bad_?words_?ids
+    |model_name|name_or_path|organization|internal_version|use_grouped_mm|for_llm_compressor|use_liger_kernel
+    |keys_to_ignore_at_inference|model_max_length|max_seq_length|(max|min)_new_tokens|padding_side""",
     re.VERBOSE,
 )
 ONLY_IF_EMPTY = ("is_encoder_decoder", "add_cross_attention", "pruned_heads")
@@ -74,6 +76,7 @@ class Reading:
     given: list[str] = field(default_factory=list)  # keys that could matter
     used: set[str] = field(default_factory=set)
     ignored: set[str] = field(default_factory=set)
+    hidden_by: dict[str, str] = field(default_factory=dict)  # a key, and the other spelling that prevails over it
 
     def refuse_unknown(self, origin: str) -> None:
         unknown = [key for key in dict.fromkeys(self.given) if key not in self.used and key not in self.ignored]
@@ -134,7 +137,7 @@ class Settings:
         return self._values.get(self._own_key(key)) is not None
 
     def name(self, key: str) -> str:
-        return self._names.get(key, self.prefix + self._own_key(key))
+        return self._names.get(self._own_key(key), self.prefix + self._own_key(key))
 
     def invalid(self, key: str, expected: str) -> CheckpointError:
         found = "missing" if (value := self.raw(key)) is None else reprlib.repr(value)
@@ -244,7 +247,13 @@ class Settings:
         prefix = f"{self.name(key)}."
         return Settings(self.section(key), self.origin, prefix=prefix, defaults=defaults, reading=self.reading)
 
+    def yields_to(self, key: str, name: str, value: Any) -> None:
+        """A key that repeats the setting `name`, and that transformers does not read."""
+        if (repeated := self.raw(key)) is not None and repeated != value:
+            self.note_precedence(name, value, self.name(key), repeated)
+
     def note_precedence(self, name: str, value: Any, other_name: str, other_value: Any) -> None:
+        self.reading.hidden_by[other_name] = name
         self.notes.append(
             f"{name} is {reprlib.repr(value)} and {other_name} is {reprlib.repr(other_value)}; "
             "the first is applied, as in transformers"

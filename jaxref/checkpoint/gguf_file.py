@@ -3,6 +3,7 @@
 import math
 import re
 import struct
+from dataclasses import replace
 from typing import Any
 
 import gguf
@@ -10,6 +11,7 @@ import numpy as np
 
 from jaxref.checkpoint.files import File, require_bytes
 from jaxref.checkpoint.folders import Folder
+from jaxref.checkpoint.scaled_tensors import pack_mxfp4
 from jaxref.checkpoint.source import Extent, FileSource, TensorInfo, check_extents
 from jaxref.errors import CheckpointError, UnsupportedError
 
@@ -20,6 +22,7 @@ PART_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.DOTALL)
 
 SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 FLOAT32, STRING, ARRAY = 6, 8, 9
+OLLAMA_MXFP4 = 4  # the type in its first gpt-oss files, whose codes are in the order of the safetensors
 LENGTH = struct.Struct("<Q")
 
 
@@ -101,34 +104,45 @@ def read_header(file: File) -> tuple[dict[str, Any], list[Extent]]:
         if (key := header.string()) in metadata:
             raise header.damaged(f"it has the key {key!r} twice")
         metadata[key] = header.value(key)
-    entries = [_read_tensor_entry(header) for _ in range(tensor_count)]
+    entries = [_read_tensor_entry(header, metadata.get("general.architecture")) for _ in range(tensor_count)]
 
     alignment = metadata.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
     if type(alignment) is not int or alignment < 1 or alignment & (alignment - 1):
         raise header.damaged(f"general.alignment is {alignment!r}, not a power of two")
     start = header.offset + -header.offset % alignment
-    extents = [Extent(name, info, file, start + offset) for name, info, offset in entries]
+    extents = [replace(entry, offset=start + entry.offset) for entry in entries]
     check_extents(file, extents, start, alignment)
     return metadata, extents
 
 
-def _read_tensor_entry(header: _Header) -> tuple[str, TensorInfo, int]:
+def _read_tensor_entry(header: _Header, architecture: Any) -> Extent:
+    """Its offset counts from the start of the data."""
     name = header.string()
     shape = tuple(header.whole(8) for _ in range(header.count(f"axes in {name!r}", 4, size=4)))[::-1]
-    number = header.whole(4)
+    number, repack = header.whole(4), None
+    if number == OLLAMA_MXFP4 and architecture == "gptoss":
+        number, repack = gguf.GGMLQuantizationType.MXFP4, _repack_mxfp4
     if number not in gguf.GGML_QUANT_SIZES:
         raise UnsupportedError(f"the tensor {name!r} in {header.file.name} has the unknown type {number}")
     kind = gguf.GGMLQuantizationType(number)
     block_size, block_bytes = gguf.GGML_QUANT_SIZES[kind]
     if not shape or shape[-1] % block_size:
         raise header.damaged(f"{name!r} has the shape {shape}, which does not fit {kind.name}'s blocks of {block_size}")
-    return name, TensorInfo(shape, kind.name, math.prod(shape) // block_size * block_bytes), header.whole(8)
+    info = TensorInfo(shape, kind.name, math.prod(shape) // block_size * block_bytes)
+    return Extent(name, info, header.file, header.whole(8), repack)
+
+
+def _repack_mxfp4(raw: np.ndarray) -> np.ndarray:
+    blocks = raw.reshape(-1, 17)
+    return pack_mxfp4(blocks[:, 1:], blocks[:, 0])
 
 
 def open_gguf(folder: Folder, name: str) -> tuple[dict[str, Any], FileSource]:
     """The metadata and tensors of a file. Any part of a split file stands for all of it."""
     named_file = folder.require(name, weights=True)
     metadata, extents = named_header = read_header(named_file)
+    if metadata.get("general.architecture") == "gptoss" and metadata.get("tokenizer.ggml.pre") == "default":
+        metadata["tokenizer.ggml.pre"] = "gpt-4o"  # Ollama's converter leaves a placeholder, which Ollama replaces so
     count = metadata.get("split.count", 0)
     if count in (0, 1):
         return metadata, FileSource(extents)

@@ -1,12 +1,13 @@
 """Opens a model by name: its spec and its tensors, with no weight read."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jaxref.architectures.layout import Layout, lay_out, refuse_surplus
 from jaxref.architectures.registry import spec_from_config, spec_from_gguf
 from jaxref.architectures.tables import with_tables
+from jaxref.architectures.tied_head import TIED, head_is_tied
 from jaxref.checkpoint.files import CONFIG_LIMIT, read_json
 from jaxref.checkpoint.gguf_file import open_gguf
 from jaxref.checkpoint.locate import Location, ModelName, locate
@@ -14,8 +15,10 @@ from jaxref.checkpoint.overrides import Overrides
 from jaxref.checkpoint.safetensors_file import open_safetensors
 from jaxref.checkpoint.scaled_tensors import ScaledSource, fp8_block_shape
 from jaxref.checkpoint.source import Source
-from jaxref.errors import CheckpointError, InputError
+from jaxref.errors import CheckpointError, InputError, UnsupportedError
 from jaxref.spec import Spec
+
+ADAPTER_CONFIG = "adapter_config.json"
 
 
 @dataclass(frozen=True)
@@ -52,12 +55,26 @@ def _from_gguf(location: Location, changes: Overrides) -> tuple[dict[str, Any], 
 
 def _from_safetensors(location: Location, changes: Overrides) -> tuple[dict[str, Any], Spec, Source]:
     config, spec, fp8_block = read_config(location, changes)
-    return config, spec, ScaledSource(open_safetensors(location.folder, location.file), fp8_block)
+    source = ScaledSource(open_safetensors(location.folder, location.file), fp8_block)
+    if (tied := head_is_tied(config, spec, source)) != spec.head.tied:
+        note = (
+            f"the outer {TIED} and text_config's are at odds; as in transformers, the head is "
+            f"{'the embedding, since no other is stored' if tied else 'the one that is stored'}"
+        )
+        config = config | {TIED: tied}
+        spec = replace(spec, head=replace(spec.head, tied=tied), notes=(*spec.notes, note))
+    return config, spec, source
 
 
 def read_config(location: Location, changes: Overrides) -> tuple[dict[str, Any], Spec, tuple[int, int] | None]:
     """The config, its spec and its FP8 block shape: all that can refuse a model before any weights are fetched."""
-    if (file := location.folder.find(location.config_name)) is None:
+    file = location.folder.find(location.config_name)
+    if location.folder.find(ADAPTER_CONFIG):
+        raise UnsupportedError(
+            f"{location.folder} holds a PEFT adapter ({ADAPTER_CONFIG}), which transformers would apply, and jaxref "
+            "cannot. Merge it into its base with PEFT's merge_and_unload, or name a copy of the base that is without it"
+        )
+    if file is None:
         raise CheckpointError(
             f"{location.config_name} is missing from {location.folder}. "
             "A GGUF on the hub is named as owner/repo:file.gguf"

@@ -61,6 +61,8 @@ class Overrides:
         for key, value in self.values.items():
             path = _path(settings, key, nested)
             name, before = ".".join(path), _found(stored, path)
+            if name in reading.hidden_by:
+                raise InputError(f"setting {key!r} would do nothing: set {reading.hidden_by[name]}, which prevails")
             without = replace(self, values={other: v for other, v in self.values.items() if other != key})
             try:
                 idle = describe(without.applied(stored, origin, nested=nested), Reading()) == spec

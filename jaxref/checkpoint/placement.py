@@ -54,7 +54,7 @@ class Placement:
         if self._must_decode(self.kind(source)):
             return 8 * math.prod(self.shape)
         stored = sum(source.info(name).held_bytes for name in self.names)
-        return stored * math.prod(self.shape) // sum(map(math.prod, self.stored_shapes))
+        return stored * math.prod(self.shape) // max(sum(map(math.prod, self.stored_shapes)), 1)
 
     def _must_decode(self, kind: str) -> bool:
         """Packed blocks run along a row, so they can stay packed only if rows stay rows."""

@@ -18,6 +18,10 @@ PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json", "consolidated.00
 MOST_AXES = 8
 
 
+class NoWeightsError(CheckpointError):
+    """A config lies alone."""
+
+
 def open_safetensors(folder: Folder, named: str | None = None) -> FileSource:
     """The folder's weights. `named` is the file that the user pointed at, if any."""
     if named and named.endswith(".index.json"):
@@ -37,7 +41,7 @@ def open_safetensors(folder: Folder, named: str | None = None) -> FileSource:
             raise UnsupportedError(
                 f"{folder} has only pickled weights ({pickled}), which can run code: convert them to safetensors"
             )
-    raise CheckpointError(f"{folder} has no weights: neither {SINGLE} nor {INDEX}")
+    raise NoWeightsError(f"{folder} has no weights: neither {SINGLE} nor {INDEX}")
 
 
 def _read_index(index: File) -> dict[str, str]:

@@ -27,6 +27,8 @@ def fp8_block_shape(quantization: Any) -> tuple[int, int] | None:
             return rows, columns
         case "fp8", size:
             raise UnsupportedError(f"FP8 is handled only with block scales, and weight_block_size is {size!r}")
+        case None, _ if {"bits", "group_size"} <= quantization.keys():
+            raise UnsupportedError("quantization_config has bits and no quant_method: MLX's weights are not handled")
         case None, _:
             raise UnsupportedError("quantization_config has no quant_method, so its weights cannot be read")
     known = {"gptq": "GPTQ", "awq": "AWQ"}.get(str(method), "")
@@ -81,7 +83,7 @@ class ScaledSource(Source):
         if name not in self._scales:
             return codes
         if self.tensors[name].kind == "MXFP4":
-            return _pack_mxfp4(codes, self._inner.read(self._scales[name], start, stop))
+            return pack_mxfp4(codes, self._inner.read(self._scales[name], start, stop))
         assert self._fp8_block
         first_row = start if codes.ndim == 2 else 0
         scales = self._inner.read(self._scales[name], *((0, None) if codes.ndim == 2 else (start, stop)))
@@ -96,7 +98,7 @@ def _pack_fp8(codes: np.ndarray, scales: np.ndarray, size: int) -> np.ndarray:
     return np.concatenate([scale_bytes, blocks], axis=-1).reshape(*codes.shape[:-1], -1)
 
 
-def _pack_mxfp4(codes: np.ndarray, scales: np.ndarray) -> np.ndarray:
+def pack_mxfp4(codes: np.ndarray, scales: np.ndarray) -> np.ndarray:
     """Here a byte holds two neighbours. In ggml's block it holds elements j and j + 16."""
     first, second = codes[..., :8], codes[..., 8:]
     even, odd = (first & 15) | (second << 4), (first >> 4) | (second & 240)

@@ -3,7 +3,7 @@
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -111,6 +111,7 @@ class Extent:
     info: TensorInfo
     file: File
     offset: int
+    repack: Callable[[np.ndarray], np.ndarray] | None = None  # for blocks whose bytes are not in ggml's order
 
 
 class FileSource(Source):
@@ -132,6 +133,7 @@ class FileSource(Source):
         raw = extent.file.read(extent.offset + begin, size)
         if info.kind in PLAIN_TYPES:
             return raw.view(PLAIN_TYPES[info.kind]).reshape(shape)
+        raw = extent.repack(raw) if extent.repack else raw
         return raw.reshape(*shape[:-1], info.nbytes // max(math.prod(info.shape[:-1]), 1))
 
 

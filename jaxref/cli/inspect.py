@@ -17,24 +17,35 @@ def command(
     ] = DEFAULT_WINDOW,
     tensors: Annotated[bool, Option("--tensors", help="List every tensor.")] = False,
     skill: options.SkillOption = None,
+    assignments: options.SetOption = None,
+    ignore_keys: options.IgnoreKeyOption = None,
     as_json: options.JsonOption = False,
 ) -> None:
-    """Describe a model, without reading its weights.
+    """Describe a model, without reading its weights. A config alone is enough.
 
     \b
     Example:
       jaxref inspect HuggingFaceTB/SmolLM2-135M-Instruct --tensors
     """
     with computing():
+        from jaxref.checkpoint.implied import open_or_imply
+        from jaxref.checkpoint.opening import open_checkpoint
+        from jaxref.checkpoint.skill import with_skill
         from jaxref.evaluation.inventory import inventory
-        from jaxref.evaluation.subject import Subject
 
-        subject = Subject(model, skill=skill, headers_only=True)
-        result: dict[str, Any] = {"model": model} | inventory(subject.spec, subject.source, window)
+        overrides, ignored = options.overrides_of(assignments), ignore_keys or ()
+        if skill is None:
+            checkpoint = open_or_imply(model, overrides, ignored)
+        else:
+            checkpoint = with_skill(
+                open_checkpoint(model, headers_only=True, overrides=overrides, ignore_keys=ignored), skill
+            )
+        changes = {"overrides": checkpoint.overrides, "ignored_keys": sorted(checkpoint.ignored_keys)}
+        result: dict[str, Any] = {"model": model, **changes} | inventory(checkpoint.spec, checkpoint.source, window)
         if as_json:
             print_json(result)
             return
-        say(f"{subject.spec}\n")
+        say(f"{checkpoint.spec}\n")
         types = [
             (kind, total["tensors"], f"{total['parameters']:,}", in_bytes(total["bytes"]))
             for kind, total in result["types"].items()

@@ -4,6 +4,8 @@ import dataclasses
 import math
 from typing import Any
 
+from jaxref.architectures.layout import Layout
+from jaxref.checkpoint.implied import ImpliedSource
 from jaxref.checkpoint.opening import bind
 from jaxref.checkpoint.source import Source
 from jaxref.evaluation.batching import activation_elements, state_elements
@@ -13,6 +15,7 @@ from jaxref.tuning import tiles
 
 
 def inventory(spec: Spec, source: Source, window: int) -> dict[str, Any]:
+    layout = source.layout if isinstance(source, ImpliedSource) else bind(spec, source)[1]
     tensors = [
         {"name": name, "type": info.kind, "shape": info.shape, "bytes": info.nbytes}
         for name, info in source.tensors.items()
@@ -33,15 +36,15 @@ def inventory(spec: Spec, source: Source, window: int) -> dict[str, Any]:
         "bytes": sum(total["bytes"] for total in types.values()),
         "types": types,
         "window": window,
-        "memory": _memory(spec, source, window),
+        "weights_found": not isinstance(source, ImpliedSource),
+        "memory": _memory(spec, layout, source, window),
         "notes": spec.notes,
         "spec": _as_json(spec),
         "tensors": tensors,
     }
 
 
-def _memory(spec: Spec, source: Source, window: int) -> dict[str, int]:
-    layout = bind(spec, source)[1]
+def _memory(spec: Spec, layout: Layout, source: Source, window: int) -> dict[str, int]:
     tile = min(tiles().weight_elements, spec.vocab * spec.width)
     logits = min(tiles().logit_elements, window * spec.vocab)
     parts = {

@@ -9,13 +9,11 @@ import jaxref
 from jaxref.architectures.registry import FAMILIES, spec_from_config
 from jaxref.layers.rope import frequencies
 from jaxref.spec import GatedDelta
-from tests.architectures.variants import WITH_GGUF, family_config, gguf_of
+from tests.architectures.variants import DISAGREEMENTS, NO_ROPE, WITH_GGUF, YARN, family_config, gguf_of
 from tests.checkpoint.tiny import ABSENT, DATA, LLAMA_GGUF, altered_gguf, config_of
 from tests.peers.to_gguf import ARCHITECTURES
 
 FULL = "full_attention"
-NO_ROPE = dict.fromkeys(("rope_theta", "rope_scaling", "rope_parameters"), ABSENT)
-YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 
 
 def spec_of(family, **changes):
@@ -57,7 +55,7 @@ def test_an_unknown_key_is_named_at_any_depth():
     for config, name in (
         ({"model_type": "gemma3", "text_config": text, "warp": 2}, "'warp'"),
         ({"model_type": "gemma3", "text_config": text | {"warp": 2}}, r"'text_config\.warp'"),
-        (text | {"rope_scaling": YARN | {"warp": 2}}, r"'rope_parameters\.warp'"),
+        (text | {"rope_scaling": YARN | {"warp": 2}}, r"'rope_scaling\.warp'"),
     ):
         with pytest.raises(jaxref.UnsupportedError, match=name):
             spec_from_config(config)
@@ -79,6 +77,7 @@ def test_an_unknown_family_is_named_with_the_known_ones(tmp_path):
         ("llama", "partial_rotary_factor", 0.5),
         ("llama", "num_key_value_heads", 3),
         ("llama", "hidden_size", "64"),
+        ("qwen2", "is_causal", False),
         ("llama", "rms_norm_eps", -1e-5),
         ("gemma3", "use_bidirectional_attention", True),
         ("qwen3", "layer_types", [FULL]),
@@ -107,8 +106,6 @@ def test_theta_is_read_in_every_spelling():
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
-        ("llama", {"rope_theta": 500.0}, "rope_theta twice"),
-        ("llama", {"rope_scaling": YARN}, "rope_type twice"),
         ("mistral", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "'dynamic'"),
         ("mistral", {"rope_theta": math.nan}, "rope_theta is nan"),
         ("mistral", {"rope_scaling": {"factor": 2.0}}, "factor"),
@@ -116,7 +113,7 @@ def test_theta_is_read_in_every_spelling():
         ("phi3", {"rope_scaling": {"type": "linear", "factor": 2.0}}, "'linear'"),
     ],
 )
-def test_a_conflict_or_an_unknown_rope_is_an_error(family, changes, message):
+def test_an_unknown_rope_is_an_error(family, changes, message):
     with pytest.raises(jaxref.JaxrefError, match=message):
         spec_of(family, **changes)
 
@@ -197,6 +194,19 @@ RELEASED_KEYS = {
 @pytest.mark.parametrize("family", RELEASED_KEYS)
 def test_the_surplus_keys_of_releases_change_nothing(family):
     assert spec_of(family, **RELEASED_KEYS[family]) == spec_of(family)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_keys_that_fine_tuning_tools_leave_change_nothing(family):
+    left = {"model_name": "x", "use_grouped_mm": True, "for_llm_compressor": True, "internal_version": "1"}
+    assert spec_of(family, badwordsids=[[0]], is_causal=True, **left) == spec_of(family)
+
+
+@pytest.mark.parametrize(("family", "both", "meant"), DISAGREEMENTS)
+def test_of_two_spellings_the_one_that_transformers_reads_is_applied_and_noted(family, both, meant):
+    spec = spec_of(family, **NO_ROPE | both)
+    assert spec == spec_of(family, **NO_ROPE | meant)
+    assert "transformers" in spec.notes[0]
 
 
 def test_a_key_that_transformers_ignores_is_noted():

@@ -26,6 +26,25 @@ DERIVED = {
 }  # fmt: skip
 WITH_GGUF = [family for family in FAMILIES if FAMILIES[family].model_types[0] in to_gguf.ARCHITECTURES]
 
+NO_ROPE = dict.fromkeys(("rope_theta", "rope_scaling", "rope_parameters"), ABSENT)
+YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+LINEAR = {"rope_type": "linear", "factor": 2.0}
+# A family, keys that disagree, and what transformers takes them for.
+DISAGREEMENTS = [
+    ("llama", {"rope_theta": 500.0, "rope_parameters": {"rope_theta": 70.0}}, {"rope_theta": 70.0}),
+    ("llama", {"rope_scaling": YARN, "rope_parameters": LINEAR}, {"rope_scaling": YARN}),
+    ("llama", {"rope_scaling": LINEAR, "rope_parameters": {"rope_theta": 70.0}}, {"rope_scaling": LINEAR}),
+    ("llama", {"rope_scaling": LINEAR | {"type": "yarn"}}, {"rope_scaling": LINEAR}),
+    ("llama", {"rope_scaling": YARN, "original_max_position_embeddings": 16},
+     {"rope_scaling": YARN | {"original_max_position_embeddings": 16}}),
+    ("qwen3_5", {"partial_rotary_factor": 0.25, "rope_parameters": {"partial_rotary_factor": 0.5}},
+     {"partial_rotary_factor": 0.5}),
+    ("gemma3", {"rope_local_base_freq": 30.0, "rope_parameters": {
+        "sliding_attention": {"rope_theta": 70.0}, "full_attention": {}}}, {"rope_local_base_freq": 70.0}),
+    ("minimax_m2", {"rotary_dim": 4, "partial_rotary_factor": 1.0}, {"rotary_dim": ABSENT}),
+    ("gpt_oss", {"experts_per_token": 1}, {}),
+]  # fmt: skip
+
 
 def family_config(family, changes=None):
     case, own = DERIVED.get(family, (family, {}))

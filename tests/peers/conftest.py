@@ -20,6 +20,14 @@ def llama_cpp(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def llama_cpp_source():
+    source = Path(os.environ.get("JAXREF_LLAMA_CPP_SOURCE") or ROOT / ".llama.cpp-source")
+    if not (source / "convert_hf_to_gguf.py").exists():
+        pytest.fail(f"no converter in {source}: run `make test-peers`, or set JAXREF_LLAMA_CPP_SOURCE to a checkout")
+    return source
+
+
+@pytest.fixture(scope="session")
 def smollm2_gguf(llama_cpp):
     """A function from a type's name ("F16", "Q8_0", "Q4_K_M") to SmolLM2's GGUF file, kept under build/peers."""
 

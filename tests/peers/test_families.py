@@ -10,6 +10,8 @@ import transformers
 
 import jaxref
 from jaxref.architectures.registry import FAMILIES, spec_from_config
+from tests.architectures.variants import DISAGREEMENTS, NO_ROPE, family_config
+from tests.checkpoint.tiny import ABSENT, assert_same_model, changed, tensors_of, write_folder
 from tests.peers import smollm2, true_float64
 
 TOLERANCE = 1e-10
@@ -136,6 +138,35 @@ def test_logits_are_transformers(tmp_path, model_type, settings, wrapper, as_in_
     expected = true_float64.logits(true_float64.load(tmp_path), TOKENS)
     assert expected.std() > 0.1
     np.testing.assert_allclose(jaxref.Reference.load(tmp_path).step_every(TOKENS), expected, rtol=0, atol=TOLERANCE)
+
+
+@pytest.mark.parametrize(("family", "both", "_"), DISAGREEMENTS)
+def test_spellings_that_disagree_mean_what_they_do_in_transformers(tmp_path, family, both, _):
+    config = family_config(family, NO_ROPE | both)
+    write_folder(tmp_path, config, tensors_of(family))
+    expected = true_float64.logits(true_float64.load(tmp_path), TOKENS)
+    np.testing.assert_allclose(jaxref.Reference.load(tmp_path).step_every(TOKENS), expected, rtol=0, atol=TOLERANCE)
+
+
+@pytest.mark.parametrize("as_in_memory", [False, True])
+@pytest.mark.parametrize("wrapped", [pytest.param(each.values[:3], id=each.id) for each in CASES if each.values[2]])
+def test_a_wrapper_that_transformers_loaded_and_saved_again_is_the_same_model(tmp_path, wrapped, as_in_memory):
+    save_random_model(tmp_path / "first", *wrapped, as_in_memory)
+    transformers.AutoModelForImageTextToText.from_pretrained(tmp_path / "first").save_pretrained(tmp_path / "second")
+    assert_same_model(tmp_path / "first", tmp_path / "second")
+
+
+@pytest.mark.parametrize("stored", [False, True])
+@pytest.mark.parametrize("outer", [True, ABSENT])
+def test_a_wrapper_at_odds_with_its_text_model_has_transformers_head(tmp_path, outer, stored):
+    wrapper = dict(vision_config=VISION | dict(model_type="pixtral"), tie_word_embeddings=not stored)
+    save_random_model(tmp_path, "mistral", BASE | DENSE, ("mistral3", wrapper), False)
+    config = changed(json.loads((tmp_path / "config.json").read_text()), {"tie_word_embeddings": outer})
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    model = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path)
+    np.testing.assert_array_equal(
+        jaxref.load(tmp_path).head_matrix.data.astype(np.float32), model.lm_head.weight.detach().float()
+    )
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -50,4 +50,4 @@ def describe(settings: Settings) -> Spec:
 
 
 DEFAULTS = gemma2.COMMON_DEFAULTS | {"vocab_size": 262208, "max_position_embeddings": 131072}
-FAMILY = Family("gemma3", describe, ("gemma3_text", "gemma3"), ("gemma3",), DEFAULTS)
+FAMILY = Family("gemma3", describe, ("gemma3_text", "gemma3"), ("gemma3",), DEFAULTS, wrapper_ties_head=True)

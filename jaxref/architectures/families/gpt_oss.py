@@ -23,7 +23,7 @@ def describe(settings: Settings) -> Spec:
 
     def experts(layer: int) -> Experts:
         routed = parts.experts(settings, layer, "moe_intermediate_size" if settings.gguf else "intermediate_size")
-        settings.expect("experts_per_token", routed.chosen)
+        settings.yields_to("experts_per_token", "num_experts_per_tok", routed.chosen)
         return replace(routed, router_bias=True, expert=FeedForward(routed.expert.hidden, swiglu, bias=True))
 
     windows = parts.alternating_windows(settings, 2)
@@ -40,6 +40,16 @@ def tensor_names(block: Block) -> Names:
     )
 
 
+def gguf_names(block: Block) -> Names:
+    """Ollama's names. Its fused experts keep the checkpoint's alternating rows."""
+    fused = names.fused_gate_up("ffn_gate_up_exps.weight", block, "expert_", interleaved=True)
+    split = names.feed_forward("ffn_{}_exps.weight", "expert_")
+    return names.combined(split, fused) | {
+        "output": ["attn_output.weight", "attn_out.weight"],
+        "sinks": ["attn_sinks.weight", "attn_sinks"],
+    }
+
+
 DEFAULTS = {
     "rms_norm_eps": 1e-5,
     "max_position_embeddings": 131072,
@@ -49,4 +59,4 @@ DEFAULTS = {
     "attention_bias": True,
     "num_experts_per_tok": 4,
 }
-FAMILY = Family("gpt_oss", describe, ("gpt_oss",), ("gpt-oss",), DEFAULTS, tensor_names)
+FAMILY = Family("gpt_oss", describe, ("gpt_oss",), ("gpt-oss", "gptoss"), DEFAULTS, tensor_names, gguf_names)

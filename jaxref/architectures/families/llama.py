@@ -20,6 +20,8 @@ def describe(settings: Settings) -> Spec:
         settings.notes.append(
             "the file's sliding window is not applied, since llama.cpp ignores it on this architecture"
         )
+    if settings.gguf:
+        settings.expect("rope.dimension_count", parts.head_dim(settings))  # llama.cpp refuses any other
     routed = settings.gguf and settings.optional_whole("expert_count")
     mixer, norm = attention(settings), parts.norm(settings)
     blocks = (

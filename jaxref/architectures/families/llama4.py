@@ -16,17 +16,20 @@ def _mixers(settings: Settings) -> list[Attention]:
     plain = parts.attention(settings, rope)
     if settings.gguf:
         settings.expect("sliding_window", 8192)
-        settings.notes.append(
-            "GGUF does not store the chunk size, the temperature, the layers without rope or the q and k norm; "
-            "they are those of the released models, as in llama.cpp"
-        )
-        chunk, normed = 8192, parts.expert_count(settings) != 128
+        unsaid = "the chunk size, the temperature, the layers without rope or the q and k norm"
+        if settings.given("attention.chunk_size") and settings.given("use_qk_norm"):
+            unsaid = "the temperature or the layers without rope"
+        settings.notes.append(f"GGUF does not store {unsaid}; they are those of the released models, as in llama.cpp")
+        # Only Ollama writes these two.
+        chunk = settings.whole("attention.chunk_size", 8192, least=0)
+        normed = settings.flag("use_qk_norm", parts.expert_count(settings) != 128)
     else:
         chunk, normed = settings.optional_whole("attention_chunk_size") or 0, settings.flag("use_qk_norm", True)
     temperature = Temperature(settings.number("attn_scale", 0.1, zero=True), settings.whole("floor_scale", 8192))
     # The first release wrote the interval 4 here, which transformers read as true.
     tuned = settings.raw("attn_temperature_tuning") == 4 or settings.flag("attn_temperature_tuning", True)
     interval = settings.whole("no_rope_layer_interval", 4)
+    settings.yields_to("nope_layer_interval", "no_rope_layer_interval", interval)
     # Despite its name, this list has 1 for a layer with rope.
     listed = settings.layer_flags("attention.rope_pattern") if settings.gguf else settings.wholes("no_rope_layers")
     has_rope = listed or [(layer + 1) % interval for layer in settings.layers]
@@ -46,7 +49,6 @@ def _mixers(settings: Settings) -> list[Attention]:
 
 
 def describe(settings: Settings) -> Spec:
-    settings.expect("for_llm_compressor", False)
     step, listed = settings.whole("interleave_moe_layer_step", 1), settings.wholes("moe_layers")
     dense_key, expert_key = (
         ("intermediate_size", "moe_intermediate_size")

@@ -12,8 +12,8 @@ def _rope(settings: Settings) -> Rope:
     size = parts.head_dim(settings)
     turning = settings.optional_whole("rotary_dim")
     rope = read_rope(settings, size, base=5e6, fraction=(turning or size) / size)
-    if turning not in (None, rope.dims):
-        raise settings.invalid("rotary_dim", f"{rope.dims}, as partial_rotary_factor says")
+    if turning:
+        settings.yields_to("rotary_dim", "partial_rotary_factor's share of a head", rope.dims)
     return rope
 
 

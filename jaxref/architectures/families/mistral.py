@@ -20,4 +20,4 @@ def describe(settings: Settings) -> Spec:
 
 
 DEFAULTS = {"rms_norm_eps": 1e-6, "sliding_window": 4096, "num_key_value_heads": 8, "max_position_embeddings": 131072}
-FAMILY = Family("mistral", describe, ("mistral", "ministral", "mistral3"), defaults=DEFAULTS)
+FAMILY = Family("mistral", describe, ("mistral", "ministral", "mistral3"), defaults=DEFAULTS, wrapper_ties_head=True)

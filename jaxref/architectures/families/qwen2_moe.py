@@ -21,10 +21,10 @@ def feed_forward(settings: Settings, layer: int, *, shared: bool, normalise: boo
 
 
 def describe(settings: Settings) -> Spec:
-    qkv_bias = parts.has(settings, "qkv_bias", "attn_q.bias")
+    qkv_bias = parts.has(settings, "qkv_bias", *parts.QKV_BIASES)
     mixer, norm = parts.attention(settings, qkv_bias=qkv_bias, output_bias=False), parts.norm(settings)
     windows = qwen2.windows(settings, lambda layer, limit: layer % 2 == 0 and layer < limit)
-    if settings.gguf:
+    if settings.gguf and not settings.given("norm_topk_prob"):
         settings.notes.append(
             "GGUF does not say whether routing weights are renormalised; they are not, as in llama.cpp"
         )

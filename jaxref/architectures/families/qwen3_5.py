@@ -8,9 +8,14 @@ from jaxref.spec import Attention, Block, GatedDelta, Spec
 
 LINEAR = "linear_attention"
 MOST_TAPS = 64
+REORDERED = "ssm.v_head_reordered"
 
 
-def gated_delta(settings: Settings) -> GatedDelta:
+def gated_delta(settings: Settings, *, tiled_in_gguf: bool = True) -> GatedDelta:
+    """For most families, GGUF's converter reorders the value heads. Ollama's says whether it did."""
+    tiled = settings.gguf and settings.flag(REORDERED, tiled_in_gguf)
+    if tiled and not settings.block_tensors.isdisjoint(("ssm_ba.weight", "ssm_in.weight")):
+        raise settings.invalid(REORDERED, "false, since the file has Qwen3-Next's fused tensors")
     key_heads, value_heads = settings.whole("linear_num_key_heads"), settings.whole("linear_num_value_heads")
     if value_heads % key_heads:
         raise settings.invalid("linear_num_value_heads", f"a multiple of the {key_heads} key heads")
@@ -26,9 +31,8 @@ def gated_delta(settings: Settings) -> GatedDelta:
         value_dim,
         settings.whole("linear_conv_kernel_dim", most=MOST_TAPS),
         parts.activation(settings),
-        # GGUF's converter reorders the value heads, and stores -exp(A_log).
-        head_order="tiled" if settings.gguf else "grouped",
-        log_decay_rate=not settings.gguf,
+        head_order="tiled" if tiled else "grouped",
+        log_decay_rate=not settings.gguf,  # GGUF stores -exp(A_log)
     )
 
 

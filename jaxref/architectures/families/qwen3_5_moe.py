@@ -10,7 +10,8 @@ from jaxref.spec import Block, Spec
 def describe(settings: Settings) -> Spec:
     settings.expect("mlp_only_layers", [])
     settings.expect("decoder_sparse_step", 1)
-    settings.expect("norm_topk_prob", True)
+    if not settings.gguf:
+        settings.expect("norm_topk_prob", True)
     settings.expect("output_gate_type", "silu", "swish")
     norm = parts.norm(settings, zero_centred=True)
     blocks = (

@@ -16,7 +16,7 @@ def describe(settings: Settings) -> Spec:
     settings.expect("use_qk_norm", True)
     settings.expect("qkv_bias", False)
     qwen2.note_dual_chunks(settings)
-    if settings.gguf:
+    if settings.gguf and not settings.given("norm_topk_prob"):
         settings.notes.append("GGUF does not say whether routing weights are renormalised; they are, as in llama.cpp")
     mixer, norm = parts.attention(settings, qk_norm="head", window=window), parts.norm(settings)
     blocks = (

@@ -1,7 +1,5 @@
 """Qwen3-Next: the hybrid of Qwen3.5 with fused projections, whose value heads stay grouped in GGUF too."""
 
-from dataclasses import replace
-
 from jaxref.architectures import parts
 from jaxref.architectures.families import qwen2_moe, qwen3_5
 from jaxref.architectures.family import Family
@@ -10,7 +8,7 @@ from jaxref.spec import Block, Spec
 
 
 def describe(settings: Settings) -> Spec:
-    delta = replace(qwen3_5.gated_delta(settings), head_order="grouped")
+    delta = qwen3_5.gated_delta(settings, tiled_in_gguf=False)
     norm = parts.norm(settings, zero_centred=True)
     blocks = (
         Block(mixer, qwen2_moe.feed_forward(settings, layer, shared=True, normalise=True), norm)

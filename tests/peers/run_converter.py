@@ -1,0 +1,27 @@
+"""Runs llama.cpp's converter on checkpoints without their tokenizers, and without draft layers.
+
+    python run_converter.py LLAMA_CPP_SOURCE '[["folder", "--outfile", "model.gguf"], ...]'
+
+It needs a process of its own, since it brings its own version of the gguf package.
+"""
+
+import json
+import runpy
+import sys
+from pathlib import Path
+
+
+def main(source, commands):
+    sys.path[:1] = [str(source), str(source / "gguf-py")]
+    converter = runpy.run_path(str(source / "convert_hf_to_gguf.py"))
+    for arguments in commands:
+        config = json.loads((Path(arguments[0]) / "config.json").read_text())
+        model_class = converter["get_model_class"](config["architectures"][0])
+        model_class.set_vocab = lambda self: self.gguf_writer.add_tokenizer_model("none")
+        no_drafts = ["--no-mtp"] if model_class.supports_mtp_export else []
+        sys.argv = ["convert_hf_to_gguf.py", *arguments, *no_drafts]
+        converter["main"]()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), json.loads(sys.argv[2]))

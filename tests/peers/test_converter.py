@@ -1,0 +1,68 @@
+"""What llama.cpp's converter writes means what the checkpoint that it read means."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tokenizers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+import jaxref
+from tests.architectures.variants import DERIVED, WITH_GGUF, YARN, family_config, random_tensors
+from tests.cases import assert_close, random_tokens
+from tests.checkpoint.tiny import assert_same_model, tensors_of, write_folder
+
+# The converter adds 1 to gains, and takes an exponential, in float32.
+TOLERANCE = 1e-3
+# Settings that GGUF cannot state are given the values that llama.cpp assumes.
+STATABLE = {
+    "mistral": {"sliding_window": None},
+    "gemma2": {"query_pre_attn_scalar": 24},
+    "gemma3": {"query_pre_attn_scalar": 24},
+    "llama4": {"attention_chunk_size": 8192, "floor_scale": 8192, "attn_scale": 0.1},
+    "deepseek_v2": {"rms_norm_eps": 1e-6, "n_group": 1, "topk_group": 1},
+    "deepseek_v3": {"rms_norm_eps": 1e-6},
+    "qwen3": {"rope_scaling": YARN | {"attn_factor": 0.85, "truncate": False}},
+    "qwen3_moe": {"norm_topk_prob": True},
+}
+FLAGS = {family: ["", "--fuse-qkv"] for family in WITH_GGUF}
+FLAGS["qwen3_5_moe"].append("--fuse-gate-up-exps")
+FLAGS["qwen3_next"].append("--fuse-gate-up-exps")
+
+
+@pytest.fixture(scope="module")
+def converted(llama_cpp_source, tmp_path_factory):
+    """A folder with each family's checkpoint, and a GGUF of it for each flag."""
+    scratch, commands = tmp_path_factory.mktemp("converted"), []
+    for family, flags in FLAGS.items():
+        config = family_config(family, STATABLE.get(family))
+        config["architectures"] = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config["model_type"]]]
+        tensors = random_tensors(config) if family in DERIVED else tensors_of(family)
+        folder = write_folder(scratch / family, config, tensors)
+        # Gemma 3's embedding is cut to the size of its tokenizer.
+        words = tokenizers.models.WordLevel({str(token): token for token in range(config["vocab_size"])}, "0")
+        tokenizers.Tokenizer(words).save(str(folder / "tokenizer.json"))
+        commands += [
+            [str(folder), "--outtype", "f32", "--outfile", f"{folder}{flag}.gguf", *flag.split()] for flag in flags
+        ]
+    script = Path(__file__).with_name("run_converter.py")
+    run = subprocess.run(
+        [sys.executable, script, llama_cpp_source, json.dumps(commands)], capture_output=True, text=True, check=False
+    )
+    assert run.returncode == 0, run.stderr[-3000:]
+    return scratch
+
+
+@pytest.mark.parametrize("family", FLAGS)
+def test_a_converted_model_has_its_checkpoints_logits(converted, family, quick_compiling):
+    tokens = random_tokens(40)
+    expected = jaxref.Reference.load(converted / family).step_every(tokens)
+    assert expected.std() > 50 * TOLERANCE
+    assert_close(jaxref.Reference.load(converted / f"{family}.gguf").step_every(tokens), expected, TOLERANCE)
+
+
+@pytest.mark.parametrize(("family", "flag"), [(family, flag) for family in FLAGS for flag in FLAGS[family][1:]])
+def test_fusing_tensors_changes_no_weight(converted, family, flag):
+    assert_same_model(converted / f"{family}{flag}.gguf", converted / f"{family}.gguf")
