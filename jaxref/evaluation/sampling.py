@@ -7,6 +7,8 @@ import numpy as np
 
 from jaxref.errors import InputError, JaxrefError
 
+HOTTEST = 1e300  # beyond it the noise overflows
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -21,8 +23,8 @@ class Sampler:
     """Greedy at temperature 0. Otherwise the largest logit + temperature * Gumbel noise: a sample of the softmax."""
 
     def __init__(self, temperature: float = 0.0, top_k: int | None = None, top_p: float = 1.0, seed: int = 0) -> None:
-        if not 0 <= temperature < np.inf:
-            raise InputError(f"--temperature must be 0 or more, not {temperature}")
+        if not 0 <= temperature <= HOTTEST:
+            raise InputError(f"--temperature must be from 0 to {HOTTEST}, not {temperature}")
         if top_k is not None and top_k < 1:
             raise InputError(f"--top-k must be at least 1, not {top_k}")
         if not 0 < top_p <= 1:
@@ -45,7 +47,8 @@ class Sampler:
 
     def _excluded(self, logits: np.ndarray) -> np.ndarray:
         order = np.argsort(-logits, kind="stable")
-        weights = np.exp((logits[order[: self._top_k]] - logits.max()) / self._temperature)
+        with np.errstate(over="ignore"):  # at a tiny temperature, a weight of exp(-inf) is right
+            weights = np.exp((logits[order[: self._top_k]] - logits.max()) / self._temperature)
         kept = len(weights) if self._top_p == 1 else np.searchsorted(weights.cumsum(), self._top_p * weights.sum()) + 1
         return order[min(kept, len(weights)) :]
 

@@ -156,6 +156,12 @@ def test_a_huge_count_is_refused(command, model, text, tmp_path):
     assert flags or command in ("logits", "grads")
 
 
+def test_a_temperature_cannot_overflow(model):
+    command = "generate", model, PROMPT, "--max-tokens", 2
+    assert "--temperature" in refusal(*command, "--temperature", 1e308)
+    assert result(*command, "--temperature", 1e-320)["tokens"] == result(*command)["tokens"]
+
+
 @pytest.mark.parametrize("command", ["logits", "grads", "generate"])
 def test_a_text_too_long_for_one_sequence_is_refused_before_it_is_all_tokenised(command, model, tmp_path, monkeypatch):
     monkeypatch.setattr(subject, "LONGEST_SEQUENCE", 1000)

@@ -1,0 +1,27 @@
+"""The adapter's own arguments. The peer tests hold its results to those of the harness's `hf` model."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from tests.evaluation import tiny
+
+pytest.importorskip("lm_eval", reason="the adapter is an extra")
+
+from jaxref.evaluation.lm_eval import JaxrefLM
+
+
+def test_overrides_and_bos_are_applied_and_recorded(model):
+    plain = JaxrefLM(model)
+    changed = JaxrefLM(model, overrides={"rms_norm_eps": 0.5}, ignore_keys="use_cache", add_bos_token=True)
+    stated = changed.get_model_info()["jaxref"]
+    assert (stated["overrides"], stated["ignored_keys"]) == ({"rms_norm_eps": 0.5}, ["use_cache"])
+    assert changed.tok_encode("a") == [stated["bos"], *plain.tok_encode("a")] == [tiny.BOS, 97]
+    requests = [(("a", "b"), [97], [98])]
+    assert plain._loglikelihood_tokens(requests, True) != changed._loglikelihood_tokens(requests, True)
+
+
+def test_a_requests_neighbours_do_not_choose_its_longrope_factors(tmp_path):
+    adapter = JaxrefLM(tiny.with_tokenizer(tmp_path, "phi3"))
+    short, long = (SimpleNamespace(args=(tiny.TEXT[:size], {"until": [], "max_gen_toks": 8})) for size in (20, 30))
+    assert adapter.generate_until([short, long], True)[0] == adapter.generate_until([short], True)[0]
