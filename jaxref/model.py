@@ -105,7 +105,7 @@ def check_tied_copy(layout: Layout, source: Source) -> None:
     if not same:
         raise CheckpointError(
             f"tie_word_embeddings is true, but {layout.head_copy!r} differs from {embedding!r}: "
-            "set it to false to use that head"
+            "to use that head, set it to false, in the config or as an override"
         )
 
 

@@ -54,8 +54,8 @@ def read_dump(name: str | os.PathLike[str], spec: Spec, bos: Callable[[], int | 
         source = FileSource(read_extents(file))
         return as_dump(spec, **_named(path, source.tensors, source.read))
     raise InputError(
-        f"{path} is not a dump. Give an npz or safetensors file with tokens and logits; a file of llama-results or "
-        f"--kl-divergence-base; or llama-debug's .bin, with its {TOKENS_SUFFIX} beside it"
+        f"{path} is not a dump. Give an npz or safetensors file with tokens and logits; a file of llama-results; "
+        f"a base file of llama-perplexity; or llama-debug's .bin, with its {TOKENS_SUFFIX} beside it"
     )
 
 

@@ -105,7 +105,6 @@ def refusal(*arguments, stdin=b""):
 
 
 def flags_in(text):
-    text = text.replace("llama-results or --kl-divergence-base", "")  # these name llama.cpp's files
     return set(re.findall(r"(?<![\w-])--[a-z][a-z-]*[a-z]", text))
 
 
