@@ -39,8 +39,8 @@ class Jaxref:
     def evaluate(self, tokens: np.ndarray, *modes: str) -> float:
         """As `jaxref eval` does."""
         from jaxref.evaluation.scoring import window_losses
-        from jaxref.evaluation.windows import Window
-        from jaxref.running.driver import Options, Resident
+        from jaxref.running.executor import Options, Resident
+        from jaxref.text.windows import Window
 
         options = Options(tokens.shape[1], arithmetic=self.jaxref.Arithmetic(*modes))
         scored = window_losses(Resident(self.model), [Window(row, 1) for row in tokens], options)

@@ -10,10 +10,10 @@ import ml_dtypes
 import numpy as np
 
 import jaxref
-from jaxref.architectures.layout import lay_out
 from jaxref.architectures.registry import spec_from_config
 from jaxref.architectures.shapes import block_shapes
 from jaxref.checkpoint.source import TensorInfo
+from jaxref.loading.layout import lay_out
 from jaxref.spec import Attention
 
 COMMON = {"hidden_act": "silu", "max_position_embeddings": 32768, "rms_norm_eps": 1e-5, "tie_word_embeddings": True}

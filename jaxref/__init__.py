@@ -9,16 +9,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from jaxref import ops as ops
     from jaxref import testing as testing
-    from jaxref.arithmetic.flips import RoundingCall as RoundingCall
-    from jaxref.arithmetic.flips import RoutingCall as RoutingCall
-    from jaxref.arithmetic.modes import Activations as Activations
-    from jaxref.arithmetic.modes import Arithmetic as Arithmetic
-    from jaxref.arithmetic.modes import KVStorage as KVStorage
-    from jaxref.arithmetic.modes import StateStorage as StateStorage
-    from jaxref.checkpoint.opening import open as open
     from jaxref.checkpoint.source import MemorySource as MemorySource
     from jaxref.checkpoint.source import Source as Source
-    from jaxref.checkpoint.tokenizer import load_tokenizer as load_tokenizer
     from jaxref.diagnosis.checking import check as check
     from jaxref.diagnosis.report import Report as Report
     from jaxref.errors import CapacityError as CapacityError
@@ -29,6 +21,13 @@ if TYPE_CHECKING:
     from jaxref.gradients import AttnGrads as AttnGrads
     from jaxref.gradients import attn_grads as attn_grads
     from jaxref.gradients import grads as grads
+    from jaxref.hooks.calls import RoundingCall as RoundingCall
+    from jaxref.hooks.calls import RoutingCall as RoutingCall
+    from jaxref.hooks.modes import Activations as Activations
+    from jaxref.hooks.modes import Arithmetic as Arithmetic
+    from jaxref.hooks.modes import KVStorage as KVStorage
+    from jaxref.hooks.modes import StateStorage as StateStorage
+    from jaxref.loading.opening import open as open
     from jaxref.model import Model as Model
     from jaxref.model import load as load
     from jaxref.pure import Output as Output
@@ -39,16 +38,17 @@ if TYPE_CHECKING:
     from jaxref.spec import Spec as Spec
     from jaxref.state import State as State
     from jaxref.state import init_state as init_state
+    from jaxref.text.tokenizer import load_tokenizer as load_tokenizer
 
 __version__ = "0.1.0"
 
 _SUBMODULES = ("ops", "testing")
 _EXPORTS = {
-    "arithmetic.flips": ("RoundingCall", "RoutingCall"),
-    "arithmetic.modes": ("Activations", "Arithmetic", "KVStorage", "StateStorage"),
-    "checkpoint.opening": ("open",),
+    "hooks.calls": ("RoundingCall", "RoutingCall"),
+    "hooks.modes": ("Activations", "Arithmetic", "KVStorage", "StateStorage"),
+    "loading.opening": ("open",),
     "checkpoint.source": ("MemorySource", "Source"),
-    "checkpoint.tokenizer": ("load_tokenizer",),
+    "text.tokenizer": ("load_tokenizer",),
     "diagnosis.checking": ("check",),
     "diagnosis.report": ("Report",),
     "errors": ("CapacityError", "CheckpointError", "InputError", "JaxrefError", "UnsupportedError"),

@@ -10,21 +10,21 @@ import numpy as np
 from flax import struct
 from jax import Array
 
-from jaxref.arithmetic.engine import Controls
 from jaxref.errors import InputError, UnsupportedError
+from jaxref.hooks.arithmetic import Controls
 from jaxref.layers import block, head
 from jaxref.layers.rope import for_context
-from jaxref.matrix import Matrix, Weights
 from jaxref.model import Key, Model, Patterns, matching_names, select, widened, with_values
 from jaxref.precision import in_x64
 from jaxref.pure import loss_inputs
 from jaxref.running.budget import default_budget, parse_bytes
 from jaxref.running.compiling import compiled_with
-from jaxref.running.driver import Resident, run_block
+from jaxref.running.executor import Resident, run_block
 from jaxref.running.pullback import Pullback
 from jaxref.spec import Attention, Block, Head, LatentAttention
 from jaxref.state import Span
 from jaxref.tokens import as_sequence
+from jaxref.weights.matrix import Matrix, Weights
 
 FLOAT64 = np.dtype(np.float64)
 COPYING_THREADS = 4

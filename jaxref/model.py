@@ -10,15 +10,15 @@ import numpy as np
 from flax import struct
 from jax import Array
 
-from jaxref.architectures.layout import Layout
 from jaxref.checkpoint.locate import ModelName
-from jaxref.checkpoint.opening import bind, open_checkpoint
-from jaxref.checkpoint.placement import Placement
 from jaxref.checkpoint.source import Source
 from jaxref.errors import CheckpointError, InputError
-from jaxref.matrix import Matrix, Weights
+from jaxref.loading.layout import Layout
+from jaxref.loading.opening import bind, open_checkpoint
+from jaxref.loading.placement import Placement
 from jaxref.precision import compute_dtype, in_x64
 from jaxref.spec import Spec
+from jaxref.weights.matrix import Matrix, Weights
 
 Patterns = str | Iterable[str]
 # A weight's layer, or None for the embedding and the head, and its role.

@@ -11,19 +11,19 @@ from jax import Array
 from jax.core import Tracer
 from jaxtyping import Float, Int
 
-from jaxref.arithmetic.engine import Margins
-from jaxref.arithmetic.flips import Call, FlipTable, table_of
-from jaxref.arithmetic.modes import EXACT, Arithmetic
-from jaxref.arithmetic.sites import check_flip
 from jaxref.errors import CapacityError, InputError
+from jaxref.hooks.arithmetic import Margins
+from jaxref.hooks.calls import Call, FlipTable, table_of
+from jaxref.hooks.decisions import check_flip
+from jaxref.hooks.modes import EXACT, Arithmetic
+from jaxref.kernels.tiles import bucket
 from jaxref.model import Model
 from jaxref.precision import compute_dtype
 from jaxref.running.advancing import advanced
-from jaxref.running.driver import Options, Resident
+from jaxref.running.executor import Options, Resident
 from jaxref.spec import Experts, Spec
 from jaxref.state import Span, State, check_state
 from jaxref.tokens import check_range, whole_numbers
-from jaxref.tuning import bucket
 
 
 class Output(struct.PyTreeNode):

@@ -9,24 +9,24 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxref.arithmetic.flips import Call, RoutingCall, table_of
-from jaxref.arithmetic.modes import EXACT, Activations, Arithmetic, KVStorage, StateStorage
-from jaxref.arithmetic.near_calls import ROW, NearCalls, closest_cut, tabulate
-from jaxref.arithmetic.sites import check_flip
 from jaxref.checkpoint.locate import ModelName
-from jaxref.checkpoint.opening import bind, open_checkpoint
 from jaxref.checkpoint.source import Source
 from jaxref.errors import CapacityError, InputError
+from jaxref.hooks.calls import Call, RoutingCall, table_of
+from jaxref.hooks.decisions import check_flip
+from jaxref.hooks.modes import EXACT, Activations, Arithmetic, KVStorage, StateStorage
+from jaxref.hooks.near_calls import ROW, NearCalls, closest_cut, tabulate
+from jaxref.kernels.tiles import tiles
 from jaxref.layers.rope import long_rope
+from jaxref.loading.opening import bind, open_checkpoint
 from jaxref.precision import in_x64
 from jaxref.running.budget import parse_bytes
-from jaxref.running.driver import Driver, Options, Pass
-from jaxref.running.sequence import SequenceRun
+from jaxref.running.executor import Driver, Options, Pass
+from jaxref.running.reader import SequenceRun
 from jaxref.running.streaming import WeightStore
 from jaxref.spec import Spec
 from jaxref.state import BlockState, init_block_state, positive
 from jaxref.tokens import as_sequence
-from jaxref.tuning import tiles
 
 REPLAY_CHUNK = 128  # margins are several arrays the size of every activation
 

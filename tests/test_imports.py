@@ -7,13 +7,12 @@ import jaxref
 
 # A part may import those of its own level and below.
 LEVELS = [
-    {"arrays", "errors", "precision", "tuning", "spec", "state", "matrix", "packing", "tokens", "writing"},
-    {"arithmetic", "architectures", "checkpoint"},
-    {"layers", "model"},
-    {"running", "ops"},
-    {"reference", "pure", "gradients"},
+    {"arrays", "errors", "precision", "spec", "state", "strict_json", "tokens", "weights", "writing"},
+    {"architectures", "checkpoint", "hooks", "kernels", "layers", "loading", "model"},
+    {"running", "ops", "text"},
+    {"reference", "pure", "gradients", "subject", "input_files", "inventory", "generation"},
     {"evaluation"},
-    {"diagnosis", "testing"},
+    {"comparison", "diagnosis", "testing"},
     {"cli", "__init__", "__main__"},
 ]
 LEVEL_OF = {part: level for level, parts in enumerate(LEVELS) for part in parts}

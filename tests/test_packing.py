@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import jaxref
-from jaxref.checkpoint.opening import bind
 from jaxref.checkpoint.source import PLAIN_TYPES, can_decode
-from jaxref.packing import GGML_FORMATS, unpack
+from jaxref.loading.opening import bind
+from jaxref.weights.packing import GGML_FORMATS, unpack
 from tests.checkpoint.tiny import ABSENT, DATA, altered_gguf
 
 OTHER_TYPES = [kind.name for kind in gguf.GGMLQuantizationType if kind.name not in {*PLAIN_TYPES, *GGML_FORMATS}]

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import jaxref
-from jaxref.running import driver, sequence
+from jaxref.running import executor as driver
+from jaxref.running import reader as sequence
 from jaxref.spec import TableScaling
 from tests.cases import assert_close, checkpoint, random_tokens
 from tests.tiny import opened

@@ -6,8 +6,8 @@ import json
 import numpy as np
 
 import jaxref
-from jaxref.architectures.layout import lay_out
 from jaxref.architectures.registry import spec_from_config
+from jaxref.loading.layout import lay_out
 from tests.cases import checkpoint
 
 

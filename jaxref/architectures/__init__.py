@@ -1,1 +1,1 @@
-"""From a config or GGUF metadata to a spec, and from a spec to its tensors."""
+"""From a config or GGUF metadata to a spec, and the names of its tensors."""

@@ -4,9 +4,27 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from jaxref.architectures.settings import Settings
-from jaxref.checkpoint.placement import Rows
 from jaxref.spec import Block, Spec
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Part of a fused tensor. Its rows repeat the pattern of `sizes`, `repeats` times; these are the `parts` wanted."""
+
+    sizes: tuple[int, ...]
+    parts: tuple[int, ...]
+    repeats: int = 1
+
+    @property
+    def total(self) -> int:
+        return sum(self.sizes) * self.repeats
+
+    def index(self) -> np.ndarray:
+        pieces = np.split(np.arange(self.total).reshape(self.repeats, -1), np.cumsum(self.sizes)[:-1], axis=1)
+        return np.concatenate([pieces[part].ravel() for part in self.parts])
 
 
 @dataclass(frozen=True)

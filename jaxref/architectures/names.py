@@ -2,8 +2,7 @@
 
 import re
 
-from jaxref.architectures.family import Names, Stored
-from jaxref.checkpoint.placement import Rows
+from jaxref.architectures.family import Names, Rows, Stored
 from jaxref.spec import Attention, Block, Experts, GatedDelta, LatentAttention
 
 # Where the text model's tensors may begin, and where its head then is.

@@ -1,1 +1,1 @@
-"""Reads checkpoints: their files, tensors and tokenizers."""
+"""Files, the hub and sources of tensors. Nothing here knows a model."""

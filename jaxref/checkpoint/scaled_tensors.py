@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxref.checkpoint.source import Source, TensorInfo
 from jaxref.errors import CheckpointError, UnsupportedError
-from jaxref.packing import FP8_PREFIX
+from jaxref.weights.packing import FP8_PREFIX
 
 FP8_SCALE_TYPES = ("F32", "BF16", "F16", "F8_E8M0")
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxref.checkpoint.files import File, require_bytes
 from jaxref.errors import CheckpointError, InputError, UnsupportedError
-from jaxref.packing import FP8_PREFIX, block_format
+from jaxref.weights.packing import FP8_PREFIX, block_format
 
 # Types whose elements stand alone, under safetensors' names, which GGUF's agree with.
 PLAIN_TYPES: dict[str, Any] = {

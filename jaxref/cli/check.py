@@ -6,12 +6,12 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from jaxref.arithmetic.modes import Activations, Arithmetic, KVStorage, StateStorage
 from jaxref.cli import options, reports
 from jaxref.cli.output import print_json, printable, progress, say
 from jaxref.cli.process import FAULT, computing
 from jaxref.diagnosis.precisions import Precision
 from jaxref.diagnosis.report import as_text
+from jaxref.hooks.modes import Activations, Arithmetic, KVStorage, StateStorage
 from jaxref.writing import atomically, writable
 
 
@@ -53,8 +53,8 @@ def command(
         from jaxref.diagnosis.dump_files import TOKENS_SUFFIX, read_dump
         from jaxref.diagnosis.page import as_html
         from jaxref.evaluation.base_file import is_base_file
-        from jaxref.evaluation.inputs import protect_inputs
-        from jaxref.evaluation.subject import Subject
+        from jaxref.input_files import protect_inputs
+        from jaxref.subject import Subject
 
         stem = dump.removesuffix(TOKENS_SUFFIX).removesuffix(".bin")
         dump_files = [dump, f"{stem}.bin", stem + TOKENS_SUFFIX] if stem != dump else [dump]

@@ -6,12 +6,12 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from jaxref.arithmetic.modes import Activations, Arithmetic, KVStorage, StateStorage
 from jaxref.cli import options, reports
 from jaxref.cli.output import print_json, print_table, progress, say, warn
 from jaxref.cli.process import computing
 from jaxref.errors import InputError
-from jaxref.evaluation.protocols import Protocol
+from jaxref.hooks.modes import Activations, Arithmetic, KVStorage, StateStorage
+from jaxref.text.protocols import Protocol
 
 
 def command(
@@ -71,10 +71,10 @@ def command(
     if weights and texts:
         raise InputError("--weights compares the checkpoints themselves: give it no TEXT")
     with computing():
-        from jaxref.evaluation.corpus import Corpus
-        from jaxref.evaluation.devices import Devices, choose_dtype
-        from jaxref.evaluation.pairing import Entrant, Pair
-        from jaxref.evaluation.weight_audit import compare_weights
+        from jaxref.comparison.sides import Entrant, Pair
+        from jaxref.comparison.weights import compare_weights
+        from jaxref.running.devices import Devices, choose_dtype
+        from jaxref.text.corpus import Corpus
 
         pair = Pair(
             Entrant(

@@ -5,12 +5,12 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from jaxref.arithmetic.modes import EXACT, Activations, Arithmetic, KVStorage, StateStorage
 from jaxref.cli import options, reports
 from jaxref.cli.output import print_json, print_table, say
 from jaxref.cli.process import computing
 from jaxref.errors import InputError
-from jaxref.evaluation.protocols import DEFAULT_WINDOW, Dtype, Protocol
+from jaxref.hooks.modes import EXACT, Activations, Arithmetic, KVStorage, StateStorage
+from jaxref.text.protocols import DEFAULT_WINDOW, Dtype, Protocol
 from jaxref.writing import writable
 
 AUDITED_WINDOWS = 2
@@ -81,15 +81,15 @@ def command(
             raise InputError("--kl-divergence-base is written by one whole run, without --breakdown or --out")
         writable(base_file)
     with computing():
-        from jaxref.evaluation.corpus import Corpus
-        from jaxref.evaluation.devices import Devices, choose_dtype
         from jaxref.evaluation.evaluating import evaluate
         from jaxref.evaluation.hosts import Cluster
-        from jaxref.evaluation.inputs import protect_inputs
         from jaxref.evaluation.records import FILES
-        from jaxref.evaluation.subject import Subject
-        from jaxref.evaluation.windows import Windowing
-        from jaxref.running.driver import Options
+        from jaxref.input_files import protect_inputs
+        from jaxref.running.devices import Devices, choose_dtype
+        from jaxref.running.executor import Options
+        from jaxref.subject import Subject
+        from jaxref.text.corpus import Corpus
+        from jaxref.text.windows import Windowing
 
         corpus = Corpus(texts, field, encoding, raw=raw or protocol == Protocol.LLAMA_CPP, skipped=out)
         outputs = [out / name for name in FILES] if out else [base_file] if base_file else []

@@ -6,11 +6,11 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from jaxref.arithmetic.modes import Activations, Arithmetic, KVStorage, StateStorage
 from jaxref.cli import options
 from jaxref.cli.output import print_json, progress, say, warn
 from jaxref.cli.process import computing
 from jaxref.errors import InputError
+from jaxref.hooks.modes import Activations, Arithmetic, KVStorage, StateStorage
 
 
 def command(
@@ -51,13 +51,13 @@ def command(
     if not prompt:
         raise InputError("the prompt is empty")
     with computing():
-        from jaxref.checkpoint.tokenizer import end_tokens
         from jaxref.evaluation.decoding import Decoder, undeclared_room
-        from jaxref.evaluation.devices import choose_dtype, computing_in
-        from jaxref.evaluation.sampling import Sampler, continue_from
-        from jaxref.evaluation.subject import Subject
-        from jaxref.evaluation.text import STANDARD_INPUT, Text, read_text
-        from jaxref.running.driver import Options
+        from jaxref.generation.sampling import Sampler, continue_from
+        from jaxref.running.devices import choose_dtype, computing_in
+        from jaxref.running.executor import Options
+        from jaxref.subject import Subject
+        from jaxref.text.files import STANDARD_INPUT, Text, read_text
+        from jaxref.text.tokenizer import end_tokens
 
         sampler, arithmetic = Sampler(temperature, top_k, top_p, seed), Arithmetic(activations, kv, state)
         is_file = prompt == STANDARD_INPUT or (

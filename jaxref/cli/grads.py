@@ -5,10 +5,10 @@ from typing import Annotated
 
 from typer import Option
 
-from jaxref.arithmetic.modes import EXACT
 from jaxref.cli import options, reports
 from jaxref.cli.output import print_json, progress, say
 from jaxref.cli.process import computing
+from jaxref.hooks.modes import EXACT
 from jaxref.writing import writable
 
 
@@ -43,13 +43,13 @@ def command(
     with computing():
         import numpy as np
 
-        from jaxref.evaluation.devices import choose_dtype
-        from jaxref.evaluation.dumping import non_finite, write_gradients
-        from jaxref.evaluation.inputs import protect_inputs
-        from jaxref.evaluation.subject import Subject
-        from jaxref.evaluation.text import read_text
+        from jaxref.diagnosis.dump_writing import non_finite, write_gradients
         from jaxref.gradients import loss_and_grads
+        from jaxref.input_files import protect_inputs
         from jaxref.model import Model
+        from jaxref.running.devices import choose_dtype
+        from jaxref.subject import Subject
+        from jaxref.text.files import read_text
 
         protect_inputs([out], model, tokenizer=tokenizer, skill=skill, texts=[text])
         dtype = choose_dtype("float64")

@@ -7,7 +7,7 @@ from typer import Option
 from jaxref.cli import options
 from jaxref.cli.output import in_bytes, print_json, print_table, say
 from jaxref.cli.process import computing
-from jaxref.evaluation.protocols import DEFAULT_WINDOW
+from jaxref.text.protocols import DEFAULT_WINDOW
 
 
 def command(
@@ -28,10 +28,10 @@ def command(
       jaxref inspect HuggingFaceTB/SmolLM2-135M-Instruct --tensors
     """
     with computing():
-        from jaxref.checkpoint.implied import open_or_imply
-        from jaxref.checkpoint.opening import open_checkpoint
-        from jaxref.checkpoint.skill import with_skill
-        from jaxref.evaluation.inventory import inventory
+        from jaxref.inventory import inventory
+        from jaxref.loading.implied import open_or_imply
+        from jaxref.loading.opening import open_checkpoint
+        from jaxref.loading.skill import with_skill
 
         overrides, ignored = options.overrides_of(assignments), ignore_keys or ()
         if skill is None:

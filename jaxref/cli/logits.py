@@ -5,10 +5,10 @@ from typing import Annotated
 
 from typer import Option
 
-from jaxref.arithmetic.modes import Activations, Arithmetic, KVStorage, StateStorage
 from jaxref.cli import options, reports
 from jaxref.cli.output import print_json, progress, say
 from jaxref.cli.process import computing
+from jaxref.hooks.modes import Activations, Arithmetic, KVStorage, StateStorage
 from jaxref.writing import writable
 
 
@@ -39,12 +39,12 @@ def command(
     """
     writable(out)
     with computing():
-        from jaxref.evaluation.devices import choose_dtype, computing_in
-        from jaxref.evaluation.dumping import compute_dump, non_finite, write_dump
-        from jaxref.evaluation.inputs import protect_inputs
-        from jaxref.evaluation.subject import Subject
-        from jaxref.evaluation.text import read_text
-        from jaxref.running.driver import Options
+        from jaxref.diagnosis.dump_writing import compute_dump, non_finite, write_dump
+        from jaxref.input_files import protect_inputs
+        from jaxref.running.devices import choose_dtype, computing_in
+        from jaxref.running.executor import Options
+        from jaxref.subject import Subject
+        from jaxref.text.files import read_text
 
         protect_inputs([out], model, tokenizer=tokenizer, skill=skill, texts=[text])
         document, arithmetic = read_text(text, encoding, raw=raw), Arithmetic(activations, kv, state)

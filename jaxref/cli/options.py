@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from jaxref.arithmetic.modes import Activations, KVStorage, StateStorage
 from jaxref.errors import InputError
-from jaxref.evaluation.protocols import Dtype, Protocol
+from jaxref.hooks.modes import Activations, KVStorage, StateStorage
+from jaxref.text.protocols import Dtype, Protocol
 
 ModelArgument = Annotated[
     str, Argument(metavar="MODEL", help="A folder, a GGUF file, owner/repo or owner/repo:file.gguf.")

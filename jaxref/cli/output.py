@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from jaxref.evaluation.strict_json import as_json
+from jaxref.strict_json import as_json
 from jaxref.writing import writing
 
 # Control characters but for tab and newline, and the marks that reorder a line.

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from jaxref.cli.output import progress, warn
 
 if TYPE_CHECKING:
-    from jaxref.evaluation.windows import Window, Windowing
+    from jaxref.text.windows import Window, Windowing
 
 LISTED = 3
 

@@ -9,12 +9,12 @@ import numpy as np
 
 from jaxref.diagnosis import hypotheses
 from jaxref.diagnosis.casts import narrower_profiles
+from jaxref.diagnosis.faults import Tweaks
 from jaxref.diagnosis.hypotheses import Dial, Hypothesis
 from jaxref.diagnosis.judging import Judgement, judge
-from jaxref.diagnosis.scores import Scores
 from jaxref.diagnosis.simulator import Place, Simulator, Trial
-from jaxref.diagnosis.tweaks import Tweaks
-from jaxref.tuning import bucket
+from jaxref.diagnosis.statistics import Scores
+from jaxref.kernels.tiles import bucket
 
 SCREENED_POSITIONS = 48  # at least, after the fault begins
 MOST_LAYERS_TRIED_ALONE = 12  # in a dump without layers, where each trial runs the whole model

@@ -6,24 +6,24 @@ from typing import Any
 
 import numpy as np
 
-from jaxref.arithmetic.modes import EXACT, Activations, Arithmetic, KVStorage, StateStorage, as_mode
-from jaxref.diagnosis import mishaps
+from jaxref.diagnosis import whole_dump
 from jaxref.diagnosis.causes import find_cause
 from jaxref.diagnosis.dumps import Dump, as_dump
-from jaxref.diagnosis.figures import with_figures
 from jaxref.diagnosis.judging import Judgement
 from jaxref.diagnosis.noise import Profile
 from jaxref.diagnosis.precisions import Precision
 from jaxref.diagnosis.report import Report
+from jaxref.diagnosis.sensitivity import with_figures
 from jaxref.diagnosis.simulator import OnRun, Simulator
 from jaxref.diagnosis.stages import judge_stage, stages_of
 from jaxref.errors import CapacityError, CheckpointError, InputError
-from jaxref.evaluation.subject import device_name, versions
+from jaxref.hooks.modes import EXACT, Activations, Arithmetic, KVStorage, StateStorage, as_mode
 from jaxref.model import Model
 from jaxref.precision import in_x64
 from jaxref.reference import Reference, setting_of
-from jaxref.running.driver import Resident
+from jaxref.running.executor import Resident
 from jaxref.running.streaming import WeightStore
+from jaxref.subject import device_name, versions
 
 SUSPECT = 0.8  # of the limits: once there is a fault, an earlier block this near to them is taken to share it
 
@@ -95,7 +95,7 @@ class Inquiry:
             versions=versions(),
             **{name: str(mode) for name, mode in vars(self._arithmetic).items()},  # type: ignore[arg-type]
         )
-        if bad := mishaps.first_non_finite(dump):
+        if bad := whole_dump.first_non_finite(dump):
             layer = 0 if bad.array == "embedding" else bad.layer
             return replace(report, verdict="fault", first_position=bad.position, first_layer=layer, non_finite=bad)
 
@@ -107,7 +107,7 @@ class Inquiry:
         report = with_figures(report, simulator, judgements, self._faulty)
         if not self._faulty:
             return report
-        name, sentence = mishaps.mismatch(simulator, dump) or (None, None)
+        name, sentence = whole_dump.mismatch(simulator, dump) or (None, None)
         if name == "another_model" and len(self._faulty) < len(stages):
             name = sentence = None
         stage = self._faulty[0].stage

@@ -15,11 +15,11 @@ from jaxref.checkpoint.files import LocalFile
 from jaxref.checkpoint.gguf_file import read_header
 from jaxref.checkpoint.safetensors_file import read_extents
 from jaxref.checkpoint.source import FileSource
+from jaxref.diagnosis.dump_writing import DUMP_VERSION
 from jaxref.diagnosis.dumps import Dump, Values, as_dump
 from jaxref.diagnosis.precisions import F32_UNIT
 from jaxref.errors import InputError, UnsupportedError
 from jaxref.evaluation.base_file import MAGIC, BaseReader
-from jaxref.evaluation.dumping import DUMP_VERSION
 from jaxref.spec import Spec
 
 SPELLINGS = {

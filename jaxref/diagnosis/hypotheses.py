@@ -8,7 +8,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from jaxref.diagnosis.tweaks import NEVER, Tweaks
+from jaxref.diagnosis.faults import NEVER, Tweaks
 from jaxref.layers.rope import frequencies
 from jaxref.spec import Attention, Block, Experts, FeedForward, GatedDelta
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from jaxref.diagnosis.noise import Profile
-from jaxref.diagnosis.scores import NOTICEABLE, Scores, difference, floor_of
 from jaxref.diagnosis.simulator import Outcome, Routes, Simulator, Stage, Trial
+from jaxref.diagnosis.statistics import NOTICEABLE, Scores, difference, floor_of
 
 SAMPLES = 8
 TRIES, ROUNDS = 16, 4

@@ -12,12 +12,12 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxref.arithmetic.engine import Engine
-from jaxref.arithmetic.roundings import GGML_ROUNDINGS, Q8_K
 from jaxref.diagnosis.precisions import BF16_UNIT, F16_SMALLEST_NORMAL, F16_UNIT, F32_UNIT, Precision
-from jaxref.layers.delta_rule import CHUNK
-from jaxref.matrix import FLOAT_KINDS, Matrix
+from jaxref.hooks.arithmetic import Engine
+from jaxref.hooks.roundings import GGML_ROUNDINGS, Q8_K
+from jaxref.kernels.delta_rule import CHUNK
 from jaxref.spec import Attention, Block, Experts, Head, LatentAttention
+from jaxref.weights.matrix import FLOAT_KINDS, Matrix
 
 # The error at each point of a 16-bit engine, in units. One rounding has the mean square of 0.74 uniform units, and most
 # points stand for several: a rope rounds its table, two products and their sum.

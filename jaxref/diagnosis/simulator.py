@@ -9,20 +9,20 @@ import numpy as np
 from flax import struct
 from jax import Array
 
-from jaxref.architectures.layout import Layout
-from jaxref.arithmetic.engine import Controls, Engine
-from jaxref.arithmetic.modes import EXACT, Arithmetic
 from jaxref.diagnosis.dumps import Values
+from jaxref.diagnosis.faults import Tweaks
 from jaxref.diagnosis.noise import Noise, Profile
-from jaxref.diagnosis.tweaks import Tweaks
+from jaxref.hooks.arithmetic import Controls, Engine
+from jaxref.hooks.modes import EXACT, Arithmetic
+from jaxref.kernels.tiles import bucket, tiles
 from jaxref.layers import head
 from jaxref.layers.rope import for_context
-from jaxref.matrix import Matrix, Weights
+from jaxref.loading.layout import Layout
 from jaxref.running.advancing import padded_span
 from jaxref.running.compiling import compiled_with
-from jaxref.running.driver import Driver, Options, Pass
+from jaxref.running.executor import Driver, Options, Pass
 from jaxref.spec import Block, Experts, Head
-from jaxref.tuning import bucket, tiles
+from jaxref.weights.matrix import Matrix, Weights
 
 # A layer's number, or None for the head with its norm.
 Place = int | None

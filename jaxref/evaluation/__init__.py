@@ -1,1 +1,1 @@
-"""Scoring text: reading it, cutting it into windows, and the metrics."""
+"""`eval` and the lm-eval adapter: a corpus, scored."""

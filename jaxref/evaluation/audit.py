@@ -9,9 +9,9 @@ import numpy as np
 
 from jaxref.errors import InputError
 from jaxref.evaluation.scoring import window_losses
-from jaxref.evaluation.windows import Window
-from jaxref.running.driver import Options
+from jaxref.running.executor import Options
 from jaxref.running.streaming import WeightStore
+from jaxref.text.windows import Window
 
 
 @dataclass

@@ -17,10 +17,10 @@ from jax import Array
 from jaxref.checkpoint.files import LocalFile
 from jaxref.errors import InputError
 from jaxref.evaluation.distributions import POSITIONS, Computed, Group, Tile
-from jaxref.evaluation.windows import Window
+from jaxref.kernels.tiles import round_up
 from jaxref.running.mesh import on_host
+from jaxref.text.windows import Window
 from jaxref.tokens import check_range
-from jaxref.tuning import round_up
 
 MAGIC = b"_logits_"
 HEADER = struct.Struct("<8s3i")

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxref.evaluation.corpus import Corpus
-from jaxref.evaluation.reading import Reading
+from jaxref.evaluation.documents import Reading
 from jaxref.evaluation.scoring import require_finite
-from jaxref.evaluation.subject import Subject
 from jaxref.evaluation.tally import Tally
-from jaxref.evaluation.windows import Window, Windowing
+from jaxref.subject import Subject
+from jaxref.text.corpus import Corpus
+from jaxref.text.windows import Window, Windowing
 
 # For each window in turn, some measures of each scored token, NLL among them. It may take many windows at once.
 Scorer = Callable[[Iterable[Window]], Iterable[Mapping[str, np.ndarray]]]

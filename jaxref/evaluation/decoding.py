@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxref.evaluation.batching import chunk_length
 from jaxref.layers.rope import long_rope
 from jaxref.running.advancing import grown, padded_span
-from jaxref.running.driver import Driver, Options
+from jaxref.running.batching import chunk_length
+from jaxref.running.executor import Driver, Options
 from jaxref.running.mesh import empty_state, filled, next_state, on_host
-from jaxref.running.sequence import SMALLEST_CAPACITY
+from jaxref.running.reader import SMALLEST_CAPACITY
 from jaxref.spec import Spec
 from jaxref.state import State
 

@@ -11,12 +11,12 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxref.evaluation.batching import chunk_length, default_batch, grouped
 from jaxref.evaluation.scoring import run_in_chunks
-from jaxref.evaluation.windows import Window
-from jaxref.running.driver import Driver, Options
+from jaxref.kernels.tiles import round_up, tiles
+from jaxref.running.batching import chunk_length, default_batch, grouped
+from jaxref.running.executor import Driver, Options
 from jaxref.running.mesh import filled, on_host
-from jaxref.tuning import round_up, tiles
+from jaxref.text.windows import Window
 
 POSITIONS = 64  # in a tile. It divides every chunk's length.
 Group = Sequence[Sequence[Window]]

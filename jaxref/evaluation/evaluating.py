@@ -11,15 +11,15 @@ import jax
 
 from jaxref.evaluation import hosts
 from jaxref.evaluation.audit import Sample, audit, host_device
-from jaxref.evaluation.corpus import Corpus
 from jaxref.evaluation.corpus_run import Scorer, score_corpus
-from jaxref.evaluation.devices import computing_in
+from jaxref.evaluation.measures import Scorers, costs
 from jaxref.evaluation.records import Records
-from jaxref.evaluation.scorers import Scorers, costs
-from jaxref.evaluation.subject import Subject
 from jaxref.evaluation.tally import Tally
-from jaxref.evaluation.windows import Window, Windowing
-from jaxref.running.driver import Options
+from jaxref.running.devices import computing_in
+from jaxref.running.executor import Options
+from jaxref.subject import Subject
+from jaxref.text.corpus import Corpus
+from jaxref.text.windows import Window, Windowing
 
 
 def evaluate(

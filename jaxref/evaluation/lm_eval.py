@@ -23,23 +23,23 @@ except ModuleNotFoundError as missing:
     advice = f"the adapter needs lm-eval ({missing}): pip install 'jaxref[lm-eval]'"
     raise (SystemExit(advice) if __name__ == "__main__" else ModuleNotFoundError(advice)) from None
 
-from jaxref.arithmetic.modes import Arithmetic
-from jaxref.checkpoint.tokenizer import end_tokens
 from jaxref.errors import InputError, JaxrefError, UnsupportedError
-from jaxref.evaluation.batching import default_batch, rows_that_fit
 from jaxref.evaluation.decoding import Decoder
-from jaxref.evaluation.devices import Devices, choose_dtype, computing_in
 from jaxref.evaluation.markers import named_token
-from jaxref.evaluation.sampling import Sampler
 from jaxref.evaluation.scoring import require_finite, window_scores
-from jaxref.evaluation.subject import Subject
-from jaxref.evaluation.windows import Window
+from jaxref.generation.sampling import Sampler
+from jaxref.hooks.modes import Arithmetic
+from jaxref.kernels.tiles import bucket
 from jaxref.layers.rope import for_context
-from jaxref.running.driver import Options
+from jaxref.running.batching import default_batch, rows_that_fit
+from jaxref.running.devices import Devices, choose_dtype, computing_in
+from jaxref.running.executor import Options
 from jaxref.running.mesh import device_count
 from jaxref.state import positive
+from jaxref.subject import Subject
+from jaxref.text.tokenizer import end_tokens
+from jaxref.text.windows import Window
 from jaxref.tokens import as_sequence
-from jaxref.tuning import bucket
 
 __all__ = ["JaxrefLM"]
 

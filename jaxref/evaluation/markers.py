@@ -1,7 +1,7 @@
 """The tokens that a model calls its BOS and its EOS, whether or not its tokenizer adds them."""
 
 from jaxref.checkpoint.files import read_json
-from jaxref.evaluation.subject import Subject
+from jaxref.subject import Subject
 
 
 def named_token(subject: Subject, name: str) -> int | None:

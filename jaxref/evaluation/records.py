@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from jaxref.errors import InputError
-from jaxref.evaluation.strict_json import as_json
 from jaxref.evaluation.tally import Tally
+from jaxref.strict_json import as_json
 from jaxref.writing import atomically, writing
 
 FORMAT_VERSION = 1

@@ -7,13 +7,13 @@ import jax
 import numpy as np
 
 from jaxref.errors import JaxrefError
-from jaxref.evaluation.batching import chunk_length, grouped
-from jaxref.evaluation.windows import Window
+from jaxref.kernels.tiles import round_up
 from jaxref.running.advancing import padded_span
-from jaxref.running.driver import Driver, Options, Pass
+from jaxref.running.batching import chunk_length, grouped
+from jaxref.running.executor import Driver, Options, Pass
 from jaxref.running.mesh import empty_state, filled, next_state, on_host
 from jaxref.state import State
-from jaxref.tuning import round_up
+from jaxref.text.windows import Window
 
 
 def run_in_chunks(

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from jaxref.evaluation.audit import Sample
+from jaxref.evaluation.documents import Reading
 from jaxref.evaluation.estimates import Mean
-from jaxref.evaluation.reading import Reading
 from jaxref.evaluation.scoring import perplexity
-from jaxref.evaluation.windows import Window
+from jaxref.text.windows import Window
 
 NLL = "nll"
 

@@ -5,15 +5,15 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from jaxref.arithmetic.engine import Engine
-from jaxref.layers.attention_core import Visibility, attend
+from jaxref.hooks.arithmetic import Engine
+from jaxref.kernels.tiled_attention import Visibility, attend
 from jaxref.layers.indexer import index_keys
 from jaxref.layers.linear import linear
 from jaxref.layers.norm import rms_norm
 from jaxref.layers.rope import angles, rotate
-from jaxref.matrix import Weights
 from jaxref.spec import Attention, Norm
 from jaxref.state import KVCache, Span
+from jaxref.weights.matrix import Weights
 
 
 def attention(

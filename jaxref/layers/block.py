@@ -11,7 +11,7 @@ from flax import struct
 from jax import Array
 from jaxtyping import Float, Int
 
-from jaxref.arithmetic.engine import Controls, Engine, Record
+from jaxref.hooks.arithmetic import Controls, Engine, Record
 from jaxref.layers.attention import attention
 from jaxref.layers.experts import routed_experts, shared_expert
 from jaxref.layers.feed_forward import feed_forward, with_prefix
@@ -21,9 +21,9 @@ from jaxref.layers.latent_attention import latent_attention
 from jaxref.layers.ngram import ngram_embedding
 from jaxref.layers.norm import rms_norm
 from jaxref.layers.routing import Routes, route
-from jaxref.matrix import Weights
 from jaxref.spec import Attention, Block, Experts, GatedDelta, LatentAttention
 from jaxref.state import BlockState, Span, init_block_state
+from jaxref.weights.matrix import Weights
 
 Stream = Float[Array, "batch time streams*width"]
 

@@ -11,14 +11,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from jaxref.arithmetic.engine import Operand, Record
-from jaxref.arithmetic.flips import EXPERT_HIDDEN
+from jaxref.hooks.arithmetic import Operand, Record
+from jaxref.hooks.calls import EXPERT_HIDDEN
+from jaxref.kernels.tiles import round_up, tiles
 from jaxref.layers.feed_forward import feed_forward, with_prefix
 from jaxref.layers.linear import linear
 from jaxref.layers.routing import Routes
-from jaxref.matrix import Matrix, Weights
 from jaxref.spec import Experts
-from jaxref.tuning import round_up, tiles
+from jaxref.weights.matrix import Matrix, Weights
 
 ROUTED = "expert_"  # the prefix of the roles that are stacked by expert
 

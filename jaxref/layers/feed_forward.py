@@ -5,11 +5,11 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from jaxref.arithmetic.engine import Operand
+from jaxref.hooks.arithmetic import Operand
 from jaxref.layers.activations import ACTIVATIONS
 from jaxref.layers.linear import linear
-from jaxref.matrix import Weights
 from jaxref.spec import ClampedSwiglu, FeedForward
+from jaxref.weights.matrix import Weights
 
 
 def feed_forward(

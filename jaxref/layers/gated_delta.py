@@ -5,15 +5,15 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from jaxref.arithmetic.engine import Engine
-from jaxref.layers import delta_rule
+from jaxref.hooks.arithmetic import Engine
+from jaxref.kernels import delta_rule
+from jaxref.kernels.convolution import causal_convolution
 from jaxref.layers.activations import ACTIVATIONS
-from jaxref.layers.convolution import causal_convolution
 from jaxref.layers.linear import linear
 from jaxref.layers.norm import l2_norm, rms_norm
-from jaxref.matrix import Weights
 from jaxref.spec import GatedDelta, Norm
 from jaxref.state import DeltaState, Span
+from jaxref.weights.matrix import Weights
 
 
 def gated_delta(

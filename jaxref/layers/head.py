@@ -8,14 +8,14 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from jaxref.arithmetic.engine import Controls, Engine, Operand, Record
+from jaxref.hooks.arithmetic import Controls, Engine, Operand, Record
+from jaxref.kernels.tiles import tiles
 from jaxref.layers.activations import softcap
 from jaxref.layers.hyper_connections import read_streams
 from jaxref.layers.linear import linear
 from jaxref.layers.norm import rms_norm
-from jaxref.matrix import Matrix, Weights
 from jaxref.spec import Head
-from jaxref.tuning import tiles
+from jaxref.weights.matrix import Matrix, Weights
 
 Starts = Int[Array, " batch"] | np.ndarray  # the position of each row's first token
 

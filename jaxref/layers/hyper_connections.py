@@ -6,8 +6,8 @@ from jaxtyping import Float
 
 from jaxref.layers.linear import linear
 from jaxref.layers.norm import rms_norm
-from jaxref.matrix import Weights
 from jaxref.spec import HyperConnections, Norm
+from jaxref.weights.matrix import Weights
 
 
 def norm_streams(norm: Norm, streams: int, x: Float[Array, "*shape streams*width"], gain: Array) -> Array:

@@ -7,16 +7,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxref.arithmetic.engine import Operand
-from jaxref.layers.attention_core import Selection
+from jaxref.hooks.arithmetic import Operand
+from jaxref.kernels.tiled_attention import Selection
+from jaxref.kernels.tiles import round_up
 from jaxref.layers.linear import linear
 from jaxref.layers.norm import rms_norm
 from jaxref.layers.rope import angles, rotate
-from jaxref.matrix import Weights
 from jaxref.precision import einsum
 from jaxref.spec import Attention, Norm
 from jaxref.state import KVCache, Span, append_rows
-from jaxref.tuning import round_up
+from jaxref.weights.matrix import Weights
 
 
 def index_keys(

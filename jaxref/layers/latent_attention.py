@@ -4,14 +4,14 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from jaxref.arithmetic.engine import Engine
-from jaxref.layers.attention_core import Visibility, attend
+from jaxref.hooks.arithmetic import Engine
+from jaxref.kernels.tiled_attention import Visibility, attend
 from jaxref.layers.linear import linear, linear_by_head
 from jaxref.layers.norm import rms_norm
 from jaxref.layers.rope import angles, rotate
-from jaxref.matrix import Weights
 from jaxref.spec import LatentAttention
 from jaxref.state import KVCache, Span
+from jaxref.weights.matrix import Weights
 
 
 def latent_attention(

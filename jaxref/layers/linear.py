@@ -5,13 +5,13 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from jaxref.arithmetic.engine import Engine, Operand
-from jaxref.arithmetic.roundings import Rounded
 from jaxref.errors import UnsupportedError
-from jaxref.matrix import Matrix
-from jaxref.packing import block_minimums
+from jaxref.hooks.arithmetic import Engine, Operand
+from jaxref.hooks.roundings import Rounded
+from jaxref.kernels.tiles import computed_once, tiles
 from jaxref.precision import HIGHEST, einsum
-from jaxref.tuning import computed_once, tiles
+from jaxref.weights.matrix import Matrix
+from jaxref.weights.packing import block_minimums
 
 # XLA's CPU backend widens a matrix as it reads it only if the vector is under 16 KiB.
 FUSED_COLUMNS = 2040

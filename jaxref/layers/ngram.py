@@ -7,12 +7,12 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from jaxref.errors import InputError
-from jaxref.layers.convolution import causal_convolution, latest
+from jaxref.kernels.convolution import causal_convolution, latest
 from jaxref.layers.hyper_connections import norm_streams
 from jaxref.layers.linear import linear
-from jaxref.matrix import Weights
 from jaxref.spec import NgramEmbedding, Norm
 from jaxref.state import NgramState, Span
+from jaxref.weights.matrix import Weights
 
 
 def ngram_rows(

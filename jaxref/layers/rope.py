@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Int
 
+from jaxref.kernels.tiles import computed_once
 from jaxref.spec import (
     Block,
     GatedDelta,
@@ -19,7 +20,6 @@ from jaxref.spec import (
     TableScaling,
     YarnScaling,
 )
-from jaxref.tuning import computed_once
 
 
 def frequencies(rope: Rope) -> np.ndarray:

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from jaxref.arithmetic.engine import Operand, RoutingMargins
+from jaxref.hooks.arithmetic import Operand, RoutingMargins
 from jaxref.layers.linear import linear
-from jaxref.matrix import Weights
 from jaxref.spec import Experts
+from jaxref.weights.matrix import Weights
 
 
 class Routes(NamedTuple):

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxref.running.driver import Pass
+from jaxref.kernels.tiles import bucket
+from jaxref.running.executor import Pass
 from jaxref.state import KVCache, Span, State, append_rows
-from jaxref.tuning import bucket
 
 
 def _append(

@@ -9,11 +9,11 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from jaxref.architectures.layout import Layout
-from jaxref.checkpoint.placement import Placement
 from jaxref.checkpoint.source import Source
 from jaxref.errors import InputError
 from jaxref.layers.experts import ROUTED
+from jaxref.loading.layout import Layout
+from jaxref.loading.placement import Placement
 
 DEFAULT_BUDGET = 16 << 30
 SHARE_OF_MEMORY = 0.7  # the rest is for activations and states

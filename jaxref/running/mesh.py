@@ -15,19 +15,19 @@ from jax import Array, lax
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxref.architectures.layout import Layout
 from jaxref.checkpoint.source import Source
+from jaxref.kernels.tiles import round_up
 from jaxref.layers import block, head
 from jaxref.layers.head import Likelihood
-from jaxref.matrix import Matrix, Weights
+from jaxref.loading.layout import Layout
 from jaxref.model import check_tied_copy, read_weights
 from jaxref.precision import in_x64
 from jaxref.running.advancing import advanced
 from jaxref.running.compiling import compiled
-from jaxref.running.driver import TABLES, Driver, Options, Pass, Results
+from jaxref.running.executor import TABLES, Driver, Options, Pass, Results
 from jaxref.spec import Spec
 from jaxref.state import Span, State, init_state
-from jaxref.tuning import round_up
+from jaxref.weights.matrix import Matrix, Weights
 
 AXIS = "devices"
 SPLIT, WHOLE = PartitionSpec(AXIS), PartitionSpec()

@@ -11,22 +11,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxref.architectures.layout import Layout
-from jaxref.arithmetic.engine import Controls
 from jaxref.checkpoint.source import Source
+from jaxref.hooks.arithmetic import Controls
 from jaxref.layers import block
 from jaxref.layers.block import Midway
 from jaxref.layers.experts import ROUTED
 from jaxref.layers.ngram import ngram_rows
-from jaxref.matrix import Matrix, Weights
+from jaxref.loading.layout import Layout
 from jaxref.model import Model, check_tied_copy, read_weights
 from jaxref.precision import in_x64
 from jaxref.running.allocator import return_freed_memory
 from jaxref.running.budget import default_budget, held_bytes, is_sliced, model_bytes, plan_streaming
 from jaxref.running.compiling import compiled
-from jaxref.running.driver import Driver, Options, Pass, Resident, Results, embed, run_block
+from jaxref.running.executor import Driver, Options, Pass, Resident, Results, embed, run_block
 from jaxref.spec import Block, Experts, Spec
 from jaxref.state import Span
+from jaxref.weights.matrix import Matrix, Weights
 
 FEWEST_HEAD_ROWS = 64
 

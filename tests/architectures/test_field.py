@@ -8,7 +8,7 @@ import pytest
 
 import jaxref
 from jaxref.architectures.registry import FAMILIES
-from jaxref.checkpoint.implied import open_or_imply
+from jaxref.loading.implied import open_or_imply
 from tests.cases import assert_close, cases_of, expected_of, for_each
 
 MODEL_TYPES = {name for family in FAMILIES.values() for name in family.model_types}

@@ -3,8 +3,8 @@
 import numpy as np
 
 import jaxref
-from jaxref.architectures.layout import lay_out
 from jaxref.architectures.registry import FAMILIES, spec_from_config
+from jaxref.loading.layout import lay_out
 from tests.checkpoint.tiny import ABSENT, DATA, config_of, write_folder
 from tests.peers import to_gguf
 

@@ -10,8 +10,8 @@ from huggingface_hub import constants
 
 import jaxref
 from jaxref.checkpoint.locate import locate
-from jaxref.checkpoint.opening import open_checkpoint
-from jaxref.checkpoint.tokenizer import end_tokens, has_tokenizer, tokenizer_of
+from jaxref.loading.opening import open_checkpoint
+from jaxref.text.tokenizer import end_tokens, has_tokenizer, tokenizer_of
 from tests.checkpoint.mock_hub import LISTING, REPOSITORY, MockHub
 from tests.checkpoint.tiny import DATA, LLAMA_GGUF, SPLIT, assert_same_model
 

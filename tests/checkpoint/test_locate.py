@@ -7,8 +7,8 @@ import pytest
 import tokenizers
 
 import jaxref
-from jaxref.checkpoint.opening import open_checkpoint
-from jaxref.checkpoint.tokenizer import has_tokenizer
+from jaxref.loading.opening import open_checkpoint
+from jaxref.text.tokenizer import has_tokenizer
 from tests.checkpoint.tiny import DATA, LLAMA_GGUF, SPLIT, assert_same_model, config_of, copy_of
 
 LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 123456\n"

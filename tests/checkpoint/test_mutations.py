@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import jaxref
-from jaxref.checkpoint.opening import bind
+from jaxref.loading.opening import bind
 from tests.checkpoint.tiny import DATA, copy_of
 
 CONFIGS = sorted(path.relative_to(DATA).as_posix() for path in DATA.glob("*/config*.json"))

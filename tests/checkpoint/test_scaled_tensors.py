@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxref
-from jaxref.checkpoint.opening import bind
+from jaxref.loading.opening import bind
 from tests.checkpoint.tiny import ABSENT, altered_folder, as_float64, config_of, is_packed, tensors_of, write_folder
 
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])

@@ -10,9 +10,9 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 import jaxref
-from jaxref.checkpoint.opening import bind
 from jaxref.checkpoint.source import decode
-from jaxref.matrix import Matrix
+from jaxref.loading.opening import bind
+from jaxref.weights.matrix import Matrix
 
 DATA = Path(__file__).resolve().parents[1] / "data" / "conformance"
 LLAMA_GGUF = DATA / "llama" / "model.gguf"

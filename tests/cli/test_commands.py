@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from safetensors import safe_open
 
-from jaxref import tuning
 from jaxref.evaluation.decoding import Decoder
-from jaxref.evaluation.sampling import Sampler
-from jaxref.evaluation.subject import Subject
-from jaxref.running.driver import Options
+from jaxref.generation.sampling import Sampler
+from jaxref.kernels import tiles as tuning
+from jaxref.running.executor import Options
+from jaxref.subject import Subject
 from tests.evaluation import tiny
 from tests.evaluation.tiny import BOS, CONFORMANCE, TEXT, oracle_logits, result
 

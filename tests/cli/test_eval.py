@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import jaxref
-from jaxref import tuning
-from jaxref.checkpoint.opening import open_checkpoint
-from jaxref.checkpoint.skill import Fingerprint, Skill
+from jaxref.kernels import tiles as tuning
+from jaxref.loading.opening import open_checkpoint
+from jaxref.loading.skill import Fingerprint, Skill
 from tests.evaluation import tiny
 from tests.evaluation.tiny import BOS, CONFORMANCE, TEXT, WINDOW, in_windows, oracle_losses, oracle_nll, result
 

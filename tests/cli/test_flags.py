@@ -12,10 +12,10 @@ from safetensors import safe_open
 
 import jaxref
 import jaxref_training
+from jaxref import subject
 from jaxref.cli import app
 from jaxref.cli.options import overrides_of
 from jaxref.errors import InputError
-from jaxref.evaluation import subject
 from jaxref.evaluation.tally import Tally
 from tests.evaluation import tiny
 from tests.evaluation.tiny import BOS, TEXT, WINDOW, flags_in, flags_of, oracle_logits, refusal, result

@@ -10,11 +10,11 @@ import jax
 import numpy as np
 
 import jaxref
-from jaxref import tuning
 from jaxref.evaluation.decoding import Decoder
-from jaxref.evaluation.devices import Devices
-from jaxref.evaluation.subject import Subject
-from jaxref.running.driver import Options
+from jaxref.kernels import tiles as tuning
+from jaxref.running.devices import Devices
+from jaxref.running.executor import Options
+from jaxref.subject import Subject
 from tests.evaluation.tiny import CONFORMANCE, WINDOW, result, run
 
 ids, llama = Path(sys.argv[1]), CONFORMANCE / "llama"

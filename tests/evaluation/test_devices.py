@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jaxref.errors import UnsupportedError
-from jaxref.evaluation.devices import choose_dtype
+from jaxref.running.devices import choose_dtype
 from tests.evaluation.tiny import (
     CONFORMANCE,
     TEXT,

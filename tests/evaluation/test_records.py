@@ -6,7 +6,8 @@ import signal
 import numpy as np
 import pytest
 
-from jaxref.evaluation import records, scorers
+from jaxref.evaluation import measures as scorers
+from jaxref.evaluation import records
 from jaxref.evaluation.records import Records
 from tests.evaluation import tiny
 from tests.evaluation.tiny import TEXT, WINDOW, oracle_nll, refusal, result

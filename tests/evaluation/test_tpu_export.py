@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 import jaxref
-from jaxref.evaluation.devices import Devices, choose_dtype, computing_in
-from jaxref.evaluation.subject import Subject
 from jaxref.running import mesh
 from jaxref.running.advancing import advanced
-from jaxref.running.driver import Options, Resident
+from jaxref.running.devices import Devices, choose_dtype, computing_in
+from jaxref.running.executor import Options, Resident
 from jaxref.state import Span
+from jaxref.subject import Subject
 from tests.evaluation.tiny import CONFORMANCE
 
 

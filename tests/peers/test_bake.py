@@ -5,8 +5,8 @@ import pytest
 import torch
 import transformers
 
-from jaxref.checkpoint.opening import open_checkpoint
-from jaxref.checkpoint.skill import Fingerprint, Skill
+from jaxref.loading.opening import open_checkpoint
+from jaxref.loading.skill import Fingerprint, Skill
 from jaxref_training import bake
 from tests.training.cases import LLAMA, MASK, MODELS, made_up_skill, write_tokens, written
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxref
-from jaxref.arithmetic import grids, roundings
+from jaxref.hooks import grids, roundings
 from tests.cases import cases_of, expected_of, for_each
 
 Type = gguf.GGMLQuantizationType

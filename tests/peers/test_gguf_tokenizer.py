@@ -6,8 +6,8 @@ import gguf
 import pytest
 import tokenizers
 
-from jaxref.checkpoint.gguf_tokenizer import build_tokenizer, special_ids
-from jaxref.checkpoint.pre_tokenizers import PRE_TOKENIZERS
+from jaxref.text.gguf_tokenizer import build_tokenizer, special_ids
+from jaxref.text.pre_tokenizers import PRE_TOKENIZERS
 from tests import vocabularies
 from tests.peers import smollm2
 from tests.vocabularies import CONTROL, USER_DEFINED, awkward_text

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxref.architectures.layout import lay_out
-from jaxref.checkpoint.opening import open_checkpoint
-from jaxref.checkpoint.skill import Fingerprint, Skill
 from jaxref.checkpoint.source import decode
-from jaxref.matrix import Matrix
+from jaxref.loading.layout import lay_out
+from jaxref.loading.opening import open_checkpoint
+from jaxref.loading.skill import Fingerprint, Skill
+from jaxref.weights.matrix import Matrix
 from jaxref_training import safetensors_export
 from jaxref_training.export import Export
 from jaxref_training.gguf_export import write_gguf

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import jaxref
-from jaxref.checkpoint.opening import open_checkpoint
-from jaxref.checkpoint.skill import Skill, with_skill
+from jaxref.loading.opening import open_checkpoint
+from jaxref.loading.skill import Skill, with_skill
 from jaxref_training import bake
 from jaxref_training.corpus import Chunks
 from jaxref_training.loss import mean_loss

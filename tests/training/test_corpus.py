@@ -6,7 +6,7 @@ import pytest
 import tokenizers
 
 from jaxref import JaxrefError
-from jaxref.evaluation.subject import Subject
+from jaxref.subject import Subject
 from jaxref_training.batches import batch_of
 from jaxref_training.corpus import Chunks, Corpus, Reader
 from jaxref_training.settings import Settings

@@ -8,8 +8,8 @@ import pytest
 from safetensors.numpy import save_file
 
 from jaxref import JaxrefError
-from jaxref.checkpoint.opening import open_checkpoint
-from jaxref.checkpoint.skill import Fingerprint, Skill, with_skill
+from jaxref.loading.opening import open_checkpoint
+from jaxref.loading.skill import Fingerprint, Skill, with_skill
 from jaxref_training import safetensors_export
 from jaxref_training.methods import neuron_count, neuron_shapes
 from tests.checkpoint.test_scaled_tensors import fp8_twins, mxfp4_twins

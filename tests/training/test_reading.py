@@ -7,7 +7,7 @@ import gguf
 import pytest
 
 from jaxref import JaxrefError
-from jaxref.checkpoint.opening import open_checkpoint
+from jaxref.loading.opening import open_checkpoint
 from jaxref_training import bake
 from jaxref_training.phases import Trainer
 from tests.evaluation import tiny

@@ -8,11 +8,11 @@ import optax
 import pytest
 
 import jaxref
-from jaxref.arithmetic.engine import Controls
+from jaxref.hooks.arithmetic import Controls
+from jaxref.kernels.tiles import Tiles
 from jaxref.layers import head
-from jaxref.matrix import Matrix
 from jaxref.spec import Head, Norm
-from jaxref.tuning import Tiles
+from jaxref.weights.matrix import Matrix
 from jaxref_training import head_loss
 from jaxref_training.batches import batch_of
 from jaxref_training.corpus import Chunks

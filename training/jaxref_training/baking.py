@@ -10,14 +10,14 @@ from typing import Any
 
 import jax
 
-from jaxref.arithmetic.modes import EXACT
 from jaxref.checkpoint.locate import ModelName
-from jaxref.checkpoint.skill import Fingerprint, Skill
-from jaxref.checkpoint.tokenizer import TOKENIZER_FILE
 from jaxref.errors import InputError
-from jaxref.evaluation.inputs import protect_inputs
-from jaxref.evaluation.subject import Subject
+from jaxref.hooks.modes import EXACT
+from jaxref.input_files import protect_inputs
+from jaxref.loading.skill import Fingerprint, Skill
 from jaxref.model import Model, load
+from jaxref.subject import Subject
+from jaxref.text.tokenizer import TOKENIZER_FILE
 from jaxref.writing import FileName, writing
 from jaxref_training.batches import mesh_of
 from jaxref_training.checkpoints import Checkpoints

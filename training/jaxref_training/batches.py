@@ -10,8 +10,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Float, Int
 
 from jaxref.errors import InputError
+from jaxref.kernels.tiles import round_up
 from jaxref.state import Span
-from jaxref.tuning import round_up
 from jaxref_training.corpus import Chunks
 
 AXIS = "batch"

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxref.checkpoint.tokenizer import end_tokens
 from jaxref.errors import InputError
-from jaxref.evaluation.subject import Subject
-from jaxref.evaluation.text import read_text
+from jaxref.subject import Subject
+from jaxref.text.files import read_text
+from jaxref.text.tokenizer import end_tokens
 from jaxref.tokens import as_sequence
 from jaxref.writing import FileName
 from jaxref_training.settings import Settings

@@ -8,13 +8,13 @@ from typing import Any
 import gguf
 import numpy as np
 
-from jaxref.architectures.layout import lay_out, layer_prefix
-from jaxref.architectures.tables import with_tables
-from jaxref.checkpoint.opening import Checkpoint
-from jaxref.checkpoint.placement import Placement
-from jaxref.checkpoint.skill import NEURON_ROWS, Skill, SkillSource, by_tensor, described
 from jaxref.checkpoint.source import PLAIN_TYPES, Source, TensorInfo
 from jaxref.errors import InputError
+from jaxref.loading.layout import lay_out, layer_prefix
+from jaxref.loading.opening import Checkpoint
+from jaxref.loading.placement import Placement
+from jaxref.loading.skill import NEURON_ROWS, Skill, SkillSource, by_tensor, described
+from jaxref.loading.tables import with_tables
 from jaxref.spec import Spec
 from jaxref_training.settings import Settings
 from jaxref_training.widths import narrowed, own_settings, widths_of, with_settings

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from jaxref.checkpoint.files import LocalFile, read_json
-from jaxref.checkpoint.skill import Fingerprint
 from jaxref.errors import CheckpointError, InputError, UnsupportedError
 from jaxref.evaluation.records import UNSTATED
+from jaxref.loading.skill import Fingerprint
 from jaxref.writing import atomically, writing
 from jaxref_training.settings import flag
 

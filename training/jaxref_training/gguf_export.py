@@ -8,8 +8,8 @@ import gguf
 import numpy as np
 
 from jaxref.checkpoint.gguf_file import PART_NAME
-from jaxref.checkpoint.opening import Checkpoint
 from jaxref.errors import InputError
+from jaxref.loading.opening import Checkpoint
 from jaxref_training.export import Export
 
 FILE_NAME = "model.gguf"

@@ -16,12 +16,12 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Int
 
+from jaxref.kernels.tiles import tiles
 from jaxref.layers.activations import softcap
 from jaxref.layers.head import head_input
 from jaxref.layers.linear import linear
-from jaxref.matrix import Matrix, Weights
 from jaxref.spec import Head
-from jaxref.tuning import tiles
+from jaxref.weights.matrix import Matrix, Weights
 
 TOKENS_AT_ONCE = 512
 

@@ -7,16 +7,16 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from jaxref.arithmetic.engine import Controls
+from jaxref.hooks.arithmetic import Controls
 from jaxref.layers import block, head
 from jaxref.layers.rope import for_context
-from jaxref.matrix import Matrix, Weights
 from jaxref.model import Model
 from jaxref.running.compiling import compiled, compiled_with
-from jaxref.running.driver import Resident
+from jaxref.running.executor import Resident
 from jaxref.running.pullback import Pullback
 from jaxref.spec import Block, Head
 from jaxref.state import Span
+from jaxref.weights.matrix import Matrix, Weights
 from jaxref_training.batches import Batch, batch_of, by_rows
 from jaxref_training.corpus import Chunks
 from jaxref_training.head_loss import Rows, loss_and_cotangent

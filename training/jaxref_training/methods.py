@@ -10,10 +10,10 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxref.matrix import LowRank, Matrix, Weights
 from jaxref.model import Model, widened, with_values
 from jaxref.running.compiling import compiled_with
 from jaxref.spec import Block, Experts, Spec
+from jaxref.weights.matrix import LowRank, Matrix, Weights
 from jaxref_training.settings import Settings
 
 Arrays = dict[str, Any]  # one layer's trained values

@@ -6,10 +6,10 @@ from typing import Any
 
 from safetensors.numpy import save
 
-from jaxref.checkpoint.opening import Checkpoint
 from jaxref.checkpoint.safetensors_file import INDEX, SINGLE
-from jaxref.evaluation.inputs import COMPANIONS
-from jaxref.matrix import FLOAT_KINDS
+from jaxref.input_files import COMPANIONS
+from jaxref.loading.opening import Checkpoint
+from jaxref.weights.matrix import FLOAT_KINDS
 from jaxref_training.export import Export
 
 SHARD_BYTES = 1 << 30  # a shard is made in memory

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from jaxref.architectures.settings import GGUF_KEYS
-from jaxref.checkpoint.opening import Checkpoint
-from jaxref.checkpoint.skill import described
 from jaxref.errors import JaxrefError
+from jaxref.kernels.tiles import round_up
+from jaxref.loading.opening import Checkpoint
+from jaxref.loading.skill import described
 from jaxref.spec import Spec
-from jaxref.tuning import round_up
 from jaxref_training.methods import neuron_shapes
 
 WIDTH_KEYS = ("intermediate_size", "intermediate_size_mlp", "moe_intermediate_size", "shared_expert_intermediate_size")

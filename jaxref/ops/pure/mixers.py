@@ -9,8 +9,8 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxref.errors import InputError
-from jaxref.layers import delta_rule
-from jaxref.layers.attention_core import Visibility, attend
+from jaxref.kernels import delta_rule
+from jaxref.kernels.tiled_attention import Visibility, attend
 from jaxref.ops.operands import operand
 from jaxref.state import KVCache, positive
 

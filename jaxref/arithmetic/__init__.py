@@ -1,1 +1,0 @@
-"""An engine's roundings, the calls that were near, and flips."""

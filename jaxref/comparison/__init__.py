@@ -1,0 +1,1 @@
+"""`compare`: how far two models lie apart, in their predictions or in their weights."""

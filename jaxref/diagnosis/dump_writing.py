@@ -1,0 +1,63 @@
+"""The files that `logits` and `grads` write."""
+
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import save_file
+
+from jaxref.evaluation.scoring import run_in_chunks
+from jaxref.running.executor import Driver, Options
+from jaxref.writing import atomically, sort_metadata
+
+DUMP_VERSION = 1
+GRADIENTS_VERSION = 1
+
+
+def compute_dump(
+    driver: Driver, tokens: np.ndarray, options: Options, advance: Callable[[int], None]
+) -> dict[str, np.ndarray]:
+    spec = driver.spec
+    arrays = {"tokens": tokens, "logits": np.empty((len(tokens), spec.vocab), options.dtype)}
+    if options.residuals:
+        arrays["layers"] = np.empty((spec.layers, len(tokens), spec.width * spec.streams), options.dtype)
+    for start, (finished,) in run_in_chunks(driver, [[tokens]], options):
+        length = int(finished.span.lengths[0])
+        arrays["logits"][start : start + length] = np.asarray(
+            driver.logits(finished.stream, finished.span.start, options)
+        )[0, :length]
+        for layer, stream in enumerate(finished.residuals):
+            arrays["layers"][layer, start : start + length] = np.asarray(stream)[0, :length]
+        advance(length)
+    return arrays
+
+
+def non_finite(arrays: Mapping[str, np.ndarray]) -> dict[str, int]:
+    """How many values are NaN or infinite, in each array that has any."""
+    counts = {name: array.size - int(np.count_nonzero(np.isfinite(array))) for name, array in arrays.items()}
+    return {name: count for name, count in counts.items() if count}
+
+
+def _stated(changes: Mapping[str, Any]) -> dict[str, Any]:
+    """The changes to the model's settings, as JSON. A file says nothing of those that were not made."""
+    return {name: json.dumps(value) for name, value in changes.items() if value}
+
+
+def write_dump(path: Path, arrays: dict[str, np.ndarray], changes: Mapping[str, Any]) -> None:
+    with atomically(path) as partial, open(partial, "wb") as file:
+        np.savez(file, allow_pickle=False, format_version=DUMP_VERSION, **arrays, **_stated(changes))
+
+
+def write_gradients(
+    path: Path, tensors: dict[str, np.ndarray], loss: float, bos: int | None, changes: Mapping[str, Any]
+) -> None:
+    metadata = {"format_version": str(GRADIENTS_VERSION), "loss": repr(loss)} | _stated(changes)
+    with atomically(path) as partial:
+        try:
+            save_file(tensors, partial, metadata | ({} if bos is None else {"bos": str(bos)}))
+        except SafetensorError as error:
+            raise OSError(str(error)) from None
+        sort_metadata(partial)

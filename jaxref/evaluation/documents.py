@@ -1,0 +1,75 @@
+"""One document on its way from text to windows."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from jaxref.errors import InputError
+from jaxref.subject import Subject
+from jaxref.text.corpus import Corpus, Document
+from jaxref.text.files import with_first
+from jaxref.text.protocols import Protocol
+from jaxref.text.tokenising import Tokens, tokenise, without_text
+from jaxref.text.windows import Window, Windowing
+
+
+class Reading:
+    """Counts what it reads. `bytes` and `words` are None for token ids; a word is a run without white space."""
+
+    def __init__(self, document: Document, subject: Subject, windowing: Windowing) -> None:
+        self.document, self._subject, self._windowing = document, subject, windowing
+        self.tokens = 0
+        self.bytes: int | None = None
+        self.words: int | None = None
+
+    def windows(self) -> Iterator[Window]:
+        return self._windowing.cut_stream(self._checked(self._tokens()))
+
+    def _tokens(self) -> Iterator[Tokens]:
+        first, pieces = with_first(self.document.pieces)
+        if isinstance(first, np.ndarray):
+            return map(without_text, pieces)
+        llama_cpp = self._windowing.protocol == Protocol.LLAMA_CPP
+        text = _without_final_newline(self._counted(pieces)) if llama_cpp else self._counted(pieces)
+        return tokenise(text, self._subject.tokenizer, special=not llama_cpp)
+
+    def _counted(self, pieces: Iterable[str]) -> Iterator[str]:
+        self.bytes, self.words, in_word = 0, 0, False
+        for piece in filter(None, pieces):
+            self.bytes += len(piece.encode())
+            self.words += len(piece.split()) - (in_word and not piece[0].isspace())
+            in_word = not piece[-1].isspace()
+            yield piece
+
+    def _checked(self, pieces: Iterable[Tokens]) -> Iterator[Tokens]:
+        vocab = self._subject.spec.vocab
+        for piece in pieces:
+            if len(outside := np.flatnonzero((piece[0] < 0) | (piece[0] >= vocab))):
+                raise InputError(
+                    f"{self.document.name}: the token id {piece[0, outside[0]]} at index {self.tokens + outside[0]} "
+                    f"is out of range: the vocabulary has {vocab} entries"
+                )
+            self.tokens += piece.shape[1]
+            yield piece
+
+
+def named_windows(corpus: Corpus, subject: Subject, windowing: Windowing) -> Iterator[tuple[Document, Window]]:
+    """The windows of a corpus, each with its document. There is at least one."""
+    tokens, count = 0, 0
+    for document in corpus:
+        reading = Reading(document, subject, windowing)
+        for window in reading.windows():
+            yield document, window
+            if (count := count + 1) == windowing.max_windows:
+                return
+        tokens += reading.tokens
+    if not count:
+        raise windowing.too_short(corpus.name, tokens)
+
+
+def _without_final_newline(pieces: Iterable[str]) -> Iterator[str]:
+    last = ""
+    for piece in pieces:
+        yield last
+        last = piece
+    yield last.removesuffix("\n")

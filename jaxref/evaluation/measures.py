@@ -1,0 +1,82 @@
+"""What `eval` can measure in each window: the loss alone, the cost of each rounding, or the loss and a base file."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxref.evaluation import hosts
+from jaxref.evaluation.base_file import BaseWriter, Recorded
+from jaxref.evaluation.distributions import Computed, measure
+from jaxref.evaluation.estimates import Mean
+from jaxref.evaluation.scoring import perplexity, window_losses
+from jaxref.evaluation.tally import NLL
+from jaxref.hooks.modes import EXACT, Arithmetic
+from jaxref.running.executor import Options
+from jaxref.subject import Subject
+from jaxref.text.files import with_first
+from jaxref.text.windows import Window
+from jaxref.writing import atomically
+
+
+@dataclass(frozen=True)
+class Scorers:
+    """No weight is read until there is a window to score."""
+
+    subject: Subject
+    options: Options
+    batch: int | None = None
+
+    def losses(self, windows: Iterable[Window]) -> Iterator[dict[str, np.ndarray]]:
+        first, windows = with_first(windows)
+        if first:
+            for _, losses in window_losses(self.subject.driver, windows, self.options, self.batch):
+                yield {NLL: losses}
+
+    def breakdown(self, windows: Iterable[Window]) -> Iterator[dict[str, np.ndarray]]:
+        first, windows = with_first(windows)
+        if not first:
+            return
+        named = variants(self.options.arithmetic)
+        distinct = list(dict.fromkeys(named.values()))
+        sides = [Computed(self.subject.driver, replace(self.options, arithmetic=each)) for each in distinct]
+        for found in measure(sides, windows, self.batch):
+            measures = {NLL: found.loss[distinct.index(self.options.arithmetic)]}
+            for name, arithmetic in named.items():
+                side = distinct.index(arithmetic)
+                measures |= {f"{name} nll": found.loss[side], f"{name} kl": found.kl[side]}
+            yield measures
+
+    def recording(self, path: Path, windows: Iterable[Window]) -> Iterator[dict[str, np.ndarray]]:
+        if not (windows := list(windows)):  # the file begins with all their tokens
+            return
+        with contextlib.ExitStack() as stack:
+            writer = None
+            if hosts.is_first():
+                file = stack.enter_context(open(stack.enter_context(atomically(path)), "wb"))
+                writer = BaseWriter(file, windows, self.subject.spec.vocab)
+            for found in measure([Recorded(self.subject.driver, self.options, writer=writer)], windows, self.batch):
+                yield {NLL: found.loss[0]}
+
+
+def variants(arithmetic: Arithmetic) -> dict[str, Arithmetic]:
+    alone = {name: Arithmetic(**{name: mode}) for name, mode in vars(arithmetic).items() if mode != "exact"}
+    return {"exact": EXACT} | alone | {"all": arithmetic}
+
+
+def costs(arithmetic: Arithmetic, means: Mapping[str, Mean]) -> list[dict[str, Any]]:
+    """What `breakdown` found. `kl` is the mean divergence from the exact run."""
+    return [
+        {
+            "name": name,
+            **vars(variant),
+            "nll": means[f"{name} nll"].value,
+            "perplexity": perplexity(means[f"{name} nll"].value),
+            "kl": means[f"{name} kl"].value,
+            "kl_stderr": means[f"{name} kl"].stderr,
+        }
+        for name, variant in variants(arithmetic).items()
+    ]

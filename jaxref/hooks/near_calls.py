@@ -1,0 +1,107 @@
+"""From arrays of margins to an ordered list of the calls that were near."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import overload
+
+import numpy as np
+
+from jaxref.hooks.arithmetic import Margins, RoundingMargins, RoutingMargins
+from jaxref.hooks.calls import EXPERT_HIDDEN, SITES, Call, RoundingCall, RoutingCall
+
+NEAR = 1e-3
+ROUTING = 0  # its site number
+
+# One row a call. `scale` is a rounding's step, or a routing cut's score.
+ROW = np.dtype(
+    [(name, np.int32) for name in ("position", "layer", "site", "element", "word")]
+    + [("margin", np.float64), ("scale", np.float64)]
+)
+
+
+def _rows(count: int, **columns: np.ndarray | float) -> np.ndarray:
+    rows = np.zeros(count, ROW)
+    for name, values in columns.items():
+        rows[name] = values
+    return rows
+
+
+def _roundings(margins: RoundingMargins, routes: np.ndarray | None, length: int) -> np.ndarray:
+    margin = np.asarray(margins.margin)[0, :length]
+    near = np.nonzero(margin <= NEAR)
+    time, element, word = near[0], near[-2], np.array(margins.words)[near[-1]]
+    site = SITES.index(margins.site) + (
+        routes[time, near[1]] if margins.site == EXPERT_HIDDEN and routes is not None else 0
+    )
+    step = 1.0 if margins.step is None else np.asarray(margins.step)[0, time, element]
+    rows = _rows(len(time), position=time, site=site, element=element, word=word, margin=margin[near], scale=step)
+    return rows[np.argsort(rows["site"], kind="stable")]
+
+
+def _cuts(margins: RoutingMargins, length: int) -> np.ndarray:
+    margin, score = np.asarray(margins.margin)[0, :length], np.asarray(margins.score)[0, :length]
+    time = np.repeat(np.arange(length), margin.shape[1])
+    return _rows(len(time), position=time, site=ROUTING, margin=margin.ravel(), scale=score.ravel())
+
+
+def tabulate(records: Iterable[Iterable[Margins]], start: int, length: int) -> np.ndarray:
+    """One sequence's near roundings and all its routing cuts, in the order of a run that takes one token at a time."""
+    found = [np.zeros(0, ROW)]
+    for layer, record in enumerate(records):
+        routes = None
+        for margins in record:
+            if isinstance(margins, RoutingMargins):
+                routes, rows = np.asarray(margins.routes)[0], _cuts(margins, length)
+            else:
+                rows = _roundings(margins, routes, length)
+            rows["layer"] = layer
+            found.append(rows)
+    table = np.concatenate(found)
+    table["position"] += start
+    return table[np.argsort(table["position"], kind="stable")]
+
+
+def _as_call(row: np.void) -> Call:
+    position, layer, site, element, word, margin, scale = row.item()
+    if site == ROUTING:
+        return RoutingCall(layer, position, margin, scale)
+    last = len(SITES) - 1
+    name = SITES[site] if site < last else f"{EXPERT_HIDDEN}.{site - last}"
+    return RoundingCall(layer, name, position, element, word, margin, scale)
+
+
+def closest_cut(table: np.ndarray) -> RoutingCall | None:
+    cuts = table[(table["site"] == ROUTING) & ~np.isnan(table["margin"])]
+    closest = _as_call(cuts[cuts["margin"].argmin()]) if len(cuts) else None
+    assert not isinstance(closest, RoundingCall)
+    return closest
+
+
+class NearCalls(Sequence[Call]):
+    """A sequence of calls, kept as arrays: a real model has millions."""
+
+    def __init__(self, table: np.ndarray) -> None:
+        self._rows = table[(table["site"] != ROUTING) | (table["margin"] <= NEAR * np.abs(table["scale"]))]
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    @overload
+    def __getitem__(self, index: int) -> Call: ...
+    @overload
+    def __getitem__(self, index: slice) -> "NearCalls": ...
+    def __getitem__(self, index: int | slice) -> "Call | NearCalls":
+        return NearCalls(self._rows[index]) if isinstance(index, slice) else _as_call(self._rows[index])
+
+    def __iter__(self) -> Iterator[Call]:
+        return map(_as_call, self._rows)
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Sequence)
+            and len(self) == len(other)
+            and all(a == b for a, b in zip(self, other, strict=True))
+        )
+
+    def __repr__(self) -> str:
+        shown = [f"  {call}" for call in self[:10]] + [f"  ... and {len(self) - 10} more"] * (len(self) > 10)
+        return "\n".join([f"{len(self)} near calls", *shown])

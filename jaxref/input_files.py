@@ -1,0 +1,79 @@
+"""The files that a command reads, so that it can refuse to write over one."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from jaxref.checkpoint.files import LocalFile, read_json
+from jaxref.checkpoint.folders import LocalFolder
+from jaxref.checkpoint.gguf_file import PART_NAME
+from jaxref.checkpoint.locate import HUB_ID, HUB_URL, Location, ModelName, locate
+from jaxref.checkpoint.safetensors_file import INDEX, SINGLE
+from jaxref.errors import JaxrefError
+from jaxref.loading.skill import FILE_NAME as SKILL_FILE
+from jaxref.text.files import STANDARD_INPUT
+from jaxref.writing import FileName, require_apart
+
+# The files that go with a model's config and weights.
+COMPANIONS = (
+    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "generation_config.json", "vocab.json",
+    "merges.txt", "tokenizer.model", "added_tokens.json", "chat_template.jinja", "chat_template.json",
+    "preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json",
+)  # fmt: skip
+
+
+def protect_inputs(
+    outputs: Iterable[FileName],
+    model: ModelName,
+    *,
+    tokenizer: ModelName | None = None,
+    skill: Path | None = None,
+    texts: Iterable[FileName] = (),
+    others: Iterable[FileName] = (),
+) -> None:
+    """Refuses outputs that would replace an input, or each other. No weight is read, and nothing is fetched."""
+    if not (outputs := list(outputs)):
+        return
+    inputs: list[FileName] = [*_model_files(model), *others]
+    if tokenizer is not None:
+        inputs += _model_files(tokenizer)
+    if skill is not None:
+        inputs.append(skill / SKILL_FILE if os.path.isdir(os.path.expanduser(skill)) else skill)
+    named = list(texts)
+    inputs += [text for text in named if text != STANDARD_INPUT]
+    require_apart(outputs, inputs, sys.stdin if STANDARD_INPUT in named else None)
+
+
+def _model_files(model: ModelName) -> Iterator[Path]:
+    """Also those that it lacks: a new `model.safetensors` beside shards would be read in their place."""
+    name = os.fsdecode(model) if isinstance(model, os.PathLike) else model
+    if isinstance(name, str) and not os.path.lexists(os.path.expanduser(name)):
+        if remote := HUB_URL.fullmatch(name) or HUB_ID.fullmatch(name):
+            yield _hub_cache_of(remote["repository"])
+        return
+    location = locate(model)
+    assert isinstance(location.folder, LocalFolder)
+    yield from (location.folder.path / file for file in _names_in(location.folder.path, location))
+
+
+def _hub_cache_of(repository: str) -> Path:
+    from huggingface_hub import constants  # slow to import, and local models do not need it
+
+    return Path(constants.HF_HUB_CACHE) / "--".join(["models", *repository.split("/")])
+
+
+def _names_in(folder: Path, location: Location) -> Iterator[str]:
+    named = location.file or ""
+    yield from filter(None, [named])
+    if location.is_gguf:
+        if part := PART_NAME.fullmatch(named):
+            yield from (f"{part[1]}-{number + 1:05}-of-{part[3]}.gguf" for number in range(int(part[3])))
+        return
+    yield from ("config.json", SINGLE, INDEX, *COMPANIONS)
+    for index in (INDEX, named) if named.endswith(".index.json") else (INDEX,):
+        with contextlib.suppress(JaxrefError):  # opening the model reports a damaged index
+            shard_of = read_json(LocalFile(folder / index)).get("weight_map")
+            if isinstance(shard_of, dict):
+                yield from {shard for shard in shard_of.values() if isinstance(shard, str) and "\0" not in shard}

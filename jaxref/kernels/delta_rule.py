@@ -1,0 +1,80 @@
+"""The gated delta rule. For each token, with the memory S as [key dim, value dim]:
+
+    S ← exp(g) S        S ← S + k (β (v - Sᵀk))ᵀ        out = Sᵀq
+
+A token with g = 0 and β = 0 leaves the memory as it is, which is how padding stays out.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float
+
+from jaxref.kernels.tiles import round_up
+from jaxref.precision import einsum
+
+CHUNK = 64
+FORGETS_ALL = -1e6  # a log decay whose exponential is 0, and which a product with 0 does not make NaN
+
+Memory = Float[Array, "batch heads key_dim value_dim"]
+
+
+class DeltaInputs(NamedTuple):
+    queries: Float[Array, "batch time heads key_dim"]
+    keys: Float[Array, "batch time heads key_dim"]
+    values: Float[Array, "batch time heads value_dim"]
+    log_decay: Float[Array, "batch time heads"]
+    beta: Float[Array, "batch time heads"]
+
+
+def by_token(inputs: DeltaInputs, memory: Memory, store: Callable[[Array], Array]) -> tuple[Array, Memory]:
+    """The rule as written. `store` rounds the memory after each token has read it."""
+
+    def step(memory: Memory, token: DeltaInputs) -> tuple[Memory, Array]:
+        query, key, value, log_decay, beta = token
+        memory = memory * jnp.exp(log_decay)[..., None, None]
+        correction = beta[..., None] * (value - (memory * key[..., None]).sum(axis=-2))
+        memory = memory + key[..., None] * correction[..., None, :]
+        return store(memory), (memory * query[..., None]).sum(axis=-2)
+
+    memory, out = lax.scan(step, memory, jax.tree.map(lambda x: x.swapaxes(0, 1), inputs))
+    return out.swapaxes(0, 1), memory
+
+
+def by_chunk(inputs: DeltaInputs, memory: Memory) -> tuple[Array, Memory]:
+    """The same rule as matrix products. Within a chunk, with G the running sum of g, the corrections u solve
+
+    u_i + β_i Σ_{j<i} exp(G_i - G_j) (k_i · k_j) u_j = β_i (v_i - exp(G_i) Sᵀk_i).
+    """
+    batch, time, heads, value_dim = inputs.values.shape
+    size = min(CHUNK, time)
+
+    def in_chunks(x: Array) -> Float[Array, "chunks batch heads size *dim"]:
+        x = jnp.pad(x, [(0, 0), (0, round_up(time, size) - time)] + [(0, 0)] * (x.ndim - 2))
+        return jnp.moveaxis(x.reshape(batch, -1, size, *x.shape[2:]), (1, 2), (0, 3))
+
+    queries, keys, values, log_decay, beta = map(in_chunks, inputs)
+    # G_i - G_j is summed from its own terms. As a difference it would lose them all beside one huge g.
+    terms = jnp.where(jnp.tri(size, dtype=bool), jnp.maximum(log_decay, FORGETS_ALL)[..., None, :], 0)
+    decay = jnp.tril(jnp.exp(einsum("...im,mj->...ij", terms, jnp.tri(size, k=-1, dtype=terms.dtype))))
+    since_start, until_end = jnp.exp(terms.sum(axis=-1))[..., None], decay[..., -1, :, None]
+    overlap = einsum("...id,...jd->...ij", keys, keys) * decay * beta[..., None]
+    # A triangular solve is stable. The power series of the inverse cancels catastrophically when keys repeat.
+    identity = jnp.broadcast_to(jnp.eye(size, dtype=overlap.dtype), overlap.shape)
+    inverse = lax.linalg.triangular_solve(overlap, identity, left_side=True, lower=True, unit_diagonal=True)
+    attention = einsum("...id,...jd->...ij", queries, keys) * decay
+
+    def step(memory: Memory, chunk: tuple[Array, ...]) -> tuple[Memory, Array]:
+        queries, keys, values, since_start, until_end, solve, attention = chunk
+        surprise = values - since_start * einsum("bhik,bhkv->bhiv", keys, memory)
+        corrections = einsum("bhij,bhjv->bhiv", solve, surprise)
+        out = since_start * einsum("bhik,bhkv->bhiv", queries, memory)
+        out += einsum("bhij,bhjv->bhiv", attention, corrections)
+        return memory * since_start[..., -1:, :] + einsum("bhik,bhiv->bhkv", keys, corrections * until_end), out
+
+    chunks = queries, keys, values, since_start, until_end, inverse * beta[..., None, :], attention
+    memory, out = lax.scan(step, memory, chunks)
+    return jnp.moveaxis(out, (0, 3), (1, 2)).reshape(batch, -1, heads, value_dim)[:, :time], memory

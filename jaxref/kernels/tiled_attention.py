@@ -1,0 +1,187 @@
+"""softmax(q kᵀ) v, in tiles: neither the scores nor the masked half of them are ever whole."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float, Int
+
+from jaxref.kernels.tiles import round_up, tiles
+from jaxref.layers.activations import softcap
+from jaxref.precision import einsum
+from jaxref.state import KVCache
+
+# Given which queries of the call a tile holds, and their positions, a test of key positions: [batch, queries, keys].
+Selection = Callable[[Int[Array, " queries"], Int[Array, "batch queries"]], Callable[[Array], Array]]
+
+
+@dataclass(frozen=True)
+class Visibility:
+    """Which keys a query sees. All are at or before its own position."""
+
+    window: int | None = None
+    chunk: int | None = None
+    selection: Selection | None = None
+
+    def earliest(self, query: Array) -> Array:
+        first = jnp.zeros_like(query)
+        if self.window is not None:
+            first = jnp.maximum(first, query - self.window + 1)
+        if self.chunk is not None:
+            first = jnp.maximum(first, query - query % self.chunk)
+        return first
+
+    def allows(self, query: Array, key: Array) -> Array:
+        return (key <= query) & (key >= self.earliest(query))
+
+    def reach(self, time: int) -> int:
+        """How far back a query can see in a call of `time` tokens. A window that a probe traces could be any size."""
+        return min(limit for limit in (self.window, self.chunk, time) if not isinstance(limit, Array | None)) - 1
+
+
+class RunningSoftmax(NamedTuple):
+    """The keys seen so far: the attention output is `weighted / total`, and both are scaled by exp(-peak)."""
+
+    peak: Float[Array, "batch key_heads rows"]
+    total: Float[Array, "batch key_heads rows"]
+    weighted: Float[Array, "batch key_heads rows value_dim"]
+
+    def add(self, scores: Float[Array, "batch key_heads rows keys"], values: Array) -> "RunningSoftmax":
+        peak = lax.stop_gradient(jnp.maximum(self.peak, scores.max(axis=-1)))
+        weights, fade = jnp.exp(scores - peak[..., None]), jnp.exp(self.peak - peak)
+        weighted = self.weighted * fade[..., None] + einsum("bhrk,bhkd->bhrd", weights, values)
+        return RunningSoftmax(peak, self.total * fade + weights.sum(axis=-1), weighted)
+
+    @property
+    def output(self) -> Float[Array, "batch key_heads rows value_dim"]:
+        return self.weighted / self.total[..., None]
+
+
+# Takes cached rows, their positions as [batch, keys], and which of them exist.
+AddKeys = Callable[[RunningSoftmax, KVCache, Array, Array], RunningSoftmax]
+Arrays = TypeVar("Arrays")
+
+
+def attend(
+    queries: Float[Array, "batch time key_heads group dim"],
+    fresh: KVCache,
+    past: KVCache | None,
+    start: Int[Array, " batch"],
+    visibility: Visibility,
+    *,
+    cap: float | None = None,
+    sinks: Float[Array, "key_heads group"] | None = None,
+    value_dim: int | None = None,
+    tap: Callable[[str, Array], Array] = lambda point, values: values,
+) -> Float[Array, "batch time key_heads group value_dim"]:
+    """Attends from scaled queries at `start` onwards to the `past` rows before it, and to this call's `fresh` rows.
+
+    A sink is one more score in the softmax, with no value. Without `values`, the first `value_dim` channels of a key
+    are its value.
+    """
+    batch, time, key_heads, group, dim = queries.shape
+    value_width = fresh.values.shape[-1] if fresh.values is not None else value_dim or dim
+    fresh = KVCache(fresh.keys, fresh.values)
+
+    def key_adder(rows: Float[Array, "batch key_heads rows dim"], index: Int[Array, " queries"]) -> AddKeys:
+        positions = start[:, None] + index
+        selected = visibility.selection(index, positions) if visibility.selection else None
+
+        def add_keys(softmax: RunningSoftmax, cached: KVCache, at: Array, exists: Array) -> RunningSoftmax:
+            sees = exists[:, None] & visibility.allows(positions[..., None], at[:, None])
+            if selected is not None:
+                sees &= selected(at)
+            scores = tap("scores", softcap(einsum("bhrd,bhkd->bhrk", rows, cached.keys), cap))
+            scores = jnp.where(jnp.repeat(sees, group, axis=1)[:, None], scores, -jnp.inf)
+            values = cached.keys[..., :value_width] if cached.values is None else cached.values
+            # A weight of 0 does not silence a NaN that an abandoned call left beyond the length.
+            return softmax.add(scores, jnp.where(exists[:, None, :, None], values, 0))
+
+        return add_keys
+
+    def after_past(rows: Array, index: Array) -> RunningSoftmax:
+        softmax = _start_softmax(rows, value_width, None if sinks is None else jnp.tile(sinks, (1, len(index))))
+        if past is None:
+            return softmax
+        size = tiles().keys_for_one_query if time == 1 else tiles().keys
+        first = visibility.earliest(start + index[0])
+        return _over_key_tiles(key_adder(rows, index), softmax, past, size, jnp.zeros_like(start), first, start - 1)
+
+    def unrolled(rows: Array, size: int) -> Array:
+        """Each tile of queries meets all its fresh keys in one product."""
+        index = jnp.arange(time, dtype=jnp.int32)
+        softmax, outputs = after_past(rows, index), []
+        for begin in range(0, time, size):
+            end, first = min(begin + size, time), max(0, begin - visibility.reach(time))
+            own_rows, own_softmax = _sliced((rows, softmax), begin * group, end * group)
+            at = start[:, None] + index[first:end]
+            add_keys = key_adder(own_rows, index[begin:end])
+            outputs.append(add_keys(own_softmax, _sliced(fresh, first, end), at, jnp.ones(at.shape, bool)).output)
+        return jnp.concatenate(outputs, axis=2)
+
+    def looped(rows: Array, size: int) -> Array:
+        """The program does not grow with the length."""
+
+        @jax.checkpoint
+        def query_tile(tile: tuple[Array, Array]) -> Array:
+            first, last = visibility.earliest(start + tile[1][0]), start + tile[1][-1]
+            return _over_key_tiles(key_adder(*tile), after_past(*tile), fresh, size, start, first, last).output
+
+        padded = round_up(time, size)
+        rows = jnp.pad(rows, [(0, 0), (0, 0), (0, (padded - time) * group), (0, 0)])
+        stacked = jnp.moveaxis(rows.reshape(batch, key_heads, -1, size * group, dim), 2, 0)
+        indices = jnp.minimum(jnp.arange(padded, dtype=jnp.int32), time - 1).reshape(-1, size)
+        outputs = jnp.moveaxis(lax.map(query_tile, (stacked, indices)), 0, 2)
+        return outputs.reshape(batch, key_heads, -1, value_width)[:, :, : time * group]
+
+    rows = queries.swapaxes(1, 2).reshape(batch, key_heads, time * group, dim)
+    mixed = unrolled(rows, tiles().queries) if time <= tiles().chunk else looped(rows, tiles().keys)
+    return tap("attended", mixed.reshape(batch, key_heads, time, group, value_width).swapaxes(1, 2))
+
+
+def _sliced(arrays: Arrays, begin: int, end: int) -> Arrays:
+    return jax.tree.map(lambda array: array[:, :, begin:end], arrays)
+
+
+def _start_softmax(rows: Array, value_dim: int, sinks: Float[Array, "key_heads rows"] | None) -> RunningSoftmax:
+    zeros = jnp.zeros(rows.shape[:-1], rows.dtype)
+    weighted = jnp.zeros((*zeros.shape, value_dim), rows.dtype)
+    # Not -inf, or a tile in which a query sees no key would give exp(-inf + inf).
+    largest = float(jnp.finfo(rows.dtype).max)
+    if sinks is None:
+        return RunningSoftmax(zeros - largest, zeros, weighted)
+    peak = zeros + lax.stop_gradient(sinks).clip(-largest, largest)
+    return RunningSoftmax(peak, jnp.exp(sinks - peak), weighted)
+
+
+def _over_key_tiles(
+    add_keys: AddKeys,
+    softmax: RunningSoftmax,
+    cache: KVCache,
+    size: int,
+    origin: Int[Array, " batch"],
+    first: Int[Array, " batch"],
+    last: Int[Array, " batch"],
+) -> RunningSoftmax:
+    """Adds the rows of `cache`, which begins at position `origin`. Tiles outside `first` to `last` cost nothing."""
+    cache = KVCache(cache.keys, cache.values)
+    length = cache.keys.shape[2]
+    size = min(size, length)
+
+    def add_tile(softmax: RunningSoftmax, offset: Array) -> RunningSoftmax:
+        begin = jnp.minimum(offset, length - size)  # the last tile may overlap the one before it
+        index = begin + jnp.arange(size, dtype=jnp.int32)
+        at = origin[:, None] + index
+        tile = jax.tree.map(lambda rows: lax.dynamic_slice_in_dim(rows, begin, size, axis=2), cache)
+        return add_keys(softmax, tile, at, (index >= offset) & (at <= last[:, None]))
+
+    def visit(softmax: RunningSoftmax, offset: Array) -> tuple[RunningSoftmax, None]:
+        needed = ((origin + offset <= last) & (origin + offset + size > first)).any()
+        return lax.cond(needed, add_tile, lambda softmax, _: softmax, softmax, offset), None
+
+    if size == length:
+        return add_tile(softmax, jnp.int32(0))
+    return lax.scan(visit, softmax, jnp.arange(0, length, size, dtype=jnp.int32))[0]

@@ -1,0 +1,192 @@
+"""Matches the weights that a spec needs to the tensors that a source has. Every tensor must be accounted for."""
+
+import functools
+import itertools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from jaxref.architectures import names as usual
+from jaxref.architectures.family import Names, Stored
+from jaxref.architectures.registry import family_named
+from jaxref.architectures.shapes import Shape, Shapes, block_shapes, outer_shapes
+from jaxref.checkpoint.source import PLAIN_TYPES, Source, can_decode
+from jaxref.errors import CheckpointError, UnsupportedError
+from jaxref.loading.placement import Placement
+from jaxref.spec import Block, Spec
+from jaxref.weights.matrix import FLOAT_KINDS
+
+
+@dataclass(frozen=True)
+class Layout:
+    outer: dict[str, Placement]
+    blocks: tuple[dict[str, Placement], ...]
+    head_copy: str | None = None  # a tied head that was saved a second time
+
+    def of(self, layer: int | None) -> dict[str, Placement]:
+        return self.outer if layer is None else self.blocks[layer]
+
+    def __iter__(self) -> Iterator[tuple[int | None, str, Placement]]:
+        """(layer, role, placement), with the layer None for the embedding and the head."""
+        yield from ((None, role, placement) for role, placement in self.outer.items())
+        for layer, block in enumerate(self.blocks):
+            yield from ((layer, role, placement) for role, placement in block.items())
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash(tuple(self))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+
+def root_of(spec: Spec, source: Source) -> str:
+    if spec.format == "gguf":
+        return ""
+    return next((root for root in usual.SAFETENSORS_ROOTS if f"{root}embed_tokens.weight" in source.tensors), "model.")
+
+
+def layer_prefix(spec: Spec, source: Source, layer: int) -> str:
+    return f"blk.{layer}." if spec.format == "gguf" else f"{root_of(spec, source)}layers.{layer}."
+
+
+def lay_out(spec: Spec, source: Source, *, check: bool = True) -> Layout:
+    """Without `check`, a weight that is absent takes its first place: the layout of a checkpoint yet to be written."""
+    root = root_of(spec, source)
+    head = "output.weight" if spec.format == "gguf" else usual.SAFETENSORS_ROOTS[root]
+    # Some writers keep a tied pair under the head's name.
+    heads: Names = {"head": [head], "embedding": [head] if spec.head.tied else []}
+    outer = _place_all(outer_shapes(spec), usual.combined(_outer_names(spec, root), heads), "", source, check)
+    blocks = tuple(
+        _place_all(
+            block_shapes(block, spec.width), _block_names(spec, block), layer_prefix(spec, source, layer), source, check
+        )
+        for layer, block in enumerate(spec.blocks)
+    )
+    copied = spec.head.tied and head in source.tensors and head not in outer["embedding"].names
+    return Layout(outer, blocks, head if copied else None)
+
+
+def _outer_names(spec: Spec, root: str) -> Names:
+    if spec.format == "gguf":
+        return usual.weights(embedding="token_embd", norm="output_norm")
+    mixer = f"{root}hyper_connection_mixer."
+    return usual.weights(
+        embedding=f"{root}embed_tokens",
+        norm=f"{mixer}hc_norm" if spec.head.hyper else f"{root}norm",
+        mix_down=f"{mixer}input_mix_weight_down",
+        mix_up=f"{mixer}input_mix_weight_up",
+    )
+
+
+def _block_names(spec: Spec, block: Block) -> Names:
+    family = family_named(spec.family)
+    if spec.format == "gguf":
+        return usual.combined(family.gguf_names(block), usual.gguf_names(block))
+    return usual.combined(family.names(block), usual.safetensors_names(block))
+
+
+def _place_all(shapes: Shapes, names: Names, prefix: str, source: Source, check: bool) -> dict[str, Placement]:
+    def places(role: str) -> list[Stored]:
+        if role not in names and role.endswith("_bias"):
+            return [_bias_of(matrix) for matrix in places(role.removesuffix("_bias"))]
+        if role not in names:
+            raise UnsupportedError(f"this spec needs a weight for {role!r}, which its family has no tensor for")
+        return [Stored(place) if isinstance(place, str) else place for place in names[role]]
+
+    def chosen(role: str) -> Stored:
+        candidates = [replace(place, name=prefix + place.name) for place in places(role)]
+        present = (place for place in candidates if _first_name(place) in source.tensors)
+        # Where nothing is present, the error should name the tensor that this checkpoint's neighbours suggest.
+        return next(present, None) or max(candidates, key=lambda place: _kinship(place, source) if check else 0)
+
+    return {role: _placement(chosen(role), shape, source, check) for role, shape in shapes.items()}
+
+
+def _first_name(place: Stored) -> str:
+    return place.name.format(expert=0, shard=0)
+
+
+def _kinship(place: Stored, source: Source) -> bool:
+    """Whether another layer, or another expert, is stored in this way."""
+    pattern = re.compile(re.sub(r"\d+", r"\\d+", re.escape(_first_name(place))))
+    kin = (info for name, info in source.tensors.items() if pattern.fullmatch(name))
+    return any(place.rows is None or place.rows.total in info.shape for info in kin)
+
+
+def _bias_of(matrix: Stored) -> Stored:
+    name = matrix.name.removesuffix("_blocks")
+    return Stored(name.removesuffix("weight") + "bias" if name.endswith(".weight") else f"{name}_bias", matrix.rows)
+
+
+def _placement(place: Stored, shape: Shape, source: Source, check: bool) -> Placement:
+    per_member, sharded = "{expert}" in place.name, "{shard}" in place.name
+    stored = list(shape.axes[1:] if per_member else shape.axes)
+    if place.rows:
+        stored[-2 if shape.is_matrix else -1] = place.rows.total
+    if place.transposed:
+        stored[-2:] = stored[-1], stored[-2]
+    if place.depthwise:
+        stored.insert(1, 1)
+    expected = place.shape or tuple(stored)
+    if place.squeezable and place.name in source.tensors and len(source.tensors[place.name].shape) < len(expected):
+        expected = expected[1:]
+    if sharded:
+        names, shapes = _shards(place, expected, source)
+    else:
+        names = tuple(place.name.format(expert=expert) for expert in range(shape.axes[0] if per_member else 1))
+        shapes = (expected,) * len(names)
+    placement = Placement(
+        names,
+        shapes,
+        shape.axes,
+        shape.is_matrix,
+        place.rows,
+        place.transposed,
+        place.transposed_by_head,
+        per_member,
+        sharded,
+    )
+    if check:
+        for name, stored_shape in zip(names, shapes, strict=True):
+            require_tensor(source, name, stored_shape)
+        placement.kind(source)
+    return placement
+
+
+def _shards(
+    place: Stored, whole: tuple[int, ...], source: Source
+) -> tuple[tuple[str, ...], tuple[tuple[int, ...], ...]]:
+    names, shapes, rows = [], [], 0
+    for name in (place.name.format(shard=shard) for shard in itertools.count()):
+        if rows >= whole[0]:
+            break
+        found = source.info(name).shape
+        names.append(name)
+        shapes.append((min(max(found[0] if found else 1, 1), whole[0] - rows), *whole[1:]))
+        rows += shapes[-1][0]
+    return tuple(names), tuple(shapes)
+
+
+def require_tensor(source: Source, name: str, shape: tuple[int, ...], kinds: tuple[str, ...] = FLOAT_KINDS) -> None:
+    info = source.info(name)
+    if info.kind not in kinds and (info.kind in PLAIN_TYPES or not can_decode(info.kind)):
+        raise UnsupportedError(f"the tensor {name!r} has the type {info.kind}, which is not handled for it")
+    if info.shape != shape:
+        raise CheckpointError(f"the tensor {name!r} has the shape {info.shape}, but the model needs {shape}")
+
+
+def refuse_surplus(spec: Spec, source: Source, layout: Layout, tables: set[str]) -> None:
+    used = {name for _, _, placement in layout for name in placement.names} | {layout.head_copy, *tables}
+    surplus = [name for name in source.tensors if not (name in used or usual.UNUSED.fullmatch(name))]
+    drafts = tuple(layer_prefix(spec, source, spec.layers + extra) for extra in range(spec.draft_layers))
+    if any(name.startswith(drafts) and usual.DRAFT_MARK.search(name) for name in surplus):
+        surplus = [name for name in surplus if not name.startswith(drafts)]
+    # With no shared expert, transformers still saves its matrices, which are empty.
+    surplus = [name for name in surplus if source.tensors[name].nbytes or ".shared_experts." not in name]
+    if surplus:
+        more = f" and {len(surplus) - 3} more" if len(surplus) > 3 else ""
+        raise CheckpointError(
+            f"surplus tensors, which a {spec.family} model with these settings does not use: "
+            f"{', '.join(map(repr, surplus[:3]))}{more}"
+        )

@@ -1,0 +1,110 @@
+"""How a checkpoint's tensors become the weight that a layer reads, and how values go back."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxref.architectures.family import Rows
+from jaxref.checkpoint.files import aligned_empty
+from jaxref.checkpoint.source import PLAIN_TYPES, Source, decode
+from jaxref.errors import UnsupportedError
+from jaxref.weights.matrix import Matrix
+from jaxref.weights.packing import block_format
+
+
+@dataclass(frozen=True)
+class Placement:
+    """One weight. Several `names` are the members of a stack, or with `sharded`, runs of its rows."""
+
+    names: tuple[str, ...]
+    stored_shapes: tuple[tuple[int, ...], ...]
+    shape: tuple[int, ...]
+    is_matrix: bool
+    rows: Rows | None = None
+    transposed: bool = False  # stored as [columns, rows]
+    transposed_by_head: bool = False  # the chosen rows are each head's columns
+    per_member: bool = False
+    sharded: bool = False
+
+    def kind(self, source: Source) -> str:
+        kinds = {source.info(name).kind for name in self.names}
+        if len(kinds) > 1:
+            raise UnsupportedError(f"{self.names[0]!r} and its like mix the types {', '.join(sorted(kinds))}")
+        return kinds.pop()
+
+    def held_bytes(self, source: Source) -> int:
+        if self._must_decode(self.kind(source)):
+            return 8 * math.prod(self.shape)
+        stored = sum(source.info(name).held_bytes for name in self.names)
+        return stored * math.prod(self.shape) // max(sum(map(math.prod, self.stored_shapes)), 1)
+
+    def _must_decode(self, kind: str) -> bool:
+        """Packed blocks run along a row, so they can stay packed only if rows stay rows."""
+        return kind not in PLAIN_TYPES and (self.transposed or self.transposed_by_head or not self.is_matrix)
+
+    def read(self, source: Source, chosen: Sequence[int] | np.ndarray | None = None) -> Matrix | np.ndarray:
+        """The weight, on the host. `chosen` picks along the first axis: members of a stack, or rows of a table."""
+        kind = self.kind(source)
+        stays = kind in PLAIN_TYPES or (block_format(kind) is not None and not self._must_decode(kind))
+
+        def piece(name: str, start: int = 0, stop: int | None = None) -> np.ndarray:
+            stored = source.read(name, start, stop)
+            return stored if stays else decode(stored, kind, source.info(name).shape[-1])
+
+        if self.per_member:
+            members = range(len(self.names)) if chosen is None else chosen
+            data = _joined([piece(self.names[member])[None] for member in members])
+        elif chosen is None:
+            data = _joined([piece(name) for name in self.names])
+        else:
+            data = _joined([piece(*run) for run in self._runs(np.asarray(chosen))])
+        data = self._arranged(data, self.shape[0] if chosen is None else len(chosen))
+        return Matrix(data, kind, self.shape[-1]) if self.is_matrix else data  # type: ignore[arg-type]
+
+    def _runs(self, chosen: np.ndarray) -> list[tuple[str, int, int]]:
+        """The chosen entries as (tensor, start, stop), neighbours together."""
+        starts = np.cumsum([0] + [shape[0] for shape in self.stored_shapes])
+        shards = np.searchsorted(starts, chosen, side="right") - 1
+        firsts = np.flatnonzero(np.r_[True, (np.diff(chosen) != 1) | (np.diff(shards) != 0)])
+        offsets = chosen - starts[shards]
+        lasts = np.r_[firsts[1:], len(chosen)] - 1
+        return [
+            (self.names[shards[a]], int(offsets[a]), int(offsets[b]) + 1) for a, b in zip(firsts, lasts, strict=True)
+        ]
+
+    def _arranged(self, data: np.ndarray, count: int) -> np.ndarray:
+        if self.transposed:
+            data = data.swapaxes(-1, -2)
+        if self.rows:
+            data = data.take(self.rows.index(), axis=-2 if self.is_matrix else -1)
+        if self.transposed_by_head:
+            data = data.reshape(count, self.shape[2], self.shape[1]).swapaxes(1, 2)
+        shape = (count, *self.shape[1:])
+        return np.ascontiguousarray(data.reshape(*shape[:-1], -1) if self.is_matrix else data.reshape(shape))
+
+    def write(self, values: np.ndarray, tensors: dict[str, np.ndarray]) -> None:
+        """The inverse of `read`, for plain values. Rows of a fused tensor that no weight has written are zero."""
+        if self.per_member or self.sharded:
+            pieces = np.split(values, np.cumsum([1 if self.per_member else s[0] for s in self.stored_shapes])[:-1])
+            tensors.update({n: p.reshape(s) for n, p, s in zip(self.names, pieces, self.stored_shapes, strict=True)})
+            return
+        (name,), (stored_shape,) = self.names, self.stored_shapes
+        if self.rows is None:
+            tensors[name] = (values.swapaxes(-1, -2) if self.transposed else values).reshape(stored_shape)
+            return
+        whole = tensors.setdefault(name, np.zeros(stored_shape, values.dtype))
+        whole = whole.swapaxes(-1, -2) if self.transposed else whole
+        values = values.swapaxes(1, 2) if self.transposed_by_head else values
+        if self.is_matrix:
+            whole[..., self.rows.index(), :] = values.reshape(*whole.shape[:-2], -1, whole.shape[-1])
+        else:
+            whole[..., self.rows.index()] = values
+
+
+def _joined(pieces: list[np.ndarray]) -> np.ndarray:
+    if len(pieces) == 1:
+        return pieces[0]
+    shape = (sum(map(len, pieces)), *pieces[0].shape[1:])
+    return np.concatenate(pieces, out=aligned_empty(shape, pieces[0].dtype))

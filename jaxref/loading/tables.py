@@ -1,0 +1,52 @@
+"""Small tensors that are constants of the computation, not weights: rope's divisors, and the n-gram hashes' primes."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from jaxref.checkpoint.source import Source
+from jaxref.errors import CheckpointError
+from jaxref.loading.layout import layer_prefix, require_tensor
+from jaxref.spec import Block, GatedDelta, LongRopeScaling, NgramEmbedding, Rope, Spec, TableScaling
+
+
+def with_tables(spec: Spec, source: Source) -> tuple[Spec, set[str]]:
+    """The spec with this source's tables in it, and their tensor names."""
+    read: dict[str, tuple] = {}
+
+    def table(name: str, size: int, *, whole: bool = False) -> tuple:
+        if name not in read:
+            require_tensor(source, name, (size,), *([("I64",)] if whole else []))
+            values = source.read(name) if whole else source.values(name)
+            if not np.all(np.isfinite(values) & (values >= 0 if whole else values > 0)):
+                raise CheckpointError(f"the tensor {name!r} should hold positive numbers")
+            read[name] = tuple(values.tolist())
+        return read[name]
+
+    def filled_rope(rope: Rope) -> Rope:
+        if isinstance(rope.scaling, TableScaling):
+            return replace(rope, scaling=TableScaling(table("rope_freqs.weight", rope.dims // 2)))
+        if isinstance(rope.scaling, LongRopeScaling):
+            short, long = (table(f"rope_factors_{length}.weight", rope.dims // 2) for length in ("short", "long"))
+            return replace(rope, scaling=replace(rope.scaling, short=short, long=long))
+        return rope
+
+    def filled_ngram(ngram: NgramEmbedding, prefix: str) -> NgramEmbedding:
+        moduli = table(f"{prefix}ngram_heads_vocab_sizes", ngram.heads, whole=True)
+        offsets = table(f"{prefix}ngram_heads_offsets", ngram.heads, whole=True)
+        if min(moduli) < 1:
+            raise CheckpointError(f"the tensor '{prefix}ngram_heads_vocab_sizes' should hold positive numbers")
+        needed = max(offset + modulus for offset, modulus in zip(offsets, moduli, strict=True))
+        multipliers = table(f"{prefix}layer_multipliers", ngram.size, whole=True)
+        rows = needed + -needed % ngram.rows_multiple
+        return replace(ngram, rows=rows, multipliers=multipliers, moduli=moduli, offsets=offsets)
+
+    def filled(layer: int, block: Block) -> Block:
+        if spec.format == "gguf" and not isinstance(block.mixer, GatedDelta) and block.mixer.rope:
+            block = replace(block, mixer=replace(block.mixer, rope=filled_rope(block.mixer.rope)))
+        if block.ngram:
+            prefix = f"{layer_prefix(spec, source, layer)}ple.ple_embedding."
+            block = replace(block, ngram=filled_ngram(block.ngram, prefix))
+        return block
+
+    return replace(spec, blocks=tuple(filled(*pair) for pair in enumerate(spec.blocks))), set(read)

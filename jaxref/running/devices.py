@@ -1,0 +1,71 @@
+"""Which devices a run uses, and the type that it computes in."""
+
+import contextlib
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxref.errors import InputError, UnsupportedError
+from jaxref.precision import compute_dtype
+from jaxref.running.budget import default_budget, model_bytes
+from jaxref.running.executor import Driver
+from jaxref.running.mesh import OnMesh
+from jaxref.running.streaming import WeightStore
+
+
+@dataclass(frozen=True)
+class Devices:
+    """`count` devices of each host, or all of them."""
+
+    count: int | None = None
+    shard_weights: bool = False
+
+    def used(self, weights: WeightStore) -> list[Any]:
+        """A model that is over its budget streams through one device, unless many were asked for."""
+        devices, size = self._chosen(), model_bytes(weights.layout, weights.source)
+        if len(devices) == 1:
+            return devices
+        if self.count is None and not self.shard_weights and jax.process_count() == 1:
+            return devices if size <= (default_budget() if weights.budget is None else weights.budget) else devices[:1]
+        share = -(-size // len(devices)) if self.shard_weights else size
+        if weights.budget is not None and share > weights.budget:
+            raise InputError(
+                f"each of {len(devices)} devices would hold {share} bytes of weights, and --cache-budget is "
+                f"{weights.budget}: {'raise it' if self.shard_weights else 'add --shard-weights'}, "
+                "or stream the model through one device with --devices 1"
+            )
+        return devices
+
+    def driver(self, weights: WeightStore) -> Driver:
+        if len(devices := self.used(weights)) == 1:
+            return weights.driver
+        return OnMesh(weights.spec, weights.layout, weights.source, devices, shard_weights=self.shard_weights)
+
+    def _chosen(self) -> list[Any]:
+        ordered = sorted(jax.devices(), key=lambda device: device.process_index)
+        hosts = [list(own) for _, own in itertools.groupby(ordered, lambda device: device.process_index)]
+        most = min(map(len, hosts))
+        if self.count is not None and not 1 <= self.count <= most:
+            raise InputError(f"--devices must be from 1 to the {most} that JAX sees on a host, not {self.count}")
+        return [device for own in hosts for device in own[: self.count]]
+
+
+ONE_DEVICE = Devices(1)
+
+
+def choose_dtype(name: str | None) -> np.dtype:
+    """float64, but on a TPU, which only imitates it."""
+    on_tpu = jax.default_backend() == "tpu"
+    with jax.enable_x64(True):
+        dtype = compute_dtype(name or ("float32" if on_tpu else "float64"))
+    if on_tpu and dtype == np.float64:
+        raise UnsupportedError("a TPU has no float64 hardware: set JAX_PLATFORMS=cpu to compute in float64 on the host")
+    return dtype
+
+
+def computing_in(dtype: np.dtype) -> contextlib.AbstractContextManager:
+    """Under x64 even a float32 program holds float64 scalars, which a TPU would have to imitate."""
+    return jax.enable_x64(bool(dtype == np.float64))

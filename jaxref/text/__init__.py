@@ -1,0 +1,1 @@
+"""From files to text, from text to tokens, and from tokens to windows."""

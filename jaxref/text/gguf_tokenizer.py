@@ -1,0 +1,151 @@
+"""Builds the tokenizer that a GGUF file describes. Its ids are llama.cpp's."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+from jaxref.errors import UnsupportedError
+from jaxref.text.gguf_vocabulary import ADVICE, CONTROL, PREFIX, UNKNOWN, USER_DEFINED, Vocabulary, malformed
+from jaxref.text.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
+from jaxref.text.sentencepiece_merges import SPACE, merges_from_scores
+
+_BYTE_LEVEL, _SENTENCEPIECE = "gpt2", "llama"
+# llama.cpp's BOS and EOS ids for a file that states none.
+_DEFAULT_IDS = {_BYTE_LEVEL: (11, 11), _SENTENCEPIECE: (1, 2)}
+
+
+def build_tokenizer(metadata: Mapping[str, Any]) -> Tokenizer:
+    """The tokenizer of a GGUF file's key-value pairs. It adds no BOS of its own: see `special_ids`.
+
+    Control tokens are its special tokens, so `encode_special_tokens = True` reads them as plain text, as llama.cpp's
+    `parse_special = false` does. User-defined tokens are matched either way.
+    """
+    model = _model(metadata)
+    _check_prepend_scheme(metadata, model)
+    vocabulary = Vocabulary(metadata)
+    types = vocabulary.types()
+    if model == _BYTE_LEVEL:
+        tokenizer = _byte_level(vocabulary, _pre_tokenizer(metadata))
+    else:
+        tokenizer = _sentencepiece(vocabulary, types)
+    tokenizer.add_tokens(_added_tokens(vocabulary, types, model_name=str(metadata.get("general.name", ""))))
+    return tokenizer
+
+
+def special_ids(metadata: Mapping[str, Any]) -> tuple[int | None, frozenset[int]]:
+    """The BOS id that llama.cpp puts before a text, or None if it puts none, and the ids that end generation."""
+    model = _model(metadata)
+    vocabulary = Vocabulary(metadata)
+    default_bos, default_eos = _DEFAULT_IDS[model]
+    adds_bos = vocabulary.flag("add_bos_token")
+    if adds_bos is None:
+        adds_bos = model == _SENTENCEPIECE or _pre_tokenizer(metadata).adds_bos
+    bos = vocabulary.token_id("bos", default_bos) if adds_bos else None
+    if adds_bos and bos is None:
+        raise malformed("bos_token_id", "is missing, though the model takes BOS")
+    return bos, vocabulary.ends_of_generation(default_eos)
+
+
+def bos_token(metadata: Mapping[str, Any]) -> int | None:
+    """The BOS id that the file names, whether or not it is added."""
+    if PREFIX + "bos_token_id" not in metadata:
+        # llama.cpp's default for byte-level BPE is a comma in most vocabularies.
+        return _DEFAULT_IDS[_SENTENCEPIECE][0] if _model(metadata) == _SENTENCEPIECE else None
+    stated = metadata[PREFIX + "bos_token_id"]
+    # Some converters write -1, as 32 bits, for none.
+    return stated if type(stated) is int and 0 <= stated < len(metadata[PREFIX + "tokens"]) else None
+
+
+def _model(metadata: Mapping[str, Any]) -> str:
+    model = metadata.get(PREFIX + "model")
+    if model is None:
+        raise malformed("model", "is missing, so it has no tokenizer")
+    if model in ("none", "no_vocab"):
+        raise malformed("model", f"is {model!r}, so it has no tokenizer")
+    if model not in (_BYTE_LEVEL, _SENTENCEPIECE):
+        raise UnsupportedError(
+            f"the GGUF file's {PREFIX}model is {model!r}, and only {_BYTE_LEVEL!r} (byte-level BPE) and "
+            f"{_SENTENCEPIECE!r} (SentencePiece) are supported; {ADVICE}"
+        )
+    return model
+
+
+def _check_prepend_scheme(metadata: Mapping[str, Any], model: str) -> None:
+    """The converter copies the publisher's scheme. For SentencePiece, llama.cpp goes by `add_space_prefix` alone."""
+    for key, scheme in metadata.items():
+        if not (key.startswith(PREFIX) and key.endswith("prepend_scheme")):
+            continue
+        if scheme not in ("never", "first", "always"):
+            raise malformed(key.removeprefix(PREFIX), f"must be 'never', 'first' or 'always', not {scheme!r}")
+        if model == _BYTE_LEVEL and scheme != "never":
+            # It belongs to BPE over characters, such as Gemma 4's. Here it would put three stray bytes before the text.
+            raise UnsupportedError(f"the GGUF file's {key} is {scheme!r}, which byte-level BPE cannot follow; {ADVICE}")
+
+
+def _pre_tokenizer(metadata: Mapping[str, Any]) -> PreTokenizer:
+    name = metadata.get(PREFIX + "pre")
+    if name is None:
+        # llama.cpp guesses here, and warns that the guess is usually wrong.
+        raise malformed("pre", "is missing, so it does not say how text is cut into words")
+    if not isinstance(name, str) or name not in PRE_TOKENIZERS:
+        known = ", ".join(sorted(PRE_TOKENIZERS))
+        raise UnsupportedError(f"the GGUF file's {PREFIX}pre is {name!r}, which is not one of {known}; {ADVICE}")
+    return PRE_TOKENIZERS[name]
+
+
+def _byte_level(vocabulary: Vocabulary, rules: PreTokenizer) -> Tokenizer:
+    tokenizer = Tokenizer(models.BPE(vocabulary.ids, _listed_merges(vocabulary), ignore_merges=rules.takes_whole_words))
+    steps: list[Any] = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rules.patterns]
+    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False))
+    # A byte that has no token is dropped. In llama.cpp it still keeps its neighbours from merging.
+    if missing := sorted(set(pre_tokenizers.ByteLevel.alphabet()).difference(vocabulary.ids)):
+        escaped = "".join(rf"\x{{{ord(character):x}}}" for character in missing)
+        steps.append(pre_tokenizers.Split(Regex(f"[{escaped}]"), "removed"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
+def _listed_merges(vocabulary: Vocabulary) -> list[tuple[str, str]]:
+    merges, ids = [], vocabulary.ids
+    # A merge that is listed twice keeps its first rank in llama.cpp, and would take its last in `tokenizers`.
+    for merge in dict.fromkeys(vocabulary.array("merges", str)):
+        left, _, right = merge.partition(" ")
+        if left not in ids or right not in ids or left + right not in ids:
+            raise malformed("merges", f"holds {merge!r}, which does not join two tokens into a third")
+        merges.append((left, right))
+    return merges
+
+
+def _sentencepiece(vocabulary: Vocabulary, types: list[int]) -> Tokenizer:
+    unknown = vocabulary.tokens[types.index(UNKNOWN)] if UNKNOWN in types else None
+    if unknown is None and any(f"<0x{byte:02X}>" not in vocabulary.ids for byte in range(256)):
+        raise malformed("tokens", "has neither a token for every byte nor an unknown token")
+    merges = merges_from_scores(vocabulary, types)
+    tokenizer = Tokenizer(models.BPE(vocabulary.ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
+    escaping: list[Any] = [normalizers.Replace(" ", SPACE)]
+    decoding: list[Any] = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    if vocabulary.flag("add_space_prefix") is not False:
+        # The normaliser sees each stretch between added tokens, and llama.cpp too gives each a space.
+        escaping.append(normalizers.Prepend(SPACE))
+        decoding.append(decoders.Strip(" ", left=1))
+    tokenizer.normalizer = normalizers.Sequence(escaping)
+    tokenizer.decoder = decoders.Sequence(decoding)
+    return tokenizer
+
+
+def _added_tokens(vocabulary: Vocabulary, types: list[int], model_name: str) -> list[AddedToken]:
+    """The tokens that are matched in the raw text, before it is cut into words."""
+    # Phi-3's markers swallow the white space after them. GGUF has no key for that: llama.cpp goes by the model's name.
+    is_phi3 = "phi-3" in model_name.lower() or "phi3" in model_name.lower()
+    return [
+        AddedToken(
+            token,
+            special=token_type != USER_DEFINED,
+            normalized=False,
+            rstrip=is_phi3 and token not in ("<unk>", "<s>", "<|endoftext|>"),
+        )
+        for token, token_type in zip(vocabulary.tokens, types, strict=True)
+        if token_type in (UNKNOWN, CONTROL, USER_DEFINED)
+    ]

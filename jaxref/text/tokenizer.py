@@ -1,0 +1,149 @@
+"""A model's tokenizer, from `tokenizer.json` or from GGUF metadata."""
+
+import functools
+import json
+import reprlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import tokenizers
+from tokenizers.decoders import DecodeStream
+
+from jaxref.checkpoint.files import CONFIG_LIMIT, JSON_LIMIT, File, read_json
+from jaxref.checkpoint.folders import Folder
+from jaxref.checkpoint.gguf_file import open_gguf
+from jaxref.checkpoint.locate import ModelName, locate
+from jaxref.errors import CheckpointError, InputError
+from jaxref.loading.opening import Checkpoint
+from jaxref.text.gguf_tokenizer import bos_token, build_tokenizer, special_ids
+
+TOKENIZER_FILE = "tokenizer.json"
+_ID_LIMIT = 1 << 32  # `tokenizers` keeps ids in 32 bits
+
+TokenIds = int | np.integer | Sequence[int] | np.ndarray
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    backend: tokenizers.Tokenizer
+    bos: int | None  # if the tokenizer opens every text with one
+    # The id, or how to find it: the files that name it are fetched only for those who ask.
+    _named_bos: int | Callable[[], int | None] | None = field(default=None, repr=False, compare=False)
+
+    @functools.cached_property
+    def bos_token(self) -> int | None:
+        """The vocabulary's BOS id, whether or not texts are opened with it. None if it has none."""
+        named = self._named_bos() if callable(self._named_bos) else self._named_bos
+        return self.bos if named is None else named
+
+    def encode(self, text: str, *, special: bool = True) -> np.ndarray:
+        """Adds no token. Without `special`, markers such as <|im_start|> are read as plain text."""
+        self.backend.encode_special_tokens = not special
+        try:
+            return np.array(self.backend.encode(text, add_special_tokens=False).ids, np.int32)
+        except Exception as error:  # the library raises bare Exceptions
+            raise InputError(f"the text cannot be tokenised: {error}") from None
+
+    def decode(self, tokens: TokenIds) -> str:
+        """The text of one id, or of a sequence of them."""
+        return self.backend.decode(_id_list(tokens), skip_special_tokens=False)
+
+    def continuation(self, prompt: TokenIds) -> Callable[[int], str]:
+        """A function from each next token to the text that it completes, which is empty in mid-character."""
+        stream = DecodeStream(_id_list(prompt), skip_special_tokens=False)
+        return lambda token: "".join(stream.step(self.backend, each) or "" for each in _id_list(token))
+
+
+def _id_list(tokens: Any) -> list[int]:
+    """From Python's numbers and iterables, or any library's arrays."""
+    values = tokens.tolist() if hasattr(tokens, "tolist") else tokens
+    values = values if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+    ids = []
+    for value in values:
+        number = value.tolist() if hasattr(value, "tolist") else value
+        if isinstance(number, list) and len(number) == 1:  # a row of a column of ids
+            (number,) = number
+        if not isinstance(number, int | float) or not 0 <= number < _ID_LIMIT or number % 1:
+            raise InputError(f"expected a token id or one sequence of them, and found {reprlib.repr(number)}")
+        ids.append(int(number))
+    return ids
+
+
+def load_tokenizer(model: ModelName) -> Tokenizer:
+    """The tokenizer of a folder, a `tokenizer.json`, a GGUF file or a hub id. No weights are fetched."""
+    location = locate(model, headers_only=True)
+    if location.is_gguf:
+        assert location.file
+        return _from_gguf(open_gguf(location.folder, location.file)[0])
+    named = location.file or ""
+    names_tokenizer = named.endswith(".json") and not any(part in named for part in ("config", ".index."))
+    return _from_json(location.folder.require(named if names_tokenizer else TOKENIZER_FILE), location.folder)
+
+
+def has_tokenizer(checkpoint: Checkpoint) -> bool:
+    if checkpoint.location.is_gguf:
+        return bool(checkpoint.settings.get("tokenizer.ggml.tokens"))
+    return checkpoint.location.folder.find(TOKENIZER_FILE) is not None
+
+
+def tokenizer_of(checkpoint: Checkpoint) -> Tokenizer:
+    if checkpoint.location.is_gguf:
+        return _from_gguf(checkpoint.settings)
+    if (file := checkpoint.location.folder.find(TOKENIZER_FILE)) is None:
+        raise CheckpointError(
+            f"{checkpoint.location.folder} has no {TOKENIZER_FILE}: name one with --tokenizer, or give ids as .npy"
+        )
+    return _from_json(file, checkpoint.location.folder)
+
+
+def end_tokens(checkpoint: Checkpoint) -> frozenset[int]:
+    """The tokens that end a generation."""
+    settings = checkpoint.settings
+    if checkpoint.location.is_gguf:
+        if has_tokenizer(checkpoint):
+            return special_ids(settings)[1]
+        return _ids(settings.get("tokenizer.ggml.eos_token_id"))
+    generation = checkpoint.location.folder.find("generation_config.json")
+    generation_settings = read_json(generation, limit=CONFIG_LIMIT) if generation else {}
+    configs = [settings, settings.get("text_config") or {}, generation_settings]
+    return frozenset().union(*(_ids(config.get("eos_token_id")) for config in configs))
+
+
+def _ids(value: Any) -> frozenset[int]:
+    return frozenset(token for token in (value if isinstance(value, list) else [value]) if type(token) is int)
+
+
+def _from_gguf(metadata: dict[str, Any]) -> Tokenizer:
+    return Tokenizer(build_tokenizer(metadata), special_ids(metadata)[0], bos_token(metadata))
+
+
+def _from_json(file: File, folder: Folder) -> Tokenizer:
+    if file.size > JSON_LIMIT:
+        raise CheckpointError(f"{file.name} has {file.size} bytes, and the limit is {JSON_LIMIT}")
+    data = file.read(0, file.size).tobytes()
+    try:
+        backend = tokenizers.Tokenizer.from_str(data.decode(json.detect_encoding(data)))
+        backend.no_truncation()
+        backend.no_padding()
+        # As in transformers 5, the file's own post-processor decides whether BOS is added.
+        # It ignores the `add_bos_token` of tokenizer_config.json.
+        probe = backend.encode("a")
+    except Exception as error:  # the library raises bare Exceptions
+        raise CheckpointError(f"{file.name} is not a usable tokenizer: {error}") from None
+    if probe.ids and probe.special_tokens_mask[0] == 1:
+        return Tokenizer(backend, probe.ids[0], probe.ids[0])
+    return Tokenizer(backend, None, functools.partial(_named_bos, backend, folder))
+
+
+def _named_bos(backend: tokenizers.Tokenizer, folder: Folder) -> int | None:
+    """The tokenizer's settings come before the model's, also when they say that there is no BOS."""
+    for name in ("tokenizer_config.json", "special_tokens_map.json"):
+        if (file := folder.find(name)) and "bos_token" in (settings := read_json(file)):
+            text = settings["bos_token"]
+            text = text.get("content") if isinstance(text, dict) else text
+            return backend.token_to_id(text) if isinstance(text, str) else None
+    config = read_json(file, limit=CONFIG_LIMIT) if (file := folder.find("config.json")) else {}
+    stated = (part.get("bos_token_id") for part in (config.get("text_config"), config) if isinstance(part, dict))
+    return next((token for token in stated if type(token) is int and token >= 0), None)

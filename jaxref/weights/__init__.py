@@ -1,0 +1,1 @@
+"""Weights as checkpoints store them, and how each stored type becomes numbers."""

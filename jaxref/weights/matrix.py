@@ -1,0 +1,121 @@
+"""A weight matrix as the checkpoint stores it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array, lax
+from jaxtyping import Float, Int
+
+from jaxref.errors import InputError
+from jaxref.weights.packing import unpack
+
+FLOAT_KINDS = ("F64", "F32", "F16", "BF16")
+
+# The weights of one block, or of the head, by role. A value is a Matrix, or a plain array for a vector.
+Weights = dict[str, Any]
+
+
+class LowRank(struct.PyTreeNode):
+    """The matrix `up @ down`, added to a weight without being formed."""
+
+    down: Float[Array, "*stack rank columns"]
+    up: Float[Array, "*stack rows rank"]
+
+
+class Matrix(struct.PyTreeNode):
+    """[*stack, rows, columns]. `data` holds floats of any width, or each row's packed blocks as bytes.
+
+    `kind` is the type in the checkpoint, such as "BF16" or "Q4_K". It outlives widening, since it decides how an engine
+    rounds what this matrix reads.
+    """
+
+    data: Array
+    kind: str = struct.field(pytree_node=False)
+    columns: int = struct.field(pytree_node=False)
+    low_rank: LowRank | None = None
+
+    @property
+    def rows(self) -> int:
+        return self.data.shape[-2]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.data.shape[:-1], self.columns)
+
+    @property
+    def packed(self) -> bool:
+        return self.data.dtype == jnp.uint8
+
+    def values(self, dtype: Any) -> Float[Array, "*stack rows columns"]:
+        """The stored values, without the low-rank term."""
+        if self.packed:
+            return unpack(self.data, self.kind, self.columns, np.dtype(dtype))
+        if self.data.shape[-1] != self.columns:
+            raise InputError(
+                f"the packed bytes of a {self.kind} matrix were cast to {self.data.dtype}: use Model.widen"
+            )
+        return self.data.astype(dtype)
+
+    def member(self, index: Int[Array, ""]) -> "Matrix":
+        """One matrix of a stack."""
+
+        return jax.tree.map(lambda stack: _slice(stack, index, 1)[0], self)
+
+    def map_row_tiles(self, function: Callable[["Matrix", Array], Any], most_rows: int) -> list[Any]:
+        """`function(tile, its first row)` over tiles of rows, each made afresh in a backward pass and not kept.
+
+        The results are stacked on a new first axis: one stack for the equal tiles, then one for any rows left over.
+        """
+        fewest = -(-self.rows // max(most_rows, 1))
+        count = next((count for count in range(fewest, 2 * fewest) if self.rows % count == 0), fewest)
+        size = -(-self.rows // count)
+        end = self.rows - self.rows % size
+
+        def stack_of(start: int, stop: int, size: int) -> Any:
+            # A loop's own slices have the cheaper gradient, but they copy; stored weights are sliced where they lie.
+            looped = self.data[start:stop].reshape(-1, size, self.columns) if self.data.dtype.itemsize >= 4 else None
+
+            @jax.checkpoint
+            def run(first_and_data: tuple[Array, Array | None]) -> Any:
+                first, data = first_and_data
+                tile = self._select_rows(lambda array: _slice(array, first, size))
+                return function(tile if data is None else tile.replace(data=data), first)
+
+            return lax.map(run, (jnp.arange(start, stop, size, dtype=jnp.int32), looped))
+
+        return [stack_of(0, end, size)] + ([stack_of(end, self.rows, self.rows - end)] if end < self.rows else [])
+
+    def look_up(self, ids: Int[Array, "*shape"], dtype: Any) -> Float[Array, "*shape columns"]:
+        """Rows by index. An index out of range gives NaN, where JAX would give the nearest row."""
+        rows = self._select_rows(lambda array: jnp.take(array, ids, axis=0, mode="clip")).values(dtype)
+        return jnp.where(((ids >= 0) & (ids < self.rows))[..., None], rows, jnp.nan)
+
+    def _select_rows(self, select: Callable[[Array], Array]) -> "Matrix":
+        low_rank = self.low_rank and self.low_rank.replace(up=select(self.low_rank.up))
+        return self.replace(data=select(self.data), low_rank=low_rank)
+
+
+def _slice(array: Array, start: Array, size: int) -> Array:
+    """Part of the first axis."""
+    return (
+        _slice_bits(array, start, size) if array.dtype == jnp.bfloat16 else lax.dynamic_slice_in_dim(array, start, size)
+    )
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _slice_bits(array: Array, start: Array, size: int) -> Array:
+    """XLA's CPU backend would widen the whole of a bfloat16 array in order to slice it."""
+    bits = lax.dynamic_slice_in_dim(lax.bitcast_convert_type(array, jnp.uint16), start, size)
+    return lax.bitcast_convert_type(bits, jnp.bfloat16)
+
+
+@_slice_bits.defjvp
+def _same_slice_of_tangent(
+    size: int, primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    return _slice_bits(*primals, size), lax.dynamic_slice_in_dim(tangents[0], primals[1], size)

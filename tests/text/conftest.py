@@ -1,0 +1,1 @@
+from tests.evaluation.fixtures import model, model_with_bos, python, text  # noqa: F401
