@@ -160,7 +160,7 @@ def _files_of(path: str, seen: set[str]) -> list[str]:
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
     if not found:
-        raise InputError(f"{path} holds no found to score")
+        raise InputError(f"{path} holds no files to score")
     return found
 
 
