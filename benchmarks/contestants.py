@@ -39,11 +39,13 @@ class Jaxref:
     def evaluate(self, tokens: np.ndarray, *modes: str) -> float:
         """As `jaxref eval` does."""
         from jaxref.evaluation.scoring import window_losses
-        from jaxref.running.executor import Options, Resident
+        from jaxref.running.executor import Executor
+        from jaxref.running.options import Options
+        from jaxref.running.residence import Residence
         from jaxref.text.windows import Window
 
         options = Options(tokens.shape[1], arithmetic=self.jaxref.Arithmetic(*modes))
-        scored = window_losses(Resident(self.model), [Window(row, 1) for row in tokens], options)
+        scored = window_losses(Executor(Residence.of(self.model)), [Window(row, 1) for row in tokens], options)
         return float(np.mean([losses for _, losses in scored]))
 
     def evaluate_rounded(self, tokens: np.ndarray) -> float:

@@ -11,7 +11,6 @@ import numpy as np
 
 import jaxref
 from jaxref.architectures.registry import spec_from_config
-from jaxref.architectures.shapes import block_shapes
 from jaxref.checkpoint.source import TensorInfo
 from jaxref.loading.layout import lay_out
 from jaxref.spec import Attention
@@ -106,10 +105,10 @@ class Q4KM(jaxref.Source):
 def active_weights(spec: jaxref.Spec) -> float:
     """How many matrix entries one token is multiplied by."""
     total = float(spec.vocab * spec.width)
-    for block in spec.blocks:
-        for role, shape in block_shapes(block, spec.width).items():
-            share = block.feed_forward.chosen / block.feed_forward.count if role.startswith("expert_") else 1
-            total += shape.is_matrix * share * math.prod(shape.axes)
+    for layer, block in enumerate(spec.blocks):
+        for weight in spec.weights_of(layer).values():
+            share = block.feed_forward.chosen / block.feed_forward.count if weight.sliced else 1
+            total += weight.is_matrix * share * weight.size
     return total
 
 

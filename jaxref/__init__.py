@@ -7,37 +7,31 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from jaxref import ops as ops
-    from jaxref import testing as testing
-    from jaxref.checkpoint.source import MemorySource as MemorySource
-    from jaxref.checkpoint.source import Source as Source
+    from jaxref import ops as ops, testing as testing
+    from jaxref.checkpoint.source import MemorySource as MemorySource, Source as Source
     from jaxref.diagnosis.checking import check as check
     from jaxref.diagnosis.report import Report as Report
-    from jaxref.errors import CapacityError as CapacityError
-    from jaxref.errors import CheckpointError as CheckpointError
-    from jaxref.errors import InputError as InputError
-    from jaxref.errors import JaxrefError as JaxrefError
-    from jaxref.errors import UnsupportedError as UnsupportedError
-    from jaxref.gradients import AttnGrads as AttnGrads
-    from jaxref.gradients import attn_grads as attn_grads
-    from jaxref.gradients import grads as grads
-    from jaxref.hooks.calls import RoundingCall as RoundingCall
-    from jaxref.hooks.calls import RoutingCall as RoutingCall
-    from jaxref.hooks.modes import Activations as Activations
-    from jaxref.hooks.modes import Arithmetic as Arithmetic
-    from jaxref.hooks.modes import KVStorage as KVStorage
-    from jaxref.hooks.modes import StateStorage as StateStorage
+    from jaxref.errors import (
+        CapacityError as CapacityError,
+        CheckpointError as CheckpointError,
+        InputError as InputError,
+        JaxrefError as JaxrefError,
+        UnsupportedError as UnsupportedError,
+    )
+    from jaxref.gradients import AttnGrads as AttnGrads, attn_grads as attn_grads, grads as grads
+    from jaxref.hooks.calls import RoundingCall as RoundingCall, RoutingCall as RoutingCall
+    from jaxref.hooks.modes import (
+        Activations as Activations,
+        Arithmetic as Arithmetic,
+        KVStorage as KVStorage,
+        StateStorage as StateStorage,
+    )
     from jaxref.loading.opening import open as open
-    from jaxref.model import Model as Model
-    from jaxref.model import load as load
-    from jaxref.pure import Output as Output
-    from jaxref.pure import flip_table as flip_table
-    from jaxref.pure import forward as forward
-    from jaxref.pure import loss as loss
+    from jaxref.model import Model as Model, load as load
+    from jaxref.pure import Output as Output, flip_table as flip_table, forward as forward, loss as loss
     from jaxref.reference import Reference as Reference
     from jaxref.spec import Spec as Spec
-    from jaxref.state import State as State
-    from jaxref.state import init_state as init_state
+    from jaxref.state import State as State, init_state as init_state
     from jaxref.text.tokenizer import load_tokenizer as load_tokenizer
 
 __version__ = "0.1.0"

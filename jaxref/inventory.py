@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxref.checkpoint.source import Source
 from jaxref.kernels.tiles import tiles
+from jaxref.layers.declaration import fields_of
 from jaxref.loading.implied import ImpliedSource
 from jaxref.loading.layout import Layout
 from jaxref.loading.opening import bind
@@ -61,7 +62,5 @@ def _memory(spec: Spec, layout: Layout, source: Source, window: int) -> dict[str
 
 def _as_json(part: Any) -> Any:
     if dataclasses.is_dataclass(part):
-        return {"type": type(part).__name__} | {
-            field.name: _as_json(getattr(part, field.name)) for field in dataclasses.fields(part)
-        }
+        return {"type": type(part).__name__} | {name: _as_json(value) for name, value in fields_of(part).items()}
     return [_as_json(item) for item in part] if isinstance(part, tuple) else part

@@ -12,10 +12,10 @@ from jax import Array
 
 from jaxref.checkpoint.locate import ModelName
 from jaxref.checkpoint.source import Source
-from jaxref.errors import CheckpointError, InputError
-from jaxref.loading.layout import Layout
+from jaxref.errors import InputError
+from jaxref.loading.layout import Layout, check_tied_copy
 from jaxref.loading.opening import bind, open_checkpoint
-from jaxref.loading.placement import Placement
+from jaxref.loading.placement import read_weights
 from jaxref.precision import compute_dtype, in_x64
 from jaxref.spec import Spec
 from jaxref.weights.matrix import Matrix, Weights
@@ -46,7 +46,7 @@ class Model(struct.PyTreeNode):
 
     @property
     def head_matrix(self) -> Matrix:
-        return self.outer["embedding" if self.spec.head.tied else "head"]
+        return self.outer[self.spec.head.role]
 
     def weights_of(self, layer: int | None) -> Weights:
         return self.outer if layer is None else self.blocks[layer]
@@ -85,28 +85,6 @@ def load(model: ModelName, *, overrides: Mapping[str, Any] | None = None, ignore
     """
     checkpoint = open_checkpoint(model, overrides=overrides, ignore_keys=ignore_keys)
     return Model.from_source(checkpoint.spec, checkpoint.source)
-
-
-def read_weights(placements: Mapping[str, Placement], source: Source) -> Weights:
-    return {role: placement.read(source) for role, placement in placements.items()}
-
-
-def check_tied_copy(layout: Layout, source: Source) -> None:
-    """Engines disagree on which to use when a tied head is stored and differs from the embedding."""
-    if layout.head_copy is None:
-        return
-    (embedding,), (vocab, width) = layout.outer["embedding"].names, layout.outer["embedding"].shape
-    step = max(1, (1 << 20) // width)
-    copy = layout.head_copy
-    same = source.info(copy).shape == (vocab, width) and all(
-        np.array_equal(source.values(embedding, at, at + step), source.values(copy, at, at + step), equal_nan=True)
-        for at in range(0, vocab, step)
-    )
-    if not same:
-        raise CheckpointError(
-            f"tie_word_embeddings is true, but {layout.head_copy!r} differs from {embedding!r}: "
-            "to use that head, set it to false, in the config or as an override"
-        )
 
 
 def matching_names(layout: Layout, pattern: Patterns) -> set[str]:

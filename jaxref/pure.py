@@ -12,17 +12,21 @@ from jax.core import Tracer
 from jaxtyping import Float, Int
 
 from jaxref.errors import CapacityError, InputError
-from jaxref.hooks.arithmetic import Margins
 from jaxref.hooks.calls import Call, FlipTable, table_of
-from jaxref.hooks.decisions import check_flip
 from jaxref.hooks.modes import EXACT, Arithmetic
+from jaxref.hooks.near_calls import Margins
 from jaxref.kernels.tiles import bucket
 from jaxref.model import Model
 from jaxref.precision import compute_dtype
 from jaxref.running.advancing import advanced
-from jaxref.running.executor import Options, Resident
-from jaxref.spec import Experts, Spec
-from jaxref.state import Span, State, check_state
+from jaxref.running.backward import Batch
+from jaxref.running.executor import Executor
+from jaxref.running.flips import check_flip
+from jaxref.running.options import Options
+from jaxref.running.residence import Residence
+from jaxref.span import Span, pad_time
+from jaxref.spec import Spec
+from jaxref.state import State, check_state, require_room
 from jaxref.tokens import check_range, whole_numbers
 
 
@@ -62,22 +66,21 @@ def forward(
     check_state(model.spec, state)
     span = checked_span(model.spec, tokens, lengths, state.position)
     time = span.tokens.shape[1]
-    if not any(isinstance(part, Tracer) for part in (span.start, span.lengths)):
-        _check_capacity(np.asarray(span.start) + np.asarray(span.lengths), state.capacity)
+    state, span, room = _with_context(model.spec, state, span)
     if flips is not None and (np.ndim(flips) != 2 or np.shape(flips)[1] != 5):
         raise InputError("flips must be a table made by jaxref.flip_table")
 
     # Under the caller's jit each length is a program of its own, so padding would buy nothing.
     padded = time if isinstance(span.tokens, Tracer) else bucket(time)
-    span = span.replace(tokens=_pad_time(span.tokens, padded, 0))
+    span = span.replace(tokens=pad_time(span.tokens, padded, 0))
     routes = {
-        layer: _pad_time(forced, padded, -1) for layer, forced in _checked_routes(model.spec, routes, tokens).items()
+        layer: pad_time(forced, padded, -1) for layer, forced in _checked_routes(model.spec, routes, tokens).items()
     }
-    options = Options(state.context, dtype, arithmetic, flips, routes, record=margins, residuals=residuals)
-    driver = Resident(model)
-    (finished,) = driver.run([(span, state)], options)
+    options = Options(state.capacity, dtype, arithmetic, flips, routes, record=margins, residuals=residuals)
+    executor = Executor(Residence.of(model))
+    finished = executor.run(span, state, options)
     logits, *streams = _trimmed(
-        [driver.logits(finished.stream, span.start, options), *finished.residuals], span, state.capacity, time
+        [executor.logits(finished.stream, span, options), *finished.residuals], span, room, time
     )
     records = tuple(tuple(record.values()) for record in finished.records)
     return Output(
@@ -102,9 +105,8 @@ def loss(
     >>> gradient = jax.grad(lambda trained: jaxref.loss(model.with_parameters(trained), tokens))(trained)
     """
     span, targets, shares = loss_inputs(model.spec, tokens, mask, lengths, compute_dtype(dtype))
-    driver, options = Resident(model), Options(np.shape(tokens)[-1], shares.dtype)
-    (likelihood,) = driver.likelihoods(driver.run([(span, None)], options), [targets], options)
-    return (likelihood.loss * shares).sum()
+    executor, options = Executor(Residence.of(model)), Options(span.tokens.shape[1], shares.dtype)
+    return (executor.likelihood(executor.run(span, None, options), targets, options).loss * shares).sum()
 
 
 def flip_table(model: Model, calls: Iterable[Call] = (), arithmetic: Arithmetic = EXACT) -> np.ndarray:
@@ -116,7 +118,7 @@ def flip_table(model: Model, calls: Iterable[Call] = (), arithmetic: Arithmetic 
 
 
 def checked_span(spec: Spec, tokens: Any, lengths: Any, start: Array | None = None) -> Span:
-    """Checks what the host can see, and puts token 0 in the place of padding."""
+    """Checks what the host can see, and puts token 0 in the place of padding. Each row's context is its length."""
     tokens = tokens if isinstance(tokens, Tracer) else whole_numbers("tokens", tokens)
     if (
         tokens.ndim != 2
@@ -147,11 +149,10 @@ def checked_span(spec: Spec, tokens: Any, lengths: Any, start: Array | None = No
         tokens = np.where(np.arange(time) < lengths[:, None], tokens, 0)
         check_range(tokens, spec.vocab)
     start = jnp.zeros(batch, jnp.int32) if start is None else start
-    return Span(tokens.astype(np.int32), start, lengths.astype(np.int32))
+    return Span(tokens.astype(np.int32), start, *[lengths.astype(np.int32)] * 2)
 
 
-def loss_inputs(spec: Spec, tokens: Any, mask: Any, lengths: Any, dtype: np.dtype) -> tuple[Span, Array, Array]:
-    """The span, each position's target, and each position's share of the mean."""
+def loss_inputs(spec: Spec, tokens: Any, mask: Any, lengths: Any, dtype: np.dtype) -> Batch:
     tokens = tokens if isinstance(tokens, Tracer) else whole_numbers("tokens", tokens)
     if tokens.ndim == 0 or tokens.shape[-1] < 2:
         raise InputError(
@@ -168,44 +169,52 @@ def loss_inputs(spec: Spec, tokens: Any, mask: Any, lengths: Any, dtype: np.dtyp
         raise InputError("the mask must be finite, not negative, and count some token after the first")
     time = span.tokens.shape[1]
     padded = time if isinstance(span.tokens, Tracer) else bucket(time)
-    targets, shares = _pad_time(span.tokens[:, 1:], padded, 0), _pad_time(counted / counted.sum(), padded, 0)
-    return span.replace(tokens=_pad_time(span.tokens, padded, 0)), targets, shares
+    targets, shares = pad_time(span.tokens[:, 1:], padded, 0), pad_time(counted / counted.sum(), padded, 0)
+    return Batch(span.replace(tokens=pad_time(span.tokens, padded, 0)), targets, shares)
 
 
-def _check_capacity(ends: np.ndarray, capacity: int) -> None:
-    if ends.max() > capacity:
-        raise CapacityError(
-            f"the cache is full: row {ends.argmax()} would hold {ends.max()} tokens, and its capacity is {capacity}"
-        )
+def _with_context(spec: Spec, state: State, span: Span) -> tuple[State, Span, Any]:
+    """Settles each row's context, and how many tokens the row may hold. Where the host can tell, more is refused."""
+    room: Any = min(state.capacity, state.context or state.capacity)
+    if state.first_call is None:
+        span = span.replace(context=np.full(len(span.tokens), state.context, np.int32))
+    else:
+        span = span.replace(context=jnp.where(span.start == 0, span.lengths, state.first_call))
+        short = min(spec.short_context or room, room)
+        state, room = state.replace(first_call=span.context), jnp.where(span.context > short, room, short)
+    if not any(isinstance(part, Tracer) for part in (span.start, span.lengths, span.context)):
+        ends = np.asarray(span.start) + np.asarray(span.lengths)
+        if ends.max() > state.capacity:
+            raise CapacityError(
+                f"the cache is full: row {ends.argmax()} would hold {ends.max()} tokens, "
+                f"and its capacity is {state.capacity}"
+            )
+        for first_call, end in zip(span.context.tolist(), ends.tolist(), strict=True):
+            require_room(spec, state.context, first_call, end, "init_state(context={})")
+    return state, span, room
 
 
 def _checked_routes(spec: Spec, routes: Mapping[int, Any] | None, tokens: Any) -> dict[int, Any]:
     checked = {}
     for layer, forced in (routes or {}).items():
-        experts = spec.blocks[layer].feed_forward if layer in range(spec.layers) else None
-        if not isinstance(experts, Experts):
+        if (router := spec.routers.get(layer)) is None:
             raise InputError(f"routes were given for layer {layer!r}, which has no experts")
-        if np.shape(forced) != (expected := (*np.shape(tokens), experts.chosen)):
+        if np.shape(forced) != (expected := (*np.shape(tokens), router.axes[-1][1])):
             raise InputError(
                 f"the routes of layer {layer} have the shape {np.shape(forced)}, but should have {expected}"
             )
         if not isinstance(forced, Tracer):
             forced = whole_numbers("routes", forced)
             ordered = np.sort(forced[(forced != -1).any(axis=-1)], axis=-1)
-            if (ordered < 0).any() or (ordered >= experts.count).any() or (np.diff(ordered) == 0).any():
+            if (ordered < 0).any() or (ordered >= router.setting).any() or (np.diff(ordered) == 0).any():
                 raise InputError(
-                    f"each route of layer {layer} must be different experts below {experts.count}, or all -1"
+                    f"each route of layer {layer} must be different experts below {router.setting}, or all -1"
                 )
         checked[layer] = forced.astype(np.int32)
     return checked
 
 
-def _pad_time(array: Any, time: int, value: int) -> Any:
-    widths = [(0, 0), (0, time - array.shape[1])] + [(0, 0)] * (array.ndim - 2)
-    return (np if isinstance(array, np.ndarray) else jnp).pad(array, widths, constant_values=value)
-
-
-@jax.jit(static_argnames=("capacity", "time"))
-def _trimmed(arrays: list[Array], span: Span, capacity: int, time: int) -> list[Array]:
-    fits = (span.start + span.lengths <= capacity)[:, None, None]
+@jax.jit(static_argnames="time")
+def _trimmed(arrays: list[Array], span: Span, room: Any, time: int) -> list[Array]:
+    fits = (span.start + span.lengths <= room)[:, None, None]
     return [jnp.where(span.valid[..., None], jnp.where(fits, array, jnp.nan), 0)[:, :time] for array in arrays]

@@ -11,22 +11,20 @@ from jax import Array
 
 from jaxref.checkpoint.locate import ModelName
 from jaxref.checkpoint.source import Source
-from jaxref.errors import CapacityError, InputError
+from jaxref.errors import InputError
 from jaxref.hooks.calls import Call, RoutingCall, table_of
-from jaxref.hooks.decisions import check_flip
 from jaxref.hooks.modes import EXACT, Activations, Arithmetic, KVStorage, StateStorage
 from jaxref.hooks.near_calls import ROW, NearCalls, closest_cut, tabulate
-from jaxref.kernels.tiles import tiles
-from jaxref.layers.rope import long_rope
 from jaxref.loading.opening import bind, open_checkpoint
 from jaxref.precision import in_x64
 from jaxref.running.budget import parse_bytes
-from jaxref.running.executor import Driver, Options, Pass
-from jaxref.running.reader import SequenceRun
-from jaxref.running.streaming import WeightStore
+from jaxref.running.flips import check_flip
+from jaxref.running.options import Options
+from jaxref.running.reader import Reader
+from jaxref.running.store import WeightStore
 from jaxref.spec import Spec
-from jaxref.state import BlockState, init_block_state, positive
-from jaxref.tokens import as_sequence
+from jaxref.state import require_room
+from jaxref.tokens import as_sequence, positive
 
 REPLAY_CHUNK = 128  # margins are several arrays the size of every activation
 
@@ -76,8 +74,8 @@ class Reference:
         self._tokens: list[int] = []
         self._context = self._declared_context
         self._passed_flips: frozenset[Call] = frozenset()  # those in force when the run passed them
-        self._run: SequenceRun | None = None
-        self._replay: SequenceRun | None = None
+        self._run: Reader | None = None
+        self._replay: Reader | None = None
         self._calls = np.zeros(0, ROW)
 
     @in_x64
@@ -104,25 +102,25 @@ class Reference:
 
     def cached(self, layer: int) -> tuple[np.ndarray, np.ndarray]:
         """The keys and the values, each [positions, width]. Empty where the layer has none."""
-        cache = self._block_state(layer).cache
 
-        def rows(stored: Array | None) -> np.ndarray:
-            if stored is None:
+        def rows(name: str) -> np.ndarray:
+            if (stored := self._state_array(layer, name)) is None:
                 return np.zeros((0, 0))
-            filled = np.asarray(stored)[0, :, : self.position]
-            return filled.swapaxes(0, 1).reshape(self.position, filled.shape[0] * filled.shape[2]).copy()
+            return (
+                stored[:, : self.position].swapaxes(0, 1).reshape(self.position, len(stored) * stored.shape[2]).copy()
+            )
 
-        return rows(cache.keys if cache else None), rows(cache.values if cache else None)
+        return rows("keys"), rows("values")
 
     def memory(self, layer: int) -> np.ndarray:
         """A gated-delta memory, [value heads, value dim, key dim]. Empty for other layers."""
-        delta = self._block_state(layer).delta
-        return np.asarray(delta.memory)[0].swapaxes(1, 2).copy() if delta else np.zeros((0, 0, 0))
+        memory = self._state_array(layer, "memory")
+        return np.zeros((0, 0, 0)) if memory is None else memory.swapaxes(1, 2).copy()
 
     def conv(self, layer: int) -> np.ndarray:
         """A gated-delta layer's last convolution inputs, [taps - 1, channels], oldest first. Empty for other layers."""
-        delta = self._block_state(layer).delta
-        return np.array(delta.ring)[0] if delta else np.zeros((0, 0))
+        ring = self._state_array(layer, "ring")
+        return np.zeros((0, 0)) if ring is None else ring.copy()
 
     def with_activations(self, mode: Activations | str) -> "Reference":
         """Rounds what quantised weights read: "exact", "int8", "int8_two_pass" or "ggml"."""
@@ -171,66 +169,41 @@ class Reference:
         variant.reset()
         return variant
 
-    @property
-    def _driver(self) -> Driver:
-        return self._weights.driver
-
     def _options(self, context: int, flips: frozenset[Call], *, record: bool = False) -> Options:
         return Options(context, arithmetic=self._arithmetic, flips=_on_device(flips), record=record)
 
     @in_x64
     def _read(self, tokens: Any, *, every: bool) -> np.ndarray:
         tokens = as_sequence(tokens, self.spec.vocab)
-        start, end = self.position, self.position + len(tokens)
-        context = self._context or len(tokens)
-        self._check_room(context, end)
+        start, end, context = self.position, self.position + len(tokens), self._context or len(tokens)
+        require_room(self.spec, self._declared_context, context, end, "with_context({})")
         options, run = self._options(context, self._flips), self._current_run()
-        logits, done = np.empty((len(tokens) if every else 1, self.spec.vocab)), 0
-
-        def take_logits(finished: Pass, length: int) -> None:
-            nonlocal done
-            if every:
-                logits[done : done + length] = np.asarray(
-                    run.driver.logits(finished.stream, finished.span.start, options)
-                )[0, :length]
-            elif done + length == len(tokens):
-                logits[:] = np.asarray(run.driver.logits(*finished.last(), options))[0]
-            done += length
-
-        run.read(tokens, options, tiles().chunk, take_logits)
+        logits = np.empty((len(tokens), self.spec.vocab)) if every else run.next_logits([tokens], options)
+        for offset, finished in run.read([tokens], options) if every else ():
+            part = logits[offset : offset + finished.stream.shape[1]]
+            part[:] = np.asarray(run.executor.logits(finished.stream, finished.span, options))[0, : len(part)]
         self._context = context
         self._passed_flips |= {call for call in self._flips if start <= call.position < end}
         self._tokens += tokens.tolist()
         return logits
 
-    def _check_room(self, context: int, end: int) -> None:
-        if self._declared_context is not None:
-            if end > context:
-                raise CapacityError(f"the cache is full: {end} tokens exceed the declared context of {context}")
-            return
-        for tables in filter(None, map(long_rope, self.spec.blocks)):
-            if context <= tables.original_context < end:
-                raise CapacityError(
-                    f"this run began with LongRope's short factors, which hold for {tables.original_context} tokens. "
-                    f"To reach {end}, declare a context from the start, as in with_context({end})"
-                )
-
-    def _current_run(self) -> SequenceRun:
-        if self._run is None or not self._run.intact or self._run.position != self.position:
-            run = SequenceRun(self._driver)
+    def _current_run(self) -> Reader:
+        if self._run is None or not self._run.intact or self._run.positions.max() != self.position:
+            run = Reader(self._weights.executor)
             if self._context and self._tokens:  # an interrupt cost the buffers, and the tokens bring them back
-                options = self._options(self._context, self._passed_flips)
-                run.read(np.array(self._tokens, np.int32), options, tiles().chunk, lambda *_: None)
+                run.next_logits([np.array(self._tokens, np.int32)], self._options(self._context, self._passed_flips))
             self._run = run
         return self._run
 
     @in_x64
-    def _block_state(self, layer: int) -> BlockState:
+    def _state_array(self, layer: int, name: str) -> np.ndarray | None:
+        """A field of the mixer's state, without the batch's axis."""
         if isinstance(layer, bool) or not isinstance(layer, int | np.integer) or not 0 <= layer < self.spec.layers:
             raise InputError(f"there is no layer {layer!r}: the model has layers 0 to {self.spec.layers - 1}")
-        if self._tokens and (state := self._current_run().state):
-            return state.blocks[layer]
-        return init_block_state(self.spec.blocks[layer], self.spec.width, 1, 0, np.dtype(np.float64))
+        block, state = self.spec.blocks[layer], self._current_run().state if self._tokens else None
+        own = state.blocks[layer] if state else block.init_state(self.spec.width, 1, 0, np.dtype(np.float64))
+        array = getattr(own.part(block.mixer), name, None)
+        return None if array is None else np.asarray(array)[0]
 
     @in_x64
     def _all_calls(self) -> np.ndarray:
@@ -239,13 +212,14 @@ class Reference:
             return self._calls
         replay, self._replay = self._replay, None
         if replay is None:
-            replay, self._calls = SequenceRun(self._driver), self._calls[:0]
-
-        def table(finished: Pass, length: int) -> np.ndarray:
-            return tabulate((record.values() for record in finished.records), int(finished.span.start[0]), length)
-
+            replay, self._calls = Reader(self._weights.executor), self._calls[:0]
         options = self._options(self._context, self._passed_flips, record=True)
-        tables = replay.read(np.array(self._tokens[replay.position :], np.int32), options, REPLAY_CHUNK, table)
+        tables = [
+            tabulate((record.values() for record in each.records), int(each.span.start[0]), int(each.span.lengths[0]))
+            for _, each in replay.read(
+                [np.array(self._tokens[replay.positions.max() :], np.int32)], options, REPLAY_CHUNK
+            )
+        ]
         self._calls, self._replay = np.concatenate([self._calls, *tables]), replay
         return self._calls
 

@@ -1,239 +1,35 @@
 """What a model computes, apart from its weights. Every part is frozen and hashable, so it can be static under jit."""
 
+import dataclasses
+import functools
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "gelu_sigmoid", "relu", "sigmoid"]
+from jaxref.layers.activations import Activation
+from jaxref.layers.attention import Attention, Temperature
+from jaxref.layers.block import Block
+from jaxref.layers.declaration import Holds, Site, Weight, by_name, fields_of
+from jaxref.layers.experts import ExpertGroups, Experts
+from jaxref.layers.feed_forward import ClampedSwiglu, FeedForward
+from jaxref.layers.gated_delta import GatedDelta
+from jaxref.layers.head import Ends, Head
+from jaxref.layers.indexer import Indexer
+from jaxref.layers.joins import HyperConnections
+from jaxref.layers.latent_attention import LatentAttention
+from jaxref.layers.ngram import NgramEmbedding
+from jaxref.layers.norm import Norm
+from jaxref.layers.rope import Rope
+from jaxref.layers.rope_scaling import LinearScaling, Llama3Scaling, LongRopeScaling, Scaling, TableScaling, YarnScaling
 
+# The parts that a family describes a model with.
+__all__ = [
+    "Activation", "Attention", "Block", "ClampedSwiglu", "ExpertGroups", "Experts", "FeedForward", "GatedDelta", "Head",
+    "HyperConnections", "Indexer", "LatentAttention", "LinearScaling", "Llama3Scaling", "LongRopeScaling",
+    "NgramEmbedding", "Norm", "Rope", "Scaling", "Spec", "TableScaling", "Temperature", "YarnScaling",
+]  # fmt: skip
 
-@dataclass(frozen=True)
-class Norm:
-    """RMS norm with the gain `offset + weight`."""
-
-    epsilon: float
-    offset: float = 0.0
-
-
-@dataclass(frozen=True)
-class LinearScaling:
-    factor: float
-
-
-@dataclass(frozen=True)
-class Llama3Scaling:
-    factor: float
-    low_frequency_factor: float
-    high_frequency_factor: float
-    original_context: int
-
-
-@dataclass(frozen=True)
-class YarnScaling:
-    factor: float
-    original_context: int
-    beta_fast: float = 32.0
-    beta_slow: float = 1.0
-    truncate: bool = True
-
-
-@dataclass(frozen=True)
-class TableScaling:
-    """Each frequency is divided by its own entry."""
-
-    divisors: tuple[float, ...]
-
-
-@dataclass(frozen=True)
-class LongRopeScaling:
-    """Two tables of divisors. A run takes `long` throughout if its context exceeds `original_context`."""
-
-    short: tuple[float, ...]
-    long: tuple[float, ...]
-    original_context: int
-
-
-Scaling = LinearScaling | Llama3Scaling | YarnScaling | TableScaling | LongRopeScaling
-
-
-@dataclass(frozen=True)
-class Rope:
-    """Rotates the first `dims` channels of a head, and multiplies them by `gain`."""
-
-    dims: int
-    base: float
-    pairing: Literal["halves", "neighbours"] = "halves"
-    scaling: Scaling | None = None
-    gain: float = 1.0
-
-
-@dataclass(frozen=True)
-class Temperature:
-    """Queries at position p are multiplied by 1 + scale * log(1 + floor((p + 1) / interval))."""
-
-    scale: float
-    interval: int
-
-
-@dataclass(frozen=True)
-class Indexer:
-    """Picks the `budget` keys that a query may see, in groups of `group_size` neighbours."""
-
-    heads: int
-    head_dim: int
-    budget: int
-    group_size: int
-
-
-@dataclass(frozen=True)
-class Attention:
-    heads: int
-    key_heads: int
-    head_dim: int
-    scale: float
-    rope: Rope | None
-    window: int | None = None  # keys that a query sees, its own among them
-    chunk: int | None = None  # a query sees only keys of its own chunk
-    softcap: float | None = None
-    sinks: bool = False
-    # "head" norms each head and "projection" all heads as one, both before rope; "unit" has no gain, and follows rope.
-    qk_norm: Literal["head", "projection", "unit"] | None = None
-    gate: Literal["channel", "head"] | None = None
-    qkv_bias: bool = False
-    output_bias: bool = False
-    temperature: Temperature | None = None
-    indexer: Indexer | None = None
-    # Query head h reads key head h // (heads / key_heads) if "grouped", and h % key_heads if "tiled".
-    head_order: Literal["grouped", "tiled"] = "grouped"
-
-
-@dataclass(frozen=True)
-class LatentAttention:
-    heads: int
-    query_rank: int | None
-    latent_rank: int
-    plain_dim: int  # the channels of a query or key that rope leaves alone
-    value_dim: int
-    scale: float
-    rope: Rope
-    norm: Norm
-    bias: bool = False
-
-    @property
-    def key_width(self) -> int:
-        return self.latent_rank + self.rope.dims
-
-
-@dataclass(frozen=True)
-class GatedDelta:
-    key_heads: int
-    value_heads: int
-    key_dim: int
-    value_dim: int
-    taps: int
-    activation: Activation = "silu"
-    gate_activation: Activation = "silu"
-    head_order: Literal["grouped", "tiled"] = "grouped"  # as in Attention, for value heads
-    log_decay_rate: bool = True  # the checkpoint holds log A; otherwise -A
-
-    @property
-    def channels(self) -> int:
-        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
-
-
-@dataclass(frozen=True)
-class ClampedSwiglu:
-    """g * sigmoid(alpha g) * (u + 1), with g at most `limit` and u within plus or minus `limit`."""
-
-    alpha: float
-    limit: float
-
-
-@dataclass(frozen=True)
-class FeedForward:
-    hidden: int
-    activation: Activation | ClampedSwiglu = "silu"
-    bias: bool = False
-
-
-@dataclass(frozen=True)
-class ExpertGroups:
-    """Only experts of the best `chosen` groups compete. A group scores the sum of its `scored_by` best experts."""
-
-    count: int
-    chosen: int
-    scored_by: int
-
-
-@dataclass(frozen=True)
-class Experts:
-    count: int
-    chosen: int
-    expert: FeedForward
-    scoring: Literal["softmax", "sigmoid"] = "softmax"
-    normalise: bool = True
-    scale: float = 1.0
-    router_bias: bool = False
-    selection_bias: bool = False  # moves the choice, but not the weights
-    groups: ExpertGroups | None = None
-    weigh_input: bool = False  # the routing weight multiplies an expert's input instead of its output
-    shared: FeedForward | None = None
-    shared_gate: bool = False
-
-    @property
-    def has_runner_up(self) -> bool:
-        """Whether any expert that could be chosen is passed over."""
-        return self.chosen < (self.count // self.groups.count * self.groups.chosen if self.groups else self.count)
-
-
-@dataclass(frozen=True)
-class HyperConnections:
-    """The residual stream is `streams` widths wide; each layer reads and writes a learned mix of them."""
-
-    streams: int
-    rank: int
-
-
-@dataclass(frozen=True)
-class NgramEmbedding:
-    """Adds to the stream an embedding of the hashed 2-grams to `size`-grams that end at each token."""
-
-    size: int
-    heads_per_size: int
-    dim: int
-    taps: int
-    boundary_token: int  # an n-gram does not reach back across this token
-    rows_multiple: int  # that the table is padded to
-    rows: int = 0
-    multipliers: tuple[int, ...] = ()
-    moduli: tuple[int, ...] = ()
-    offsets: tuple[int, ...] = ()
-
-    @property
-    def heads(self) -> int:
-        return (self.size - 1) * self.heads_per_size
-
-
-Mixer = Attention | LatentAttention | GatedDelta
-
-
-@dataclass(frozen=True)
-class Block:
-    mixer: Mixer
-    feed_forward: FeedForward | Experts
-    norm: Norm
-    output_norms: bool = False  # each layer's output is normed too
-    residual_scale: float = 1.0
-    hyper: HyperConnections | None = None
-    ngram: NgramEmbedding | None = None
-
-
-@dataclass(frozen=True)
-class Head:
-    norm: Norm
-    tied: bool = False
-    divisor: float = 1.0
-    softcap: float | None = None
-    hyper: HyperConnections | None = None
+# A layer's number, or None for the embedding and the head.
+Place = int | None
 
 
 @dataclass(frozen=True)
@@ -258,6 +54,34 @@ class Spec:
     def streams(self) -> int:
         return self.head.hyper.streams if self.head.hyper else 1
 
+    @functools.cached_property
+    def ends(self) -> Ends:
+        return Ends(self.head, self.vocab, self.width, self.streams, self.embedding_scale)
+
+    def part(self, place: Place) -> Block | Ends:
+        return self.ends if place is None else self.blocks[place]
+
+    def weights_of(self, place: Place) -> dict[str, Weight]:
+        return declared(Weight, self.part(place), self.width)
+
+    def sites_of(self, place: Place) -> dict[str, Site]:
+        return declared(Site, self.part(place), self.width)
+
+    def site_that(self, holds: Holds, place: Place) -> Site | None:
+        """The last of a place's sites that holds this, if any does."""
+        return next((site for site in reversed(self.sites_of(place).values()) if site.holds is holds), None)
+
+    @functools.cached_property
+    def routers(self) -> dict[Place, Site]:
+        """The site of the routes, in each layer that chooses experts."""
+        return {layer: site for layer in range(self.layers) if (site := self.site_that(Holds.ROUTES, layer))}
+
+    @functools.cached_property
+    def short_context(self) -> int | None:
+        """The longest context that takes LongRope's short factors. None if the context changes nothing."""
+        angles = filter(None, (self.site_that(Holds.ANGLE, layer) for layer in range(self.layers)))
+        return min(filter(None, (site.setting.short_context for site in angles)), default=None)
+
     def __str__(self) -> str:
         lines = [f"{self.family} ({self.format}): {self.layers} layers, width {self.width}, vocabulary {self.vocab}"]
         for block in dict.fromkeys(self.blocks):
@@ -266,16 +90,33 @@ class Spec:
             lines += [f"    {_brief(part)}" for part in (block.ngram, block.mixer, block.feed_forward) if part]
         return "\n".join([*lines, f"  {_brief(self.head)}"])
 
-    def _repr_pretty_(self, printer: object, cycle: bool) -> None:
-        printer.text(str(self))  # type: ignore[attr-defined]
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
 
 
-def _brief(part: object) -> str:
+@functools.lru_cache(maxsize=1024)
+def declared(kind: type, part: Block | Ends, width: int) -> dict[str, Any]:
+    """A part's weights or sites, by name."""
+    return by_name(kind, part.declare(width) if isinstance(part, Block) else part.declare())
+
+
+def identity(part: Any) -> str:
+    """A spec as stored records know it: its repr, with the `later` fields that are set."""
+    if dataclasses.is_dataclass(part):
+        return (
+            f"{type(part).__name__}({', '.join(f'{name}={identity(each)}' for name, each in fields_of(part).items())})"
+        )
+    if isinstance(part, tuple):
+        return f"({', '.join(map(identity, part))}{',' * (len(part) == 1)})"
+    return repr(part)
+
+
+def _brief(part: Any) -> str:
     """Like a dataclass's repr, without the fields that have their default."""
-    if not hasattr(part, "__dataclass_fields__"):
+    if not dataclasses.is_dataclass(part):
         long_table = isinstance(part, tuple) and len(part) > 4
-        return f"<{len(part)} values>" if long_table else f"{part:.10g}" if isinstance(part, float) else str(part)  # type: ignore[arg-type]
-    changed = [name for name, declared in part.__dataclass_fields__.items() if getattr(part, name) != declared.default]
+        return f"<{len(part)} values>" if long_table else f"{part:.10g}" if isinstance(part, float) else str(part)
+    changed = [each.name for each in dataclasses.fields(part) if getattr(part, each.name) != each.default]
     return f"{type(part).__name__}({', '.join(f'{name}={_brief(getattr(part, name))}' for name in changed)})"
 
 

@@ -1,6 +1,7 @@
 """What a model remembers between calls, as pytrees."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,45 +9,27 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array
-from jaxtyping import Float, Int
+from jaxtyping import Int
 
-from jaxref.errors import InputError
+from jaxref.errors import CapacityError, InputError
+from jaxref.layers.block import BlockState
 from jaxref.precision import compute_dtype
-from jaxref.spec import Attention, Block, GatedDelta, LatentAttention, Spec
-
-
-class KVCache(struct.PyTreeNode):
-    """One row a position. Rows at or past a sequence's position mean nothing, and are never read."""
-
-    keys: Float[Array, "batch key_heads capacity key_dim"]
-    values: Float[Array, "batch key_heads capacity value_dim"] | None = None  # latent attention has keys only
-    index_keys: Float[Array, "batch 1 capacity index_dim"] | None = None
-
-
-class DeltaState(struct.PyTreeNode):
-    memory: Float[Array, "batch value_heads key_dim value_dim"]
-    ring: Float[Array, "batch taps-1 channels"]  # the convolution's last inputs, oldest first
-
-
-class NgramState(struct.PyTreeNode):
-    tokens: Int[Array, "batch size-1"]
-    ring: Float[Array, "batch reach channels"]
-
-
-class BlockState(struct.PyTreeNode):
-    cache: KVCache | None = None
-    delta: DeltaState | None = None
-    ngram: NgramState | None = None
+from jaxref.spec import Spec
+from jaxref.tokens import positive
 
 
 class State(struct.PyTreeNode):
-    """`position` counts the tokens that each row has read. `context` is the declared length of the run."""
+    """`position` counts the tokens that each row has read. `context` is the declared length of the run.
+
+    A model with LongRope whose context was not declared has None there, and each row's `first_call` stands for it.
+    """
 
     position: Int[Array, " batch"]
-    blocks: tuple[BlockState, ...]
+    blocks: Sequence[BlockState]
     capacity: int = struct.field(pytree_node=False)
-    context: int = struct.field(pytree_node=False)
+    context: int | None = struct.field(pytree_node=False)
     dtype: np.dtype = struct.field(pytree_node=False)
+    first_call: Int[Array, " batch"] | None = None  # how many tokens it had
 
     def __repr__(self) -> str:
         caches = sum(block.cache is not None for block in self.blocks)
@@ -57,62 +40,42 @@ class State(struct.PyTreeNode):
         )
 
 
-def init_state(spec: Spec, batch: int = 1, capacity: int = 1024, *, dtype: Any = np.float64) -> State:
-    """An empty state for `batch` rows of up to `capacity` tokens each. `forward` computes in the state's `dtype`."""
-    batch, capacity, dtype = positive("batch", batch), positive("capacity", capacity), compute_dtype(dtype)
-    blocks = tuple(init_block_state(block, spec.width, batch, capacity, dtype) for block in spec.blocks)
-    return State(jnp.zeros(batch, jnp.int32), blocks, capacity, capacity, dtype)
+def init_state(
+    spec: Spec, batch: int = 1, capacity: int | None = None, *, dtype: Any = np.float64, context: int | None = None
+) -> State:
+    """An empty state for `batch` rows of up to `capacity` tokens each. `forward` computes in the state's `dtype`.
+
+    `context` declares the length of the run, by which LongRope chooses its factors. Each of `capacity` and `context`
+    defaults to the other. With neither, the capacity is 1,024 and each row's first call chooses, as in `Reference`.
+    """
+    context = None if context is None else positive("context", context)
+    capacity = context if capacity is None else positive("capacity", capacity)
+    batch, dtype, context, capacity = (
+        positive("batch", batch),
+        compute_dtype(dtype),
+        context or capacity,
+        capacity or 1024,
+    )
+    blocks = tuple(block.init_state(spec.width, batch, capacity, dtype) for block in spec.blocks)
+    state = State(jnp.zeros(batch, jnp.int32), blocks, capacity, context or capacity, dtype)
+    undeclared = context is None and spec.short_context is not None
+    return state.replace(context=None, first_call=jnp.zeros(batch, jnp.int32)) if undeclared else state
 
 
-def positive(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 1:
-        raise InputError(f"{name} must be a whole number of at least 1, not {value!r}")
-    return int(value)
+def undeclared_room(spec: Spec, first_call: int) -> int | None:
+    """How many tokens a run can read if its first call chose LongRope's short factors. None if there is no limit."""
+    return spec.short_context if first_call <= (spec.short_context or 0) else None
 
 
-def init_block_state(block: Block, width: int, batch: int, capacity: int, dtype: np.dtype) -> BlockState:
-    def zeros(*shape: int) -> Array:
-        return jnp.zeros((batch, *shape), dtype)
-
-    match mixer := block.mixer:
-        case Attention():
-            shape = (mixer.key_heads, capacity, mixer.head_dim)
-            index_keys = zeros(1, capacity, mixer.indexer.head_dim) if mixer.indexer else None
-            state = BlockState(cache=KVCache(zeros(*shape), zeros(*shape), index_keys))
-        case LatentAttention():
-            state = BlockState(cache=KVCache(zeros(1, capacity, mixer.key_width)))
-        case GatedDelta():
-            memory = zeros(mixer.value_heads, mixer.key_dim, mixer.value_dim)
-            state = BlockState(delta=DeltaState(memory, zeros(mixer.taps - 1, mixer.channels)))
-    if ngram := block.ngram:
-        tokens = jnp.full((batch, ngram.size - 1), ngram.boundary_token, jnp.int32)
-        channels = width * (block.hyper.streams if block.hyper else 1)
-        state = state.replace(ngram=NgramState(tokens, zeros((ngram.taps - 1) * ngram.size, channels)))
-    return state
-
-
-class Span(struct.PyTreeNode):
-    """The tokens of one call, and where they stand. Each row is `lengths` tokens, then padding."""
-
-    tokens: Int[Array, "batch time"]
-    start: Int[Array, " batch"]
-    lengths: Int[Array, " batch"]
-
-    @property
-    def positions(self) -> Int[Array, "batch time"]:
-        return self.start[:, None] + jnp.arange(self.tokens.shape[1], dtype=jnp.int32)
-
-    @property
-    def valid(self) -> Array:
-        return jnp.arange(self.tokens.shape[1], dtype=jnp.int32) < self.lengths[:, None]
-
-
-def append_rows(stored: Array, rows: Array, span: Span) -> Array:
-    """Writes [batch, heads, time, dim] into a cache. Padding, and rows past the capacity, are dropped."""
-    slots = jnp.where(span.valid, span.positions, stored.shape[2])
-    # Heads are indexed too: given a slice between two indices, XLA transposes the whole cache, and back.
-    sequences, heads = (jnp.arange(size, dtype=jnp.int32) for size in stored.shape[:2])
-    return stored.at[sequences[:, None, None], heads[:, None], slots[:, None]].set(rows, mode="drop")
+def require_room(spec: Spec, declared: int | None, first_call: int, end: int, declaring: str) -> None:
+    """`declaring` shows how the caller could declare a context, with {} for its length."""
+    if declared is not None and end > declared:
+        raise CapacityError(f"the cache is full: {end} tokens exceed the declared context of {declared}")
+    if declared is None and end > (room := undeclared_room(spec, first_call) or end):
+        raise CapacityError(
+            f"this run began with LongRope's short factors, which hold for {room} tokens. "
+            f"To reach {end}, declare a context from the start, as in {declaring.format(end)}"
+        )
 
 
 def check_state(spec: Spec, state: State) -> None:
@@ -125,8 +88,6 @@ def check_state(spec: Spec, state: State) -> None:
 
 @functools.lru_cache(maxsize=64)
 def state_shapes(spec: Spec, batch: int, capacity: int) -> list[list[tuple[int, ...]]]:
-    def shapes(block: Block) -> list[tuple[int, ...]]:
-        abstract = jax.eval_shape(lambda: init_block_state(block, spec.width, batch, capacity, np.dtype(np.float32)))
-        return [leaf.shape for leaf in jax.tree.leaves(abstract)]
-
-    return [shapes(block) for block in spec.blocks]
+    sizes = spec.width, batch, capacity, np.dtype(np.float32)
+    states = {block: jax.eval_shape(functools.partial(block.init_state, *sizes)) for block in set(spec.blocks)}
+    return [[leaf.shape for leaf in jax.tree.leaves(states[block])] for block in spec.blocks]

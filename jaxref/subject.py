@@ -21,8 +21,9 @@ from jaxref.loading.opening import bind, open_checkpoint
 from jaxref.loading.skill import Fingerprint, with_skill
 from jaxref.running.budget import parse_bytes
 from jaxref.running.devices import ONE_DEVICE, Devices
-from jaxref.running.executor import Driver
-from jaxref.running.streaming import WeightStore
+from jaxref.running.executor import Executor
+from jaxref.running.store import WeightStore
+from jaxref.spec import identity
 from jaxref.text.files import Text
 from jaxref.text.tokenising import STRETCH, tokenise
 from jaxref.text.tokenizer import Tokenizer, has_tokenizer, load_tokenizer, tokenizer_of
@@ -62,9 +63,9 @@ class Subject:
         return WeightStore(*bind(self.spec, self.source), self.source, self._budget)
 
     @functools.cached_property
-    def driver(self) -> Driver:
+    def executor(self) -> Executor:
         """Runs batches on the chosen devices."""
-        return self._devices.driver(self.weights)
+        return self._devices.executor(self.weights)
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
@@ -129,7 +130,7 @@ class Subject:
 
     def fingerprint(self) -> dict[str, str | None]:
         """Digests of what the model computes and of how it tokenises, wherever its files lie. Reads every weight."""
-        digest = hashlib.sha256(f"{self.spec!r} {Fingerprint.of(self.checkpoint).sha256}".encode())
+        digest = hashlib.sha256(f"{identity(self.spec)} {Fingerprint.of(self.checkpoint).sha256}".encode())
         tokenizer = self.optional_tokenizer
         return {
             "model": digest.hexdigest(),

@@ -37,3 +37,9 @@ def as_sequence(tokens: Any, vocab: int) -> np.ndarray:
         raise InputError(f"tokens must be one sequence, not an array of shape {array.shape}")
     check_range(array, vocab)
     return array.astype(np.int32)
+
+
+def positive(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 1:
+        raise InputError(f"{name} must be a whole number of at least 1, not {value!r}")
+    return int(value)

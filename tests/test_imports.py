@@ -1,21 +1,11 @@
 """Imports point one way, and the public names are all there."""
 
 import ast
+import graphlib
 from pathlib import Path
 
 import jaxref
 
-# A part may import those of its own level and below.
-LEVELS = [
-    {"arrays", "errors", "precision", "spec", "state", "strict_json", "tokens", "weights", "writing"},
-    {"architectures", "checkpoint", "hooks", "kernels", "layers", "loading", "model"},
-    {"running", "ops", "text"},
-    {"reference", "pure", "gradients", "subject", "input_files", "inventory", "generation"},
-    {"evaluation"},
-    {"comparison", "diagnosis", "testing"},
-    {"cli", "__init__", "__main__"},
-]
-LEVEL_OF = {part: level for level, parts in enumerate(LEVELS) for part in parts}
 PACKAGE = Path(jaxref.__file__).parent
 
 
@@ -27,14 +17,27 @@ def imports_of(file):
             yield from (alias.name.split(".") for alias in node.names)
 
 
-def test_imports_point_down():
+def graph_of_parts():
+    """For each package and top-level module, the others that it imports."""
+    graph = {}
     for file in PACKAGE.rglob("*.py"):
         part = file.relative_to(PACKAGE).parts[0].removesuffix(".py")
         for package, *inner in imports_of(file):
             assert package not in ("jaxref_training", "torch", "transformers"), file
-            if package == "jaxref" and inner and inner[0] != "__version__":
-                assert LEVEL_OF[inner[0]] <= LEVEL_OF[part], (file, inner)
-                assert part != "layers" or inner[0] not in ("architectures", "checkpoint", "model"), (file, inner)
+            if package == "jaxref" and inner and inner[0] not in ("__version__", part):
+                graph.setdefault(part, set()).add(inner[0])
+    return graph
+
+
+def test_no_two_parts_import_each_other_even_through_others():
+    order = list(graphlib.TopologicalSorter(graph_of_parts()).static_order())  # which raises at a cycle
+    assert order.index("kernels") < order.index("layers") < order.index("running") < order.index("cli")
+
+
+def test_layers_know_no_file_and_files_know_no_model():
+    graph = graph_of_parts()
+    assert graph["layers"] <= {"errors", "hooks", "kernels", "precision", "span", "weights"}
+    assert graph["checkpoint"] <= {"errors", "weights"}
 
 
 def test_the_names_that_type_checkers_see_are_those_that_load():

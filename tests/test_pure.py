@@ -111,10 +111,8 @@ for call, *arguments in calls:
 
 
 def test_float32_keeps_rope_accurate_far_into_a_sequence():
-    from jaxref.layers.rope import angles
-
     rope, positions = model_of("llama").spec.blocks[0].mixer.rope, jnp.array([0, 1, 99_999, 1_000_003], jnp.int32)
-    narrow, exact = (np.asarray(angles(rope, positions, np.dtype(dtype))) for dtype in ("float32", "float64"))
+    narrow, exact = (np.asarray(rope.angles(positions, None, np.dtype(dtype))) for dtype in ("float32", "float64"))
     assert np.abs(np.exp(1j * narrow.astype(float)) - np.exp(1j * exact)).max() < 1e-6
 
 

@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 import jaxref
-from jaxref.running import executor as driver
-from jaxref.running import reader as sequence
-from jaxref.spec import TableScaling
+from jaxref.layers.rope_scaling import TableScaling
+from jaxref.running import programs, reader
 from tests.cases import assert_close, checkpoint, random_tokens
 from tests.tiny import opened
 
@@ -70,7 +69,7 @@ def test_a_refused_call_leaves_the_state(tokens):
     assert_same_states(reference, before)
 
 
-@pytest.mark.parametrize(("module", "name", "calls"), [(driver, "_run_blocks", 7), (sequence, "advanced", 1)])
+@pytest.mark.parametrize(("module", "name", "calls"), [(programs, "blocks", 7), (reader, "advanced", 1)])
 def test_an_interrupted_call_leaves_the_state(monkeypatch, module, name, calls):
     """The first comes in the second chunk, the other just after the KV buffers were given up."""
     reference, tokens = load("qwen3_5"), random_tokens(530)
@@ -161,7 +160,7 @@ def test_each_variant_is_new_and_shares_the_weights():
     variant = reference.with_kv_storage(jaxref.KVStorage.F16).with_activations("int8").with_context(9)
     assert (reference.position, variant.position) == (1, 0)
     assert (reference.arithmetic, variant.arithmetic) == (jaxref.Arithmetic(), jaxref.Arithmetic("int8", "f16"))
-    assert variant._driver is reference._driver
+    assert variant._weights.executor is reference._weights.executor
     with pytest.raises(jaxref.InputError, match="one of exact, f16, bf16, q8_0"):
         reference.with_kv_storage("fp8")
 

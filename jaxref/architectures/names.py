@@ -1,9 +1,12 @@
 """The usual tensor names of each format. A bias is found beside its matrix."""
 
 import re
+from collections.abc import Callable
+from typing import Any
 
 from jaxref.architectures.family import Names, Rows, Stored
-from jaxref.spec import Attention, Block, Experts, GatedDelta, LatentAttention
+from jaxref.layers.declaration import Weight, by_name
+from jaxref.spec import Attention, Block, GatedDelta, LatentAttention
 
 # Where the text model's tensors may begin, and where its head then is.
 SAFETENSORS_ROOTS = {
@@ -43,8 +46,9 @@ def feed_forward(pattern: str, role_prefix: str = "") -> Names:
 def fused_gate_up(
     name: str, block: Block, role_prefix: str = "", *, interleaved: bool = False, transposed: bool = False
 ) -> Names:
-    layer = block.feed_forward
-    hidden = layer.expert.hidden if isinstance(layer, Experts) else layer.hidden
+    if (up := by_name(Weight, block.feed_forward.declare(1)).get(f"{role_prefix}up")) is None:
+        return {}
+    hidden = up.shape[-2]
     sizes, repeats = ((1, 1), hidden) if interleaved else ((hidden, hidden), 1)
     return {
         role_prefix + role: [Stored(name, Rows(sizes, (part,), repeats), transposed)]
@@ -100,16 +104,31 @@ def _joined_gated_delta(spec: GatedDelta) -> Names:
     )
 
 
+# For each kind of mixer, the names that depend on its sizes.
+SAFETENSORS_MIXERS: dict[type, Callable[[Any], Names]] = {
+    Attention: lambda mixer: _attention(mixer, "self_attn.q_proj.weight", "self_attn.qkv_proj.weight"),
+    LatentAttention: lambda mixer: (
+        _latent_attention(mixer, "self_attn.kv_b_proj.weight")
+        | weights(query="self_attn.q_b_proj" if mixer.query_rank else "self_attn.q_proj")
+    ),
+    GatedDelta: lambda mixer: (
+        _gated_delta(mixer, "linear_attn.in_proj_qkvz.weight", "linear_attn.in_proj_ba.weight")
+        | {"convolution": [Stored("linear_attn.conv1d.weight", depthwise=True)]}
+    ),
+}
+GGUF_MIXERS: dict[type, Callable[[Any], Names]] = {
+    Attention: lambda mixer: _attention(mixer, "attn_q.weight", "attn_qkv.weight"),
+    LatentAttention: lambda mixer: (
+        _latent_attention(mixer, "attn_kv_b.weight") | weights(query="attn_q_b" if mixer.query_rank else "attn_q")
+    ),
+    GatedDelta: lambda mixer: combined(
+        _gated_delta(mixer, "ssm_in.weight", "ssm_ba.weight"), _joined_gated_delta(mixer)
+    ),
+}
+
+
 def safetensors_names(block: Block) -> Names:
-    match mixer := block.mixer:
-        case Attention():
-            mixer_names = _attention(mixer, "self_attn.q_proj.weight", "self_attn.qkv_proj.weight")
-        case LatentAttention():
-            mixer_names = _latent_attention(mixer, "self_attn.kv_b_proj.weight")
-            mixer_names |= weights(query="self_attn.q_b_proj" if mixer.query_rank else "self_attn.q_proj")
-        case GatedDelta():
-            mixer_names = _gated_delta(mixer, "linear_attn.in_proj_qkvz.weight", "linear_attn.in_proj_ba.weight")
-            mixer_names["convolution"] = [Stored("linear_attn.conv1d.weight", depthwise=True)]
+    mixer_names = SAFETENSORS_MIXERS.get(type(block.mixer), lambda _: {})(block.mixer)
     plain = weights(
         mixer_norm="input_layernorm",
         mixer_output_norm="post_attention_layernorm",
@@ -148,15 +167,7 @@ def safetensors_names(block: Block) -> Names:
 
 
 def gguf_names(block: Block) -> Names:
-    match mixer := block.mixer:
-        case Attention():
-            mixer_names = _attention(mixer, "attn_q.weight", "attn_qkv.weight")
-        case LatentAttention():
-            mixer_names = _latent_attention(mixer, "attn_kv_b.weight")
-            mixer_names |= weights(query="attn_q_b" if mixer.query_rank else "attn_q")
-        case GatedDelta():
-            mixer_names = _gated_delta(mixer, "ssm_in.weight", "ssm_ba.weight")
-            mixer_names = combined(mixer_names, _joined_gated_delta(mixer))
+    mixer_names = GGUF_MIXERS.get(type(block.mixer), lambda _: {})(block.mixer)
     plain = weights(
         mixer_norm="attn_norm",
         mixer_output_norm="post_attention_norm",

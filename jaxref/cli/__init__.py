@@ -6,16 +6,12 @@ import typer
 
 from jaxref import __version__
 from jaxref.cli import check, compare, eval, generate, grads, inspect, logits
+from jaxref.cli.options import with_groups
 from jaxref.cli.process import Command, new_app, run
 
 app = new_app()
-app.command("eval", cls=Command)(eval.command)
-app.command("check", cls=Command)(check.command)
-app.command("logits", cls=Command)(logits.command)
-app.command("generate", cls=Command)(generate.command)
-app.command("inspect", cls=Command)(inspect.command)
-app.command("grads", cls=Command)(grads.command)
-app.command("compare", cls=Command)(compare.command)
+for module in (eval, check, logits, generate, inspect, grads, compare):
+    app.command(module.__name__.rpartition(".")[2], cls=Command)(with_groups(module.command))
 
 
 def _print_version(asked: bool) -> None:

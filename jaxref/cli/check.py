@@ -1,6 +1,6 @@
 """`jaxref check`."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -11,33 +11,30 @@ from jaxref.cli.output import print_json, printable, progress, say
 from jaxref.cli.process import FAULT, computing
 from jaxref.diagnosis.precisions import Precision
 from jaxref.diagnosis.report import as_text
-from jaxref.hooks.modes import Activations, Arithmetic, KVStorage, StateStorage
+from jaxref.hooks.modes import EXACT, Arithmetic
 from jaxref.writing import atomically, writable
 
 
+@dataclass(frozen=True)
+class Flags(options.ModelFlags):
+    bos: Annotated[
+        bool | None,
+        Option("--bos/--no-bos", help="Whether BOS opened a base file's windows.  [default: as the tokenizer does]"),
+    ] = None
+
+
 def command(
-    model: options.ModelArgument,
+    named: Flags,
     dump: Annotated[
         str, Argument(metavar="DUMP", help="The engine's tokens and logits: npz, safetensors or llama.cpp's.")
     ],
     precision: Annotated[Precision, Option("--precision", help="What the engine computes in.")],
-    activations: options.ActivationsOption = Activations.EXACT,
-    kv: options.KVOption = KVStorage.EXACT,
-    state: options.StateOption = StateStorage.EXACT,
+    arithmetic: Arithmetic = EXACT,
     context: Annotated[
         int | None, Option("--context", min=1, help="The engine's context, for LongRope.  [default: the dump's length]")
     ] = None,
     no_cause: Annotated[bool, Option("--no-cause", help="Do not look for a fault's cause.")] = False,
     html: Annotated[Path | None, Option("--html", metavar="FILE", help="Also write the report as a page.")] = None,
-    skill: options.SkillOption = None,
-    overrides: options.SetOption = None,
-    ignore_keys: options.IgnoreKeyOption = None,
-    tokenizer: options.TokenizerOption = None,
-    bos: Annotated[
-        bool | None,
-        Option("--bos/--no-bos", help="Whether BOS opened a base file's windows.  [default: as the tokenizer does]"),
-    ] = None,
-    cache_budget: options.BudgetOption = None,
     as_json: options.JsonOption = False,
 ) -> None:
     """Tell a bug in an engine from rounding. Exits with 0 for rounding, and 1 for a fault.
@@ -53,31 +50,21 @@ def command(
         from jaxref.diagnosis.dump_files import TOKENS_SUFFIX, read_dump
         from jaxref.diagnosis.page import as_html
         from jaxref.evaluation.base_file import is_base_file
-        from jaxref.input_files import protect_inputs
-        from jaxref.subject import Subject
 
         stem = dump.removesuffix(TOKENS_SUFFIX).removesuffix(".bin")
         dump_files = [dump, f"{stem}.bin", stem + TOKENS_SUFFIX] if stem != dump else [dump]
-        protect_inputs([html] if html else [], model, tokenizer=tokenizer, skill=skill, others=dump_files)
-        subject = Subject(
-            model,
-            tokenizer=tokenizer,
-            budget=cache_budget,
-            skill=skill,
-            overrides=options.overrides_of(overrides),
-            ignore_keys=ignore_keys,
-            bos=bos,
-        )
+        named.protect([html] if html else [], others=dump_files)
+        subject = named.open()
         given = read_dump(dump, subject.spec, lambda: subject.bos)
         stated = {name: change for name, change in subject.changes().items() if change}
         if is_base_file(dump):  # no other dump leaves its first token to the reader
             stated["bos"] = subject.bos
         labels = subject.labels(given.tokens) if html else []
-        inquiry = Inquiry(subject.weights, given, precision, Arithmetic(activations, kv, state), context)
+        inquiry = Inquiry(subject.weights, given, precision, arithmetic, context)
         with progress("forward passes", None) as advance:
             report = inquiry.verdict(advance)
         notes = [f"The model was read with {change}." for change in reports.changes_of(subject.changes())]
-        report = replace(report, model=model, notes=(*report.notes, *notes))
+        report = replace(report, model=named.model, notes=(*report.notes, *notes))
         searching = report.verdict == "fault" and not no_cause
         if searching or not as_json:
             say(as_text(report.verdict_rows()), aside=as_json)
@@ -91,6 +78,6 @@ def command(
         if html is not None:
             shown = [printable(label).replace("\n", "\\n") for label in labels]
             with atomically(html) as partial:
-                partial.write_text(as_html(report, shown, printable(f"{dump} against {model}")), "utf-8")
+                partial.write_text(as_html(report, shown, printable(f"{dump} against {named.model}")), "utf-8")
     if report.verdict == "fault":
         raise Exit(FAULT)

@@ -109,7 +109,15 @@ def command(
         keeps_bytes = raw or windowing.protocol == Protocol.LLAMA_CPP
         corpus = Corpus(texts, field, encoding, raw=keeps_bytes) if texts else None
         with reports.window_progress(windowing, corpus.plain_bytes() if corpus else None) as step:
-            result = pair.compare(corpus, windowing, choose_dtype(dtype), worst=worst, batch=batch, advance=step)
+            result = pair.compare(
+                corpus,
+                windowing,
+                choose_dtype(dtype),
+                declared=window is not None,
+                worst=worst,
+                batch=batch,
+                advance=step,
+            )
         (print_json if as_json else _print)(result)
 
 

@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from jaxref.cli import options, reports
 from jaxref.cli.output import print_json, print_table, say
 from jaxref.cli.process import computing
 from jaxref.errors import InputError
-from jaxref.hooks.modes import EXACT, Activations, Arithmetic, KVStorage, StateStorage
+from jaxref.hooks.modes import EXACT, Arithmetic
 from jaxref.text.protocols import DEFAULT_WINDOW, Dtype, Protocol
 from jaxref.writing import writable
 
@@ -18,7 +18,8 @@ LARGEST_ID = (1 << 31) - 1  # JAX numbers processes in 32 bits
 
 
 def command(
-    model: options.ModelArgument,
+    invocation: Context,
+    named: options.ModelFlags,
     texts: Annotated[list[str], Argument(metavar="TEXT...", help=options.CORPUS_HELP)],
     window: options.WindowOption = DEFAULT_WINDOW,
     stride: options.StrideOption = None,
@@ -31,19 +32,11 @@ def command(
         Path | None,
         Option("--kl-divergence-base", metavar="FILE", help="Write log-probabilities as llama-perplexity does."),
     ] = None,
-    activations: options.ActivationsOption = Activations.EXACT,
-    kv: options.KVOption = KVStorage.EXACT,
-    state: options.StateOption = StateStorage.EXACT,
+    arithmetic: Arithmetic = EXACT,
     breakdown: Annotated[bool, Option("--breakdown", help="Score each rounding alone, and all together.")] = False,
-    skill: options.SkillOption = None,
-    overrides: options.SetOption = None,
-    ignore_keys: options.IgnoreKeyOption = None,
-    tokenizer: options.TokenizerOption = None,
-    bos: options.BosOption = None,
     field: options.FieldOption = None,
     encoding: options.EncodingOption = None,
     raw: options.RawOption = False,
-    cache_budget: options.BudgetOption = None,
     dtype: options.DtypeOption = None,
     audit: Annotated[
         int | None,
@@ -71,7 +64,6 @@ def command(
       jaxref eval HuggingFaceTB/SmolLM2-135M-Instruct text.txt --window 512
       jaxref eval model.gguf corpus/ --field text --out scores/
     """
-    arithmetic = Arithmetic(activations, kv, state)
     if breakdown and arithmetic == EXACT:
         raise InputError("--breakdown needs a rounding to break down: give --activations, --kv or --state")
     if base_file is not None:
@@ -84,28 +76,18 @@ def command(
         from jaxref.evaluation.evaluating import evaluate
         from jaxref.evaluation.hosts import Cluster
         from jaxref.evaluation.records import FILES
-        from jaxref.input_files import protect_inputs
         from jaxref.running.devices import Devices, choose_dtype
-        from jaxref.running.executor import Options
-        from jaxref.subject import Subject
+        from jaxref.running.options import Options
         from jaxref.text.corpus import Corpus
         from jaxref.text.windows import Windowing
 
         corpus = Corpus(texts, field, encoding, raw=raw or protocol == Protocol.LLAMA_CPP, skipped=out)
         outputs = [out / name for name in FILES] if out else [base_file] if base_file else []
-        protect_inputs(outputs, model, tokenizer=tokenizer, skill=skill, texts=corpus.paths)
+        named.protect(outputs, texts=corpus.paths)
         with corpus, Cluster(coordinator, processes, process_id, distributed).joined():
-            run, chosen = Options(window, choose_dtype(dtype), arithmetic), Devices(devices, shard_weights)
-            subject = Subject(
-                model,
-                tokenizer=tokenizer,
-                budget=cache_budget,
-                skill=skill,
-                overrides=options.overrides_of(overrides),
-                ignore_keys=sorted(ignore_keys or ()),
-                bos=bos,
-                devices=chosen,
-            )
+            declared = getattr(invocation.get_parameter_source("window"), "name", None) != "DEFAULT"
+            run = Options(window, choose_dtype(dtype), arithmetic, declared=declared)
+            subject = named.open(devices=Devices(devices, shard_weights))
             windowing = Windowing(protocol, window, stride, max_windows, subject.bos)
             with reports.window_progress(windowing, corpus.plain_bytes()) as advance:
                 result = evaluate(

@@ -10,11 +10,11 @@ from jaxref.cli import options
 from jaxref.cli.output import print_json, progress, say, warn
 from jaxref.cli.process import computing
 from jaxref.errors import InputError
-from jaxref.hooks.modes import Activations, Arithmetic, KVStorage, StateStorage
+from jaxref.hooks.modes import EXACT, Arithmetic
 
 
 def command(
-    model: options.ModelArgument,
+    named: options.ModelFlags,
     prompt: Annotated[
         str, Argument(metavar="PROMPT", help="The text itself, token ids in a .npy file, or - for standard input.")
     ],
@@ -28,18 +28,10 @@ def command(
     top_p: Annotated[float, Option("--top-p", help="Sample among the likeliest tokens that sum to this.")] = 1.0,
     seed: Annotated[int, Option("--seed", help="The same seed gives the same text.")] = 0,
     margins: Annotated[bool, Option("--margins", help="Show by how much each choice beat its runner-up.")] = False,
-    activations: options.ActivationsOption = Activations.EXACT,
-    kv: options.KVOption = KVStorage.EXACT,
-    state: options.StateOption = StateStorage.EXACT,
+    arithmetic: Arithmetic = EXACT,
     dtype: options.DtypeOption = None,
-    skill: options.SkillOption = None,
-    overrides: options.SetOption = None,
-    ignore_keys: options.IgnoreKeyOption = None,
-    tokenizer: options.TokenizerOption = None,
-    bos: options.BosOption = None,
     encoding: options.EncodingOption = None,
     raw: options.RawOption = False,
-    cache_budget: options.BudgetOption = None,
     as_json: options.JsonOption = False,
 ) -> None:
     """Continue a prompt, until one of the model's end tokens.
@@ -51,28 +43,20 @@ def command(
     if not prompt:
         raise InputError("the prompt is empty")
     with computing():
-        from jaxref.evaluation.decoding import Decoder, undeclared_room
         from jaxref.generation.sampling import Sampler, continue_from
         from jaxref.running.devices import choose_dtype, computing_in
-        from jaxref.running.executor import Options
-        from jaxref.subject import Subject
+        from jaxref.running.options import Options
+        from jaxref.running.reader import Reader
+        from jaxref.state import undeclared_room
         from jaxref.text.files import STANDARD_INPUT, Text, read_text
         from jaxref.text.tokenizer import end_tokens
 
-        sampler, arithmetic = Sampler(temperature, top_k, top_p, seed), Arithmetic(activations, kv, state)
+        sampler = Sampler(temperature, top_k, top_p, seed)
         is_file = prompt == STANDARD_INPUT or (
             prompt.endswith(".npy") and (" " not in prompt or os.path.exists(prompt))
         )
         document = read_text(prompt, encoding, raw=raw) if is_file else Text("the prompt", prompt)
-        subject = Subject(
-            model,
-            tokenizer=tokenizer,
-            budget=cache_budget,
-            skill=skill,
-            overrides=options.overrides_of(overrides),
-            ignore_keys=ignore_keys,
-            bos=bos,
-        )
+        subject = named.open()
         tokens, ends = subject.sequence(document), end_tokens(subject.checkpoint)
         room = context or undeclared_room(subject.spec, len(tokens))
         if room is not None and len(tokens) > room:
@@ -80,14 +64,14 @@ def command(
         # The last token chosen is never read, so it needs no room.
         most = max_tokens if room is None else min(max_tokens, room - len(tokens) + 1)
         run = Options(context or len(tokens), choose_dtype(dtype), arithmetic)
-        words, decoder = subject.optional_tokenizer, Decoder(subject.driver, run)
+        words, reader = subject.optional_tokenizer, Reader(subject.executor)
         text_of = words.continuation(tokens) if words else lambda token: f"{token} "
 
         choices, pieces = [], []
         # Without --json, the text itself shows the progress.
         bar = progress("generating", most) if as_json else contextlib.nullcontext(lambda done: None)
         with computing_in(run.dtype), bar as advance:
-            for choice in continue_from(lambda new: decoder.step([new])[0], tokens, sampler, most, ends):
+            for choice in continue_from(lambda new: reader.next_logits([new], run)[0], tokens, sampler, most, ends):
                 choices.append(choice)
                 pieces.append("" if choice.token in ends else text_of(choice.token))
                 advance(1)

@@ -1,5 +1,6 @@
 """`jaxref grads`."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
@@ -12,25 +13,24 @@ from jaxref.hooks.modes import EXACT
 from jaxref.writing import writable
 
 
+@dataclass(frozen=True)
+class Flags(options.ModelFlags):
+    cache_budget: Annotated[
+        str | None,
+        Option("--cache-budget", metavar="SIZE", help="Activations to keep; blocks past it are computed twice."),
+    ] = None
+
+
 def command(
-    model: options.ModelArgument,
+    named: Flags,
     text: options.TextArgument,
     out: Annotated[Path, Option("--out", metavar="FILE.safetensors", help="Where to write the gradients.")],
     only: Annotated[
         list[str] | None,
         Option("--only", metavar="PATTERN", help="Only tensors whose whole name matches. May be repeated."),
     ] = None,
-    skill: options.SkillOption = None,
-    overrides: options.SetOption = None,
-    ignore_keys: options.IgnoreKeyOption = None,
-    tokenizer: options.TokenizerOption = None,
-    bos: options.BosOption = None,
     encoding: options.EncodingOption = None,
     raw: options.RawOption = False,
-    cache_budget: Annotated[
-        str | None,
-        Option("--cache-budget", metavar="SIZE", help="Activations to keep; blocks past it are computed twice."),
-    ] = None,
     as_json: options.JsonOption = False,
 ) -> None:
     """Write the float64 gradients of a text's mean next-token loss.
@@ -45,27 +45,18 @@ def command(
 
         from jaxref.diagnosis.dump_writing import non_finite, write_gradients
         from jaxref.gradients import loss_and_grads
-        from jaxref.input_files import protect_inputs
         from jaxref.model import Model
         from jaxref.running.devices import choose_dtype
-        from jaxref.subject import Subject
         from jaxref.text.files import read_text
 
-        protect_inputs([out], model, tokenizer=tokenizer, skill=skill, texts=[text])
+        named.protect([out], texts=[text])
         dtype = choose_dtype("float64")
         document = read_text(text, encoding, raw=raw)
-        subject = Subject(
-            model,
-            tokenizer=tokenizer,
-            skill=skill,
-            overrides=options.overrides_of(overrides),
-            ignore_keys=ignore_keys,
-            bos=bos,
-        )
+        subject = named.open()
         tokens, loaded = subject.sequence(document), Model.from_source(subject.spec, subject.source)
         with progress("forward and backward", 2 * subject.spec.layers) as advance:
             loss, tensors = loss_and_grads(
-                loaded, tokens, only or "*", budget=cache_budget, on_block=lambda: advance(1)
+                loaded, tokens, only or "*", budget=named.cache_budget, on_block=lambda: advance(1)
             )
         write_gradients(out, tensors, loss, subject.bos_of(document), subject.changes())
         finiteness = reports.finiteness(out, non_finite({"loss": np.array(loss)} | tensors))

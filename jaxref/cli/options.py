@@ -1,14 +1,21 @@
 """The arguments that several commands share."""
 
+import functools
+import inspect
 import json
+from collections.abc import Callable
+from dataclasses import dataclass, is_dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from jaxref.errors import InputError
-from jaxref.hooks.modes import Activations, KVStorage, StateStorage
+from jaxref.hooks.modes import Activations, Arithmetic, KVStorage, StateStorage
 from jaxref.text.protocols import Dtype, Protocol
+
+if TYPE_CHECKING:
+    from jaxref.subject import Subject
 
 ModelArgument = Annotated[
     str, Argument(metavar="MODEL", help="A folder, a GGUF file, owner/repo or owner/repo:file.gguf.")
@@ -63,6 +70,58 @@ BatchOption = Annotated[
 ]
 DevicesOption = Annotated[int | None, Option("--devices", help="Use so many of each host's devices.  [default: all]")]
 ShardOption = Annotated[bool, Option("--shard-weights", help="Give each device a share of the weights, not a copy.")]
+
+
+@dataclass(frozen=True)
+class ModelFlags:
+    """What says which model a command runs."""
+
+    model: ModelArgument
+    skill: SkillOption = None
+    overrides: SetOption = None
+    ignore_keys: IgnoreKeyOption = None
+    tokenizer: TokenizerOption = None
+    bos: BosOption = None
+    cache_budget: BudgetOption = None
+
+    def protect(self, outputs: list[Path], **inputs: Any) -> None:
+        from jaxref.input_files import protect_inputs
+
+        protect_inputs(outputs, self.model, tokenizer=self.tokenizer, skill=self.skill, **inputs)
+
+    def open(self, **more: Any) -> "Subject":
+        from jaxref.subject import Subject
+
+        more |= {"overrides": overrides_of(self.overrides), "ignore_keys": sorted(self.ignore_keys or ())}
+        return Subject(
+            self.model, tokenizer=self.tokenizer, budget=self.cache_budget, skill=self.skill, bos=self.bos, **more
+        )
+
+
+def roundings(
+    activations: ActivationsOption = Activations.EXACT,
+    kv: KVOption = KVStorage.EXACT,
+    state: StateOption = StateStorage.EXACT,
+) -> Arithmetic:
+    return Arithmetic(activations, kv, state)
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Puts flags in place of each parameter that stands for a group of them: a ModelFlags, or an Arithmetic."""
+    own, flags = inspect.signature(command).parameters, list[inspect.Parameter]()
+    groups = {name: roundings for name in own if own[name].annotation is Arithmetic}
+    groups |= {name: own[name].annotation for name in own if is_dataclass(own[name].annotation) and name not in groups}
+    for name, parameter in own.items():
+        flags += inspect.signature(groups[name]).parameters.values() if name in groups else [parameter]
+
+    @functools.wraps(command)
+    def gathered(**given: Any) -> None:
+        for name, group in groups.items():
+            given[name] = group(**{flag: given.pop(flag) for flag in inspect.signature(group).parameters})
+        command(**given)
+
+    gathered.__signature__ = inspect.Signature([flag.replace(kind=flag.KEYWORD_ONLY) for flag in flags])  # type: ignore[attr-defined]
+    return gathered
 
 
 def overrides_of(assignments: list[str] | None) -> dict[str, Any]:

@@ -15,8 +15,8 @@ from jaxref.evaluation.documents import named_windows
 from jaxref.hooks.modes import EXACT, Arithmetic
 from jaxref.running.budget import default_budget, parse_bytes
 from jaxref.running.devices import ONE_DEVICE, Devices, computing_in
-from jaxref.running.executor import Options
-from jaxref.running.streaming import WeightStore
+from jaxref.running.options import Options
+from jaxref.running.store import WeightStore
 from jaxref.subject import Subject
 from jaxref.text.corpus import Corpus
 from jaxref.text.files import with_first
@@ -117,12 +117,14 @@ class Pair:
         windowing: Windowing,
         dtype: np.dtype,
         *,
+        declared: bool,
         worst: int,
         batch: int | None,
         advance: Callable[[Window], None],
     ) -> dict[str, Any]:
         (a, b), base = self._entrants, self._base
-        options, described = Options(windowing.window, dtype, b.arithmetic), self._b.describe(b.arithmetic, dtype)
+        options = Options(windowing.window, dtype, b.arithmetic, declared=declared or base is not None)
+        described = self._b.describe(b.arithmetic, dtype)
         if base:
             if base.geometry.vocab != self._b.spec.vocab:
                 raise InputError(
@@ -137,8 +139,8 @@ class Pair:
             raise InputError("give a TEXT to compare the models on, or --weights")
         named = with_first(named)[1]  # bad text is refused before any weight is read
         with computing_in(dtype):
-            first: Side = base or Computed(self._a.driver, replace(options, arithmetic=a.arithmetic))
-            second, tokenizer = Computed(self._b.driver, options), self._reader.optional_tokenizer
+            first: Side = base or Computed(self._a.executor, replace(options, arithmetic=a.arithmetic))
+            second, tokenizer = Computed(self._b.executor, options), self._reader.optional_tokenizer
             result = compare(first, second, named, tokenizer, worst=worst, batch=batch, advance=advance)
         result["a"] |= {"model": a.name} if base else self._a.describe(a.arithmetic, dtype)
         result["b"] |= described

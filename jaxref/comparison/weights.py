@@ -1,4 +1,7 @@
-"""Compares two checkpoints weight by weight, whatever their formats, on the host and a slice at a time."""
+"""Compares two checkpoints weight by weight, whatever their formats, on the host and a slice at a time.
+
+Their common form pairs rope's channels by halves, groups the heads that share a key, and holds whole gains and -A.
+"""
 
 import dataclasses
 import math
@@ -8,14 +11,14 @@ from typing import Any
 import numpy as np
 
 from jaxref.checkpoint.source import decode
-from jaxref.evaluation.conventions import CONVENTIONS, common_settings, in_common_form
+from jaxref.layers.declaration import Layer, fields_of
 from jaxref.loading.placement import Placement
 from jaxref.model import Key
-from jaxref.running.budget import is_sliced
-from jaxref.running.streaming import WeightStore
+from jaxref.running.store import WeightStore
 from jaxref.weights.matrix import Matrix
 
 ELEMENTS_AT_ONCE = 1 << 22
+CONVENTIONS = ("format", "notes", "offset", "tied")  # settings that differ between formats of one model
 SETTING_TOLERANCE = 1e-6  # GGUF holds settings as float32
 
 
@@ -55,14 +58,19 @@ def _placements(store: WeightStore, both_tied: bool) -> dict[Key, Placement]:
 
 def _values(store: WeightStore, key: Key, at: Placement) -> Iterator[np.ndarray]:
     layer, role = key
-    part = store.spec.head if layer is None else store.spec.blocks[layer]
+    owners = (
+        []
+        if layer is None
+        else [each for each in store.spec.blocks[layer].sublayers if each.name == at.declared.sublayer]
+    )
     step = max(1, ELEMENTS_AT_ONCE // math.prod(at.shape[1:]))
-    slices = np.split(np.arange(at.shape[0]), range(step, at.shape[0], step)) if is_sliced(role) else [None]
+    slices = np.split(np.arange(at.shape[0]), range(step, at.shape[0], step)) if at.declared.sliced else [None]
     for chosen in slices:
         values: Any = at.read(store.source, chosen)
         if isinstance(values, Matrix):
             values = decode(np.asarray(values.data), values.kind, values.columns) if values.packed else values.data
-        yield in_common_form(part, role, values.astype(np.float64))
+        values = values.astype(np.float64) + (at.declared.offset or 0)
+        yield owners[0].layer.in_common_form(role, values) if owners else values
 
 
 def _differences(first: Iterator[np.ndarray], second: Iterator[np.ndarray]) -> tuple[float, np.ndarray]:
@@ -81,9 +89,9 @@ def _relative(squares: np.ndarray) -> float:
 
 
 def _differing(path: str, a: Any, b: Any) -> Iterator[dict[str, str]]:
-    a, b = common_settings(a), common_settings(b)
+    a, b = (part.common_form() if isinstance(part, Layer) else part for part in (a, b))
     if dataclasses.is_dataclass(a) and type(a) is type(b):
-        for name in (field.name for field in dataclasses.fields(a) if field.name not in CONVENTIONS):
+        for name in (name for name in fields_of(a) | fields_of(b) if name not in CONVENTIONS):
             yield from _differing(f"{path}.{name}", getattr(a, name), getattr(b, name))
     elif isinstance(a, tuple) and isinstance(b, tuple):
         if len(a) != len(b):

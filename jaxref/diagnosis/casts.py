@@ -11,22 +11,24 @@ import ml_dtypes
 import numpy as np
 
 from jaxref.diagnosis.judging import Judgement
-from jaxref.diagnosis.noise import POINTS, Profile
+from jaxref.diagnosis.noise import Points, Profile, among
 from jaxref.diagnosis.precisions import Precision
-from jaxref.diagnosis.simulator import Place, Simulator, Trial
+from jaxref.diagnosis.simulator import Simulator, Trial
+from jaxref.hooks.sites import Holds
+from jaxref.spec import Place
 
 NARROW_TYPES = {Precision.F16: np.float16, Precision.BF16: ml_dtypes.bfloat16}
-STRAY_CASTS = {
-    "the output of the mixer's norm is": ("mixer_normed",),
-    "the output of the feed-forward's norm is": ("ffn_normed",),
-    "the output of each norm is": ("mixer_normed", "ffn_normed", "head_normed"),
-    "keys and values are": ("key", "value"),
-    "attention's scores are": ("scores",),
-    "attention's output is": ("attended",),
-    "each layer's output is": ("update",),
-    "the residual stream is": ("stream",),
-    "what each product reads is": ("product_in",),
-    "what each product gives is": ("product_out",),
+STRAY_CASTS: dict[str, Points] = {
+    "the output of the mixer's norm is": ("mixer.in",),
+    "the output of the feed-forward's norm is": ("ffn.in",),
+    "the output of each norm is": ("mixer.in", "ffn.in", "head.in"),
+    "keys and values are": (Holds.CACHED,),
+    "attention's scores are": (Holds.SCORES,),
+    "attention's output is": (Holds.ATTENDED,),
+    "each layer's output is": (Holds.UPDATE,),
+    "the residual stream is": (Holds.STREAM,),
+    "what each product reads is": (Holds.OPERAND,),
+    "what each product gives is": (Holds.PRODUCT,),
 }
 ALIGNED = 0.2  # a cosine between errors; by chance it is near 0
 
@@ -46,10 +48,10 @@ def narrower_profiles(
             if np.array_equal(output.array.astype(dtype).astype(np.float64), output.array):
                 yield f"the engine computes in {name}", narrow
         for what, points in STRAY_CASTS.items():
-            bits = np.array([ml_dtypes.finfo(dtype).nmant + 1 if point in points else 0 for point in POINTS])
-            profile = replace(declared, extra=dict.fromkeys(points, narrow.unit))
+            profile, kept = replace(declared, extra=(points, narrow.unit)), ml_dtypes.finfo(dtype).nmant + 1
             for scope in scopes:
-                trial = Trial({place: simulator.untweaked[place].replace(cast_bits=bits) for place in scope})
+                bits = {place: kept * among(simulator.spec.sites_of(place).values(), points) for place in scope}
+                trial = Trial({place: simulator.sound[place].replace(cast_bits=each) for place, each in bits.items()})
                 change = (simulator.run(screen.stage, trial).values - exact) / screen.floor
                 casts.append((_alignment(error, change), f"{what} rounded to {name}", profile))
     ranked = sorted((cast for cast in casts if cast[0] > ALIGNED), key=lambda cast: -cast[0])

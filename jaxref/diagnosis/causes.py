@@ -9,12 +9,13 @@ import numpy as np
 
 from jaxref.diagnosis import hypotheses
 from jaxref.diagnosis.casts import narrower_profiles
-from jaxref.diagnosis.faults import Tweaks
+from jaxref.diagnosis.faults import Faults
 from jaxref.diagnosis.hypotheses import Dial, Hypothesis
 from jaxref.diagnosis.judging import Judgement, judge
-from jaxref.diagnosis.simulator import Place, Simulator, Trial
+from jaxref.diagnosis.simulator import Simulator, Trial
 from jaxref.diagnosis.statistics import Scores
 from jaxref.kernels.tiles import bucket
+from jaxref.spec import Place
 
 SCREENED_POSITIONS = 48  # at least, after the fault begins
 MOST_LAYERS_TRIED_ALONE = 12  # in a dump without layers, where each trial runs the whole model
@@ -68,13 +69,13 @@ class _Search:
 
     def scopes(self) -> list[list[Place]]:
         """Where a fault may lie: everywhere in the stage, in the layers of one kind, or in one place."""
-        places, parts = self._screen.stage.places, self._simulator.untweaked
-        kinds = [[other for other in places if parts[other].spec == parts[place].spec] for place in places]
+        places, parts = self._screen.stage.places, self._simulator.sound
+        kinds = [[other for other in places if parts[other].part == parts[place].part] for place in places]
         alone = [[place] for place in places] if len(places) <= MOST_LAYERS_TRIED_ALONE + 1 else []
         return [list(scope) for scope in dict.fromkeys(map(tuple, [places, *kinds, *alone]))]
 
     def attempts(self, scope: list[Place], compiling: bool) -> Iterator[_Attempt]:
-        parts = [self._simulator.untweaked[place] for place in scope]
+        parts = [self._simulator.sound[place] for place in scope]
         if not parts:
             return
         for each in hypotheses.with_compiling() if compiling else hypotheses.without_compiling(parts, self._onset):
@@ -102,15 +103,15 @@ class _Search:
                 return Cause("precision", f"The dump fits if {words}{where}.")
         return None
 
-    def _tweaks(self, hypothesis: Hypothesis, scope: Sequence[Place]) -> dict[Place, Tweaks]:
-        changed = {place: hypothesis.change(self._simulator.untweaked[place]) for place in scope}
-        return {place: tweaks for place, tweaks in changed.items() if tweaks is not None}
+    def _faults(self, hypothesis: Hypothesis, scope: Sequence[Place]) -> dict[Place, Faults]:
+        changed = {place: hypothesis.change(self._simulator.sound[place]) for place in scope}
+        return {place: faults for place, faults in changed.items() if faults is not None}
 
     def _attempt(self, hypothesis: Hypothesis, scope: Sequence[Place]) -> _Attempt | None:
-        if not (tweaks := self._tweaks(hypothesis, scope)):
+        if not (faults := self._faults(hypothesis, scope)):
             return None
         screen = self._screen
-        error = screen.error(self._simulator.run(screen.stage, Trial(tweaks)))
+        error = screen.error(self._simulator.run(screen.stage, Trial(faults)))
         scores = Scores.of(error, screen.floor, screen.stage.output, screen.scores.peers)
         return _Attempt(hypothesis, scope, _misfit(scores), np.nan_to_num(error / screen.floor.astype(np.float64)))
 
@@ -143,15 +144,15 @@ class _Search:
         """The places that the hypothesis changes, if that brings every faulty stage to its floor."""
         places: list[Place] = []
         for before in self._faulty:
-            tweaks = self._tweaks(attempt.hypothesis, before.stage.places if places else attempt.scope)
-            if not tweaks:
+            faults = self._faults(attempt.hypothesis, before.stage.places if places else attempt.scope)
+            if not faults:
                 return []
-            if not _at_floor(before.scores_of(self._simulator.run(before.stage, Trial(tweaks))), before.scores):
+            if not _at_floor(before.scores_of(self._simulator.run(before.stage, Trial(faults))), before.scores):
                 # A large fault changes the floor too, and the near calls.
-                after = judge(self._simulator, before.stage, before.profile, before.scores.peers, Trial(tweaks))
+                after = judge(self._simulator, before.stage, before.profile, before.scores.peers, Trial(faults))
                 if not _at_floor(after.scores, before.scores):
                     return []
-            places += tweaks
+            places += faults
         return places
 
 

@@ -21,8 +21,9 @@ from jaxref.hooks.modes import EXACT, Activations, Arithmetic, KVStorage, StateS
 from jaxref.model import Model
 from jaxref.precision import in_x64
 from jaxref.reference import Reference, setting_of
-from jaxref.running.executor import Resident
-from jaxref.running.streaming import WeightStore
+from jaxref.running.executor import Executor
+from jaxref.running.residence import Residence
+from jaxref.running.store import WeightStore
 from jaxref.subject import device_name, versions
 
 SUSPECT = 0.8  # of the limits: once there is a fault, an earlier block this near to them is taken to share it
@@ -74,9 +75,13 @@ class Inquiry:
         self._profile = Profile(as_mode(Precision, precision, "precision"), narrows=arithmetic.activations == "exact")
         if context is not None and len(dump.tokens) > context:
             raise CapacityError(f"the dump's {len(dump.tokens)} tokens exceed the declared context of {context}")
-        driver = Resident(weights) if isinstance(weights, Model) else weights.driver
-        self._simulator = Simulator(driver, weights.layout, arithmetic, context or len(dump.tokens))
+        executor = Executor(Residence.of(weights)) if isinstance(weights, Model) else weights.executor
+        self._simulator = Simulator(executor, arithmetic, context or len(dump.tokens))
         self._faulty: list[Judgement] = []
+        if limit := weights.spec.short_context:
+            length, origin = (context, "the declared context") if context else (len(dump.tokens), "the dump's length")
+            note = f"LongRope's {'long' if length > limit else 'short'} factors were used, since {origin} is {length}"
+            self._dump = replace(dump, notes=(*dump.notes, f"{note} and the short ones hold to {limit}."))
 
     @in_x64
     def verdict(self, on_run: OnRun = lambda share: None) -> Report:

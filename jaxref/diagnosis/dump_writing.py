@@ -9,8 +9,9 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
-from jaxref.evaluation.scoring import run_in_chunks
-from jaxref.running.executor import Driver, Options
+from jaxref.running.executor import Executor
+from jaxref.running.options import Options
+from jaxref.running.reader import Reader
 from jaxref.writing import atomically, sort_metadata
 
 DUMP_VERSION = 1
@@ -18,17 +19,17 @@ GRADIENTS_VERSION = 1
 
 
 def compute_dump(
-    driver: Driver, tokens: np.ndarray, options: Options, advance: Callable[[int], None]
+    executor: Executor, tokens: np.ndarray, options: Options, advance: Callable[[int], None]
 ) -> dict[str, np.ndarray]:
-    spec = driver.spec
+    spec = executor.spec
     arrays = {"tokens": tokens, "logits": np.empty((len(tokens), spec.vocab), options.dtype)}
     if options.residuals:
         arrays["layers"] = np.empty((spec.layers, len(tokens), spec.width * spec.streams), options.dtype)
-    for start, (finished,) in run_in_chunks(driver, [[tokens]], options):
+    for start, finished in Reader(executor).read([tokens], options, final=True):
         length = int(finished.span.lengths[0])
-        arrays["logits"][start : start + length] = np.asarray(
-            driver.logits(finished.stream, finished.span.start, options)
-        )[0, :length]
+        arrays["logits"][start : start + length] = np.asarray(executor.logits(finished.stream, finished.span, options))[
+            0, :length
+        ]
         for layer, stream in enumerate(finished.residuals):
             arrays["layers"][layer, start : start + length] = np.asarray(stream)[0, :length]
         advance(length)

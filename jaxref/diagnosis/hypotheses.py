@@ -1,4 +1,4 @@
-"""Faults that engines are known to have, each as a change to a block's or the head's `Tweaks`."""
+"""Faults that engines are known to have, each as a change to a block's or the head's `Faults`."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -8,12 +8,12 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from jaxref.diagnosis.faults import NEVER, Tweaks
-from jaxref.layers.rope import frequencies
-from jaxref.spec import Attention, Block, Experts, FeedForward, GatedDelta
+from jaxref.diagnosis.faults import Faults
+from jaxref.kernels.attention import UNLIMITED
+from jaxref.layers.declaration import Use, fields_of, with_each
 
 # Gives None for a part that cannot have the fault.
-Change = Callable[[Tweaks], Tweaks | None]
+Change = Callable[[Faults], Faults | None]
 
 ROPE_BASES = (1e3, 1e4, 5e4, 1e5, 5e5, 1e6, 1e7)
 EPSILONS = (1e-12, 1e-8, 1e-7, 1e-6, 1e-5, 1e-4, 1e-3)
@@ -44,12 +44,12 @@ class Dial:
     starts: Sequence[float]
 
 
-def without_compiling(parts: Sequence[Tweaks], onset: int) -> Iterator[Hypothesis | Dial]:
+def without_compiling(parts: Sequence[Faults], onset: int) -> Iterator[Hypothesis | Dial]:
     """For these parts of a model, and a fault that shows from the position `onset`."""
     starts = [onset + shift for shift in ONSET_SLACK if onset + shift > 0]
     yield Dial(functools.partial(_epsilon, parts[0].epsilon), EPSILONS)
     yield Dial(_attention_scale, SCALE_FACTORS)
-    for base in {_rope(part).base for part in parts if _rope(part)}:
+    for base in {part.rope.base for part in parts if part.rope}:
         yield Dial(functools.partial(_rope_base, base), (0.99 * base, 1.2 * base, *ROPE_BASES))
     for cap in {part.softcap for part in parts if part.softcap}:
         yield Hypothesis("softcap", f"the softcap of {cap:g} is left out", _softcap(cap, NO_CAP).change)
@@ -68,26 +68,30 @@ def without_compiling(parts: Sequence[Tweaks], onset: int) -> Iterator[Hypothesi
 
 def with_compiling() -> Iterator[Hypothesis]:
     for pairing, other in (("halves", "neighbours"), ("neighbours", "halves")):
-        yield Hypothesis("rope_pairing", f"rope pairs {other} instead of {pairing}", functools.partial(_pairing, other))
+        yield Hypothesis("rope_pairing", f"rope pairs {other} instead of {pairing}", _setting("pairing", other))
     for order, other in (("grouped", "tiled"), ("tiled", "grouped")):
         words = f"heads share their keys {other} instead of {order}"
-        yield Hypothesis("head_grouping", words, functools.partial(_head_order, other))
+        yield Hypothesis("head_grouping", words, _setting("head_order", other, lambda layer: layer.key_heads > 1))
     for normalise in (False, True):
         words = f"the chosen experts' weights are {'' if normalise else 'not '}renormalised"
-        yield Hypothesis("renormalisation", words, functools.partial(_renormalisation, normalise))
+        yield Hypothesis("renormalisation", words, _setting("normalise", normalise))
     for activation, name in ACTIVATION_NAMES.items():
-        yield Hypothesis("activation", f"the activation is {name}", functools.partial(_activation, activation))
+        change = _setting("activation", activation, lambda layer: "hidden" in fields_of(layer))
+        yield Hypothesis("activation", f"the activation is {name}", change)
 
 
-def _mixer(part: Tweaks) -> Any:
-    return part.spec.mixer if isinstance(part.spec, Block) else None
+def _setting(name: str, value: Any, applies: Callable[[Any], bool] = lambda layer: True) -> Change:
+    """Sets a field of the spec, in every part that has one of that name."""
+
+    def changed(each: Any) -> Any:
+        return replace(each, **{name: value}) if name in fields_of(each) and applies(each) else each
+
+    return lambda faults: (
+        None if (part := with_each(faults.part, changed)) == faults.part else faults.replace(part=part)
+    )
 
 
-def _rope(part: Tweaks) -> Any:
-    return getattr(_mixer(part), "rope", None)
-
-
-def _set(part: Tweaks, name: str, value: Any) -> Tweaks | None:
+def _set(part: Faults, name: str, value: Any) -> Faults | None:
     return None if getattr(part, name) is None else part.replace(**{name: value})
 
 
@@ -98,14 +102,14 @@ def _epsilon(own: float, value: float) -> Hypothesis:
 
 def _attention_scale(factor: float) -> Hypothesis:
     words = f"attention's scale is {factor:g} times the model's"
-    return Hypothesis("attention_scale", words, lambda part: _set(part, "scale", factor * (part.scale or 0)))
+    return Hypothesis("attention_scale", words, lambda part: _set(part, "scale", factor))
 
 
 def _rope_base(own: float, base: float) -> Hypothesis:
-    def change(part: Tweaks) -> Tweaks | None:
-        rope = _rope(part)
-        matches = rope and rope.base == own and base > 1
-        return part.replace(frequencies=frequencies(replace(rope, base=base))) if matches else None
+    def change(part: Faults) -> Faults | None:
+        if not part.rope or part.rope.base != own or base <= 1:
+            return None
+        return part.replace(frequencies=replace(part.rope, base=base).frequencies(part.context))
 
     return Hypothesis("rope_base", f"rope's base is {base:.10g} instead of {own:.10g}", change)
 
@@ -115,47 +119,51 @@ def _softcap(own: float, cap: float) -> Hypothesis:
     return Hypothesis("softcap", words, lambda part: part.replace(softcap=cap) if part.softcap == own else None)
 
 
-def _windows(parts: Sequence[Tweaks], starts: list[int]) -> Iterator[Hypothesis]:
-    def change(own: int, window: int, part: Tweaks) -> Tweaks | None:
+def _windows(parts: Sequence[Faults], starts: list[int]) -> Iterator[Hypothesis]:
+    def change(own: int, window: int, part: Faults) -> Faults | None:
         return part.replace(window=window) if part.window == own else None
 
     def name(window: int) -> str:
-        return "unlimited" if window == NEVER else f"{window} keys"
+        return "unlimited" if window == UNLIMITED else f"{window} keys"
 
     owns = sorted({part.window for part in parts if part.window})
     for own in owns:
-        near = [] if own == NEVER else [own + 1, own - 1, own + 2, 2 * own, NEVER]
+        near = [] if own == UNLIMITED else [own + 1, own - 1, own + 2, 2 * own, UNLIMITED]
         for window in sorted({*near, *owns, *(start for start in starts if start < own)} - {own, 0}):
             words = f"attention's window is {name(window)} instead of {name(own)}"
             yield Hypothesis("window", words, functools.partial(change, own, window))
 
 
-def _vectors(parts: Sequence[Tweaks]) -> Iterator[Hypothesis]:
+def _vectors(parts: Sequence[Faults]) -> Iterator[Hypothesis]:
     def edit(roles: Sequence[str], factor: float, term: float) -> Change:
-        def change(part: Tweaks) -> Tweaks | None:
+        def change(part: Faults) -> Faults | None:
             edits = {role: np.array([factor, term], np.float64) for role in roles if role in part.vectors}
             return part.replace(vectors=part.vectors | edits) if edits else None
 
         return change
 
-    def groups(suffix: str, *together: tuple[str, list[str]]) -> Iterator[tuple[str, list[str]]]:
-        roles = sorted({role for part in parts for role in part.vectors if role.endswith(suffix)})
-        yield from ((f"the {'final norm' if role == 'norm' else role.replace('_', ' ')}", [role]) for role in roles)
-        if len(roles) > 1:
-            # A gated-delta layer's own gain is stored whole in every family.
-            yield from (*together, (f"every {suffix}", [role for role in roles if role != "memory_norm"]))
+    def groups(use: Use, noun: str, *together: tuple[str, list[str]]) -> Iterator[tuple[str, list[str]]]:
+        weights = {each.name: each for part in parts for each in part.declared if each.use is use}
+        yield from (
+            (f"the {'final norm' if role == 'norm' else role.replace('_', ' ')}", [role]) for role in sorted(weights)
+        )
+        if len(weights) > 1:
+            varying = [role for role, each in weights.items() if use is not Use.GAIN or each.offset is not None]
+            yield from (*together, (f"every {noun}", varying))
 
-    for name, roles in groups("norm", ("every query and key norm", ["query_norm", "key_norm"])):
+    for name, roles in groups(Use.GAIN, "norm", ("every query and key norm", ["query_norm", "key_norm"])):
         yield Hypothesis("norm_offset", f"the gain of {name} lacks its 1", edit(roles, 1, -1))
         yield Hypothesis("norm_offset", f"the gain of {name} has a 1 added", edit(roles, 1, 1))
-    for name, roles in groups("bias", ("every query, key and value bias", ["query_bias", "key_bias", "value_bias"])):
+    attentions = "every query, key and value bias", ["query_bias", "key_bias", "value_bias"]
+    for name, roles in groups(Use.BIAS, "bias", attentions):
         yield Hypothesis("dropped_bias", f"{name} is dropped", edit(roles, 0, 0))
-    yield Hypothesis("sinks", "attention's sinks are left out", edit(["sinks"], 0, -1e4))
-    yield Hypothesis("sinks", "attention's sinks are 0", edit(["sinks"], 0, 0))
+    sinks = [each.name for part in parts for each in part.declared if each.use is Use.SINKS]
+    yield Hypothesis("sinks", "attention's sinks are left out", edit(sinks, 0, -1e4))
+    yield Hypothesis("sinks", "attention's sinks are 0", edit(sinks, 0, 0))
 
 
 def _narrow_frequencies(dtype: Any) -> Hypothesis:
-    def change(part: Tweaks) -> Tweaks | None:
+    def change(part: Faults) -> Faults | None:
         own = part.frequencies
         return None if own is None else part.replace(frequencies=own.astype(dtype).astype(np.float64))
 
@@ -165,44 +173,13 @@ def _narrow_frequencies(dtype: Any) -> Hypothesis:
 def _position_offset(start: int, offset: int) -> Hypothesis:
     words = f"positions are {abs(offset)} too {'high' if offset > 0 else 'low'} from position {start} on"
     return Hypothesis(
-        "position_offset", words, lambda part: part.replace(offset=offset, offset_from=start) if _rope(part) else None
+        "position_offset", words, lambda part: part.replace(offset=offset, offset_from=start) if part.rope else None
     )
 
 
 def _lost(position: int, what: str, *fields: str) -> Hypothesis:
-    def change(part: Tweaks) -> Tweaks | None:
-        return part.replace(**dict.fromkeys(fields, position)) if isinstance(_mixer(part), GatedDelta) else None
+    def change(part: Faults) -> Faults | None:
+        absent = any(getattr(part, name) is None for name in fields)
+        return None if absent else part.replace(**dict.fromkeys(fields, position))
 
     return Hypothesis("lost_state", f"{what} lost before position {position}", change)
-
-
-def _with_block(part: Tweaks, **changes: Any) -> Tweaks | None:
-    spec = replace(part.spec, **changes)
-    return None if spec == part.spec else part.replace(spec=spec)
-
-
-def _pairing(pairing: str, part: Tweaks) -> Tweaks | None:
-    rope = _rope(part)
-    return _with_block(part, mixer=replace(_mixer(part), rope=replace(rope, pairing=pairing))) if rope else None
-
-
-def _head_order(order: Any, part: Tweaks) -> Tweaks | None:
-    if not isinstance(mixer := _mixer(part), Attention | GatedDelta):
-        return None
-    shared = 1 < mixer.key_heads < (mixer.heads if isinstance(mixer, Attention) else mixer.value_heads)
-    return _with_block(part, mixer=replace(mixer, head_order=order)) if shared else None
-
-
-def _renormalisation(normalise: bool, part: Tweaks) -> Tweaks | None:
-    layer = getattr(part.spec, "feed_forward", None)
-    return _with_block(part, feed_forward=replace(layer, normalise=normalise)) if isinstance(layer, Experts) else None
-
-
-def _activation(activation: Any, part: Tweaks) -> Tweaks | None:
-    match layer := getattr(part.spec, "feed_forward", None):
-        case FeedForward():
-            return _with_block(part, feed_forward=replace(layer, activation=activation))
-        case Experts():
-            expert, shared = (each and replace(each, activation=activation) for each in (layer.expert, layer.shared))
-            return _with_block(part, feed_forward=replace(layer, expert=expert, shared=shared))  # type: ignore[arg-type]
-    return None

@@ -23,10 +23,10 @@ def stages_of(simulator: Simulator, dump: Dump) -> list[Stage]:
         return [whole_model(simulator, dump)]
     inputs = (dump.embedding, *dump.layers)
     stages = [Stage(dump.tokens, range(0), "stream", dump.embedding)] if dump.embedding else []
-    stages += [
-        Stage(dump.tokens, range(layer, layer + 1), "stream", output, inputs[layer])
-        for layer, output in enumerate(dump.layers)
-    ]
+    sharers: tuple[Stage, ...] = ()
+    for layer, output in enumerate(dump.layers):
+        stages.append(Stage(dump.tokens, range(layer, layer + 1), "stream", output, inputs[layer], sharers=sharers))
+        sharers += (stages[-1],) * simulator.spec.blocks[layer].shares
     last, head = (
         stages.pop(),
         Stage(dump.tokens, range(len(dump.layers), len(dump.layers)), "logits", dump.logits, dump.layers[-1]),

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxref.errors import InputError
 from jaxref.evaluation.scoring import window_losses
-from jaxref.running.executor import Options
-from jaxref.running.streaming import WeightStore
+from jaxref.running.compiling import host_device
+from jaxref.running.options import Options
+from jaxref.running.store import WeightStore
 from jaxref.text.windows import Window
 
 
@@ -31,20 +31,13 @@ def _lot(number: int) -> bytes:
     return hashlib.sha256(str(number).encode()).digest()
 
 
-def host_device() -> Any:
-    try:
-        return jax.local_devices(backend="cpu")[0]
-    except RuntimeError:
-        raise InputError("the audit runs on the host: add cpu to JAX_PLATFORMS, or give --audit 0") from None
-
-
 def audit(weights: WeightStore, sample: Sample, options: Options) -> dict[str, Any]:
     """`difference` is the run's mean loss over the sampled windows, less the float64 one."""
     kept = sorted(sample.windows, key=lambda each: each["number"])
     windows = [Window(np.array(each["tokens"], np.int32), len(each["tokens"]) - len(each["losses"])) for each in kept]
-    with jax.enable_x64(True), jax.default_device(host_device()):
-        driver = (weights if jax.default_backend() == "cpu" else replace(weights)).driver
-        scored = window_losses(driver, windows, replace(options, dtype=np.dtype(np.float64)), batch=1)
+    with jax.enable_x64(True), jax.default_device(host_device("the audit runs")):
+        executor = (weights if jax.default_backend() == "cpu" else replace(weights)).executor
+        scored = window_losses(executor, windows, replace(options, dtype=np.dtype(np.float64)), batch=1)
         exact = np.concatenate([losses for _, losses in scored])
     found = np.concatenate([each["losses"] for each in kept])
     return {

@@ -16,7 +16,7 @@ from jax import Array
 
 from jaxref.checkpoint.files import LocalFile
 from jaxref.errors import InputError
-from jaxref.evaluation.distributions import POSITIONS, Computed, Group, Tile
+from jaxref.evaluation.distributions import POSITIONS, Computed
 from jaxref.kernels.tiles import round_up
 from jaxref.running.mesh import on_host
 from jaxref.text.windows import Window
@@ -45,10 +45,10 @@ class Geometry:
         rows = number * (self.window - 1 - first) + (0 if position is None else position - first)
         return HEADER.size + 4 * self.window * self.windows + rows * (8 + 2 * round_up(self.vocab, 2))
 
-    def scored_in(self, tile: Tile) -> tuple[int, slice]:
+    def scored_in(self, start: int) -> tuple[int, slice]:
         """A tile's first scored position, and the part of the tile that is scored."""
-        first, stop = max(tile.start, self.window // 2), min(tile.start + POSITIONS, self.window - 1)
-        return first, slice(first - tile.start, stop - tile.start)
+        first, stop = max(start, self.window // 2), min(start + POSITIONS, self.window - 1)
+        return first, slice(first - start, stop - start)
 
 
 def is_base_file(name: str) -> bool:
@@ -56,12 +56,6 @@ def is_base_file(name: str) -> bool:
         return False
     with open(path, "rb") as file:
         return file.read(len(MAGIC)) == MAGIC
-
-
-def _numbers(group: Group, done: int) -> list[range]:
-    """The numbers of each batch's windows, after `done` earlier ones."""
-    ends = np.cumsum([done, *map(len, group)]).tolist()
-    return list(map(range, ends, ends[1:]))
 
 
 class BaseReader:
@@ -98,14 +92,14 @@ class BaseReader:
         with np.errstate(invalid="ignore"):  # each caller reports what is not finite
             return scale[:, None] * codes + rows["least"][:, None], scale, codes
 
-    def log_probabilities(self, group: Group, wanted: Sequence[Tile], chunk: int) -> Iterator[np.ndarray]:
-        shape, numbers = self.geometry, _numbers(group, self._done)
-        self._done = numbers[-1].stop
-        for tile in wanted:
-            windows, (first, part) = group[tile.batch], shape.scored_in(tile)
+    def log_probabilities(self, windows: Sequence[Window], starts: range, chunk: int) -> Iterator[np.ndarray]:
+        shape, numbers = self.geometry, range(self._done, self._done + len(windows))
+        self._done = numbers.stop
+        for start in starts:
+            first, part = shape.scored_in(start)
             values = np.zeros((round_up(len(windows), self._devices), POSITIONS, shape.vocab), self._dtype)
             count = part.stop - part.start
-            for index, (window, number) in enumerate(zip(windows, numbers[tile.batch], strict=True)):
+            for index, (window, number) in enumerate(zip(windows, numbers, strict=True)):
                 decoded, scale, codes = self.rows(number, first, count)
                 if not np.isfinite(decoded[:, 0]).all():  # a row's scale and least enter each of its entries
                     raise InputError(f"{self._file.name} holds NaN or infinity in window {number}")
@@ -121,12 +115,12 @@ class Recorded(Computed):
 
     writer: "BaseWriter | None" = None
 
-    def log_probabilities(self, group: Group, wanted: Sequence[Tile], chunk: int) -> Iterator[Array]:
-        numbers = self.writer.take(group) if self.writer else []
-        for tile, values in zip(wanted, super().log_probabilities(group, wanted, chunk), strict=True):
+    def log_probabilities(self, windows: Sequence[Window], starts: range, chunk: int) -> Iterator[Array]:
+        numbers = self.writer.take(len(windows)) if self.writer else range(0)
+        for start, values in zip(starts, super().log_probabilities(windows, starts, chunk), strict=True):
             gathered = on_host(values)
             if self.writer:
-                self.writer.write(numbers[tile.batch], tile, gathered)
+                self.writer.write(numbers, start, gathered)
             yield values
 
 
@@ -140,13 +134,13 @@ class BaseWriter:
             tokens[0] = tokens[0] if window.displaced is None else window.displaced
             file.write(tokens.tobytes())
 
-    def take(self, group: Group) -> list[range]:
-        numbers = _numbers(group, self._done)
-        self._done = numbers[-1].stop
-        return numbers
+    def take(self, count: int) -> range:
+        """The numbers of the next windows."""
+        self._done += count
+        return range(self._done - count, self._done)
 
-    def write(self, numbers: range, tile: Tile, log_probabilities: np.ndarray) -> None:
-        first, part = self._geometry.scored_in(tile)
+    def write(self, numbers: range, start: int, log_probabilities: np.ndarray) -> None:
+        first, part = self._geometry.scored_in(start)
         for number, values in zip(numbers, log_probabilities[:, part], strict=False):  # the rest are padding
             values = np.nan_to_num(values.astype(np.float64))  # a loss that is not finite is refused right after
             top, rows = values.max(axis=-1), np.zeros(len(values), self._geometry.row)

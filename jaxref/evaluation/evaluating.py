@@ -10,13 +10,14 @@ from typing import Any
 import jax
 
 from jaxref.evaluation import hosts
-from jaxref.evaluation.audit import Sample, audit, host_device
+from jaxref.evaluation.audit import Sample, audit
 from jaxref.evaluation.corpus_run import Scorer, score_corpus
 from jaxref.evaluation.measures import Scorers, costs
 from jaxref.evaluation.records import Records
 from jaxref.evaluation.tally import Tally
+from jaxref.running.compiling import host_device
 from jaxref.running.devices import computing_in
-from jaxref.running.executor import Options
+from jaxref.running.options import Options
 from jaxref.subject import Subject
 from jaxref.text.corpus import Corpus
 from jaxref.text.windows import Window, Windowing
@@ -41,7 +42,7 @@ def evaluate(
     if base_file is not None:
         scorer = functools.partial(scorers.recording, base_file)
     if audited:
-        host_device()
+        host_device("unless --audit is 0, the audit runs")
 
     began = hosts.from_first(lambda: Records(out).default_bos() if out and subject.asked_bos is None else {})
     windowing = dataclasses.replace(windowing, **began)

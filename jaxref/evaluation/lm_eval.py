@@ -24,22 +24,20 @@ except ModuleNotFoundError as missing:
     raise (SystemExit(advice) if __name__ == "__main__" else ModuleNotFoundError(advice)) from None
 
 from jaxref.errors import InputError, JaxrefError, UnsupportedError
-from jaxref.evaluation.decoding import Decoder
 from jaxref.evaluation.markers import named_token
 from jaxref.evaluation.scoring import require_finite, window_scores
 from jaxref.generation.sampling import Sampler
 from jaxref.hooks.modes import Arithmetic
 from jaxref.kernels.tiles import bucket
-from jaxref.layers.rope import for_context
 from jaxref.running.batching import default_batch, rows_that_fit
 from jaxref.running.devices import Devices, choose_dtype, computing_in
-from jaxref.running.executor import Options
-from jaxref.running.mesh import device_count
-from jaxref.state import positive
+from jaxref.running.mesh import size_of
+from jaxref.running.options import Options
+from jaxref.running.reader import Reader
 from jaxref.subject import Subject
 from jaxref.text.tokenizer import end_tokens
 from jaxref.text.windows import Window
-from jaxref.tokens import as_sequence
+from jaxref.tokens import as_sequence, positive
 
 __all__ = ["JaxrefLM"]
 
@@ -172,10 +170,7 @@ class JaxrefLM(TemplateLM):
                 while waiting:
                     longest = min(len(prompts[waiting[0]]), room) + settings["max_gen_toks"]
                     fitting = min(rows_that_fit(self._subject.spec, 1, 2 * longest), DECODED_AT_ONCE, self._most)
-                    size = (self._batch or fitting) * device_count(self._subject.driver)
-                    # Rows that share a batch share a LongRope table, which must not depend on a request's neighbours.
-                    contexts = (min(len(prompts[index]), room) + settings["max_gen_toks"] for index in waiting[:size])
-                    size = sum(self._blocks(context) == self._blocks(longest) for context in contexts)
+                    size = (self._batch or fitting) * size_of(self._subject.executor.mesh)
                     batch, waiting = waiting[:size], waiting[size:]
                     rows = [as_sequence(prompts[index][-room:], self._subject.spec.vocab) for index in batch]
                     texts = self._continue(rows, [seeds[index] for index in batch], settings)
@@ -188,9 +183,6 @@ class JaxrefLM(TemplateLM):
     def _options(self, context: int) -> Options:
         return Options(context, self._dtype, self._arithmetic)
 
-    def _blocks(self, context: int) -> tuple:
-        return tuple(for_context(block, context) for block in set(self._subject.spec.blocks))
-
     def _scores(self, pairs: Sequence[tuple[list[int], list[int]]], quiet: bool) -> list[tuple[float, bool]]:
         """Each continuation's log-probability, and whether it is the greedy one."""
         windows = {index: self._window(*pair) for index, pair in enumerate(pairs) if pair[1]}
@@ -200,15 +192,15 @@ class JaxrefLM(TemplateLM):
         def kind(index: int) -> tuple:
             """Rows share a batch if they are padded alike, and take the same LongRope table."""
             read = len(windows[index].tokens) - 1
-            return bucket(read), self._blocks(read)
+            return bucket(read), read > (self._subject.spec.short_context or 0)
 
         with computing_in(self._dtype), tqdm(total=len(order), disable=quiet, desc="scoring") as bar:
             for _, alike in itertools.groupby(order, kind):
                 indices = list(alike)
                 longest = len(windows[indices[0]].tokens) - 1
-                batch = self._batch or min(default_batch(self._subject.driver, longest), self._most)
+                batch = self._batch or min(default_batch(self._subject.executor, longest), self._most)
                 scored = window_scores(
-                    self._subject.driver, map(windows.__getitem__, indices), self._options(longest), batch
+                    self._subject.executor, map(windows.__getitem__, indices), self._options(longest), batch
                 )
                 for index, (_, losses, likeliest) in zip(indices, scored, strict=True):
                     require_finite(losses, f"request {index}")
@@ -226,10 +218,14 @@ class JaxrefLM(TemplateLM):
         temperature = settings.get("temperature", 1.0) if settings["do_sample"] else 0.0
         samplers = [Sampler(temperature, settings.get("top_k") or None, settings.get("top_p", 1.0), s) for s in seeds]
         stops, most = list(filter(None, settings["until"])), settings["max_gen_toks"]
-        decoder = Decoder(self._subject.driver, self._options(max(map(len, rows)) + most))
-        made: list[list[int]] = [[] for _ in rows]
-        for _ in range(most):
-            for index, logits in enumerate(decoder.step(rows)):
+        spec, prompts, made = self._subject.spec, list(rows), [list[int]() for _ in rows]
+        reader, options = Reader(self._subject.executor, list(map(len, rows))), self._options(self.max_length)
+        for count in range(most):
+            # As in transformers, a row that outgrows LongRope's short factors is read again with the long ones.
+            if count and any(len(prompt) + count - 1 == spec.short_context for prompt in prompts):
+                rows = [np.append(prompts[at], made[at]) if len(row) else row for at, row in enumerate(rows)]
+                reader = Reader(self._subject.executor, list(map(len, rows)))
+            for index, logits in enumerate(reader.next_logits(rows, options)):
                 if len(rows[index]):
                     made[index].append(token := samplers[index].choose(logits).token)
                     text = self._text.decode(made[index])

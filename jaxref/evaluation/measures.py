@@ -15,7 +15,7 @@ from jaxref.evaluation.estimates import Mean
 from jaxref.evaluation.scoring import perplexity, window_losses
 from jaxref.evaluation.tally import NLL
 from jaxref.hooks.modes import EXACT, Arithmetic
-from jaxref.running.executor import Options
+from jaxref.running.options import Options
 from jaxref.subject import Subject
 from jaxref.text.files import with_first
 from jaxref.text.windows import Window
@@ -33,7 +33,7 @@ class Scorers:
     def losses(self, windows: Iterable[Window]) -> Iterator[dict[str, np.ndarray]]:
         first, windows = with_first(windows)
         if first:
-            for _, losses in window_losses(self.subject.driver, windows, self.options, self.batch):
+            for _, losses in window_losses(self.subject.executor, windows, self.options, self.batch):
                 yield {NLL: losses}
 
     def breakdown(self, windows: Iterable[Window]) -> Iterator[dict[str, np.ndarray]]:
@@ -42,7 +42,7 @@ class Scorers:
             return
         named = variants(self.options.arithmetic)
         distinct = list(dict.fromkeys(named.values()))
-        sides = [Computed(self.subject.driver, replace(self.options, arithmetic=each)) for each in distinct]
+        sides = [Computed(self.subject.executor, replace(self.options, arithmetic=each)) for each in distinct]
         for found in measure(sides, windows, self.batch):
             measures = {NLL: found.loss[distinct.index(self.options.arithmetic)]}
             for name, arithmetic in named.items():
@@ -58,7 +58,7 @@ class Scorers:
             if hosts.is_first():
                 file = stack.enter_context(open(stack.enter_context(atomically(path)), "wb"))
                 writer = BaseWriter(file, windows, self.subject.spec.vocab)
-            for found in measure([Recorded(self.subject.driver, self.options, writer=writer)], windows, self.batch):
+            for found in measure([Recorded(self.subject.executor, self.options, writer=writer)], windows, self.batch):
                 yield {NLL: found.loss[0]}
 
 

@@ -1,49 +1,20 @@
-"""The one place where layers meet an engine's arithmetic.
+"""The hook that rounds as an engine does, flips the roundings that it is told to, and records their margins."""
 
-An `Engine` lives for one trace of one block. Layers hand it what an engine would round; it rounds, applies flips, and
-collects the margins that the block returns.
-"""
-
-from collections import OrderedDict
 from dataclasses import replace
-from typing import Any, Protocol, TypeVar
+from typing import Any
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import struct
-from jax import Array
-from jaxtyping import Float, Int
+from jax import Array, lax
+from jaxtyping import Float
 
 from jaxref.hooks import grids
-from jaxref.hooks.calls import EXPERT_HIDDEN, SITES, FlipTable, flipped_elements, flipped_routes
-from jaxref.hooks.modes import EXACT, Arithmetic, StateStorage
+from jaxref.hooks.calls import EXPERT_HIDDEN, SITES, FlipTable, flipped_elements
+from jaxref.hooks.modes import Activations, Arithmetic, StateStorage
 from jaxref.hooks.roundings import CACHE_ROUNDINGS, Rounded, Rounding, activation_rounding, straight_through
-from jaxref.weights.matrix import Weights
-
-Part = TypeVar("Part")
-
-
-class Probe(Protocol):
-    """A pytree that may change a block as it is traced. Through one, `check` adds noise and tries out faults."""
-
-    def rewritten(self, spec: Part, weights: Weights) -> tuple[Part, Weights]: ...
-
-    def tap(self, point: str, values: Array, engine: "Engine", *context: Any) -> Array: ...
-
-
-class Controls(struct.PyTreeNode):
-    """How one block departs from exact arithmetic. The modes are static; the rest is data, and compiles nothing."""
-
-    arithmetic: Arithmetic = struct.field(pytree_node=False, default=EXACT)
-    record: bool = struct.field(pytree_node=False, default=False)
-    layer: Int[Array, ""] | np.int32 | None = None
-    flips: FlipTable | None = None
-    routes: Int[Array, "batch time chosen"] | None = None  # experts to use instead; -1 leaves a token to the router
-    probe: Probe | None = None
-
-    def rewritten(self, spec: Part, weights: Weights) -> tuple[Part, Weights]:
-        return (spec, weights) if self.probe is None else self.probe.rewritten(spec, weights)
+from jaxref.hooks.scope import Hook, Scope
+from jaxref.hooks.sites import Holds, Site
+from jaxref.kernels.product import minimums_product
 
 
 class RoundingMargins(struct.PyTreeNode):
@@ -55,105 +26,49 @@ class RoundingMargins(struct.PyTreeNode):
     step: Float[Array, "batch time width"] | None = None  # of cache elements; an int8 word's is 1
 
 
-class RoutingMargins(struct.PyTreeNode):
-    """A router's cuts: between groups, if it has any, then between experts."""
+class Rounder(Hook):
+    arithmetic: Arithmetic = struct.field(pytree_node=False)
+    records: bool = struct.field(pytree_node=False)
+    flips: FlipTable | None
 
-    margin: Float[Array, "batch time cuts"]
-    score: Float[Array, "batch time cuts"]
-    routes: Int[Array, "batch time chosen"]  # the experts used
-    preferred: Int[Array, "batch time chosen"]  # the router's own choice, before flips and forced routes
-    merit: Float[Array, "batch time experts"]  # what it ranked them by
+    def wants(self, site: Site) -> bool:
+        if site.holds in (Holds.OPERAND, Holds.PRODUCT):
+            return site.call is not None and self.arithmetic.activations != Activations.EXACT
+        return site.holds is Holds.CACHED or (site.holds is Holds.MEMORY and self.arithmetic.state == StateStorage.BF16)
 
+    def __call__(self, site: Site, value: Array, at: Scope, *, weight: Any = None, **_: Any) -> Array:
+        match site.holds:
+            case Holds.MEMORY:
+                return straight_through(value, grids.bfloat16(grids.float32(value)))
+            case Holds.CACHED if rounding := CACHE_ROUNDINGS[self.arithmetic.kv]:
+                rows = value.reshape(*value.shape[:2], -1)  # all the heads of a token are one row
+                return self._round(rounding, site, rows, at).values.reshape(value.shape)
+            case Holds.OPERAND if rounding := activation_rounding(self.arithmetic.activations, weight.kind):
+                # A vector is rounded once, however many matrices read it. It is kept so that its id stays its own.
+                if (key := (id(value), rounding)) not in at.memo:
+                    routes = weight.routes if site.call == EXPERT_HIDDEN else None
+                    at.memo[key] = value, self._round(rounding, site, value, at, routes)
+                at.memo["sum error"] = at.memo[key][1].sum_error
+                return at.memo[key][1].values
+            case Holds.OPERAND:
+                at.memo["sum error"] = None
+            case Holds.PRODUCT if (sum_error := at.memo["sum error"]) is not None:
+                # ggml multiplies each block's minimum by the stored sum of the activations, which is itself rounded.
+                return value + weight.through(minimums_product, sum_error)
+        return value
 
-Margins = RoundingMargins | RoutingMargins
-# In the order of computation. The key tells apart the roundings of one site.
-Record = OrderedDict[str, Margins]
-
-
-class Engine:
-    def __init__(self, controls: Controls, positions: Int[Array, "*shape"], *, in_expert: bool = False) -> None:
-        self.controls = controls
-        self.positions = positions
-        self.in_expert = in_expert
-        self.record: Record = OrderedDict()
-
-    def for_expert(self, positions: Array) -> "Engine":
-        """An engine for the tokens that visit one expert, with a record of its own."""
-        return Engine(self.controls, positions, in_expert=True)
-
-    def tap(self, point: str, values: Array, *context: Any) -> Array:
-        """The values as they are, unless the run has a probe."""
-        probe = self.controls.probe
-        return values if probe is None else probe.tap(point, values, self, *context)
-
-    def operand(self, site: str, values: Array, expert: Array | int = 0) -> "Operand":
-        return Operand(values, self, site, expert)
-
-    def cached(self, site: str, rows: Float[Array, "batch time *heads dim"]) -> Array:
-        """Keys or values as the cache holds them. All the heads of a token are one row."""
-        rounding, rows = CACHE_ROUNDINGS[self.controls.arithmetic.kv], self.tap(site, rows)
-        if rounding is None:
-            return rows
-        return self.round(rounding, site, rows.reshape(*rows.shape[:2], -1)).values.reshape(rows.shape)
-
-    @property
-    def rounds_memory(self) -> bool:
-        return self.controls.arithmetic.state == StateStorage.BF16
-
-    def stored_memory(self, memory: Array) -> Array:
-        return straight_through(memory, grids.bfloat16(grids.float32(memory))) if self.rounds_memory else memory
-
-    def flipped_routes(self) -> Array | None:
-        flips, layer = self.controls.flips, self.controls.layer
-        return None if flips is None or layer is None else flipped_routes(jnp.asarray(flips), layer, self.positions)
-
-    def note(self, key: str, margins: Margins) -> None:
-        if self.controls.record:
-            self.record.setdefault(key, margins)
-
-    def round(self, rounding: Rounding, site: str, rows: Array, expert: Array | int = 0) -> Rounded:
-        flips, layer = self.controls.flips, self.controls.layer
-
+    def _round(self, rounding: Rounding, site: Site, rows: Array, at: Scope, routes: Array | None = None) -> Rounded:
         def flipped(word: int) -> Array | None:
-            if flips is None or layer is None:
+            if self.flips is None or at.layer is None:
                 return None
-            number = SITES.index(site) + (expert if site == EXPERT_HIDDEN else 0)
-            return flipped_elements(jnp.asarray(flips), layer, number, word, self.positions, rows.shape[-1])
+            number, positions = SITES.index(site.call), at.span.positions
+            if routes is not None:
+                number, positions = number + routes, jnp.where(routes < 0, -1, positions[..., None])  # type: ignore[assignment]
+            return flipped_elements(jnp.asarray(self.flips), at.layer, number, word, positions, rows.shape[-1])
 
-        rounded = rounding.round(jax.lax.stop_gradient(rows), flipped)
-        rounded = replace(rounded, values=straight_through(rows, rounded.values))
-        if rounding.words and self.controls.record:
+        rounded = rounding.round(lax.stop_gradient(rows), flipped)
+        if rounding.words and self.records:
             margin = jnp.stack([rounded.margins[word] for word in rounding.words], axis=-1)
-            self.note(f"{site} {rounding.round.__name__}", RoundingMargins(site, rounding.words, margin, rounded.step))
-        return rounded
-
-
-class Operand:
-    """A vector on its way into projections. Each rounding of it is made once, when a weight first reads it."""
-
-    def __init__(self, exact: Array, engine: Engine, site: str, expert: Array | int = 0) -> None:
-        self.exact = exact
-        self.engine = engine
-        self._site, self._expert = site, expert
-        self._roundings: dict[Rounding, Rounded] = {}
-
-    def read_by(self, kind: str) -> Rounded:
-        """What a weight of the stored type `kind` reads. Call it ahead of a loop that reads the operand."""
-        rounding = activation_rounding(self.engine.controls.arithmetic.activations, kind)
-        if rounding is None:
-            return Rounded(self.exact)
-        if rounding not in self._roundings:
-            self._roundings[rounding] = self.engine.round(rounding, self._site, self.exact, self._expert)
-        return self._roundings[rounding]
-
-    def rows(self, index: Int[Array, " rows"], engine: Engine, factor: Array | None = None) -> "Operand":
-        """Some tokens' vectors, each times its `factor`, with the roundings made so far."""
-
-        def take(array: Array) -> Array:
-            taken = jnp.take(array.reshape(-1, array.shape[-1]), index, axis=0, mode="clip")
-            return taken if factor is None else taken * factor[:, None]
-
-        chosen = Operand(take(self.exact), engine, self._site)
-        for rounding, rounded in self._roundings.items():
-            chosen._roundings[rounding] = Rounded(take(rounded.values), sum_error=jax.tree.map(take, rounded.sum_error))
-        return chosen
+            margins = RoundingMargins(str(site.call), rounding.words, margin, rounded.step)
+            at.record.setdefault(f"{site.call} {rounding.round.__name__}", margins)
+        return replace(rounded, values=straight_through(rows, rounded.values))

@@ -80,16 +80,16 @@ def table_of(calls: Iterable[Call]) -> np.ndarray:
     return table
 
 
-def flipped_routes(table: Array, layer: Array | np.int32, positions: Int[Array, "*shape"]) -> Bool[Array, "*shape"]:
+def flipped_routes(table: Array, layer: Array, positions: Int[Array, "*shape"]) -> Bool[Array, "*shape"]:
     here = (table[:, 0] == layer) & (table[:, 1] == 0)
     return (here & (table[:, 2] == positions[..., None])).any(axis=-1)
 
 
 def flipped_elements(
-    table: Array, layer: Array | np.int32, site: Array | int, word: int, positions: Int[Array, "*shape"], width: int
+    table: Array, layer: Array, site: Array | int, word: int, positions: Int[Array, "*shape"], width: int
 ) -> Bool[Array, "*shape width"]:
-    here = (table[:, 0] == layer) & (table[:, 1] == site) & (table[:, 4] == word)
-    none = jnp.zeros((*positions.shape, width), bool)
+    here, none = (table[:, 0] == layer) & (table[:, 4] == word), jnp.zeros((*positions.shape, width), bool)
+    here &= table[:, 1] == jnp.asarray(site)[..., None]
 
     def mark() -> Array:
         return none.at[..., table[:, 3]].max(here & (table[:, 2] == positions[..., None]), mode="drop")

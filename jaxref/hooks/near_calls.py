@@ -5,9 +5,11 @@ from typing import overload
 
 import numpy as np
 
-from jaxref.hooks.arithmetic import Margins, RoundingMargins, RoutingMargins
+from jaxref.hooks.arithmetic import RoundingMargins
 from jaxref.hooks.calls import EXPERT_HIDDEN, SITES, Call, RoundingCall, RoutingCall
+from jaxref.hooks.routing import RoutingMargins
 
+Margins = RoundingMargins | RoutingMargins
 NEAR = 1e-3
 ROUTING = 0  # its site number
 

@@ -13,11 +13,9 @@ import numpy as np
 from jax import Array
 
 from jaxref.errors import UnsupportedError
-from jaxref.hooks.grids import Grid, bfloat16, float16
-from jaxref.hooks.grids import float32 as f32
+from jaxref.hooks.grids import Grid, bfloat16, float16, float32 as f32
 from jaxref.hooks.modes import Activations, KVStorage
 from jaxref.weights.matrix import FLOAT_KINDS
-from jaxref.weights.packing import FP8_PREFIX
 
 HIGH_WORD, LOW_WORD, CACHE_WORD = 0, 1, 2
 
@@ -146,6 +144,8 @@ GGML_ROUNDINGS: dict[str, Rounding | None] = {
     "BF16": Rounding(lambda row, _: Rounded(bfloat16(f32(row))), ()),
     **dict.fromkeys(("Q4_0", "Q5_0", "Q8_0", "IQ4_NL", "MXFP4", "NVFP4", "Q1_0"), Q8_0),
     **dict.fromkeys(("Q4_1", "Q5_1"), Q8_1),
+    **dict.fromkeys(("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "TQ1_0", "TQ2_0", "IQ1_S", "IQ1_M"), Q8_K),
+    **dict.fromkeys(("IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_XS"), Q8_K),
 }
 CACHE_ROUNDINGS: dict[str, Rounding | None] = {
     KVStorage.EXACT: None,
@@ -158,9 +158,11 @@ CACHE_ROUNDINGS: dict[str, Rounding | None] = {
 def activation_rounding(mode: str, kind: str) -> Rounding | None:
     """How an engine in `mode` rounds the vector that a weight of type `kind` reads."""
     if mode == Activations.GGML:
-        if kind.startswith(FP8_PREFIX):
-            raise UnsupportedError("ggml has no FP8 weights, so activations='ggml' is not defined for this model")
-        return GGML_ROUNDINGS.get(kind, Q8_K)
+        if kind not in GGML_ROUNDINGS:
+            raise UnsupportedError(
+                f"activations='ggml' is not defined for {kind} weights, which ggml has no product for"
+            )
+        return GGML_ROUNDINGS[kind]
     if mode == Activations.EXACT or kind in FLOAT_KINDS:
         return None
     return INT8 if mode == Activations.INT8 else INT8_TWO_PASS

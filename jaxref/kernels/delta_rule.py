@@ -30,18 +30,20 @@ class DeltaInputs(NamedTuple):
     beta: Float[Array, "batch time heads"]
 
 
-def by_token(inputs: DeltaInputs, memory: Memory, store: Callable[[Array], Array]) -> tuple[Array, Memory]:
-    """The rule as written. `store` rounds the memory after each token has read it."""
+def by_token(
+    inputs: DeltaInputs, memory: Memory, store: Callable[[Memory], Memory] = lambda memory: memory
+) -> tuple[Array, Memory, Float[Array, "batch time heads key_dim value_dim"]]:
+    """The rule as written: the outputs, the last memory and every memory. Each goes through `store` once it is read."""
 
-    def step(memory: Memory, token: DeltaInputs) -> tuple[Memory, Array]:
+    def step(memory: Memory, token: DeltaInputs) -> tuple[Memory, tuple[Array, Memory]]:
         query, key, value, log_decay, beta = token
         memory = memory * jnp.exp(log_decay)[..., None, None]
         correction = beta[..., None] * (value - (memory * key[..., None]).sum(axis=-2))
         memory = memory + key[..., None] * correction[..., None, :]
-        return store(memory), (memory * query[..., None]).sum(axis=-2)
+        return (stored := store(memory)), ((memory * query[..., None]).sum(axis=-2), stored)
 
-    memory, out = lax.scan(step, memory, jax.tree.map(lambda x: x.swapaxes(0, 1), inputs))
-    return out.swapaxes(0, 1), memory
+    last, results = lax.scan(step, memory, jax.tree.map(lambda x: x.swapaxes(0, 1), inputs))
+    return results[0].swapaxes(0, 1), last, results[1].swapaxes(0, 1)
 
 
 def by_chunk(inputs: DeltaInputs, memory: Memory) -> tuple[Array, Memory]:

@@ -1,7 +1,6 @@
 """softmax(q kᵀ) v, in tiles: neither the scores nor the masked half of them are ever whole."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -9,37 +8,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
+from jaxref.kernels.attention import Visibility, softcap
+from jaxref.kernels.cache import KVCache
 from jaxref.kernels.tiles import round_up, tiles
-from jaxref.layers.activations import softcap
 from jaxref.precision import einsum
-from jaxref.state import KVCache
-
-# Given which queries of the call a tile holds, and their positions, a test of key positions: [batch, queries, keys].
-Selection = Callable[[Int[Array, " queries"], Int[Array, "batch queries"]], Callable[[Array], Array]]
-
-
-@dataclass(frozen=True)
-class Visibility:
-    """Which keys a query sees. All are at or before its own position."""
-
-    window: int | None = None
-    chunk: int | None = None
-    selection: Selection | None = None
-
-    def earliest(self, query: Array) -> Array:
-        first = jnp.zeros_like(query)
-        if self.window is not None:
-            first = jnp.maximum(first, query - self.window + 1)
-        if self.chunk is not None:
-            first = jnp.maximum(first, query - query % self.chunk)
-        return first
-
-    def allows(self, query: Array, key: Array) -> Array:
-        return (key <= query) & (key >= self.earliest(query))
-
-    def reach(self, time: int) -> int:
-        """How far back a query can see in a call of `time` tokens. A window that a probe traces could be any size."""
-        return min(limit for limit in (self.window, self.chunk, time) if not isinstance(limit, Array | None)) - 1
 
 
 class RunningSoftmax(NamedTuple):
@@ -66,60 +38,54 @@ Arrays = TypeVar("Arrays")
 
 
 def attend(
-    queries: Float[Array, "batch time key_heads group dim"],
+    queries: Float[Array, "batch time heads dim"],
     fresh: KVCache,
     past: KVCache | None,
-    start: Int[Array, " batch"],
     visibility: Visibility,
-    *,
-    cap: float | None = None,
-    sinks: Float[Array, "key_heads group"] | None = None,
+    cap: float | None,
+    sinks: Float[Array, " heads"] | None,
+    at: Callable[..., Array],
     value_dim: int | None = None,
-    tap: Callable[[str, Array], Array] = lambda point, values: values,
-) -> Float[Array, "batch time key_heads group value_dim"]:
-    """Attends from scaled queries at `start` onwards to the `past` rows before it, and to this call's `fresh` rows.
-
-    A sink is one more score in the softmax, with no value. Without `values`, the first `value_dim` channels of a key
-    are its value.
-    """
-    batch, time, key_heads, group, dim = queries.shape
+) -> Float[Array, "batch time heads value_dim"]:
+    """As `attention.plain`, over the `past` rows before the first query and this call's `fresh` rows."""
+    (batch, time, heads, dim), key_heads, start = queries.shape, fresh.keys.shape[1], visibility.positions[:, 0]
     value_width = fresh.values.shape[-1] if fresh.values is not None else value_dim or dim
-    fresh = KVCache(fresh.keys, fresh.values)
+    fresh, group = KVCache(fresh.keys, fresh.values), heads // key_heads
 
-    def key_adder(rows: Float[Array, "batch key_heads rows dim"], index: Int[Array, " queries"]) -> AddKeys:
-        positions = start[:, None] + index
-        selected = visibility.selection(index, positions) if visibility.selection else None
-
-        def add_keys(softmax: RunningSoftmax, cached: KVCache, at: Array, exists: Array) -> RunningSoftmax:
-            sees = exists[:, None] & visibility.allows(positions[..., None], at[:, None])
-            if selected is not None:
-                sees &= selected(at)
-            scores = tap("scores", softcap(einsum("bhrd,bhkd->bhrk", rows, cached.keys), cap))
-            scores = jnp.where(jnp.repeat(sees, group, axis=1)[:, None], scores, -jnp.inf)
+    def key_adder(rows: Float[Array, "batch key_heads rows dim"], visibility: Visibility) -> AddKeys:
+        def add_keys(softmax: RunningSoftmax, cached: KVCache, positions: Array, exists: Array) -> RunningSoftmax:
+            products = einsum("bhrd,bhkd->bhrk", rows, cached.keys)
+            sees = jnp.repeat(exists[:, None] & visibility.sees(positions), group, axis=1)
+            scores = jnp.where(sees[:, None], at("scores", softcap(products, cap), uncapped=products), -jnp.inf)
             values = cached.keys[..., :value_width] if cached.values is None else cached.values
             # A weight of 0 does not silence a NaN that an abandoned call left beyond the length.
             return softmax.add(scores, jnp.where(exists[:, None, :, None], values, 0))
 
         return add_keys
 
-    def after_past(rows: Array, index: Array) -> RunningSoftmax:
-        softmax = _start_softmax(rows, value_width, None if sinks is None else jnp.tile(sinks, (1, len(index))))
+    def after_past(rows: Array, visibility: Visibility) -> RunningSoftmax:
+        own_sinks = None if sinks is None else jnp.tile(sinks.reshape(key_heads, group), rows.shape[2] // group)
+        softmax = _start_softmax(rows, value_width, own_sinks)
         if past is None:
             return softmax
-        size = tiles().keys_for_one_query if time == 1 else tiles().keys
-        first = visibility.earliest(start + index[0])
-        return _over_key_tiles(key_adder(rows, index), softmax, past, size, jnp.zeros_like(start), first, start - 1)
+        size, first = tiles().keys_for_one_query if time == 1 else tiles().keys, visibility.earliest.min(axis=1)
+        return _over_key_tiles(
+            key_adder(rows, visibility), softmax, past, size, jnp.zeros_like(start), first, start - 1
+        )
 
     def unrolled(rows: Array, size: int) -> Array:
         """Each tile of queries meets all its fresh keys in one product."""
-        index = jnp.arange(time, dtype=jnp.int32)
-        softmax, outputs = after_past(rows, index), []
+        softmax, outputs = after_past(rows, visibility), []
         for begin in range(0, time, size):
-            end, first = min(begin + size, time), max(0, begin - visibility.reach(time))
+            end, first = min(begin + size, time), max(0, begin - visibility.reach)
             own_rows, own_softmax = _sliced((rows, softmax), begin * group, end * group)
-            at = start[:, None] + index[first:end]
-            add_keys = key_adder(own_rows, index[begin:end])
-            outputs.append(add_keys(own_softmax, _sliced(fresh, first, end), at, jnp.ones(at.shape, bool)).output)
+            add_keys, positions = (
+                key_adder(own_rows, visibility.of_queries(slice(begin, end))),
+                visibility.positions[:, first:end],
+            )
+            outputs.append(
+                add_keys(own_softmax, _sliced(fresh, first, end), positions, jnp.ones(positions.shape, bool)).output
+            )
         return jnp.concatenate(outputs, axis=2)
 
     def looped(rows: Array, size: int) -> Array:
@@ -127,8 +93,9 @@ def attend(
 
         @jax.checkpoint
         def query_tile(tile: tuple[Array, Array]) -> Array:
-            first, last = visibility.earliest(start + tile[1][0]), start + tile[1][-1]
-            return _over_key_tiles(key_adder(*tile), after_past(*tile), fresh, size, start, first, last).output
+            own = tile[0], visibility.of_queries(tile[1])
+            first, last = own[1].earliest.min(axis=1), own[1].positions[:, -1]
+            return _over_key_tiles(key_adder(*own), after_past(*own), fresh, size, start, first, last).output
 
         padded = round_up(time, size)
         rows = jnp.pad(rows, [(0, 0), (0, 0), (0, (padded - time) * group), (0, 0)])
@@ -137,9 +104,9 @@ def attend(
         outputs = jnp.moveaxis(lax.map(query_tile, (stacked, indices)), 0, 2)
         return outputs.reshape(batch, key_heads, -1, value_width)[:, :, : time * group]
 
-    rows = queries.swapaxes(1, 2).reshape(batch, key_heads, time * group, dim)
+    rows = queries.reshape(batch, time, key_heads, group, dim).swapaxes(1, 2).reshape(batch, key_heads, -1, dim)
     mixed = unrolled(rows, tiles().queries) if time <= tiles().chunk else looped(rows, tiles().keys)
-    return tap("attended", mixed.reshape(batch, key_heads, time, group, value_width).swapaxes(1, 2))
+    return mixed.reshape(batch, key_heads, time, -1).swapaxes(1, 2).reshape(batch, time, heads, value_width)
 
 
 def _sliced(arrays: Arrays, begin: int, end: int) -> Arrays:

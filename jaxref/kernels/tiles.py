@@ -19,6 +19,7 @@ class Tiles:
     chunk: int  # tokens of one row in one pass through the blocks
     tokens: int  # of all rows in one pass
     blocks_for_one_token: int  # in one program: it compiles for longer, and is dispatched less often
+    stacks: bool = False  # whether equal layers are held stacked, and run by a scan
 
 
 # A CPU wants tiles that stay in its caches; an accelerator wants few, large kernels.
@@ -45,6 +46,7 @@ ACCELERATOR = Tiles(
     chunk=2048,
     tokens=16384,
     blocks_for_one_token=8,
+    stacks=True,
 )
 
 

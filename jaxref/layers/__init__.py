@@ -1,1 +1,1 @@
-"""The layers. They know features, never a family's name, and do no I/O."""
+"""One file for each kind of layer. Layers know features, never a family's name, and do no I/O."""

@@ -1,11 +1,12 @@
 """Elementwise functions."""
 
 from collections.abc import Callable
+from typing import Literal
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
+Activation = Literal["silu", "gelu", "gelu_tanh", "gelu_sigmoid", "relu", "sigmoid"]
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
     "gelu": lambda x: jax.nn.gelu(x, approximate=False),
@@ -14,7 +15,3 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": jax.nn.relu,
     "sigmoid": jax.nn.sigmoid,
 }
-
-
-def softcap(x: Array, cap: float | None) -> Array:
-    return x if cap is None else cap * jnp.tanh(x / cap)

@@ -1,77 +1,133 @@
-"""Grouped-query attention."""
+"""Grouped-query attention: heads = softmax(scale q kᵀ) v, with the features that families add to it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxref.hooks.arithmetic import Engine
-from jaxref.kernels.tiled_attention import Visibility, attend
-from jaxref.layers.indexer import index_keys
-from jaxref.layers.linear import linear
-from jaxref.layers.norm import rms_norm
-from jaxref.layers.rope import angles, rotate
-from jaxref.spec import Attention, Norm
-from jaxref.state import KVCache, Span
-from jaxref.weights.matrix import Weights
+from jaxref.kernels.attention import UNLIMITED, Visibility
+from jaxref.kernels.cache import KVCache
+from jaxref.layers.attending import attend, attending
+from jaxref.layers.declaration import Declarations, Holds, Layer, Scope, Use, Vectors, Weight, later, prefixed, site
+from jaxref.layers.indexer import Indexer
+from jaxref.layers.linear import linear, projection
+from jaxref.layers.norm import BLOCKS_NORM, Norm
+from jaxref.layers.rope import Rope
 
 
-def attention(
-    spec: Attention,
-    norm: Norm,
-    weights: Weights,
-    cache: KVCache | None,
-    x: Float[Array, "batch time width"],
-    span: Span,
-    engine: Engine,
-) -> tuple[Float[Array, "batch time width"], KVCache]:
-    """Returns the output, and the rows that these tokens add to the cache."""
-    batch, time, _ = x.shape
-    mixer_in = engine.operand("mixer_in", x)
+@dataclass(frozen=True)
+class Temperature:
+    """Queries at position p are multiplied by 1 + scale * log(1 + floor((p + 1) / interval))."""
 
-    def heads_of(role: str) -> Float[Array, "batch time heads dim"]:
-        y = linear(mixer_in, weights[role], weights.get(f"{role}_bias"))
-        gain = weights.get(f"{role}_norm")
-        if gain is not None and spec.qk_norm == "projection":
-            y = rms_norm(norm, y, gain)
-        y = y.reshape(batch, time, -1, spec.head_dim)
-        return rms_norm(norm, y, gain) if gain is not None and spec.qk_norm == "head" else y
-
-    queries, keys, values = heads_of("query"), heads_of("key"), heads_of("value")
-    if spec.rope:
-        angle = engine.tap("angle", angles(spec.rope, span.positions, x.dtype))
-        queries, keys = rotate(spec.rope, queries, angle), rotate(spec.rope, keys, angle)
-    if spec.qk_norm == "unit":
-        queries, keys = rms_norm(norm, queries), rms_norm(norm, keys)
-    if spec.temperature:
-        intervals = ((span.positions + 1) // spec.temperature.interval).astype(x.dtype)
-        queries *= (1 + spec.temperature.scale * jnp.log1p(intervals))[..., None, None]
-
-    fresh = KVCache(engine.cached("key", keys).swapaxes(1, 2), engine.cached("value", values).swapaxes(1, 2))
-    selection = None
-    if spec.indexer:
-        selection, index_rows, spoilt = index_keys(spec, norm, weights, cache, mixer_in, span)
-        queries = jnp.where(spoilt[..., None, None], jnp.nan, queries)
-        fresh = fresh.replace(index_keys=index_rows)
-    sinks = _by_key_head(spec, weights["sinks"].astype(x.dtype)[:, None])[..., 0] if spec.sinks else None
-    visibility = Visibility(spec.window, spec.chunk, selection)
-    queries = _by_key_head(spec, engine.tap("query", queries) * spec.scale)
-    mixed = attend(queries, fresh, cache, span.start, visibility, cap=spec.softcap, sinks=sinks, tap=engine.tap)
-    mixed = _by_head(spec, mixed)
-
-    if spec.gate:
-        gate = linear(mixer_in, weights["output_gate"], weights.get("output_gate_bias"))
-        mixed *= jax.nn.sigmoid(gate).reshape(batch, time, spec.heads, -1)
-    mixer_out = engine.operand("mixer_out", mixed.reshape(batch, time, -1))
-    return linear(mixer_out, weights["output"], weights.get("output_bias")), fresh
+    scale: float
+    interval: int
 
 
-def _by_key_head(spec: Attention, x: Float[Array, "*shape heads dim"]) -> Float[Array, "*shape key_heads group dim"]:
-    if spec.head_order == "grouped":
-        return x.reshape(*x.shape[:-2], spec.key_heads, -1, x.shape[-1])
-    return x.reshape(*x.shape[:-2], -1, spec.key_heads, x.shape[-1]).swapaxes(-2, -3)
+@dataclass(frozen=True)
+class Attention(Layer):
+    heads: int
+    key_heads: int
+    head_dim: int
+    scale: float
+    rope: Rope | None
+    window: int | None = None  # keys that a query sees, its own among them
+    chunk: int | None = None  # a query sees only keys of its own chunk
+    softcap: float | None = None
+    sinks: bool = False
+    # "head" norms each head and "projection" all heads as one, both before rope; "unit" has no gain, and follows rope.
+    qk_norm: Literal["head", "projection", "unit"] | None = None
+    gate: Literal["channel", "head"] | None = None
+    qkv_bias: bool = False
+    output_bias: bool = False
+    temperature: Temperature | None = None
+    indexer: Indexer | None = None
+    # Query head h reads key head h // (heads / key_heads) if "grouped", and h % key_heads if "tiled".
+    head_order: Literal["grouped", "tiled"] = "grouped"
+    norm: Norm = later(BLOCKS_NORM)
 
+    keeps = "cache"
 
-def _by_head(spec: Attention, x: Float[Array, "*shape key_heads group dim"]) -> Float[Array, "*shape heads dim"]:
-    ordered = x if spec.head_order == "grouped" else x.swapaxes(-2, -3)
-    return ordered.reshape(*x.shape[:-3], spec.heads, x.shape[-1])
+    def apply(self, x: Vectors, cache: KVCache | None, at: Scope) -> tuple[Vectors, KVCache]:
+        queries, keys, values = (self._heads(x, role, at) for role in ("query", "key", "value"))
+        if self.rope:
+            angle = at("angle", self.rope.angles(at.span.positions, at.span.context, x.dtype))
+            queries, keys = self.rope.rotate(queries, angle), self.rope.rotate(keys, angle)
+        if self.qk_norm == "unit":
+            queries, keys = self.norm(queries, "query_norm", at), self.norm(keys, "key_norm", at)
+        if self.temperature:
+            intervals = ((at.span.positions + 1) // self.temperature.interval).astype(x.dtype)
+            queries *= (1 + self.temperature.scale * jnp.log1p(intervals))[..., None, None]
+        queries, keys, values = at("query", queries), at("key", keys), at("value", values)
+        rows = KVCache(keys.swapaxes(1, 2), values.swapaxes(1, 2))
+
+        visibility = Visibility(at.span.positions, at.constant("window", self.window or UNLIMITED), self.chunk)
+        if self.indexer and self.rope:
+            choice = self.indexer.choose(x, cache, self.rope, self.norm, at.within("index_", "index_"))
+            visibility = replace(visibility, groups=choice.groups, group_size=self.indexer.group_size)
+            queries, rows = choice.spoil(queries), rows.replace(index_keys=choice.rows)
+        sinks = at.weights["sinks"].astype(x.dtype) if self.sinks else None
+        heads = attend(queries * self.scale, *self._shared(rows, cache), visibility, at, cap=self.softcap, sinks=sinks)
+
+        if self.gate:
+            heads *= jax.nn.sigmoid(linear(x, "output_gate", at)).reshape(*heads.shape[:3], -1)
+        return linear(at("heads", heads).reshape(*x.shape[:2], -1), "output", at), rows
+
+    def _heads(self, x: Vectors, role: str, at: Scope) -> Float[Array, "batch time heads dim"]:
+        y = linear(x, role, at)
+        if self.qk_norm == "projection" and role != "value":
+            y = self.norm(y, f"{role}_norm", at)
+        y = y.reshape(*x.shape[:2], -1, self.head_dim)
+        return self.norm(y, f"{role}_norm", at) if self.qk_norm == "head" and role != "value" else y
+
+    def _shared(self, rows: KVCache, cache: KVCache | None) -> tuple[KVCache, KVCache | None]:
+        """Kernels take the grouped order, so in the tiled one each head gets its own copy of its keys and values."""
+        copies = 1 if self.head_order == "grouped" else self.heads // self.key_heads
+        return jax.tree.map(lambda x: x if copies == 1 else jnp.tile(x, (1, copies, 1, 1)), (rows, cache))
+
+    def declare(self, width: int) -> Declarations:
+        heads, key_heads, dim = self.heads, self.key_heads, self.head_dim
+        for role, count in (("query", heads), ("key", key_heads), ("value", key_heads)):
+            yield from projection(role, count * dim, width, "mixer_in", bias=self.qkv_bias)
+            if self.qk_norm == "projection" and role != "value":
+                yield from self.norm.declare(f"{role}_norm", count * dim)
+            if self.qk_norm == "head" and role != "value":
+                yield from self.norm.declare(f"{role}_norm", dim, heads=count)
+        if self.rope:
+            yield self.rope.site()
+        if self.qk_norm == "unit":
+            yield from self.norm.declare("query_norm", None, heads=heads)
+            yield from self.norm.declare("key_norm", None, heads=key_heads)
+        yield site("query", "after its norm and rope, before the scale", Holds.QUERY, error=1.3, heads=heads, dim=dim)
+        yield site("key", "after its norm and rope", Holds.CACHED, error=1.3, call="key", heads=key_heads, dim=dim)
+        yield site("value", "as the cache keeps it", Holds.CACHED, error=0.0, call="value", heads=key_heads, dim=dim)
+        yield site("window", "how many keys a query sees, its own among them", Holds.WINDOW, self.window or UNLIMITED)
+        if self.indexer:
+            yield from prefixed(self.indexer.declare(width, self.norm), "index_", "index_")
+        if self.sinks:
+            yield Weight("sinks", (heads,), Use.SINKS)
+        yield from attending(heads, dim, self.softcap)
+        if self.gate:
+            gates = heads * dim if self.gate == "channel" else heads
+            yield from projection("output_gate", gates, width, "mixer_in", bias=self.qkv_bias)
+        yield site("heads", "what the output projection reads", heads=heads, dim=dim)
+        yield from projection("output", width, heads * dim, "mixer_out", bias=self.output_bias)
+
+    def init_state(self, zeros: Callable[..., Array], width: int, capacity: int) -> KVCache:
+        shape = self.key_heads, capacity, self.head_dim
+        return KVCache(
+            zeros(*shape), zeros(*shape), zeros(1, capacity, self.indexer.head_dim) if self.indexer else None
+        )
+
+    def in_common_form(self, role: str, values: np.ndarray) -> np.ndarray:
+        if not self.rope or role not in ("query", "query_bias", "query_norm", "key", "key_bias", "key_norm"):
+            return values
+        heads = values.reshape(-1, self.head_dim, *values.shape[1:])
+        return heads[:, self.rope.by_halves(self.head_dim)].reshape(values.shape)
+
+    def common_form(self) -> "Attention":
+        return replace(self, rope=self.rope and self.rope.common_form())

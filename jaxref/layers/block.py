@@ -1,143 +1,117 @@
-"""One block: a pure function of its spec, its weights, its state, the residual stream and the tokens.
+"""One block: sublayers, each of which reads the residual stream and adds to it."""
 
-It runs in three stages, so that a streaming driver can read only the experts that the first stage chose.
-"""
+import functools
+from dataclasses import dataclass, replace
+from typing import Any
 
-from collections import OrderedDict
-
-import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array
-from jaxtyping import Float, Int
 
-from jaxref.hooks.arithmetic import Controls, Engine, Record
-from jaxref.layers.attention import attention
-from jaxref.layers.experts import routed_experts, shared_expert
-from jaxref.layers.feed_forward import feed_forward, with_prefix
-from jaxref.layers.gated_delta import gated_delta
-from jaxref.layers.hyper_connections import read_streams, write_streams
-from jaxref.layers.latent_attention import latent_attention
-from jaxref.layers.ngram import ngram_embedding
-from jaxref.layers.norm import rms_norm
-from jaxref.layers.routing import Routes, route
-from jaxref.spec import Attention, Block, Experts, GatedDelta, LatentAttention
-from jaxref.state import BlockState, Span, init_block_state
-from jaxref.weights.matrix import Weights
-
-Stream = Float[Array, "batch time streams*width"]
+from jaxref.kernels.cache import KVCache
+from jaxref.layers.declaration import Declarations, Holds, Layer, Scope, Weight, prefixed, site
+from jaxref.layers.joins import HyperConnections, MixedStreams, Residual, Stream, join_of
+from jaxref.layers.ngram import NgramEmbedding
+from jaxref.layers.norm import BLOCKS_NORM, Norm
 
 
-class BlockOutput(struct.PyTreeNode):
-    """`state.cache` holds only this call's rows: the driver appends them once every block has succeeded."""
+class BlockState(struct.PyTreeNode):
+    """The state of each of a block's layers, under the name that the layer `keeps` it by."""
 
-    stream: Stream
-    state: BlockState
-    record: Record
+    cache: KVCache | None = None
+    delta: Any = None
+    ngram: Any = None
+    others: dict[str, Any] = struct.field(default_factory=dict)
 
+    @classmethod
+    def of(cls, parts: dict[str | None, Any]) -> "BlockState":
+        others = {name: part for name, part in parts.items() if name}
+        return cls(others.pop("cache", None), others.pop("delta", None), others.pop("ngram", None), others)
 
-class Midway(struct.PyTreeNode):
-    """A block after its mixer and router."""
-
-    done: BlockOutput
-    ffn_in: Float[Array, "batch time width"]
-    strengths: Float[Array, "batch time streams"] | None
-    routes: Routes | None = None
-    routed: Float[Array, "batch time width"] | None = None  # the sum over the experts visited so far
-
-
-def block(
-    spec: Block, weights: Weights, state: BlockState | None, stream: Stream, span: Span, controls: Controls
-) -> BlockOutput:
-    """A `state` of None is an empty one, with no cache to read."""
-    midway = mix_and_route(spec, weights, state, stream, span, controls)
-    if isinstance(spec.feed_forward, Experts):
-        midway = visit_experts(spec, weights, midway, span, controls)
-    return finish(spec, weights, midway, span, controls)
+    def part(self, layer: Layer) -> Any:
+        return layer.keeps and self.others.get(layer.keeps, getattr(self, layer.keeps, None))
 
 
-def mix_and_route(
-    spec: Block, weights: Weights, state: BlockState | None, stream: Stream, span: Span, controls: Controls
-) -> Midway:
-    engine, (spec, weights) = Engine(controls, span.positions), controls.rewritten(spec, weights)
-    if state is None:
-        width = stream.shape[-1] // (spec.hyper.streams if spec.hyper else 1)
-        state = init_block_state(spec, width, len(stream), 0, stream.dtype).replace(cache=None)
+@dataclass(frozen=True)
+class Sublayer:
+    name: str  # of its sites, and of its norms' roles
+    layer: Layer
+    join: Residual | MixedStreams
+    after: str  # the site of the stream once it has added to it
+    output_norm: Norm | None = None
+    scale: float = 1.0
+    roles: str = ""  # the prefix of the layer's own weights
+    widths: int = 1  # how many of the model's widths the layer reads and gives
 
-    if spec.ngram:
-        assert state.ngram
-        y, ngram = ngram_embedding(spec.ngram, spec.norm, with_prefix(weights, "ngram_"), state.ngram, stream, span)
-        stream, state = engine.tap("stream", stream + engine.tap("update", y)), state.replace(ngram=ngram)
+    def apply(self, stream: Stream, state: Any, at: Scope) -> tuple[Stream, Any]:
+        around = at.within(f"{self.name}.", f"{self.name}_")
+        x, strengths = self.join.read(stream, around)
+        y, state = self.layer.apply(around("in", x), state, at.within(f"{self.name}.", self.roles))
+        if self.output_norm:
+            y = self.output_norm(y, "output_norm", around)
+        return at(self.after, self.join.add(stream, around("out", y * self.scale), strengths)), state
 
-    x, strengths = _read(spec, weights, "mixer_", stream, engine)
-    match spec.mixer:
-        case Attention():
-            y, rows = attention(spec.mixer, spec.norm, weights, state.cache, x, span, engine)
-            state = state.replace(cache=rows)
-        case LatentAttention():
-            y, rows = latent_attention(spec.mixer, weights, state.cache, x, span, engine)
-            state = state.replace(cache=rows)
-        case GatedDelta():
-            assert state.delta
-            y, delta = gated_delta(spec.mixer, spec.norm, weights, state.delta, x, span, engine)
-            state = state.replace(delta=delta)
-    stream = _write(spec, weights, "mixer_", stream, y, strengths, engine)
-
-    x, strengths = _read(spec, weights, "ffn_", stream, engine)
-    routes = None
-    if isinstance(spec.feed_forward, Experts):
-        routes = route(spec.feed_forward, weights, engine.operand("ffn_in", x), span.valid)
-    return Midway(BlockOutput(stream, state, engine.record), x, strengths, routes)
+    def declare(self, width: int, streams: int) -> Declarations:
+        sites, roles, own = f"{self.name}.", f"{self.name}_", width * self.widths
+        yield from prefixed(self.join.declare(width), sites, roles)
+        yield site(f"{sites}in", "what the sublayer reads, after its norm", error=0.0, width=own)
+        yield from prefixed(self.layer.declare(own), sites, self.roles)
+        if self.output_norm:
+            yield from prefixed(self.output_norm.declare("output_norm", own), sites, roles)
+        yield site(f"{sites}out", "what the sublayer adds to the stream", Holds.UPDATE, error=0.7, width=own)
+        yield site(self.after, f"the stream after the {self.name}", Holds.STREAM, error=0.85, width=width * streams)
 
 
-def visit_experts(
-    spec: Block,
-    weights: Weights,
-    midway: Midway,
-    span: Span,
-    controls: Controls,
-    held: Int[Array, " members"] | None = None,
-) -> Midway:
-    """Adds the share of the experts in `weights`: all of them, or those listed in `held`."""
-    engine, (spec, weights) = Engine(controls, span.positions), controls.rewritten(spec, weights)
-    assert isinstance(spec.feed_forward, Experts) and midway.routes
-    y = routed_experts(spec.feed_forward, weights, engine.operand("ffn_in", midway.ffn_in), midway.routes, held)
-    done = midway.done.replace(record=_merge(midway.done.record, engine.record))
-    return midway.replace(done=done, routed=y if midway.routed is None else midway.routed + y)
+@dataclass(frozen=True)
+class Block:
+    """middle = x + mixer(norm(x)), and out = middle + feed_forward(norm(middle))."""
 
+    mixer: Layer
+    feed_forward: Layer
+    norm: Norm
+    output_norms: bool = False  # each layer's output is normed too
+    residual_scale: float = 1.0
+    hyper: HyperConnections | None = None
+    ngram: NgramEmbedding | None = None
 
-def finish(spec: Block, weights: Weights, midway: Midway, span: Span, controls: Controls) -> BlockOutput:
-    engine, (spec, weights) = Engine(controls, span.positions), controls.rewritten(spec, weights)
-    x = engine.operand("ffn_in", midway.ffn_in)
-    if isinstance(spec.feed_forward, Experts):
-        assert midway.routed is not None
-        y = midway.routed + shared_expert(spec.feed_forward, weights, x) if spec.feed_forward.shared else midway.routed
-    else:
-        y = feed_forward(spec.feed_forward, weights, x)
-    stream = _write(spec, weights, "ffn_", midway.done.stream, y, midway.strengths, engine)
-    return BlockOutput(stream, midway.done.state, _merge(midway.done.record, engine.record))
+    def apply(self, stream: Stream, state: BlockState, at: Scope) -> tuple[Stream, BlockState]:
+        """Of a cache, the new state holds only this call's rows. They are appended once every block has succeeded."""
+        states = {}
+        for sublayer in self.sublayers:
+            stream, states[sublayer.layer.keeps] = sublayer.apply(stream, state.part(sublayer.layer), at)
+        return stream, BlockState.of(states)
 
+    @functools.cached_property
+    def sublayers(self) -> tuple[Sublayer, ...]:
+        def own(layer: Any) -> Layer:
+            return replace(layer, norm=self.norm) if getattr(layer, "norm", None) == BLOCKS_NORM else layer
 
-def _read(spec: Block, weights: Weights, layer: str, stream: Stream, engine: Engine) -> tuple[Array, Array | None]:
-    if spec.hyper:
-        x, strengths = read_streams(spec.hyper, spec.norm, with_prefix(weights, layer), stream)
-    else:
-        x, strengths = rms_norm(spec.norm, stream, weights[f"{layer}norm"]), None
-    return engine.tap(f"{layer}normed", x), strengths
+        join, output_norm = join_of(self.hyper, self.norm), self.norm if self.output_norms else None
+        mixer = Sublayer("mixer", own(self.mixer), join, "middle", output_norm, self.residual_scale)
+        ffn = Sublayer("ffn", own(self.feed_forward), join, "out", output_norm, self.residual_scale)
+        if self.ngram is None:
+            return mixer, ffn
+        ngram = own(replace(self.ngram, streams=self.streams))
+        return Sublayer("ngram", ngram, Residual(None), "with_ngrams", roles="ngram_", widths=self.streams), mixer, ffn
 
+    @property
+    def streams(self) -> int:
+        return self.hyper.streams if self.hyper else 1
 
-def _write(
-    spec: Block, weights: Weights, layer: str, stream: Stream, y: Array, strengths: Array | None, engine: Engine
-) -> Stream:
-    if spec.output_norms:
-        y = rms_norm(spec.norm, y, weights[f"{layer}output_norm"])
-    y = engine.tap("update", y * spec.residual_scale)
-    return engine.tap("stream", stream + y if strengths is None else write_streams(stream, y, strengths))
+    @property
+    def shares(self) -> bool:
+        return any(sublayer.layer.shares for sublayer in self.sublayers)
 
+    def declare(self, width: int) -> Declarations:
+        for sublayer in self.sublayers:
+            for each in sublayer.declare(width, self.streams):
+                yield replace(each, sublayer=sublayer.name) if isinstance(each, Weight) else each
 
-def _merge(earlier: Record, later: Record) -> Record:
-    """Stages can meet one site again, with equal margins, or with infinite ones for the experts that they lack."""
-    merged = OrderedDict(earlier)
-    for key, margins in later.items():
-        merged[key] = jax.tree.map(jnp.minimum, merged[key], margins) if key in merged else margins
-    return merged
+    def init_state(self, width: int, batch: int, capacity: int, dtype: np.dtype) -> BlockState:
+        def zeros(*shape: int) -> Array:
+            return jnp.zeros((batch, *shape), dtype)
+
+        return BlockState.of(
+            {each.layer.keeps: each.layer.init_state(zeros, width * each.widths, capacity) for each in self.sublayers}
+        )

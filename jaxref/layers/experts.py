@@ -1,116 +1,121 @@
-"""Runs each token through its chosen experts, at a cost that follows the choices and not the number of experts.
+"""A mixture of experts: y = Σ weight * expert(x) over the experts that a router chooses, plus any shared expert."""
 
-A token's choice of one expert is a *visit*. Visits are sorted by expert and cut into tiles of one expert each.
-"""
-
-import functools
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from jaxref.hooks.arithmetic import Operand, Record
 from jaxref.hooks.calls import EXPERT_HIDDEN
-from jaxref.kernels.tiles import round_up, tiles
-from jaxref.layers.feed_forward import feed_forward, with_prefix
-from jaxref.layers.linear import linear
-from jaxref.layers.routing import Routes
-from jaxref.spec import Experts
-from jaxref.weights.matrix import Matrix, Weights
+from jaxref.kernels.dispatch import Routed, dispatch
+from jaxref.kernels.ranking import among_best, best, nan_if_unranked
+from jaxref.layers.declaration import Declarations, Holds, Layer, Scope, Site, Use, Vectors, Weight, prefixed, site
+from jaxref.layers.feed_forward import FeedForward
+from jaxref.layers.linear import linear, projection
+from jaxref.weights.matrix import Matrix
 
-ROUTED = "expert_"  # the prefix of the roles that are stacked by expert
-
-
-class Tile(NamedTuple):
-    member: Int[Array, "*tiles"]  # the expert's place in the stack of weights
-    first: Int[Array, "*tiles"]  # in the sorted visits
-    visits: Int[Array, "*tiles"]
+Routes = Int[Array, "batch time chosen"]
+Shares = Float[Array, "batch time chosen"]
 
 
-def routed_experts(
-    spec: Experts, weights: Weights, x: Operand, routes: Routes, held: Int[Array, " members"] | None = None
-) -> Float[Array, "batch time width"]:
-    """Σ weight * expert(x) over each token's routes.
+@dataclass(frozen=True)
+class ExpertGroups:
+    """Only experts of the best `chosen` groups compete. A group scores the sum of its `scored_by` best experts."""
 
-    If the stacks in `weights` hold only the experts `held`, the sum is over those.
-    """
-    stacks, engine = with_prefix(weights, ROUTED), x.engine
-    members, width = stacks["gate"].data.shape[0], x.exact.shape[-1]
-    tokens, visits = routes.experts.size // spec.chosen, routes.experts.size
-    held = jnp.arange(members, dtype=jnp.int32) if held is None else held
-    for role in ("gate", "up"):
-        x.read_by(stacks[role].kind)
-
-    sizes = _tile_sizes(tokens, visits // spec.count)
-    order, plan = _plan_tiles(routes.experts.ravel(), held, sizes[-1])
-
-    def run_tile(size: int, total: Array, tile: Tile) -> tuple[Array, tuple[Array, Record]]:
-        rows = jnp.arange(size, dtype=jnp.int32)
-        real = rows < tile.visits
-        visit = order[jnp.where(real, tile.first + rows, tile.first)]
-        token, share = visit // spec.chosen, routes.weights.ravel()[visit]
-        tile_engine = engine.for_expert(engine.positions.ravel()[token])
-        expert = {role: _member(stack, tile.member) for role, stack in stacks.items()}
-        inputs = x.rows(token, tile_engine, share if spec.weigh_input else None)
-        y = feed_forward(spec.expert, expert, inputs, EXPERT_HIDDEN, held[tile.member])
-        total = total.at[jnp.where(real, token, tokens)].add(y if spec.weigh_input else y * share[:, None], mode="drop")
-        visited = jnp.pad(jnp.where(real, visit, visits), (0, sizes[-1] - size), constant_values=visits)
-        return total, (visited, jax.tree.map(functools.partial(_pad_rows, sizes[-1]), tile_engine.record))
-
-    def skip_tile(total: Array, tile: Tile) -> tuple[Array, tuple[Array, Record]]:
-        notes = jax.eval_shape(functools.partial(run_tile, sizes[0]), total, tile)[1]
-        return total, jax.tree.map(lambda note: jnp.full(note.shape, visits, note.dtype), notes)
-
-    @jax.checkpoint
-    def visit_tile(total: Array, tile: Tile) -> tuple[Array, tuple[Array, Record]]:
-        if tokens == 1:
-            return run_tile(1, total, tile)
-        branch = (tile.visits > jnp.array([0, *sizes[:-1]], jnp.int32)).sum()
-        return lax.switch(branch, [skip_tile, *(functools.partial(run_tile, size) for size in sizes)], total, tile)
-
-    total, (visited, record) = lax.scan(visit_tile, jnp.zeros((tokens, width), x.exact.dtype), plan)
-    for key, margins in record.items():
-        by_visit = jnp.full((visits, *margins.margin.shape[2:]), jnp.inf).at[visited].set(margins.margin, mode="drop")
-        engine.note(key, margins.replace(margin=by_visit.reshape(*routes.experts.shape, *by_visit.shape[1:])))
-    return total.reshape(x.exact.shape)
+    count: int
+    chosen: int
+    scored_by: int
 
 
-def shared_expert(spec: Experts, weights: Weights, x: Operand) -> Float[Array, "batch time width"]:
-    """The expert that every token visits."""
-    assert spec.shared
-    y = feed_forward(spec.shared, with_prefix(weights, "shared_"), x, "shared_hidden")
-    return y * jax.nn.sigmoid(linear(x, weights["shared_weight"])) if spec.shared_gate else y
+@dataclass(frozen=True)
+class Experts(Layer):
+    count: int
+    chosen: int
+    expert: FeedForward
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    normalise: bool = True
+    scale: float = 1.0
+    router_bias: bool = False
+    selection_bias: bool = False  # moves the choice, but not the weights
+    groups: ExpertGroups | None = None
+    weigh_input: bool = False  # the routing weight multiplies an expert's input instead of its output
+    shared: FeedForward | None = None
+    shared_gate: bool = False
+
+    def apply(self, x: Vectors, state: None, at: Scope) -> tuple[Vectors, None]:
+        routes, weights = self.route(x, at)
+        outputs = _by_route(
+            self.expert, x, routes, weights if self.weigh_input else None, at.within("expert_", "expert_")
+        )
+        y = (outputs if self.weigh_input else weights[..., None] * outputs).sum(axis=-2)
+        if self.shared:
+            shared, _ = self.shared.apply(x, None, at.within("shared_", "shared_"))
+            y += shared * jax.nn.sigmoid(linear(x, "shared_weight", at)) if self.shared_gate else shared
+        return y, None
+
+    def route(self, x: Vectors, at: Scope) -> tuple[Routes, Shares]:
+        """Each token's experts, and their weights."""
+        logits = at("router", linear(x, "router", at))
+        scores = jax.nn.softmax(logits) if self.scoring == "softmax" else jax.nn.sigmoid(logits)
+        merit = scores + at.weights["selection_bias"].astype(x.dtype) if self.selection_bias else scores
+        contenders = merit = at("merit", lax.stop_gradient(merit))
+        if groups := self.groups:
+            members = merit.reshape(*x.shape[:2], groups.count, -1)
+            group_merit = at("group_merit", jnp.take_along_axis(members, best(members, groups.scored_by), -1).sum(-1))
+            contenders = jnp.where(among_best(group_merit, groups.chosen)[..., None], members, -jnp.inf).reshape(
+                merit.shape
+            )
+        routes = at("routes", best(at("contenders", contenders), self.chosen))
+        # An expert that does not exist, forced under jit, reads NaN here.
+        weights = jnp.take_along_axis(scores, jnp.where(routes < 0, self.count, routes), axis=-1, mode="fill")
+        if self.normalise:
+            weights /= weights.sum(axis=-1, keepdims=True)
+        return routes.clip(0, self.count - 1), at("route_weights", nan_if_unranked(weights * self.scale, merit))
+
+    @property
+    def has_runner_up(self) -> bool:
+        """Whether any expert that could be chosen is passed over."""
+        return self.chosen < (self.count // self.groups.count * self.groups.chosen if self.groups else self.count)
+
+    def declare(self, width: int) -> Declarations:
+        count, chosen = self.count, self.chosen
+        yield from projection("router", count, width, "ffn_in", bias=self.router_bias, trained=False)
+        yield site("router", "the router's logits", experts=count)
+        if self.selection_bias:
+            yield Weight("selection_bias", (count,), Use.BIAS)
+        yield site("merit", "what experts are ranked by", Holds.MERIT, error=0.8, experts=count)
+        if groups := self.groups:
+            kept = groups.chosen if groups.chosen < groups.count else None
+            yield site("group_merit", "what groups are ranked by", Holds.CONTEST, kept, groups=groups.count)
+        kept = chosen if self.has_runner_up else None
+        yield site("contenders", "the merit, or -inf outside the best groups", Holds.CONTEST, kept, experts=count)
+        yield site("routes", "the chosen experts, the best first", Holds.ROUTES, count, chosen=chosen)
+        yield site("route_weights", "the weights of the chosen experts", chosen=chosen)
+        yield from prefixed(map(self._by_expert, self.expert.declare(width, EXPERT_HIDDEN)), "expert_", "expert_")
+        if self.shared:
+            yield from prefixed(self.shared.declare(width, "shared_hidden"), "shared_", "shared_")
+        if self.shared_gate:
+            yield from projection("shared_weight", 1, width, "ffn_in", trained=False)
+
+    def _by_expert(self, declared: Weight | Site) -> Weight | Site:
+        """Weights are stacked by expert, and each value after the input has a row for each of a token's routes."""
+        if isinstance(declared, Weight):
+            return replace(declared, shape=(self.count, *declared.shape), sliced=declared.is_matrix)
+        if declared.holds is Holds.OPERAND and declared.call != EXPERT_HIDDEN:
+            return declared
+        return replace(declared, axes=(*declared.axes[:2], ("chosen", self.chosen), *declared.axes[2:]))
 
 
-def _tile_sizes(tokens: int, mean_load: int) -> list[int]:
-    """The heights that a tile can be computed at. The largest holds twice an average expert's visits."""
-    if tokens == 1:
-        return [1]
-    largest = min(round_up(max(2 * mean_load, 1), 16), tiles().expert_rows, tokens)
-    steps = min(tiles().expert_heights, largest // 32) if largest >= 128 else 1
-    return [-(-largest * step // steps) for step in range(1, steps + 1)]
-
-
-def _plan_tiles(experts: Int[Array, " visits"], held: Int[Array, " members"], size: int) -> tuple[Array, Tile]:
-    """The visits in order of expert, and enough tiles for any routing. Unneeded tiles have no visits."""
-    matches = experts[:, None] == held
-    member = jnp.where((experts >= 0) & matches.any(axis=1), matches.argmax(axis=1), len(held))
-    loads = jnp.bincount(member, length=len(held)).astype(jnp.int32)
-    tile_counts = -(-loads // size)
-    tile_ends = tile_counts.cumsum(dtype=jnp.int32)
-    index = jnp.arange(min(len(experts), len(experts) // size + len(held)), dtype=jnp.int32)
-    owner = jnp.minimum((index[:, None] >= tile_ends).sum(axis=1, dtype=jnp.int32), len(held) - 1)
-    done = (index - (tile_ends - tile_counts)[owner]) * size
-    first = (loads.cumsum(dtype=jnp.int32) - loads)[owner] + done
-    plan = Tile(owner, jnp.minimum(first, len(experts) - 1), jnp.clip(loads[owner] - done, 0, size))
-    return jnp.argsort(member, stable=True).astype(jnp.int32), plan
-
-
-def _member(stack: Matrix | Array, index: Array) -> Matrix | Array:
-    return stack.member(index) if isinstance(stack, Matrix) else stack[index]
-
-
-def _pad_rows(size: int, rows: Array) -> Array:
-    return jnp.pad(rows, [(0, size - len(rows))] + [(0, 0)] * (rows.ndim - 1))
+def _by_route(expert: FeedForward, x: Vectors, routes: Routes, factors: Shares | None, at: Scope) -> Array:
+    """expert(factor * x) for each route. Where a hook wants a value inside it, each product is dispatched by itself."""
+    routes = jnp.where(at.span.valid[..., None], routes, -1)
+    if at.watched():
+        weights = {
+            role: Routed(stack, routes, factors) if isinstance(stack, Matrix) else stack[routes]
+            for role, stack in at.weights.items()
+        }
+        return expert.apply(x, None, replace(at, weights=weights))[0]
+    inputs = x if factors is None else x[:, :, None] * factors[..., None]
+    return dispatch(lambda rows, own: expert.apply(rows, None, Scope(own, at.span))[0], inputs, at.weights, routes)

@@ -1,33 +1,53 @@
 """The gated feed-forward layer: down(activation(gate x) * up x)."""
 
+from dataclasses import dataclass, replace
+
 import jax
 import jax.numpy as jnp
-from jax import Array
-from jaxtyping import Float
 
-from jaxref.hooks.arithmetic import Operand
-from jaxref.layers.activations import ACTIVATIONS
-from jaxref.layers.linear import linear
-from jaxref.spec import ClampedSwiglu, FeedForward
-from jaxref.weights.matrix import Weights
+from jaxref.layers.activations import ACTIVATIONS, Activation
+from jaxref.layers.declaration import Declarations, Holds, Layer, Scope, Vectors, Weight, site
+from jaxref.layers.linear import linear, projection
 
 
-def feed_forward(
-    spec: FeedForward, weights: Weights, x: Operand, site: str = "ffn_hidden", expert: Array | int = 0
-) -> Float[Array, "*shape width"]:
-    """`weights` may hold a `neuron_scale`, which multiplies each neuron on its way into the down projection."""
-    gate = linear(x, weights["gate"], weights.get("gate_bias"))
-    up = linear(x, weights["up"], weights.get("up_bias"))
-    if isinstance(clamp := spec.activation, ClampedSwiglu):
-        gate, up = jnp.minimum(gate, clamp.limit), jnp.clip(up, -clamp.limit, clamp.limit)
-        hidden = gate * jax.nn.sigmoid(clamp.alpha * gate) * (up + 1)
-    else:
-        hidden = x.engine.tap("activated", ACTIVATIONS[clamp](gate)) * up
-    if "neuron_scale" in weights:
-        hidden *= weights["neuron_scale"].astype(hidden.dtype)
-    return linear(x.engine.operand(site, hidden, expert), weights["down"], weights.get("down_bias"))
+@dataclass(frozen=True)
+class ClampedSwiglu:
+    """g * sigmoid(alpha g) * (u + 1), with g at most `limit` and u within plus or minus `limit`."""
+
+    alpha: float
+    limit: float
 
 
-def with_prefix(weights: Weights, prefix: str) -> Weights:
-    """The weights of one part of a block, such as "shared_", under their plain roles."""
-    return {role.removeprefix(prefix): weight for role, weight in weights.items() if role.startswith(prefix)}
+@dataclass(frozen=True)
+class FeedForward(Layer):
+    hidden: int
+    activation: Activation | ClampedSwiglu = "silu"
+    bias: bool = False
+
+    def apply(self, x: Vectors, state: None, at: Scope) -> tuple[Vectors, None]:
+        gate, up = linear(x, "gate", at), linear(x, "up", at)
+        if isinstance(clamp := self.activation, ClampedSwiglu):
+            gate, up = jnp.minimum(gate, clamp.limit), jnp.clip(up, -clamp.limit, clamp.limit) + 1
+            activated = gate * jax.nn.sigmoid(clamp.alpha * gate)
+        else:
+            activated = ACTIVATIONS[clamp](gate)
+        hidden = at("activated", activated) * up
+        if "neuron_scale" in at.weights:  # a bake's mask
+            hidden *= at.weights["neuron_scale"].astype(hidden.dtype)
+        return linear(at("hidden", hidden), "down", at), None
+
+    def declare(self, width: int, hidden_call: str = "ffn_hidden") -> Declarations:
+        for role in ("gate", "up"):
+            for each in projection(role, self.hidden, width, "ffn_in", bias=self.bias):
+                yield replace(each, neurons="") if isinstance(each, Weight) else each
+        yield site(
+            "activated",
+            "the gate after its activation",
+            Holds.ACTIVATED,
+            self.activation,
+            error=0.5,
+            neurons=self.hidden,
+        )
+        yield site("hidden", "what the down projection reads", neurons=self.hidden)
+        for each in projection("down", width, self.hidden, hidden_call, bias=self.bias):
+            yield replace(each, neurons="", by_column=True) if isinstance(each, Weight) and each.is_matrix else each

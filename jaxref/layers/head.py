@@ -1,96 +1,84 @@
-"""Both ends of a model: the embedding, and the head."""
+"""Both ends of a model: the embedding, and the head, whose logits are softcap(W norm(stream) / divisor)."""
 
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Float, Int
 
-from jaxref.hooks.arithmetic import Controls, Engine, Operand, Record
-from jaxref.kernels.tiles import tiles
-from jaxref.layers.activations import softcap
-from jaxref.layers.hyper_connections import read_streams
-from jaxref.layers.linear import linear
-from jaxref.layers.norm import rms_norm
-from jaxref.spec import Head
-from jaxref.weights.matrix import Matrix, Weights
-
-Starts = Int[Array, " batch"] | np.ndarray  # the position of each row's first token
-
-
-def embed(table: Matrix, rows: Int[Array, "batch time"], scale: float, streams: int, dtype: np.dtype) -> Array:
-    return jnp.tile(table.look_up(rows, dtype) * scale, streams)
+from jaxref.errors import InputError
+from jaxref.kernels import likelihood
+from jaxref.kernels.attention import softcap
+from jaxref.kernels.likelihood import Likelihood
+from jaxref.kernels.product import product
+from jaxref.layers.declaration import Declarations, Holds, Scope, Site, Use, Vectors, Weight, prefixed, site
+from jaxref.layers.joins import HyperConnections, Stream, join_of
+from jaxref.layers.linear import projection
+from jaxref.layers.norm import Norm
+from jaxref.weights.matrix import Matrix
 
 
-def head_input(spec: Head, weights: Weights, stream: Array) -> Float[Array, "batch time width"]:
-    if spec.hyper:
-        return read_streams(spec.hyper, spec.norm, weights, stream)[0]
-    return rms_norm(spec.norm, stream, weights["norm"])
-
-
-def _engine(controls: Controls, start: Starts, stream: Array) -> Engine:
-    return Engine(controls, jnp.arange(stream.shape[1], dtype=jnp.int32) + start[:, None])
-
-
-def project(spec: Head, x: Operand, matrix: Matrix) -> Array:
-    return softcap(linear(x, matrix) / spec.divisor, spec.softcap)
-
-
-def logits(
-    spec: Head, weights: Weights, matrix: Matrix, stream: Array, start: Starts, controls: Controls
-) -> Float[Array, "batch time rows"]:
-    """The logits of the tokens that `matrix` has rows for: the whole vocabulary, or a slice of it."""
-    return project(spec, _engine(controls, start, stream).operand("head_in", head_input(spec, weights, stream)), matrix)
-
-
-class Likelihood(NamedTuple):
-    """What scoring needs of the logits, over part of the vocabulary or all of it."""
-
-    log_total: Float[Array, "batch time"]  # log Σ exp(logit)
-    target: Float[Array, "batch time"]  # the target's logit, or 0 if it lies in another part
-    peak: Float[Array, "batch time"]
-
-    def merge(self, other: "Likelihood") -> "Likelihood":
-        log_total = jnp.logaddexp(self.log_total, other.log_total)
-        return Likelihood(log_total, self.target + other.target, jnp.maximum(self.peak, other.peak))
+@dataclass(frozen=True)
+class Head:
+    norm: Norm
+    tied: bool = False
+    divisor: float = 1.0
+    softcap: float | None = None
+    hyper: HyperConnections | None = None
 
     @property
-    def loss(self) -> Float[Array, "batch time"]:
-        return self.log_total - self.target
+    def role(self) -> str:
+        """Of its matrix."""
+        return "embedding" if self.tied else "head"
 
 
-def likelihood(
-    spec: Head,
-    weights: Weights,
-    matrix: Matrix,
-    stream: Array,
-    start: Starts,
-    targets: Int[Array, "batch time"],
-    controls: Controls,
-) -> Likelihood:
-    """Scores `targets`, counted from the first row of `matrix`, a tile of the vocabulary at a time."""
-    x = _engine(controls, start, stream).operand("head_in", head_input(spec, weights, stream))
-    x.read_by(matrix.kind)
-    most_rows = min(tiles().logit_elements // targets.size, tiles().weight_elements // matrix.columns)
+@dataclass(frozen=True)
+class Ends:
+    head: Head
+    vocab: int
+    width: int
+    streams: int
+    embedding_scale: float
 
-    def score_tile(tile: Matrix, first: Array) -> Likelihood:
-        scores = project(spec, x, tile)
-        here = (targets >= first) & (targets < first + tile.rows)
-        target = jnp.take_along_axis(scores, (targets - first)[..., None], axis=-1, mode="clip")[..., 0]
-        peak = lax.stop_gradient(scores.max(axis=-1))
-        log_total = peak + jnp.log(jnp.exp(scores - peak[..., None]).sum(axis=-1))
-        return Likelihood(log_total, jnp.where(here, target, 0), peak)
+    def embed(self, dtype: np.dtype, at: Scope) -> Stream:
+        rows = at.weights["embedding"].look_up(at.span.tokens, dtype)
+        return at("embedding", jnp.tile(rows * self.embedding_scale, self.streams))
 
-    parts = jax.tree.map(
-        lambda *stacks: jnp.concatenate(stacks), *matrix.map_row_tiles(score_tile, max(most_rows, 256))
-    )
-    return Likelihood(jax.nn.logsumexp(parts.log_total, axis=0), parts.target.sum(axis=0), parts.peak.max(axis=0))
+    def normed(self, stream: Stream, at: Scope) -> Vectors:
+        return at("head.in", join_of(self.head.hyper, self.head.norm).read(stream, at.within("head."))[0])
 
+    def logits(self, normed: Vectors, at: Scope) -> Float[Array, "batch time vocab"]:
+        return self._logits_of(self.operand(normed, at), at.weights[self.head.role], at)
 
-def head_record(spec: Head, weights: Weights, kind: str, stream: Array, start: Starts, controls: Controls) -> Record:
-    """The margins of what a head of the stored type `kind` reads, without the cost of the logits."""
-    engine = _engine(controls, start, stream)
-    engine.operand("head_in", head_input(spec, weights, stream)).read_by(kind)
-    return engine.record
+    def likelihood(self, normed: Vectors, targets: Int[Array, "batch time"], at: Scope) -> Likelihood:
+        if at.whole.watched("head.output.product", "logits"):
+            raise InputError("scoring never holds all the logits, so they cannot be hooked: use jaxref.forward")
+        x = self.operand(normed, at)
+        return likelihood.by_tile(
+            lambda rows: self._logits_of(x, rows, at.by_tile), at.weights[self.head.role], targets
+        )
+
+    def operand(self, normed: Vectors, at: Scope) -> Vectors:
+        return at("head.output.operand", normed, weight=at.weights[self.head.role])
+
+    def _logits_of(self, x: Vectors, matrix: Matrix, at: Scope) -> Array:
+        products = at("head.output.product", product(x, matrix), weight=matrix)
+        return at("logits", self.as_logits(products), uncapped=products / self.head.divisor)
+
+    def as_logits(self, products: Array) -> Array:
+        return softcap(products / self.head.divisor, self.head.softcap)
+
+    def declare(self) -> Declarations:
+        head = self.head
+        yield Weight("embedding", (self.vocab, self.width), Use.TABLE, sliced=True)
+        yield site("embedding", "the stream that layer 0 reads", width=self.streams * self.width)
+        yield from prefixed(join_of(head.hyper, head.norm).declare(self.width, adds=False), "head.", "")
+        yield site("head.in", "the stream after the final norm", error=0.0, width=self.width)
+        for each in prefixed(projection("output", self.vocab, self.width, "head_in", trained=False), "head.", ""):
+            if isinstance(each, Site):
+                yield replace(each, role=head.role)
+            elif not head.tied:
+                yield replace(each, name=head.role, sliced=True)
+        error = None if head.softcap is None and head.divisor == 1 else 0.7
+        yield site("logits", "the result", Holds.LOGITS, head.softcap, error=error, vocab=self.vocab)

@@ -1,57 +1,69 @@
-"""The sparse indexer: a small attention of its own picks the keys that the large one may see."""
+"""The sparse indexer: a small attention of its own picks the keys that the large one may see.
 
-from collections.abc import Callable
+A whole group of neighbouring keys scores Σ_heads relu(q · k), k being the normed mean of its index keys, rotated to its
+first position. A query sees the best groups, and the keys after the last whole group.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
-from jaxref.hooks.arithmetic import Operand
-from jaxref.kernels.tiled_attention import Selection
-from jaxref.kernels.tiles import round_up
-from jaxref.layers.linear import linear
-from jaxref.layers.norm import rms_norm
-from jaxref.layers.rope import angles, rotate
+from jaxref.kernels.cache import KVCache, by_position
+from jaxref.kernels.ranking import among_best, nan_if_unranked
+from jaxref.layers.declaration import Declarations, Holds, Scope, Use, Vectors, Weight, site
+from jaxref.layers.linear import linear, projection
+from jaxref.layers.norm import Norm
+from jaxref.layers.rope import Rope
 from jaxref.precision import einsum
-from jaxref.spec import Attention, Norm
-from jaxref.state import KVCache, Span, append_rows
-from jaxref.weights.matrix import Weights
+from jaxref.span import pad_time
 
 
-def index_keys(
-    spec: Attention, norm: Norm, weights: Weights, cache: KVCache | None, x: Operand, span: Span
-) -> tuple[Selection, Float[Array, "batch 1 time dim"], Array]:
-    """Returns the choice of keys, the rows that these tokens add to the index cache, and whose choice NaN has spoilt.
+class Choice(NamedTuple):
+    groups: Bool[Array, "batch time groups"]  # that each query sees
+    scores: Float[Array, "batch time groups"]
+    rows: Float[Array, "batch 1 time dim"]  # that these tokens add to the index cache
 
-    A whole group of neighbouring keys scores Σ_heads relu(q · k), k being the normed mean of its index keys, rotated to
-    its first position. A query sees the best groups, and the keys after the last whole group.
-    """
-    indexer, rope = spec.indexer, spec.rope
-    assert indexer and rope
-    batch, time = span.tokens.shape
-    size, dtype = indexer.group_size, x.exact.dtype
+    def spoil(self, queries: Array) -> Array:
+        return nan_if_unranked(queries, self.scores)
 
-    projected = linear(x, weights["index_query_key"]).reshape(batch, time, -1, indexer.head_dim)
-    queries = rms_norm(norm, projected[:, :, :-1], weights["index_query_norm"])
-    queries = rotate(rope, queries, angles(rope, span.positions, dtype))
-    fresh = projected[:, None, :, -1]
 
-    rows = (fresh if cache is None or cache.index_keys is None else append_rows(cache.index_keys, fresh, span))[:, 0]
-    rows = jnp.pad(rows, [(0, 0), (0, round_up(rows.shape[1], size) - rows.shape[1]), (0, 0)])
-    keys = rms_norm(norm, rows.reshape(batch, -1, size, indexer.head_dim).mean(axis=2), weights["index_key_norm"])
-    groups = jnp.arange(keys.shape[1], dtype=jnp.int32)
-    keys = rotate(rope, keys[:, :, None], angles(rope, groups * size, dtype))[:, :, 0]
-    queries, keys = lax.stop_gradient((queries, keys))
+@dataclass(frozen=True)
+class Indexer:
+    """Picks the `budget` keys that a query may see, in groups of `group_size` neighbours."""
 
-    def select(index: Array, positions: Array) -> Callable[[Array], Array]:
-        whole = groups < (positions[..., None] + 1) // size
-        scores = jax.nn.relu(einsum("bqhd,bgd->bqhg", queries[:, index], keys)).sum(axis=2)
-        scores = x.engine.tap("index_scores", scores)
-        _, best = lax.top_k(jnp.where(whole, scores, -jnp.inf), min(indexer.budget // size, len(groups)))
-        seen = jnp.put_along_axis(~whole, best, True, axis=-1, inplace=False)
-        return lambda at: jnp.take_along_axis(seen, at[:, None] // size, axis=-1, mode="clip")
+    heads: int
+    head_dim: int
+    budget: int
+    group_size: int
 
-    whole = groups < (span.positions[..., None] + 1) // size
-    spoilt = whole & (jnp.isnan(keys).any(axis=-1)[:, None] | jnp.isnan(queries).any(axis=(2, 3))[..., None])
-    return select, fresh, spoilt.any(axis=-1)
+    def choose(self, x: Vectors, cache: KVCache | None, rope: Rope, norm: Norm, at: Scope) -> Choice:
+        span, size = at.span, self.group_size
+        projected = linear(x, "query_key", at).reshape(*x.shape[:2], -1, self.head_dim)
+        queries, rows = norm(projected[:, :, :-1], "query_norm", at), projected[:, None, :, -1]
+        queries = rope.rotate(queries, rope.angles(span.positions, span.context, x.dtype))
+
+        keys = by_position(cache.index_keys if cache else None, rows, span)[:, 0]
+        groups = jnp.arange(-(-keys.shape[1] // size), dtype=jnp.int32)
+        means = pad_time(keys, len(groups) * size).reshape(len(x), -1, size, self.head_dim).mean(axis=2)
+        keys = norm(means, "key_norm", Scope(at.weights, span))  # these belong to no token, so they have no site
+        keys = rope.rotate(keys[:, :, None], rope.angles(size * groups[None], span.context, x.dtype))[:, :, 0]
+
+        def add_head(scores: Array, head: Float[Array, "batch time dim"]) -> tuple[Array, None]:
+            return scores + jax.nn.relu(einsum("btd,bgd->btg", head, lax.stop_gradient(keys))), None
+
+        heads = lax.stop_gradient(jnp.moveaxis(queries, 2, 0))
+        scores, _ = lax.scan(add_head, jnp.zeros((*x.shape[:2], len(groups)), x.dtype), heads)
+        whole = groups < (span.positions[..., None] + 1) // size
+        scores = jnp.where(whole, at("scores", scores), -jnp.inf)
+        return Choice(among_best(scores, min(self.budget // size, len(groups))) | ~whole, scores, rows)
+
+    def declare(self, width: int, norm: Norm) -> Declarations:
+        yield from projection("query_key", (self.heads + 1) * self.head_dim, width, "mixer_in", trained=False)
+        yield from norm.declare("query_norm", self.head_dim, heads=self.heads)
+        yield Weight("key_norm", (self.head_dim,), Use.GAIN, offset=norm.offset)
+        # Far more than rounding, so that a floor holds each near choice of keys taken both ways.
+        yield site("scores", "the indexer's, for each group of keys", Holds.INDEX_SCORES, error=20.0, groups=None)

@@ -1,47 +1,82 @@
-"""Multi-head latent attention. All heads share one cached row: a latent, and one rotated key."""
+"""Multi-head latent attention. All heads share one cached row: a latent c, and one rotated key.
+
+A head's key is K c and its value V c. Since q · K c = Kᵀq · c, neither is ever formed.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Float
 
-from jaxref.hooks.arithmetic import Engine
-from jaxref.kernels.tiled_attention import Visibility, attend
-from jaxref.layers.linear import linear, linear_by_head
-from jaxref.layers.norm import rms_norm
-from jaxref.layers.rope import angles, rotate
-from jaxref.spec import LatentAttention
-from jaxref.state import KVCache, Span
-from jaxref.weights.matrix import Weights
+from jaxref.kernels.attention import Visibility
+from jaxref.kernels.cache import KVCache
+from jaxref.kernels.product import product_by_head
+from jaxref.layers.attending import attend, attending
+from jaxref.layers.declaration import Declarations, Holds, Layer, Scope, Vectors, site
+from jaxref.layers.linear import linear, projection
+from jaxref.layers.norm import Norm
+from jaxref.layers.rope import Rope
 
 
-def latent_attention(
-    spec: LatentAttention,
-    weights: Weights,
-    cache: KVCache | None,
-    x: Float[Array, "batch time width"],
-    span: Span,
-    engine: Engine,
-) -> tuple[Float[Array, "batch time width"], KVCache]:
-    """A head's key is K c and its value V c, for the latent c. Since q · K c = Kᵀq · c, neither is ever formed."""
-    batch, time, _ = x.shape
-    angle = engine.tap("angle", angles(spec.rope, span.positions, x.dtype))
-    query_in = mixer_in = engine.operand("mixer_in", x)
-    if spec.query_rank:
-        query_latent = linear(mixer_in, weights["query_down"], weights.get("query_down_bias"))
-        query_in = engine.operand("query_latent", rms_norm(spec.norm, query_latent, weights["query_latent_norm"]))
-    queries = linear(query_in, weights["query"]).reshape(batch, time, spec.heads, -1)
-    plain, turning = jnp.split(queries, [spec.plain_dim], axis=-1)
-    plain = linear_by_head(plain, weights["key_up"], engine)
-    queries = engine.tap("query", jnp.concatenate([plain, rotate(spec.rope, turning, angle)], axis=-1))
+@dataclass(frozen=True)
+class LatentAttention(Layer):
+    heads: int
+    query_rank: int | None
+    latent_rank: int
+    plain_dim: int  # the channels of a query or key that rope leaves alone
+    value_dim: int
+    scale: float
+    rope: Rope
+    norm: Norm
+    bias: bool = False
 
-    compressed = linear(mixer_in, weights["latent"], weights.get("latent_bias"))[:, :, None]
-    latent, turning = jnp.split(compressed, [spec.latent_rank], axis=-1)
-    latent = rms_norm(spec.norm, latent, weights["latent_norm"])
-    row = jnp.concatenate([latent, rotate(spec.rope, turning, angle)], axis=-1)
-    fresh = KVCache(engine.cached("key", row).swapaxes(1, 2))
+    keeps = "cache"
 
-    queries = queries[:, :, None] * spec.scale
-    mixed = attend(queries, fresh, cache, span.start, Visibility(), value_dim=spec.latent_rank, tap=engine.tap)
-    mixed = linear_by_head(mixed[:, :, 0], weights["value_up"], engine)
-    mixer_out = engine.operand("mixer_out", mixed.reshape(batch, time, -1))
-    return linear(mixer_out, weights["output"], weights.get("output_bias")), fresh
+    @property
+    def key_width(self) -> int:
+        return self.latent_rank + self.rope.dims
+
+    def apply(self, x: Vectors, cache: KVCache | None, at: Scope) -> tuple[Vectors, KVCache]:
+        angle = at("angle", self.rope.angles(at.span.positions, at.span.context, x.dtype))
+        source = self.norm(linear(x, "query_down", at), "query_latent_norm", at) if self.query_rank else x
+        plain, turning = jnp.split(
+            linear(source, "query", at).reshape(*x.shape[:2], self.heads, -1), [self.plain_dim], -1
+        )
+        absorbed = linear(plain, "key_up", at, product_by_head)
+        queries = at("query", jnp.concatenate([absorbed, self.rope.rotate(turning, angle)], axis=-1))
+
+        latent, turning = jnp.split(linear(x, "latent", at), [self.latent_rank], axis=-1)
+        latent, turning = self.norm(latent, "latent_norm", at)[:, :, None], self.rope.rotate(turning[:, :, None], angle)
+        rows = KVCache(at("key", jnp.concatenate([latent, turning], axis=-1)).swapaxes(1, 2))
+
+        latents = attend(
+            queries * self.scale, rows, cache, Visibility(at.span.positions), at, value_dim=self.latent_rank
+        )
+        heads = at("heads", linear(latents, "value_up", at, product_by_head))
+        return linear(heads.reshape(*x.shape[:2], -1), "output", at), rows
+
+    def declare(self, width: int) -> Declarations:
+        heads, rank, dim = self.heads, self.latent_rank, self.key_width
+        yield self.rope.site()
+        if self.query_rank:
+            yield from projection("query_down", self.query_rank, width, "mixer_in", bias=self.bias)
+            yield from self.norm.declare("query_latent_norm", self.query_rank)
+        source = (self.query_rank, "query_latent") if self.query_rank else (width, "mixer_in")
+        yield from projection("query", heads * (self.plain_dim + self.rope.dims), *source)
+        yield from projection("key_up", rank, self.plain_dim, heads=heads)
+        yield site(
+            "query", "Kᵀq, then the rotated part, before the scale", Holds.QUERY, error=1.3, heads=heads, dim=dim
+        )
+        yield from projection("latent", dim, width, "mixer_in", bias=self.bias)
+        yield from self.norm.declare("latent_norm", rank)
+        yield site(
+            "key", "the normed latent, then the rotated key", Holds.CACHED, error=1.3, call="key", heads=1, dim=dim
+        )
+        yield from attending(heads, rank)
+        yield from projection("value_up", self.value_dim, rank, heads=heads)
+        yield site("heads", "what the output projection reads", heads=heads, dim=self.value_dim)
+        yield from projection("output", width, heads * self.value_dim, "mixer_out", bias=self.bias)
+
+    def init_state(self, zeros: Callable[..., Array], width: int, capacity: int) -> KVCache:
+        return KVCache(zeros(1, capacity, self.key_width))

@@ -1,56 +1,90 @@
 """N-gram embeddings: rows of a large table, found by hashing the last few tokens, and gated into the streams."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import struct
 from jax import Array
 from jaxtyping import Float, Int
 
 from jaxref.errors import InputError
 from jaxref.kernels.convolution import causal_convolution, latest
-from jaxref.layers.hyper_connections import norm_streams
-from jaxref.layers.linear import linear
-from jaxref.spec import NgramEmbedding, Norm
-from jaxref.state import NgramState, Span
-from jaxref.weights.matrix import Weights
+from jaxref.layers.declaration import Declarations, Layer, Scope, Use, Weight, later
+from jaxref.layers.joins import Stream, norm_streams
+from jaxref.layers.linear import linear, projection
+from jaxref.layers.norm import BLOCKS_NORM, Norm
 
 
-def ngram_rows(
-    spec: NgramEmbedding, before: Int[Array, "batch size-1"], tokens: Int[Array, "batch time"]
-) -> Int[Array, "batch time heads"]:
-    """Each head's row: the xor of token * multiplier over its n-gram, modulo the head's own prime."""
-    if jax.dtypes.canonicalize_dtype(np.int64) != np.int64:
-        raise InputError("n-gram hashes are 64-bit integers: work inside `with jax.enable_x64(True):`, in any dtype")
-    history, time = jnp.concatenate([before, tokens], axis=1).astype(jnp.int64), tokens.shape[1]
-    mixed, cut_off, hashes = tokens.astype(jnp.int64) * spec.multipliers[0], jnp.zeros(tokens.shape, bool), []
-    for back in range(1, spec.size):
-        earlier = history[:, spec.size - 1 - back :][:, :time]
-        cut_off |= earlier == spec.boundary_token
-        mixed ^= jnp.where(cut_off, spec.boundary_token, earlier) * spec.multipliers[back]
-        hashes += [mixed] * spec.heads_per_size
-    return jnp.stack(hashes, axis=-1) % np.array(spec.moduli, np.int64) + np.array(spec.offsets, np.int64)
+class NgramState(struct.PyTreeNode):
+    tokens: Int[Array, "batch size-1"]
+    ring: Float[Array, "batch reach channels"]
 
 
-def ngram_embedding(
-    spec: NgramEmbedding, norm: Norm, weights: Weights, state: NgramState, stream: Array, span: Span
-) -> tuple[Float[Array, "batch time streams*width"], NgramState]:
-    """What to add to the stream. If `weights` has `row_numbers`, its table holds only those rows, in that order."""
-    batch, time, _ = stream.shape
-    rows = ngram_rows(spec, state.tokens, span.tokens)
-    if "row_numbers" in weights:
-        rows = jnp.searchsorted(weights["row_numbers"], rows)
-    embedded = weights["table"].look_up(rows, stream.dtype).reshape(batch, time, spec.dim)
+@dataclass(frozen=True)
+class NgramEmbedding(Layer):
+    """Adds to the stream an embedding of the hashed 2-grams to `size`-grams that end at each token."""
 
-    value = linear(embedded, weights["value"])
-    width = value.shape[-1]
-    streams = stream.shape[-1] // width
-    keys = norm_streams(norm, streams, linear(embedded, weights["key"]), weights["key_norm"])
-    queries = norm_streams(norm, streams, stream, weights["query_norm"])
-    match = (keys * queries).reshape(batch, time, streams, width).sum(axis=-1, keepdims=True) * width**-0.5
-    gate = jax.nn.sigmoid(jnp.sign(match) * jnp.sqrt(jnp.maximum(jnp.abs(match), 1e-6)))
-    gated = (gate * value[:, :, None]).reshape(stream.shape)
+    size: int
+    heads_per_size: int
+    dim: int
+    taps: int
+    boundary_token: int  # an n-gram does not reach back across this token
+    rows_multiple: int  # that the table is padded to
+    rows: int = 0
+    multipliers: tuple[int, ...] = ()
+    moduli: tuple[int, ...] = ()
+    offsets: tuple[int, ...] = ()
+    norm: Norm = later(BLOCKS_NORM)
+    streams: int = later(1)
 
-    normed = norm_streams(norm, streams, gated, weights["convolution_norm"])
-    convolved, ring = causal_convolution(normed, weights["convolution"], state.ring, span.lengths, dilation=spec.size)
-    tokens = latest(jnp.concatenate([state.tokens, span.tokens], axis=1), span.lengths, spec.size - 1)
-    return gated + jax.nn.silu(convolved), NgramState(tokens, ring)
+    keeps = "ngram"
+
+    @property
+    def heads(self) -> int:
+        return (self.size - 1) * self.heads_per_size
+
+    def apply(self, x: Stream, state: NgramState, at: Scope) -> tuple[Stream, NgramState]:
+        history = jnp.concatenate([state.tokens, at.span.tokens], axis=1)
+        embedded = at.weights["table"].look_up(self._rows(history), x.dtype).reshape(*x.shape[:2], self.dim)
+        value = linear(embedded, "value", at)
+        keys = norm_streams(self.norm, self.streams, linear(embedded, "key", at), "key_norm", at)
+        queries = norm_streams(self.norm, self.streams, x, "query_norm", at)
+        match = (keys * queries).reshape(*x.shape[:2], self.streams, -1).sum(-1, keepdims=True) * value.shape[
+            -1
+        ] ** -0.5
+        gate = jax.nn.sigmoid(jnp.sign(match) * jnp.sqrt(jnp.maximum(jnp.abs(match), 1e-6)))
+        gated = (gate * value[:, :, None]).reshape(x.shape)
+        normed = norm_streams(self.norm, self.streams, gated, "convolution_norm", at)
+        convolved, ring = causal_convolution(normed, at.weights["convolution"], state.ring, at.span.lengths, self.size)
+        return gated + jax.nn.silu(convolved), NgramState(latest(history, at.span.lengths, self.size - 1), ring)
+
+    def _rows(self, history: Int[Array, "batch size-1+time"]) -> Int[Array, "batch time heads"]:
+        """Each head's row: the xor of token * multiplier over its n-gram, modulo the head's own prime."""
+        if jax.dtypes.canonicalize_dtype(np.int64) != np.int64:
+            raise InputError(
+                "n-gram hashes are 64-bit integers: work inside `with jax.enable_x64(True):`, in any dtype"
+            )
+        history = history.astype(jnp.int64)
+        tokens = history[:, self.size - 1 :]
+        mixed, cut_off, hashes = tokens * self.multipliers[0], jnp.zeros(tokens.shape, bool), []
+        for back in range(1, self.size):
+            earlier = history[:, self.size - 1 - back : -back]
+            cut_off |= earlier == self.boundary_token
+            mixed ^= jnp.where(cut_off, self.boundary_token, earlier) * self.multipliers[back]
+            hashes += [mixed] * self.heads_per_size
+        return jnp.stack(hashes, axis=-1) % np.array(self.moduli, np.int64) + np.array(self.offsets, np.int64)
+
+    def declare(self, width: int) -> Declarations:
+        yield Weight("table", (self.rows, self.dim // self.heads), Use.TABLE, sliced=True)
+        yield from projection("value", width // self.streams, self.dim, trained=False)
+        yield from projection("key", width, self.dim, trained=False)
+        for part in ("key", "query", "convolution"):
+            yield from self.norm.declare(f"{part}_norm", width, streams=self.streams)
+        yield Weight("convolution", (width, self.taps))
+
+    def init_state(self, zeros: Callable[..., Array], width: int, capacity: int) -> NgramState:
+        tokens = jnp.full_like(zeros(self.size - 1), self.boundary_token, jnp.int32)
+        return NgramState(tokens, zeros((self.taps - 1) * self.size, width))

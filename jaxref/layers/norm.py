@@ -1,18 +1,35 @@
 """Normalisations."""
 
+import math
+from dataclasses import dataclass
+
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxref.spec import Norm
+from jaxref.layers.declaration import Declarations, Holds, Scope, Use, Weight, site
 
 
-def rms_norm(spec: Norm, x: Array, weight: Array | None = None) -> Array:
-    """x / sqrt(mean(x²) + ε) * (offset + weight), over the last axis."""
-    normed = x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + spec.epsilon)
-    if weight is None:
-        return normed
-    gain = weight.astype(x.dtype)
-    return normed * (gain + spec.offset if spec.offset else gain)
+@dataclass(frozen=True)
+class Norm:
+    """The RMS norm: x / sqrt(mean(x²) + ε) * (offset + weight), over the last axis."""
+
+    epsilon: float
+    offset: float = 0.0
+
+    def __call__(self, x: Array, role: str, at: Scope) -> Array:
+        x *= lax.rsqrt(at(f"{role}.variance", jnp.mean(x * x, axis=-1))[..., None] + self.epsilon)
+        if role not in at.weights:
+            return x
+        return x * (self.offset + at.weights[role].astype(x.dtype)).reshape(-1, x.shape[-1])
+
+    def declare(self, role: str, size: int | None, *, trained: bool = False, **axes: int) -> Declarations:
+        """`size` is the gain's, if it has one. `axes` are those of the vectors that are normed apart."""
+        if size:
+            yield Weight(role, (size,), Use.GAIN, trained, offset=self.offset)
+        yield site(f"{role}.variance", "a norm's mean square", Holds.VARIANCE, self.epsilon, **axes)  # type: ignore[arg-type]
+
+
+BLOCKS_NORM = Norm(math.inf)  # stands for the norm of whichever block the layer is in
 
 
 def l2_norm(x: Array, epsilon: float = 1e-6) -> Array:

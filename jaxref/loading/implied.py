@@ -15,7 +15,7 @@ from jaxref.errors import CheckpointError, UnsupportedError
 from jaxref.loading.layout import lay_out
 from jaxref.loading.opening import Checkpoint, open_checkpoint, read_config
 from jaxref.loading.overrides import Overrides
-from jaxref.spec import Experts, Spec
+from jaxref.spec import Spec
 
 KINDS = {"float16": "F16", "float32": "F32", "float64": "F64"}
 
@@ -24,7 +24,7 @@ class ImpliedSource(Source):
     """The names and shapes that a spec needs, all of one type, with no values."""
 
     def __init__(self, spec: Spec, kind: str) -> None:
-        experts = sum(block.feed_forward.count for block in spec.blocks if isinstance(block.feed_forward, Experts))
+        experts = sum(router.setting for router in spec.routers.values())
         if experts > MOST_ENTRIES:
             raise UnsupportedError(f"the config has {experts} experts in all, and the limit is {MOST_ENTRIES}")
         self.layout, size = lay_out(spec, MemorySource({}), check=False), np.dtype(PLAIN_TYPES[kind]).itemsize

@@ -6,12 +6,14 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from jaxref.architectures import names as usual
 from jaxref.architectures.family import Names, Stored
 from jaxref.architectures.registry import family_named
-from jaxref.architectures.shapes import Shape, Shapes, block_shapes, outer_shapes
 from jaxref.checkpoint.source import PLAIN_TYPES, Source, can_decode
 from jaxref.errors import CheckpointError, UnsupportedError
+from jaxref.layers.declaration import Weight
 from jaxref.loading.placement import Placement
 from jaxref.spec import Block, Spec
 from jaxref.weights.matrix import FLOAT_KINDS
@@ -56,11 +58,9 @@ def lay_out(spec: Spec, source: Source, *, check: bool = True) -> Layout:
     head = "output.weight" if spec.format == "gguf" else usual.SAFETENSORS_ROOTS[root]
     # Some writers keep a tied pair under the head's name.
     heads: Names = {"head": [head], "embedding": [head] if spec.head.tied else []}
-    outer = _place_all(outer_shapes(spec), usual.combined(_outer_names(spec, root), heads), "", source, check)
+    outer = _place_all(spec.weights_of(None), usual.combined(_outer_names(spec, root), heads), "", source, check)
     blocks = tuple(
-        _place_all(
-            block_shapes(block, spec.width), _block_names(spec, block), layer_prefix(spec, source, layer), source, check
-        )
+        _place_all(spec.weights_of(layer), _block_names(spec, block), layer_prefix(spec, source, layer), source, check)
         for layer, block in enumerate(spec.blocks)
     )
     copied = spec.head.tied and head in source.tensors and head not in outer["embedding"].names
@@ -86,7 +86,9 @@ def _block_names(spec: Spec, block: Block) -> Names:
     return usual.combined(family.names(block), usual.safetensors_names(block))
 
 
-def _place_all(shapes: Shapes, names: Names, prefix: str, source: Source, check: bool) -> dict[str, Placement]:
+def _place_all(
+    weights: dict[str, Weight], names: Names, prefix: str, source: Source, check: bool
+) -> dict[str, Placement]:
     def places(role: str) -> list[Stored]:
         if role not in names and role.endswith("_bias"):
             return [_bias_of(matrix) for matrix in places(role.removesuffix("_bias"))]
@@ -100,7 +102,7 @@ def _place_all(shapes: Shapes, names: Names, prefix: str, source: Source, check:
         # Where nothing is present, the error should name the tensor that this checkpoint's neighbours suggest.
         return next(present, None) or max(candidates, key=lambda place: _kinship(place, source) if check else 0)
 
-    return {role: _placement(chosen(role), shape, source, check) for role, shape in shapes.items()}
+    return {role: _placement(chosen(role), weight, source, check) for role, weight in weights.items()}
 
 
 def _first_name(place: Stored) -> str:
@@ -119,11 +121,11 @@ def _bias_of(matrix: Stored) -> Stored:
     return Stored(name.removesuffix("weight") + "bias" if name.endswith(".weight") else f"{name}_bias", matrix.rows)
 
 
-def _placement(place: Stored, shape: Shape, source: Source, check: bool) -> Placement:
+def _placement(place: Stored, weight: Weight, source: Source, check: bool) -> Placement:
     per_member, sharded = "{expert}" in place.name, "{shard}" in place.name
-    stored = list(shape.axes[1:] if per_member else shape.axes)
+    stored = list(weight.shape[1:] if per_member else weight.shape)
     if place.rows:
-        stored[-2 if shape.is_matrix else -1] = place.rows.total
+        stored[-2 if weight.is_matrix else -1] = place.rows.total
     if place.transposed:
         stored[-2:] = stored[-1], stored[-2]
     if place.depthwise:
@@ -134,13 +136,13 @@ def _placement(place: Stored, shape: Shape, source: Source, check: bool) -> Plac
     if sharded:
         names, shapes = _shards(place, expected, source)
     else:
-        names = tuple(place.name.format(expert=expert) for expert in range(shape.axes[0] if per_member else 1))
+        names = tuple(place.name.format(expert=expert) for expert in range(weight.shape[0] if per_member else 1))
         shapes = (expected,) * len(names)
     placement = Placement(
         names,
         shapes,
-        shape.axes,
-        shape.is_matrix,
+        weight.shape,
+        weight,
         place.rows,
         place.transposed,
         place.transposed_by_head,
@@ -189,4 +191,22 @@ def refuse_surplus(spec: Spec, source: Source, layout: Layout, tables: set[str])
         raise CheckpointError(
             f"surplus tensors, which a {spec.family} model with these settings does not use: "
             f"{', '.join(map(repr, surplus[:3]))}{more}"
+        )
+
+
+def check_tied_copy(layout: Layout, source: Source) -> None:
+    """Engines disagree on which to use when a tied head is stored and differs from the embedding."""
+    if layout.head_copy is None:
+        return
+    (embedding,), (vocab, width) = layout.outer["embedding"].names, layout.outer["embedding"].shape
+    step = max(1, (1 << 20) // width)
+    copy = layout.head_copy
+    same = source.info(copy).shape == (vocab, width) and all(
+        np.array_equal(source.values(embedding, at, at + step), source.values(copy, at, at + step), equal_nan=True)
+        for at in range(0, vocab, step)
+    )
+    if not same:
+        raise CheckpointError(
+            f"tie_word_embeddings is true, but {layout.head_copy!r} differs from {embedding!r}: "
+            "to use that head, set it to false, in the config or as an override"
         )

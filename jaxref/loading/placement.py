@@ -1,17 +1,19 @@
 """How a checkpoint's tensors become the weight that a layer reads, and how values go back."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import jax
 import numpy as np
 
 from jaxref.architectures.family import Rows
 from jaxref.checkpoint.files import aligned_empty
 from jaxref.checkpoint.source import PLAIN_TYPES, Source, decode
 from jaxref.errors import UnsupportedError
-from jaxref.weights.matrix import Matrix
-from jaxref.weights.packing import block_format
+from jaxref.layers.declaration import Weight
+from jaxref.weights.matrix import Matrix, Weights
+from jaxref.weights.packing import FP8_PREFIX, block_format
 
 
 @dataclass(frozen=True)
@@ -21,12 +23,16 @@ class Placement:
     names: tuple[str, ...]
     stored_shapes: tuple[tuple[int, ...], ...]
     shape: tuple[int, ...]
-    is_matrix: bool
+    declared: Weight
     rows: Rows | None = None
     transposed: bool = False  # stored as [columns, rows]
     transposed_by_head: bool = False  # the chosen rows are each head's columns
     per_member: bool = False
     sharded: bool = False
+
+    @property
+    def is_matrix(self) -> bool:
+        return self.declared.is_matrix
 
     def kind(self, source: Source) -> str:
         kinds = {source.info(name).kind for name in self.names}
@@ -44,10 +50,21 @@ class Placement:
         """Packed blocks run along a row, so they can stay packed only if rows stay rows."""
         return kind not in PLAIN_TYPES and (self.transposed or self.transposed_by_head or not self.is_matrix)
 
+    def stays_stored(self, source: Source) -> bool:
+        kind = self.kind(source)
+        return kind in PLAIN_TYPES or (block_format(kind) is not None and not self._must_decode(kind))
+
+    def held(self, source: Source) -> jax.ShapeDtypeStruct:
+        """The shape and type of what `read` gives."""
+        if (kind := self.kind(source)) in PLAIN_TYPES:
+            return jax.ShapeDtypeStruct(self.shape, PLAIN_TYPES[kind])
+        if self.stays_stored(source) and (blocks := block_format(kind)):
+            return jax.ShapeDtypeStruct((*self.shape[:-1], -(-self.shape[-1] // blocks.size) * blocks.bytes), np.uint8)
+        return jax.ShapeDtypeStruct(self.shape, np.float64 if kind.startswith(FP8_PREFIX) else np.float32)
+
     def read(self, source: Source, chosen: Sequence[int] | np.ndarray | None = None) -> Matrix | np.ndarray:
         """The weight, on the host. `chosen` picks along the first axis: members of a stack, or rows of a table."""
-        kind = self.kind(source)
-        stays = kind in PLAIN_TYPES or (block_format(kind) is not None and not self._must_decode(kind))
+        kind, stays = self.kind(source), self.stays_stored(source)
 
         def piece(name: str, start: int = 0, stop: int | None = None) -> np.ndarray:
             stored = source.read(name, start, stop)
@@ -101,6 +118,10 @@ class Placement:
             whole[..., self.rows.index(), :] = values.reshape(*whole.shape[:-2], -1, whole.shape[-1])
         else:
             whole[..., self.rows.index()] = values
+
+
+def read_weights(placements: Mapping[str, Placement], source: Source) -> Weights:
+    return {role: placement.read(source) for role, placement in placements.items()}
 
 
 def _joined(pieces: list[np.ndarray]) -> np.ndarray:

@@ -11,7 +11,6 @@ import hashlib
 import json
 import math
 import os
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -34,8 +33,6 @@ from jaxref.writing import sort_metadata
 FORMAT, VERSION = "jaxref-skill", 1
 FILE_NAME = "skill.safetensors"
 HASHED_AT_ONCE = 64 << 20
-# The weights with a row for each neuron. The group says which of a block's feed-forward layers they belong to.
-NEURON_ROWS = re.compile(r"(|expert_|shared_)(?:gate|up)(?:_bias)?")
 
 
 @dataclass(frozen=True)
@@ -236,8 +233,10 @@ def _edits(layout: Layout, tensors: Mapping[str, np.ndarray]) -> dict[str, list[
         if placement.is_matrix and {f"{label}.up", f"{label}.down"} <= tensors.keys():
             rank = tensors[f"{label}.up"].shape[-1:]
             up, down = take(f"{label}.up", (*shape[:-1], *rank)), take(f"{label}.down", (*shape[:-2], *rank, shape[-1]))
-        if found := NEURON_ROWS.fullmatch(role):
-            alive = take(f"{layer}.{found[1]}mask", shape[:-1] if placement.is_matrix else shape, bool)
+        if placement.declared.neurons is not None and not placement.declared.by_column:
+            alive = take(
+                f"{layer}.{placement.declared.neurons}mask", shape[:-1] if placement.is_matrix else shape, bool
+            )
             alive = None if alive is None or alive.all() else alive
         if any(part is not None for part in (values, up, alive)):
             for name, own, index in by_tensor(placement):

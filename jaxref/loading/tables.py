@@ -1,13 +1,16 @@
 """Small tensors that are constants of the computation, not weights: rope's divisors, and the n-gram hashes' primes."""
 
+import functools
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from jaxref.checkpoint.source import Source
 from jaxref.errors import CheckpointError
+from jaxref.layers.declaration import with_each
 from jaxref.loading.layout import layer_prefix, require_tensor
-from jaxref.spec import Block, GatedDelta, LongRopeScaling, NgramEmbedding, Rope, Spec, TableScaling
+from jaxref.spec import LongRopeScaling, NgramEmbedding, Rope, Spec, TableScaling
 
 
 def with_tables(spec: Spec, source: Source) -> tuple[Spec, set[str]]:
@@ -41,12 +44,10 @@ def with_tables(spec: Spec, source: Source) -> tuple[Spec, set[str]]:
         rows = needed + -needed % ngram.rows_multiple
         return replace(ngram, rows=rows, multipliers=multipliers, moduli=moduli, offsets=offsets)
 
-    def filled(layer: int, block: Block) -> Block:
-        if spec.format == "gguf" and not isinstance(block.mixer, GatedDelta) and block.mixer.rope:
-            block = replace(block, mixer=replace(block.mixer, rope=filled_rope(block.mixer.rope)))
-        if block.ngram:
-            prefix = f"{layer_prefix(spec, source, layer)}ple.ple_embedding."
-            block = replace(block, ngram=filled_ngram(block.ngram, prefix))
-        return block
+    def filled(layer: int, part: Any) -> Any:
+        if isinstance(part, NgramEmbedding):
+            return filled_ngram(part, f"{layer_prefix(spec, source, layer)}ple.ple_embedding.")
+        return filled_rope(part) if isinstance(part, Rope) and spec.format == "gguf" else part
 
-    return replace(spec, blocks=tuple(filled(*pair) for pair in enumerate(spec.blocks))), set(read)
+    blocks = (with_each(block, functools.partial(filled, layer)) for layer, block in enumerate(spec.blocks))
+    return replace(spec, blocks=tuple(blocks)), set(read)

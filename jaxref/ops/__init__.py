@@ -4,13 +4,7 @@
 """
 
 from jaxref.ops import pure
-from jaxref.ops.convolution import (
-    conv_backward_bias,
-    conv_backward_data,
-    conv_backward_weight,
-    conv_forward,
-    convolve,
-)
+from jaxref.ops.convolution import conv_backward_bias, conv_backward_data, conv_backward_weight, conv_forward, convolve
 from jaxref.ops.convolution_inputs import BackwardData, BackwardWeight, Forward
 from jaxref.ops.mixers import attention, gated_delta_rule
 from jaxref.ops.product import mul

@@ -1,59 +1,94 @@
-"""Moves a state past the tokens of a finished pass."""
+"""Makes a state, moves it past the tokens of a finished pass, and gives it more room."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 
-from jaxref.kernels.tiles import bucket
-from jaxref.running.executor import Pass
-from jaxref.state import KVCache, Span, State, append_rows
-
-
-def _append(
-    caches: list[KVCache | None], rows: list[KVCache | None], span: Span, stream: Array
-) -> tuple[list[KVCache | None], Array]:
-    # Inside a caller's jit, XLA writes in place only if it can see that the writes follow the reads. So they are made
-    # to depend on the last stream, by adding a zero that it cannot fold.
-    zero = ((stream[:, 0, 0] > 0) & (stream[:, 0, 0] < 0)).astype(jnp.int32)
-    after_reads = span.replace(start=span.start + zero)
-    return jax.tree.map(
-        lambda stored, new: append_rows(stored, new, after_reads), caches, rows
-    ), span.start + span.lengths
+from jaxref.kernels.cache import append_rows
+from jaxref.layers.block import BlockState
+from jaxref.running.executor import Executor, Pass
+from jaxref.running.mesh import by_rows, size_of
+from jaxref.running.programs import program
+from jaxref.running.stacking import Stacked
+from jaxref.state import State, init_state
 
 
-_append_to_copy = jax.jit(_append)
-_append_in_place = jax.jit(_append, donate_argnums=0)
+def empty_state(executor: Executor, batch: int, capacity: int, dtype: np.dtype) -> State:
+    """Laid out as the weights are."""
+    weights = executor.residence.blocks
+    stretches = weights.stretches if isinstance(weights, Stacked) else None
+    return _empty(
+        (executor.spec, stretches, batch // size_of(executor.mesh), capacity, dtype), executor.mesh, None, None
+    )
 
 
-def advanced(finished: Pass, *, in_place: bool = False) -> State:
+@program
+def _empty(settings: tuple, *_: None) -> State:
+    spec, stretches, batch, capacity, dtype = settings
+    state = init_state(spec, batch, capacity, dtype=dtype)
+    return state.replace(blocks=_stacked(stretches, state.blocks)) if stretches else state
+
+
+def advanced(finished: Pass, mesh: Mesh | None = None, *, in_place: bool = False) -> State:
     """The next state. `in_place` takes over the old state's KV buffers, and writes only beyond its positions."""
     state, updates = finished.state, finished.updates
     assert state is not None
+    if isinstance(state.blocks, Stacked) and not isinstance(updates, Stacked):
+        updates = _stacked(state.blocks.stretches, updates)
     append = _append_in_place if in_place else _append_to_copy
-    caches, rows = [block.cache for block in state.blocks], [update.cache for update in updates]
-    caches, position = append(caches, rows, finished.span, finished.stream)
-    blocks = tuple(update.replace(cache=cache) for update, cache in zip(updates, caches, strict=True))
-    return state.replace(position=position, blocks=blocks)
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def _extend(cache: KVCache, capacity: int) -> KVCache:
-    return jax.tree.map(lambda rows: jnp.pad(rows, [(0, 0), (0, 0), (0, capacity - rows.shape[2]), (0, 0)]), cache)
+    caches, position = append(mesh, caches_of(state.blocks), (caches_of(updates), finished.span, finished.stream))
+    return state.replace(position=position, blocks=with_caches(updates, caches))
 
 
 def grown(state: State, capacity: int) -> State:
-    blocks = tuple(block.replace(cache=block.cache and _extend(block.cache, capacity)) for block in state.blocks)
-    return state.replace(blocks=blocks, capacity=capacity)
+    return state.replace(
+        blocks=with_caches(state.blocks, _extend(caches_of(state.blocks), capacity)), capacity=capacity
+    )
 
 
-def padded_span(rows: Sequence[np.ndarray], start: int | np.ndarray = 0, time: int | None = None) -> Span:
-    """Sequences of any lengths as one batch, padded to `time` or to a bucket."""
-    lengths = np.array([len(row) for row in rows], np.int32)
-    tokens = np.zeros((len(rows), time or bucket(int(lengths.max()))), np.int32)
-    for padded, row in zip(tokens, rows, strict=True):
-        padded[: len(row)] = row
-    return jax.device_put(Span(tokens, np.full(len(rows), start, np.int32), lengths))  # type: ignore[arg-type]
+def caches_of(blocks: Any) -> Any:
+    return _each_block(lambda block: block.cache, blocks)
+
+
+def with_caches(blocks: Any, caches: Any) -> Any:
+    return _each_block(lambda block, cache: block.replace(cache=cache), blocks, caches)
+
+
+def _each_block(function: Callable[..., Any], blocks: Any, *others: Any) -> Any:
+    return jax.tree.map(function, blocks, *others, is_leaf=lambda node: isinstance(node, BlockState))
+
+
+def _stacked(stretches: tuple, blocks: Any) -> Stacked:
+    return Stacked.of(
+        stretches, lambda layers: jax.tree.map(lambda *each: jnp.stack(each), *(blocks[at] for at in layers))
+    )
+
+
+def _append(mesh: Mesh | None, caches: Any, call: Any) -> tuple[Any, Array]:
+    def append(_: None, own: Any) -> tuple[Any, Array]:
+        caches, (rows, span, stream) = own
+        # Inside a caller's jit, XLA writes in place only if it can see that the writes follow the reads. So they are
+        # made to depend on the last stream, by adding a zero that it cannot fold.
+        zero = ((stream[:, 0, 0] > 0) & (stream[:, 0, 0] < 0)).astype(jnp.int32)
+        write = functools.partial(append_rows, span=span.replace(start=span.start + zero))
+        return jax.tree.map(write, caches, rows), span.start + span.lengths
+
+    return by_rows(mesh, append, None, (caches, call))
+
+
+_append_to_copy = jax.jit(_append, static_argnums=0)
+_append_in_place = jax.jit(_append, static_argnums=0, donate_argnums=1)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _extend(caches: Any, capacity: int) -> Any:
+    def extend(rows: Array) -> Array:
+        return jnp.pad(rows, [(0, 0)] * (rows.ndim - 2) + [(0, capacity - rows.shape[-2]), (0, 0)])
+
+    return jax.tree.map(extend, caches)

@@ -8,25 +8,25 @@ from typing import TypeVar
 
 import jax
 
-from jaxref.architectures.shapes import Shapes, block_shapes
+from jaxref.hooks.sites import Holds
 from jaxref.kernels.tiles import bucket, tiles
-from jaxref.running.budget import SHARE_OF_MEMORY, is_sliced
-from jaxref.running.executor import Driver
-from jaxref.running.mesh import device_count
+from jaxref.running.budget import SHARE_OF_MEMORY
+from jaxref.running.executor import Executor
+from jaxref.running.mesh import size_of
 from jaxref.running.streaming import Streaming
 from jaxref.spec import Spec
 from jaxref.state import state_shapes
 
-STREAMED_CHUNK = 2048
-STREAMED_STREAM_BYTES = 32 << 20  # of residual streams that go through a block for one reading of it
+# Each pass reads a streamed model again, so it takes more tokens: of one row, and of all.
+STREAMED_CHUNK, STREAMED_TOKENS = 2048, 8192
 HOST_BATCH_BYTES = 1 << 30  # for the rows of one batch, on a device that does not tell its size
 
 Row = TypeVar("Row")
 
 
-def chunk_length(driver: Driver) -> int:
-    """Longer rows are run in chunks of this length, through a state. Each chunk reads a streamed model again."""
-    return max(tiles().chunk, STREAMED_CHUNK) if isinstance(driver, Streaming) else tiles().chunk
+def chunk_length(executor: Executor) -> int:
+    """Longer rows are run in chunks of this length, through a state."""
+    return max(tiles().chunk, STREAMED_CHUNK) if isinstance(executor.residence, Streaming) else tiles().chunk
 
 
 def state_elements(spec: Spec, capacity: int) -> int:
@@ -36,34 +36,30 @@ def state_elements(spec: Spec, capacity: int) -> int:
 def activation_elements(spec: Spec, tokens: int) -> int:
     """An estimate: the output of every projection of the widest block, twice over."""
 
-    def outputs(shapes: Shapes) -> int:
-        return sum(shape.axes[-2] for role, shape in shapes.items() if shape.is_matrix and not is_sliced(role))
+    def outputs(layer: int) -> int:
+        products = (site for site in spec.sites_of(layer).values() if site.holds is Holds.PRODUCT)
+        return sum(math.prod(size or 1 for _, size in site.axes) for site in products)
 
-    return 2 * tokens * max(outputs(block_shapes(block, spec.width)) for block in set(spec.blocks))
+    return 2 * tokens * max(map(outputs, range(spec.layers)))
 
 
-def rows_that_fit(spec: Spec, time: int, capacity: int = 0) -> int:
-    """For one device: enough rows of `time` tokens to keep it busy, if they fit beside the weights.
+def rows_that_fit(spec: Spec, time: int, capacity: int = 0, tokens: int = 0) -> int:
+    """For one device: enough rows of `time` tokens to keep it busy, or to make `tokens`, if they fit by the weights.
 
     It goes by the device's size and not by what is free, so that every host reaches the same number.
     """
     limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
     room = (1 - SHARE_OF_MEMORY) / 2 * limit if limit else HOST_BATCH_BYTES
     row_bytes = 8 * (activation_elements(spec, bucket(time)) + state_elements(spec, capacity))
-    return max(1, min(tiles().tokens // bucket(time), int(room // row_bytes)))
+    return max(1, min(max(tiles().tokens, tokens) // bucket(time), int(room // row_bytes)))
 
 
-def default_batch(driver: Driver, longest: int) -> int:
-    chunk = chunk_length(driver)
-    return rows_that_fit(driver.spec, min(longest, chunk), longest if longest > chunk else 0)
+def default_batch(executor: Executor, longest: int) -> int:
+    chunk, tokens = chunk_length(executor), STREAMED_TOKENS * isinstance(executor.residence, Streaming)
+    return rows_that_fit(executor.spec, min(longest, chunk), longest if longest > chunk else 0, tokens)
 
 
-def grouped(driver: Driver, rows: Iterable[Row], longest: int, batch: int | None = None) -> Iterator[list[list[Row]]]:
-    """Rows in batches of `batch` a device, and the batches in groups that go through each block together."""
-    batch, batches = (batch or default_batch(driver, longest)) * device_count(driver), 1
-    if isinstance(driver, Streaming) and longest <= chunk_length(driver):
-        stream_bytes = 8 * driver.spec.width * driver.spec.streams * batch * bucket(longest)
-        batches = max(1, STREAMED_STREAM_BYTES // stream_bytes)
-    remaining = iter(rows)
-    while group := list(itertools.islice(remaining, min(batch * batches, sys.maxsize))):
-        yield [group[start : start + batch] for start in range(0, len(group), batch)]
+def batched(executor: Executor, rows: Iterable[Row], longest: int, batch: int | None = None) -> Iterator[list[Row]]:
+    """Rows in batches of `batch` a device."""
+    remaining, size = iter(rows), (batch or default_batch(executor, longest)) * size_of(executor.mesh)
+    return iter(lambda: list(itertools.islice(remaining, min(size, sys.maxsize))), [])

@@ -11,7 +11,6 @@ import numpy as np
 
 from jaxref.checkpoint.source import Source
 from jaxref.errors import InputError
-from jaxref.layers.experts import ROUTED
 from jaxref.loading.layout import Layout
 from jaxref.loading.placement import Placement
 
@@ -52,11 +51,6 @@ def default_budget() -> int:
     return min(DEFAULT_BUDGET, int(SHARE_OF_MEMORY * min(limits)))
 
 
-def is_sliced(role: str) -> bool:
-    """Whether a streaming run reads only parts of this weight."""
-    return role.startswith(ROUTED) or role in ("embedding", "head", "ngram_table")
-
-
 def held_bytes(placements: Mapping[str, Placement], source: Source) -> int:
     return sum(placement.held_bytes(source) for placement in placements.values())
 
@@ -68,13 +62,14 @@ def model_bytes(layout: Layout, source: Source) -> int:
 def largest_trunk(layout: Layout, source: Source) -> int:
     """The most that must be held at once: a block, less what can be read in slices."""
     return max(
-        held_bytes({role: at for role, at in block.items() if not is_sliced(role)}, source) for block in layout.blocks
+        held_bytes({role: at for role, at in block.items() if not at.declared.sliced}, source)
+        for block in layout.blocks
     )
 
 
 def least_budget(layout: Layout, source: Source) -> int:
     """The smallest budget that a run can keep to: the largest trunk, with one expert."""
-    stacks = [[at for role, at in block.items() if role.startswith(ROUTED)] for block in layout.blocks]
+    stacks = [[at for at in block.values() if at.declared.sliced and at.shape[0]] for block in layout.blocks]
     return largest_trunk(layout, source) + max(
         sum(at.held_bytes(source) // at.shape[0] for at in stack) for stack in stacks
     )

@@ -1,4 +1,4 @@
-"""`jax.jit` as the drivers use it, with the settings that XLA's backends need to be fast."""
+"""`jax.jit` as the executor uses it, with the settings that XLA's backends need to be fast."""
 
 import functools
 from collections.abc import Callable
@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.core import Tracer
 
+from jaxref.errors import InputError
 from jaxref.running.allocator import reuse_freed_memory
 
 Parameters = ParamSpec("Parameters")
@@ -64,3 +65,10 @@ def _known_options() -> dict[str, Any]:
 
     options = {"cpu": CPU_OPTIONS, "gpu": GPU_OPTIONS}.get(jax.default_backend(), {})
     return options if known(options) else {key: value for key, value in options.items() if known({key: value})}
+
+
+def host_device(work: str) -> Any:
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:
+        raise InputError(f"{work} on the host: add cpu to JAX_PLATFORMS") from None

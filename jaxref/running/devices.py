@@ -11,9 +11,10 @@ import numpy as np
 from jaxref.errors import InputError, UnsupportedError
 from jaxref.precision import compute_dtype
 from jaxref.running.budget import default_budget, model_bytes
-from jaxref.running.executor import Driver
-from jaxref.running.mesh import OnMesh
-from jaxref.running.streaming import WeightStore
+from jaxref.running.executor import Executor
+from jaxref.running.mesh import mesh_of
+from jaxref.running.residence import read_into_memory
+from jaxref.running.store import WeightStore
 
 
 @dataclass(frozen=True)
@@ -39,10 +40,12 @@ class Devices:
             )
         return devices
 
-    def driver(self, weights: WeightStore) -> Driver:
+    def executor(self, weights: WeightStore) -> Executor:
         if len(devices := self.used(weights)) == 1:
-            return weights.driver
-        return OnMesh(weights.spec, weights.layout, weights.source, devices, shard_weights=self.shard_weights)
+            return weights.executor
+        return Executor(
+            read_into_memory(weights.spec, weights.layout, weights.source, mesh_of(devices), self.shard_weights)
+        )
 
     def _chosen(self) -> list[Any]:
         ordered = sorted(jax.devices(), key=lambda device: device.process_index)

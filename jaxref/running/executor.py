@@ -1,96 +1,25 @@
-"""Takes batches through a model, one compiled block at a time, so that equal layers cost one compilation."""
+"""Takes a batch through a model. Equal layers share one compilation, as a loop of calls or as a scan."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxref.errors import UnsupportedError
-from jaxref.hooks.arithmetic import Controls, Probe, Record
-from jaxref.hooks.calls import FlipTable
-from jaxref.hooks.modes import EXACT, Arithmetic
+from jaxref.hooks.scope import Record
+from jaxref.kernels.likelihood import Likelihood
 from jaxref.kernels.tiles import tiles
-from jaxref.layers import block, head
-from jaxref.layers.block import BlockOutput
-from jaxref.layers.head import Likelihood
-from jaxref.layers.rope import for_context
-from jaxref.model import Model
-from jaxref.running.compiling import compiled, compiled_with
-from jaxref.spec import Block, Experts, Spec
-from jaxref.state import BlockState, Span, State
-from jaxref.weights.matrix import Matrix, Weights
-
-TABLES = ("embedding", "head")  # the outer weights that have a row for each token
-Results = TypeVar("Results")
-
-embed = jax.jit(head.embed, static_argnames=("scale", "streams", "dtype"))
-_logits = compiled(head.logits, "spec")
-_likelihood = compiled(head.likelihood, "spec")
-_head_record = compiled(head.head_record, "spec", "kind")
-
-
-@compiled_with("specs")
-def _run_blocks(
-    specs: tuple[Block, ...],
-    weights: Sequence[Weights],
-    states: Sequence[BlockState | None],
-    stream: Array,
-    span: Span,
-    controls: Sequence[Controls],
-) -> list[BlockOutput]:
-    outputs: list[BlockOutput] = []
-    for spec, own_weights, state, own_controls in zip(specs, weights, states, controls, strict=True):
-        outputs.append(
-            block.block(spec, own_weights, state, outputs[-1].stream if outputs else stream, span, own_controls)
-        )
-    return outputs
-
-
-def _blocks_at_once(layers: int) -> int:
-    """Equal groups, where the number allows it, share one program."""
-    most = tiles().blocks_for_one_token
-    return next((size for size in range(most, most // 2, -1) if layers % size == 0), most)
-
-
-def run_block(
-    spec: Block, weights: Weights, state: BlockState | None, stream: Array, span: Span, controls: Controls
-) -> BlockOutput:
-    return _run_blocks((spec,), (weights,), [state], stream, span, (controls,))[0]
-
-
-@compiled
-def _last(stream: Array, span: Span) -> tuple[Array, Array]:
-    index = jnp.maximum(span.lengths - 1, 0)
-    return jnp.take_along_axis(stream, index[:, None, None], axis=1), span.start + index
-
-
-@dataclass(frozen=True)
-class Options:
-    """How a run computes, and what it keeps."""
-
-    context: int
-    dtype: np.dtype = field(default_factory=lambda: np.dtype(np.float64))
-    arithmetic: Arithmetic = EXACT
-    flips: FlipTable | None = None
-    routes: Mapping[int, Array] = field(default_factory=dict)
-    record: bool = False
-    residuals: bool = False
-    probe: Probe | None = None
-
-    def __post_init__(self) -> None:
-        if self.arithmetic != EXACT and self.dtype != np.float64:
-            raise UnsupportedError(f"an engine's roundings are defined on float64, and this run is in {self.dtype}")
-
-    def controls(self, layer: int, routed: bool = False) -> Controls:
-        controls = Controls(self.arithmetic, self.record, routes=self.routes.get(layer), probe=self.probe)
-        if self.flips is None or not (routed or self.arithmetic != EXACT):
-            return controls
-        return controls.replace(layer=np.int32(layer), flips=self.flips)
+from jaxref.running import programs
+from jaxref.running.mesh import split_by_rows
+from jaxref.running.options import Options
+from jaxref.running.programs import Flow, Held
+from jaxref.running.residence import Residence
+from jaxref.running.stacking import Stacked
+from jaxref.span import Span
+from jaxref.spec import Place
+from jaxref.state import State
+from jaxref.weights.matrix import Weights
 
 
 @dataclass
@@ -99,107 +28,89 @@ class Pass:
 
     span: Span
     state: State | None
-    stream: Array
-    updates: list[BlockState] = field(default_factory=list)
+    flow: Flow
+    updates: Any = ()  # a BlockState for each block
     records: list[Record] = field(default_factory=list)
     residuals: list[Array] = field(default_factory=list)
 
-    def state_of(self, layer: int) -> BlockState | None:
-        return None if self.state is None else self.state.blocks[layer]
-
-    def last(self) -> tuple[Array, Array]:
-        """The stream at each row's last token, and that token's position."""
-        return (self.stream, self.span.start) if self.stream.shape[1] == 1 else _last(self.stream, self.span)
-
-    def accept(self, output: BlockOutput, options: Options) -> None:
-        self.stream = output.stream
-        self.records.append(output.record)
-        if self.state is not None:
-            self.updates.append(output.state)
-        if options.residuals:
-            self.residuals.append(output.stream)
+    @property
+    def stream(self) -> Array:
+        return self.flow.stream
 
 
-class Driver(ABC):
-    """Subclasses say where the weights come from."""
+class Executor:
+    def __init__(self, residence: Residence) -> None:
+        self.residence, self.spec, self.mesh = residence, residence.spec, residence.mesh
 
-    spec: Spec
-    head_weights: Weights  # all but the matrix
-    head_kind: str
-
-    @abstractmethod
-    def embed(self, span: Span, dtype: np.dtype) -> Array: ...
-
-    @abstractmethod
-    def run_blocks(self, passes: Sequence[Pass], options: Options, layers: range) -> None:
-        """Takes all the passes through each block before the next."""
-
-    @abstractmethod
-    def head_slices(self) -> Iterator[tuple[int, Matrix]]:
-        """The head's matrix as (first row, rows)."""
-
-    def block_and_controls(self, layer: int, options: Options) -> tuple[Block, Controls]:
-        spec = for_context(self.spec.blocks[layer], options.context)
-        return spec, options.controls(layer, isinstance(spec.feed_forward, Experts))
-
-    def run(self, batches: Sequence[tuple[Span, State | None]], options: Options) -> list[Pass]:
-        passes = [Pass(span, state, self.embed(span, options.dtype)) for span, state in batches]
-        self.run_blocks(passes, options, range(self.spec.layers))
+    def run(self, span: Span, state: State | None, options: Options) -> Pass:
+        current = self.embed(span, state, options)
+        uniform = not (options.routes or options.hooks or options.record or options.residuals)
+        if uniform and isinstance(self.residence.blocks, Stacked):
+            self._scan(current, options, self.residence.blocks)
+        else:
+            self.run_blocks(current, options, range(self.spec.layers))
         if options.record:
-            controls = options.controls(self.spec.layers)
-            for each in passes:
-                arguments = self.head_weights, self.head_kind, each.stream, each.span.start, controls
-                each.records.append(_head_record(self.spec.head, *arguments))
-        return passes
+            current.records.append(
+                self._at_ends(programs.head_record, self.spec.ends, options, current.stream, current.span)
+            )
+        return current
 
-    def logits(self, stream: Array, start: Array | np.ndarray, options: Options) -> Array:
-        """For a final stream whose rows begin at the positions `start`."""
-        controls = options.controls(self.spec.layers)
-        parts = [
-            self.settled(_logits(self.spec.head, self.head_weights, matrix, stream, start, controls))
-            for _, matrix in self.head_slices()
-        ]
-        return parts[0] if len(parts) == 1 else jnp.concatenate(parts, axis=-1)
+    def embed(self, span: Span, state: State | None, options: Options) -> Pass:
+        span, held = split_by_rows(span, self.mesh), self._held(None, self.residence.outer, options)
+        stream, _ = self.call(programs.embedding, (self.spec.ends, options.dtype), held, span)
+        return Pass(span, state, Flow(stream, {}))
 
-    def likelihoods(
-        self, passes: Sequence[Pass], targets: Sequence[Array | np.ndarray], options: Options
-    ) -> list[Likelihood]:
-        controls = options.controls(self.spec.layers)
-        totals: list[Likelihood] = []
-        for first, matrix in self.head_slices():
-            parts = [
-                _likelihood(
-                    self.spec.head, self.head_weights, matrix, each.stream, each.span.start, wanted - first, controls
-                )
-                for each, wanted in zip(passes, targets, strict=True)
-            ]
-            totals = self.settled(list(map(Likelihood.merge, totals, parts)) if totals else parts)
-        return totals
-
-    def settled(self, results: Results) -> Results:
-        """A driver that must free weights waits here for the work that reads them."""
-        return results
-
-
-class Resident(Driver):
-    """All the weights are in memory. It is pure, so the model may be traced."""
-
-    def __init__(self, model: Model) -> None:
-        self.model, self.spec, self.head_kind = model, model.spec, model.head_matrix.kind
-        self.head_weights = {role: weight for role, weight in model.outer.items() if role not in TABLES}
-
-    def embed(self, span: Span, dtype: np.dtype) -> Array:
-        return embed(self.model.outer["embedding"], span.tokens, self.spec.embedding_scale, self.spec.streams, dtype)
-
-    def run_blocks(self, passes: Sequence[Pass], options: Options, layers: range) -> None:
-        size = _blocks_at_once(len(layers)) if passes[0].stream.shape[1] == 1 else 1
+    def run_blocks(self, current: Pass, options: Options, layers: range) -> None:
+        one_token = current.stream.shape[1] == 1 and not (options.residuals or self.residence.waits)
+        size, weights = _blocks_at_once(len(layers)) if one_token else 1, self.residence.each_block(layers)
         for group in (layers[first : first + size] for first in range(0, len(layers), size)):
-            specs, controls = zip(*(self.block_and_controls(layer, options) for layer in group), strict=True)
-            weights = self.model.blocks[group.start : group.stop]
-            for each in passes:
-                states = [each.state_of(layer) for layer in group]
-                for output in _run_blocks(specs, weights, states, each.stream, each.span, controls):
-                    each.accept(output, options)
+            specs, held = (
+                self.spec.blocks[group.start : group.stop],
+                [self._held(at, next(weights), options) for at in group],
+            )
+            states = [current.state.blocks[layer] if current.state else None for layer in group]
+            current.flow, effects = self.call(programs.blocks, specs, held, (current.flow, current.span, states))
+            del held  # or streamed weights would outlive the reading of the next
+            current.updates += tuple(state for state, _ in effects)
+            current.records += [record for _, record in effects]
+            current.residuals += [current.stream] * options.residuals
 
-    def head_slices(self) -> Iterator[tuple[int, Matrix]]:
-        yield 0, self.model.head_matrix
+    def _scan(self, current: Pass, options: Options, weights: Stacked) -> None:
+        firsts = [stretch.layers[: stretch.period] for stretch in weights.stretches]
+        periods = tuple(self.spec.blocks[layers.start : layers.stop] for layers in firsts)
+        hooks = [[options.hooks_at(self.spec, layer) for layer in layers] for layers in firsts]
+        rows = current.flow, current.span, current.state and current.state.blocks
+        current.flow, current.updates = self.call(programs.scanned_blocks, periods, (weights, hooks), rows)
+
+    def final_norm(self, stream: Array, span: Span, options: Options) -> Array:
+        return self._at_ends(programs.final_norm, self.spec.ends, options, stream, span)
+
+    def logits(self, stream: Array, span: Span, options: Options, *, normed: bool = False) -> Array:
+        return self._at_ends(programs.logits, (self.spec.ends, normed), options, stream, span)
+
+    def likelihood(self, finished: Pass, targets: Any, options: Options) -> Likelihood:
+        rows = finished.stream, finished.span, split_by_rows(targets, self.mesh)
+        return self._at_ends(programs.likelihood, self.spec.ends, options, *rows)
+
+    def window(self, stream: Array, span: Span, first: Any, size: int) -> tuple[Array, Span]:
+        """`size` positions of a stream, from each row's own `first` on."""
+        if stream.shape[1] == 1 == size:
+            return stream, span
+        first = split_by_rows(np.full(len(stream), first, np.int32), self.mesh)
+        return programs.window(size, self.mesh, None, (stream, span, first))
+
+    def call(self, program: Callable[..., Any], part: Any, common: Any, rows: Any) -> Any:
+        return self.residence.call(program, part, self.mesh, common, rows)
+
+    def _at_ends(self, program: Callable[..., Any], part: Any, options: Options, *rows: Any) -> Any:
+        return self.call(program, part, self._held(None, self.residence.outer, options), rows)
+
+    def _held(self, place: Place, weights: Weights, options: Options) -> Held:
+        hooks, layer = options.hooks_at(self.spec, place), self.spec.layers if place is None else place
+        return Held(weights, hooks, np.int32(layer) if hooks and options.flips is not None else None)
+
+
+def _blocks_at_once(layers: int) -> int:
+    """Equal groups, where the number allows it, share one program."""
+    most = tiles().blocks_for_one_token
+    return next((size for size in range(most, most // 2, -1) if layers % size == 0), most)

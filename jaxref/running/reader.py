@@ -1,67 +1,81 @@
-"""One sequence read a piece at a time, with caches that grow as needed."""
+"""Reads sequences side by side, each at its own position, a chunk at a time, with caches that grow as needed."""
 
-from collections.abc import Callable
-from typing import TypeVar
+import copy
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxref.running.advancing import advanced, grown, padded_span
-from jaxref.running.executor import Driver, Options, Pass
-from jaxref.state import State, init_state
+from jaxref.kernels.tiles import bucket, round_up
+from jaxref.running.advancing import advanced, caches_of, empty_state, grown, with_caches
+from jaxref.running.batching import chunk_length
+from jaxref.running.executor import Executor, Pass
+from jaxref.running.mesh import filled, on_host
+from jaxref.running.options import Options
+from jaxref.span import Span
+from jaxref.state import State
 
 SMALLEST_CAPACITY = 512
 
-Result = TypeVar("Result")
 
+class Reader:
+    """`contexts` gives each row its own, in place of the options'."""
 
-class SequenceRun:
-    def __init__(self, driver: Driver) -> None:
-        self.driver = driver
-        self.position = 0
+    def __init__(self, executor: Executor, contexts: Sequence[int] | None = None) -> None:
+        self.executor, self._contexts = executor, contexts
+        self.positions: Any = np.zeros((), np.int32)
         self.state: State | None = None
 
     def read(
-        self, tokens: np.ndarray, options: Options, chunk: int, use: Callable[[Pass, int], Result]
-    ) -> list[Result]:
-        """Reads `chunk` tokens at a time, and calls `use` with each finished pass and its length.
+        self, rows: Sequence[np.ndarray], options: Options, chunk: int | None = None, *, final: bool = False
+    ) -> Iterator[tuple[int, Pass]]:
+        """Appends to each sequence, and gives each chunk's offset and its pass. After a `final` read there is no other.
 
-        If anything fails, the position and the state are as they were. Rows beyond the position may have been written.
+        The positions and the state move only once every pass has been taken. Until then, only rows beyond them change.
         """
-        before = state = self._with_room(self.position + len(tokens), options)
-        self.state, results = before, []
-        try:
-            for offset in range(0, len(tokens), chunk):
-                piece = tokens[offset : offset + chunk]
-                (finished,) = self.driver.run([(padded_span([piece], self.position + offset), state)], options)
-                results.append(use(finished, len(piece)))
-                state = advanced(finished, in_place=True)
-        except BaseException:
-            blocks = tuple(old.replace(cache=new.cache) for old, new in zip(before.blocks, state.blocks, strict=True))
-            self.state = before.replace(blocks=blocks)
-            raise
-        self.state, self.position = state, self.position + len(tokens)
-        return results
+        executor, chunk, rows = self.executor, chunk or chunk_length(self.executor), filled(rows, self.executor.mesh)
+        lengths, state = np.array([len(row) for row in rows], np.int32), None
+        contexts = options.context if self._contexts is None else np.resize(self._contexts, len(rows))
+        if not final or self.state is not None or lengths.max() > chunk:
+            state = self.state = self._with_room(len(rows), int((self.positions + lengths).max()), options.dtype)
+        for offset in range(0, lengths.max(), chunk):
+            pieces, time = (
+                [row[offset : offset + chunk] for row in rows],
+                bucket(min(int(lengths.max()) - offset, chunk)),
+            )
+            span = Span.of(pieces, time, self.positions + np.minimum(offset, lengths), contexts)
+            finished = executor.run(span, state, options)
+            if self.state is not None:
+                state = advanced(finished, executor.mesh, in_place=True)
+                self.state = self.state.replace(blocks=with_caches(self.state.blocks, caches_of(state.blocks)))
+            yield offset, finished
+        self.state, self.positions = state, self.positions + lengths
 
-    def fork(self) -> "SequenceRun":
-        fork = SequenceRun(self.driver)
-        fork.position, fork.state = self.position, jax.tree.map(jnp.copy, self.state)
+    def next_logits(self, rows: Sequence[np.ndarray], options: Options) -> np.ndarray:
+        """Appends to each sequence, and gives the logits after its last new token, or NaN if it had none."""
+        executor, last = self.executor, np.array([len(row) for row in filled(rows, self.executor.mesh)]) - 1
+        logits = np.full((len(last), executor.spec.vocab), np.nan)
+        for offset, finished in self.read(rows, options):
+            if (ending := (offset <= last) & (last < offset + finished.stream.shape[1])).any():
+                at_last = executor.window(finished.stream, finished.span, last - offset, 1)
+                np.copyto(logits, on_host(executor.logits(*at_last, options))[:, 0], where=ending[:, None])
+        return logits[: len(rows)]
+
+    def fork(self) -> "Reader":
+        fork = copy.copy(self)
+        fork.state = jax.tree.map(jnp.copy, self.state)
         return fork
 
     @property
     def intact(self) -> bool:
         """False only if an interrupt came between giving up the KV buffers and getting them back."""
-        return self.state is None or not any(
-            block.cache.keys.is_deleted() for block in self.state.blocks if block.cache
-        )
+        return not any(array.is_deleted() for array in jax.tree.leaves(self.state))
 
-    def _with_room(self, length: int, options: Options) -> State:
+    def _with_room(self, batch: int, length: int, dtype: np.dtype) -> State:
         if self.state is not None and length <= self.state.capacity:
             return self.state
         # Powers of two, and from 4,096 on quarters of them: few compilations, and little unused memory.
-        step = max(SMALLEST_CAPACITY, 1 << ((length - 1).bit_length() - (3 if length > 4096 else 0)))
-        capacity = -(-length // step) * step
-        if self.state is None:
-            return init_state(self.driver.spec, 1, capacity, dtype=options.dtype)
-        return grown(self.state, capacity)
+        capacity = round_up(length, max(SMALLEST_CAPACITY, 1 << ((length - 1).bit_length() - 3 * (length > 4096))))
+        return empty_state(self.executor, batch, capacity, dtype) if self.state is None else grown(self.state, capacity)

@@ -11,8 +11,8 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from jaxref.errors import InputError
-from jaxref.weights.packing import unpack
+from jaxref.errors import InputError, UnsupportedError
+from jaxref.weights.packing import block_minimums, unpack
 
 FLOAT_KINDS = ("F64", "F32", "F16", "BF16")
 
@@ -41,7 +41,7 @@ class Matrix(struct.PyTreeNode):
 
     @property
     def rows(self) -> int:
-        return self.data.shape[-2]
+        return self.shape[-2]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -50,6 +50,15 @@ class Matrix(struct.PyTreeNode):
     @property
     def packed(self) -> bool:
         return self.data.dtype == jnp.uint8
+
+    @property
+    def rows_at_once(self) -> int:
+        """The most rows that a product may ask for."""
+        return self.rows
+
+    def through(self, product: Callable[[Array, "Matrix"], Array], x: Array) -> Array:
+        """`product(x, self)`. What stands for a stack of matrices chooses one for each row of x instead."""
+        return product(x, self)
 
     def values(self, dtype: Any) -> Float[Array, "*stack rows columns"]:
         """The stored values, without the low-rank term."""
@@ -61,10 +70,24 @@ class Matrix(struct.PyTreeNode):
             )
         return self.data.astype(dtype)
 
+    def minimums(self, dtype: Any) -> Float[Array, "*stack rows blocks"]:
+        """The constant that Q4_1 and Q5_1 add to each block."""
+        if not self.packed:
+            raise UnsupportedError(
+                f"activations='ggml' needs the packed blocks of a {self.kind} matrix: do not widen it"
+            )
+        return block_minimums(self.data, self.kind, dtype)
+
     def member(self, index: Int[Array, ""]) -> "Matrix":
         """One matrix of a stack."""
-
         return jax.tree.map(lambda stack: _slice(stack, index, 1)[0], self)
+
+    def take(self, ids: Int[Array, "*shape"]) -> "Matrix":
+        """Rows by index, each clipped into range."""
+        return self._select_rows(lambda array: jnp.take(array, ids, axis=0, mode="clip"))
+
+    def tile(self, first: Int[Array, ""], size: int) -> "Matrix":
+        return self._select_rows(lambda array: _slice(array, first, size))
 
     def map_row_tiles(self, function: Callable[["Matrix", Array], Any], most_rows: int) -> list[Any]:
         """`function(tile, its first row)` over tiles of rows, each made afresh in a backward pass and not kept.
@@ -78,12 +101,13 @@ class Matrix(struct.PyTreeNode):
 
         def stack_of(start: int, stop: int, size: int) -> Any:
             # A loop's own slices have the cheaper gradient, but they copy; stored weights are sliced where they lie.
-            looped = self.data[start:stop].reshape(-1, size, self.columns) if self.data.dtype.itemsize >= 4 else None
+            wide = self.data.dtype in (jnp.float32, jnp.float64)
+            looped = self.data[start:stop].reshape(-1, size, self.columns) if wide else None
 
             @jax.checkpoint
             def run(first_and_data: tuple[Array, Array | None]) -> Any:
                 first, data = first_and_data
-                tile = self._select_rows(lambda array: _slice(array, first, size))
+                tile = self.tile(first, size)
                 return function(tile if data is None else tile.replace(data=data), first)
 
             return lax.map(run, (jnp.arange(start, stop, size, dtype=jnp.int32), looped))
@@ -92,7 +116,7 @@ class Matrix(struct.PyTreeNode):
 
     def look_up(self, ids: Int[Array, "*shape"], dtype: Any) -> Float[Array, "*shape columns"]:
         """Rows by index. An index out of range gives NaN, where JAX would give the nearest row."""
-        rows = self._select_rows(lambda array: jnp.take(array, ids, axis=0, mode="clip")).values(dtype)
+        rows = self.take(ids).values(dtype)
         return jnp.where(((ids >= 0) & (ids < self.rows))[..., None], rows, jnp.nan)
 
     def _select_rows(self, select: Callable[[Array], Array]) -> "Matrix":

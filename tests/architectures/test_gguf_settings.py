@@ -12,8 +12,8 @@ import jaxref
 from jaxref.architectures.registry import spec_from_gguf
 from jaxref.checkpoint.folders import LocalFolder
 from jaxref.checkpoint.gguf_file import open_gguf
+from jaxref.layers.rope_scaling import LinearScaling
 from jaxref.loading.opening import open_checkpoint
-from jaxref.spec import LinearScaling
 from tests.architectures.variants import gguf_of
 from tests.checkpoint.tiny import ABSENT, LLAMA_GGUF, altered_gguf, assert_same_model, changed
 

@@ -7,8 +7,7 @@ import pytest
 
 import jaxref
 from jaxref.architectures.registry import FAMILIES, spec_from_config
-from jaxref.layers.rope import frequencies
-from jaxref.spec import GatedDelta
+from jaxref.layers.gated_delta import GatedDelta
 from tests.architectures.variants import DISAGREEMENTS, NO_ROPE, WITH_GGUF, YARN, family_config, gguf_of
 from tests.checkpoint.tiny import ABSENT, DATA, LLAMA_GGUF, altered_gguf, config_of
 from tests.peers.to_gguf import ARCHITECTURES
@@ -122,7 +121,7 @@ def test_rope_freqs_divide_the_frequencies(tmp_path):
     divisors = np.arange(1.0, 9.0)
     path = altered_gguf(tmp_path / "model.gguf", tensors={"rope_freqs.weight": divisors})
     for plain, scaled in zip(jaxref.open(LLAMA_GGUF)[0].blocks, jaxref.open(path)[0].blocks, strict=True):
-        np.testing.assert_array_equal(frequencies(scaled.mixer.rope), frequencies(plain.mixer.rope) / divisors)
+        np.testing.assert_array_equal(scaled.mixer.rope.frequencies(), plain.mixer.rope.frequencies() / divisors)
     with pytest.raises(jaxref.CheckpointError, match=r"rope_freqs\.weight"):
         jaxref.open(altered_gguf(tmp_path / "model.gguf", tensors={"rope_freqs.weight": divisors - 1}))
 

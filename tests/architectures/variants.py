@@ -66,6 +66,13 @@ def folder_of(family, scratch):
     return write_folder(scratch / family, family_config(family), random_tensors(family_config(family)))
 
 
+def small_model(family):
+    if family not in DERIVED:
+        return jaxref.load(DATA / family)
+    config = family_config(family)
+    return jaxref.Model.from_source(spec_from_config(config), jaxref.MemorySource(random_tensors(config)))
+
+
 def gguf_of(family, scratch):
     path = scratch / f"{family}.gguf"
     to_gguf.write(path, family_config(family), to_gguf.read_tensors(folder_of(family, scratch)))

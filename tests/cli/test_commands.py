@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from safetensors import safe_open
 
-from jaxref.evaluation.decoding import Decoder
 from jaxref.generation.sampling import Sampler
 from jaxref.kernels import tiles as tuning
-from jaxref.running.executor import Options
+from jaxref.running.options import Options
+from jaxref.running.reader import Reader
 from jaxref.subject import Subject
 from tests.evaluation import tiny
 from tests.evaluation.tiny import BOS, CONFORMANCE, TEXT, oracle_logits, result
@@ -85,9 +85,13 @@ def test_samples_follow_the_tempered_and_truncated_softmax():
 def test_rows_of_different_lengths_decode_side_by_side_past_a_chunk(x64, monkeypatch):
     monkeypatch.setattr(tuning, "CPU", dataclasses.replace(tuning.CPU, chunk=16))
     tokens = np.random.default_rng(0).integers(0, 256, 20)
-    decoder, expected = Decoder(Subject(CONFORMANCE / "llama").driver, Options(20)), oracle_logits(tokens)
-    np.testing.assert_allclose(decoder.step([tokens[:3], tokens[:1]]), expected[[2, 0]], rtol=0, atol=1e-11)
-    np.testing.assert_allclose(decoder.step([tokens[3:9], tokens[1:]]), expected[[8, 19]], rtol=0, atol=1e-11)
+    reader, expected = Reader(Subject(CONFORMANCE / "llama").executor), oracle_logits(tokens)
+    np.testing.assert_allclose(
+        reader.next_logits([tokens[:3], tokens[:1]], Options(20)), expected[[2, 0]], rtol=0, atol=1e-11
+    )
+    np.testing.assert_allclose(
+        reader.next_logits([tokens[3:9], tokens[1:]], Options(20)), expected[[8, 19]], rtol=0, atol=1e-11
+    )
 
 
 @pytest.mark.parametrize("command", ["logits", "generate"])

@@ -187,14 +187,13 @@ AUDIENCES = {
     **{f"jaxref/cli/{command}.py": [command] for command in COMMANDS},
     "jaxref/cli/__init__.py": [],  # it declares --version
     "jaxref/cli/process.py": [],  # it picks among the running command's flags
-    "jaxref/checkpoint/tokenizer.py": [*TEXT_READERS, "check"],
-    "jaxref/checkpoint/gguf_vocabulary.py": [*TEXT_READERS, "check"],
+    **{f"jaxref/text/{name}.py": [*TEXT_READERS, "check"] for name in ("tokenizer", "gguf_vocabulary")},
     "jaxref/diagnosis/": ["check"],
-    "jaxref/evaluation/text.py": TEXT_READERS,
-    "jaxref/evaluation/sampling.py": ["generate"],
-    **{f"jaxref/evaluation/{name}.py": ["eval", "compare"] for name in ("corpus", "devices", "windows")},
-    **{f"jaxref/evaluation/{name}.py": ["eval"] for name in ("audit", "hosts", "records")},
-    **{f"jaxref/evaluation/{name}.py": ["compare"] for name in ("comparison", "pairing")},
+    "jaxref/text/files.py": TEXT_READERS,
+    "jaxref/generation/": ["generate"],
+    **{f"jaxref/{name}.py": ["eval", "compare"] for name in ("text/corpus", "running/devices", "text/windows")},
+    **{f"jaxref/evaluation/{name}.py": ["eval"] for name in ("evaluating", "hosts", "records")},
+    "jaxref/comparison/": ["compare"],
 }
 
 
@@ -225,4 +224,4 @@ def test_no_message_names_a_flag_that_its_command_lacks():
         for flag in flags - flags_of(command)
     ]
     assert wrong == []
-    assert "--encoding" in named["jaxref/evaluation/text.py"]
+    assert "--encoding" in named["jaxref/text/files.py"]

@@ -44,7 +44,8 @@ DAMAGE = {
 def test_a_damaged_model_is_one_message_from_every_command(tmp_path, text, named):
     DAMAGE[named](folder := tiny.with_tokenizer(tmp_path / "m"))
     out = "--out", tmp_path / "out"
-    rest = {"eval": [text], "logits": [text, *out], "grads": [text, *out], "generate": ["a"], "inspect": []}
+    rest = {"eval": [text], "logits": [text, *out], "grads": [text, *out], "generate": ["a"]}
+    rest |= {} if named == "model.safetensors" else {"inspect": []}  # which describes a config that has no weights
     for command, arguments in (rest | {"compare": [folder, text]}).items():
         assert named in refusal(command, folder, *arguments)
     assert not (tmp_path / "out").exists()
@@ -81,11 +82,12 @@ def test_escape_codes_and_brackets_in_a_name_print_as_text(model, tmp_path):
 
 
 def test_a_hub_that_cannot_be_reached_is_one_message(python, text, tmp_path):
+    without_waiting = "import time; time.sleep = lambda seconds: None; from jaxref.cli import main; main()"
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         hub = {"HF_ENDPOINT": f"http://127.0.0.1:{closed.getsockname()[1]}", "no_proxy": "*", "NO_PROXY": "*"}
         hub |= {"HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path), "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}
-        process = python("-m", "jaxref", "eval", "nobody/nothing", text, **hub)
+        process = python("-c", without_waiting, "eval", "nobody/nothing", text, **hub)
         out, err = process.communicate()
     assert (process.returncode, out, err.count("\n")) == (2, "", 1)
     assert "hub cannot be reached" in err

@@ -6,7 +6,7 @@ import jax
 import pytest
 
 import jaxref
-from jaxref.layers import attention
+from jaxref.layers.rope import Rope
 from tests.diagnosis.engines import arrays_of, float32_dump, kept, with_part, with_weight, without_layers
 from tests.tiny import model_of
 
@@ -52,9 +52,9 @@ def test_a_fault_in_one_layer_is_named_from_the_logits_alone(llama):
 
 
 def test_positions_that_jump_at_a_boundary(llama, monkeypatch):
-    angles = attention.angles
+    angles = Rope.angles
     with monkeypatch.context() as patch:
-        patch.setattr(attention, "angles", lambda rope, at, dtype: angles(rope, at + (at >= 30), dtype))
+        patch.setattr(Rope, "angles", lambda rope, at, *more: angles(rope, at + (at >= 30), *more))
         # A window that changes nothing keeps the patched programs apart from all others.
         dump = float32_dump(with_part(with_part(llama, 0, "mixer", window=999), 1, "mixer", window=999))
     report = jaxref.check(llama, **dump, precision="f32")

@@ -10,10 +10,10 @@ import jax
 import numpy as np
 
 import jaxref
-from jaxref.evaluation.decoding import Decoder
 from jaxref.kernels import tiles as tuning
 from jaxref.running.devices import Devices
-from jaxref.running.executor import Options
+from jaxref.running.options import Options
+from jaxref.running.reader import Reader
 from jaxref.subject import Subject
 from tests.evaluation.tiny import CONFORMANCE, WINDOW, result, run
 
@@ -29,11 +29,11 @@ with mock.patch.object(tuning, "CPU", dataclasses.replace(tuning.CPU, chunk=16))
     found["chunks"] = result("eval", CONFORMANCE / "qwen3_5", ids, *arguments)
 
 with jax.enable_x64(True):
-    driver = Subject(llama, devices=Devices(shard_weights=True)).driver
-    leaves = jax.tree.leaves((driver.outer, driver.blocks))
+    executor = Subject(llama, devices=Devices(shard_weights=True)).executor
+    leaves = jax.tree.leaves((executor.residence.outer, executor.residence.blocks))
     found["held"] = sum(leaf.addressable_shards[0].data.nbytes for leaf in leaves) / sum(leaf.nbytes for leaf in leaves)
     tokens = np.load(ids)
-    found["decoded"] = Decoder(driver, Options(WINDOW)).step([tokens[:5], tokens[5:7]]).tolist()
+    found["decoded"] = Reader(executor).next_logits([tokens[:5], tokens[5:7]], Options(WINDOW)).tolist()
 
     model = jaxref.load(llama)
 

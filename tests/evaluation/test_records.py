@@ -6,8 +6,7 @@ import signal
 import numpy as np
 import pytest
 
-from jaxref.evaluation import measures as scorers
-from jaxref.evaluation import records
+from jaxref.evaluation import measures as scorers, records
 from jaxref.evaluation.records import Records
 from tests.evaluation import tiny
 from tests.evaluation.tiny import TEXT, WINDOW, oracle_nll, refusal, result

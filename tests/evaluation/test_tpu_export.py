@@ -1,17 +1,22 @@
 """The programs that a TPU would run can be lowered for one. Nothing here runs them."""
 
+import functools
 import re
 
 import jax
 import numpy as np
 import pytest
+from jax.sharding import Mesh
 
 import jaxref
-from jaxref.running import mesh
-from jaxref.running.advancing import advanced
-from jaxref.running.devices import Devices, choose_dtype, computing_in
-from jaxref.running.executor import Options, Resident
-from jaxref.state import Span
+from jaxref.running import programs
+from jaxref.running.advancing import advanced, empty_state
+from jaxref.running.devices import choose_dtype, computing_in
+from jaxref.running.executor import Executor
+from jaxref.running.mesh import AXIS
+from jaxref.running.options import Options
+from jaxref.running.residence import Residence, read_into_memory
+from jaxref.span import Span
 from jaxref.subject import Subject
 from tests.evaluation.tiny import CONFORMANCE
 
@@ -38,31 +43,31 @@ def assert_lowers_in_float32(function, *arguments):
 
 
 def span_of(time):
-    return Span(np.zeros((2, time), np.int32), np.zeros(2, np.int32), np.full(2, time, np.int32))
+    return Span.of(np.zeros((2, time), np.int32), time)
 
 
 @pytest.mark.parametrize("case", ["llama", "qwen3_5", "qwen3_moe", "llama_q8_0"])
 def test_scoring_and_decoding_lower_without_float64(case, as_on_a_tpu):
-    model, options = jaxref.load(CONFORMANCE / case), Options(128, np.dtype(np.float32))
+    stacked, options = Subject(CONFORMANCE / case).executor, Options(128, np.dtype(np.float32))
 
     def score(model, span):
-        driver = Resident(model)
-        return driver.likelihoods(driver.run([(span, None)], options), [span.tokens], options)
+        executor = Executor(Residence.of(model))
+        return executor.likelihood(executor.run(span, None, options), span.tokens, options)
 
-    def decode(model, span, state):
-        driver = Resident(model)
-        (finished,) = driver.run([(span, state)], options)
-        return driver.logits(*finished.last(), options), advanced(finished)
+    def decode(outer, blocks, span, state):
+        executor = Executor(Residence(stacked.spec, outer, blocks))
+        finished = executor.run(span, state, options)
+        return executor.logits(finished.stream, span, options), advanced(finished)
 
-    assert_lowers_in_float32(score, model, span_of(128))
-    state = jax.eval_shape(lambda: jaxref.init_state(model.spec, 2, 128, dtype=np.float32))
-    assert_lowers_in_float32(decode, model, span_of(1), state)
+    assert_lowers_in_float32(score, jaxref.load(CONFORMANCE / case), span_of(128))
+    state = empty_state(stacked, 2, 128, options.dtype)
+    assert_lowers_in_float32(decode, stacked.residence.outer, stacked.residence.blocks, span_of(1), state)
 
 
 def test_a_block_with_sharded_weights_lowers_without_float64(as_on_a_tpu):
-    weights = Subject(CONFORMANCE / "qwen3_moe", devices=Devices(1)).weights
-    driver = mesh.OnMesh(weights.spec, weights.layout, weights.source, jax.devices()[:1], shard_weights=True)
-    spec, controls = driver.block_and_controls(0, Options(128, np.dtype(np.float32)))
-    rows = None, np.zeros((2, 128, weights.spec.width), np.float32), span_of(128)
-    block = mesh._program(mesh._block, spec, driver.mesh, True)
-    assert_lowers_in_float32(block, driver.blocks[0], rows, controls)
+    store, mesh = Subject(CONFORMANCE / "qwen3_moe").weights, Mesh(np.array(jax.devices()[:1]), (AXIS,))
+    weights = read_into_memory(store.spec, store.layout, store.source, mesh, shard=True).blocks[0]
+    rows = programs.Flow(np.zeros((2, 128, store.spec.width), np.float32), {}), span_of(128), [None]
+    assert_lowers_in_float32(
+        functools.partial(programs.blocks, store.spec.blocks[:1], mesh), [programs.Held(weights)], rows
+    )

@@ -19,8 +19,7 @@ import typer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from jaxref.cli import app, main
-from jaxref_training.cli import app as bake_app
-from jaxref_training.cli import main as bake_main
+from jaxref_training.cli import app as bake_app, main as bake_main
 from tests.oracle import Oracle
 
 DATA = Path(__file__).parents[1] / "data"

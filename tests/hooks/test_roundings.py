@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import jaxref
+from jaxref.checkpoint.source import PLAIN_TYPES, can_decode
 from jaxref.hooks import grids, roundings
 from tests.cases import assert_close, checkpoint, random_tokens
 
@@ -59,8 +60,11 @@ def test_q8_k_takes_its_sign_from_the_largest_value():
 
 
 def test_ggml_multiplies_a_blocks_minimum_by_the_rounded_sum():
-    from jaxref.hooks.arithmetic import Controls, Engine
-    from jaxref.layers.linear import linear
+    from jaxref.hooks.arithmetic import Rounder
+    from jaxref.hooks.scope import Scope
+    from jaxref.hooks.sites import Site
+    from jaxref.layers.declaration import by_name
+    from jaxref.layers.linear import linear, projection
     from jaxref.weights.matrix import Matrix
 
     random = np.random.default_rng(1)
@@ -73,9 +77,10 @@ def test_ggml_multiplies_a_blocks_minimum_by_the_rounded_sum():
     largest = np.abs(x.astype("f")).max()
     codes, step = np.round(x.astype("f").ravel() * (np.float32(127) / largest)), largest / np.float32(127)
     expected = scale * float(np.float16(step)) * (levels @ codes) + minimum * float(np.float16(step * codes.sum()))
-    engine = Engine(Controls(jaxref.Arithmetic("ggml")), np.zeros((1, 1), np.int32))
+    hook, sites = Rounder(jaxref.Arithmetic("ggml"), False, None), by_name(Site, projection("up", 5, 32, "ffn_in"))
+    at = Scope({"up": Matrix(packed, "Q4_1", 32)}, None, (hook,), sites)
     # Decoded weights are rounded to float32, which ggml's integer product does not do.
-    assert_close(linear(engine.operand("ffn_in", x), Matrix(packed, "Q4_1", 32))[0, 0], expected, 2e-6)
+    assert_close(linear(x, "up", at)[0, 0], expected, 2e-6)
 
 
 @pytest.mark.parametrize("storage", ["bf16", "q8_0"])
@@ -90,3 +95,12 @@ def test_the_cache_holds_rounded_rows_and_a_flip_takes_the_other_neighbour(stora
     flipped, place = reference.cached(0)[0], (call.position, call.element)
     assert np.argwhere(flipped != keys).tolist() == [list(place)]
     assert (flipped[place] - true_keys[place]) * (keys[place] - true_keys[place]) < 0
+
+
+def test_a_weight_type_with_no_declared_rounding_is_refused():
+    with pytest.raises(jaxref.UnsupportedError, match="Q7_Z"):
+        roundings.activation_rounding("ggml", "Q7_Z")
+    quantised = [
+        kind.name for kind in gguf.GGMLQuantizationType if kind.name not in PLAIN_TYPES and can_decode(kind.name)
+    ]
+    assert all(roundings.activation_rounding("ggml", kind) for kind in quantised)

@@ -34,7 +34,7 @@ def with_gradient(rule):
 
 
 BY_CHUNK = with_gradient(delta_rule.by_chunk)
-BY_TOKEN = with_gradient(lambda inputs, memory: delta_rule.by_token(inputs, memory, lambda stored: stored))
+BY_TOKEN = with_gradient(lambda inputs, memory: delta_rule.by_token(inputs, memory)[:2])
 
 
 @pytest.mark.parametrize("case", ["ordinary", "steep decay", "resets", "equal keys", "one token repeated"])

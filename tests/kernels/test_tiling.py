@@ -9,7 +9,7 @@ import pytest
 
 import jaxref
 from jaxref.kernels import tiles as tuning
-from jaxref.layers import experts
+from jaxref.layers.feed_forward import FeedForward
 from tests.cases import assert_close, random_tokens
 from tests.tiny import model_of, random_model
 
@@ -59,11 +59,11 @@ def test_tiles_of_any_size_give_the_same_logits_loss_and_gradient(small_tiles):
 
 def test_the_cost_of_experts_follows_the_choices(monkeypatch):
     rows = []
-    real = experts.feed_forward
+    real = FeedForward.apply
 
-    def counted(spec, weights, x, *more):
-        jax.debug.callback(lambda: rows.append(len(x.exact)))
-        return real(spec, weights, x, *more)
+    def counted(spec, x, *more):
+        jax.debug.callback(lambda: rows.append(len(x)))
+        return real(spec, x, *more)
 
     def cost(count):
         model = random_model(
@@ -80,7 +80,7 @@ def test_the_cost_of_experts_follows_the_choices(monkeypatch):
         jax.effects_barrier()
         return sum(rows), program.memory_analysis().temp_size_in_bytes
 
-    monkeypatch.setattr(experts, "feed_forward", counted)
+    monkeypatch.setattr(FeedForward, "apply", counted)
     (few_rows, few_bytes), (many_rows, many_bytes) = cost(8), cost(128)
     assert 32 <= many_rows <= few_rows <= 64
     assert many_bytes < 1.5 * few_bytes

@@ -13,7 +13,7 @@ from tests.peers.conftest import ROOT
 from tests.test_manual import blocks
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-TEXT = (ROOT / "docs" / "architecture.md").read_text()
+TEXT = (ROOT / "tests" / "data" / "harbour.txt").read_text()
 
 
 def tokens_of(model, count):

@@ -11,8 +11,7 @@ import pytest
 from jaxref.errors import InputError
 from jaxref.evaluation.documents import named_windows
 from jaxref.subject import Subject
-from jaxref.text import files as reading
-from jaxref.text import tokenising
+from jaxref.text import files as reading, tokenising
 from jaxref.text.corpus import Corpus
 from jaxref.text.files import read_text
 from jaxref.text.windows import Windowing

@@ -12,7 +12,7 @@ from jaxref.weights.matrix import Matrix
 from jaxref_training import safetensors_export
 from jaxref_training.export import Export
 from jaxref_training.gguf_export import write_gguf
-from jaxref_training.methods import FEED_FORWARD, MIXER, neuron_shapes
+from jaxref_training.methods import neuron_shapes
 from jaxref_training.settings import Settings
 
 DATA = Path(__file__).parents[1] / "data"
@@ -63,20 +63,24 @@ def weights_of(checkpoint):
     return {(layer, role): values(at) for layer, role, at in lay_out(checkpoint.spec, checkpoint.source)}
 
 
+REPLACED = ("gate", "expert_gate", "shared_gate", "key", "ffn_norm")
+
+
 def made_up_skill(base, trains=True):
     """About half of the first layer's neurons off and more of the others', adapters on it, and new weights last."""
     generator, tensors = np.random.default_rng(0), {}
-    for layer, block in enumerate(base.spec.blocks):
-        for part, shape in neuron_shapes(block).items():
+    for layer in range(base.spec.layers):
+        for part, shape in neuron_shapes(base.spec, layer).items():
             ranks = generator.random(shape).argsort(axis=-1)
             tensors[f"{layer}.{part}mask"] = ranks < shape[-1] // (4 if layer else 2) - generator.integers(
                 0, 2, (*shape[:-1], 1)
             )
     for (layer, role), weight in weights_of(base).items() if trains else ():
-        if layer == 0 and role in MIXER + FEED_FORWARD:
+        declared = base.spec.weights_of(layer)[role]
+        if layer == 0 and declared.trained and declared.is_matrix:
             tensors[f"0.{role}.up"] = generator.normal(0, 0.1, (*weight.shape[:-1], 2)).astype(np.float32)
             tensors[f"0.{role}.down"] = generator.normal(0, 0.1, (*weight.shape[:-2], 2, weight.shape[-1])).astype("f4")
-        elif layer == base.spec.layers - 1 and role.removesuffix("_bias") in (*FEED_FORWARD[::3], "key", "ffn_norm"):
+        elif layer == base.spec.layers - 1 and role.removesuffix("_bias") in REPLACED:
             tensors[f"{layer}.{role}"] = generator.normal(0, 0.1, weight.shape).astype(np.float32)
     return Skill(Fingerprint.of(base), tensors)
 

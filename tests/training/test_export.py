@@ -26,8 +26,8 @@ CHECKPOINTS = sorted(
 def behaviour(spec, weights, masks):
     """Each feed-forward layer's output for one input, in place of its weights, and all the other weights."""
     x, found = np.random.default_rng(1).normal(size=spec.width), dict(weights)
-    for layer, block in enumerate(spec.blocks):
-        for part in neuron_shapes(block):
+    for layer in range(spec.layers):
+        for part in neuron_shapes(spec, layer):
             gate, up = (
                 found.pop((layer, part + role)) @ x + found.pop((layer, f"{part}{role}_bias"), 0)
                 for role in ("gate", "up")

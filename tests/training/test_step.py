@@ -2,18 +2,11 @@ import functools
 import re
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 
 import jaxref
-from jaxref.hooks.arithmetic import Controls
-from jaxref.kernels.tiles import Tiles
-from jaxref.layers import head
-from jaxref.spec import Head, Norm
-from jaxref.weights.matrix import Matrix
-from jaxref_training import head_loss
 from jaxref_training.batches import batch_of
 from jaxref_training.corpus import Chunks
 from jaxref_training.loss import loss_and_gradient, mean_loss
@@ -68,30 +61,6 @@ def test_steps_are_clipped_adam_on_the_loss_and_a_rising_penalty(masked_llama):
         for layer in before:
             expected = before[layer]["mask"] + np.asarray(change[layer]["mask"])
             np.testing.assert_allclose(training.trained[layer]["mask"], expected, rtol=0, atol=1e-12)
-
-
-def test_the_tiled_head_gives_cross_entropy_plus_the_anchors_kl(monkeypatch):
-    monkeypatch.setattr(head_loss, "TOKENS_AT_ONCE", 4)
-    monkeypatch.setattr(head_loss, "tiles", lambda: Tiles(*[8] * len(Tiles.__dataclass_fields__)))
-    generator, spec = np.random.default_rng(2), Head(Norm(1e-6), divisor=0.7, softcap=3.0)
-    weights, matrix = {"norm": generator.normal(size=6)}, Matrix(generator.normal(size=(29, 6)), "F64", 6)
-    stream, anchored = generator.normal(size=(2, 2, 5, 6))
-    targets, shares = generator.integers(0, 29, (2, 5)), generator.random((2, 5))
-
-    def plain(stream):
-        log_p, log_base = (
-            jax.nn.log_softmax(head.logits(spec, weights, matrix, each, np.zeros(2, np.int32), Controls()))
-            for each in (stream, anchored)
-        )
-        cross_entropy = -jnp.take_along_axis(log_p, targets[..., None], axis=-1)[..., 0]
-        return ((cross_entropy + 0.4 * (jnp.exp(log_base) * (log_base - log_p)).sum(axis=-1)) * shares).sum()
-
-    with jax.enable_x64(True):
-        tiled = jax.jit(functools.partial(head_loss.loss_and_cotangent, spec, 0.4))
-        parts, cotangent = tiled(weights, matrix, head_loss.Rows(stream, anchored, targets, shares))
-        loss, expected = jax.jit(jax.value_and_grad(plain))(stream)
-    assert np.asarray(parts).sum() == pytest.approx(float(loss), rel=1e-13)
-    np.testing.assert_allclose(cotangent, expected, rtol=0, atol=1e-13)
 
 
 @pytest.mark.parametrize(

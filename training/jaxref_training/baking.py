@@ -19,7 +19,7 @@ from jaxref.model import Model, load
 from jaxref.subject import Subject
 from jaxref.text.tokenizer import TOKENIZER_FILE
 from jaxref.writing import FileName, writing
-from jaxref_training.batches import mesh_of
+from jaxref_training.batches import mesh_for
 from jaxref_training.checkpoints import Checkpoints
 from jaxref_training.corpus import Chunks, Corpus, Reader
 from jaxref_training.export import Export
@@ -65,7 +65,7 @@ def bake(
     outputs = [Path(out) / name for name in WRITTEN]
     protect_inputs(outputs, model, tokenizer=tokenizer, texts=[*files, *unseen], others=filter(None, [config]))
     subject = Subject(model, tokenizer=tokenizer, overrides=overrides, ignore_keys=ignore_keys, bos=bos)
-    base, mesh = subject.checkpoint, mesh_of(chosen.devices, chosen.batch)
+    base, mesh = subject.checkpoint, mesh_for(chosen.devices, chosen.batch)
     if chosen.export_type == "q8_0" and not base.location.is_gguf:
         raise InputError("--export-type q8_0 needs a GGUF base: safetensors has no such type")
     reader, chunks = _read_corpus(subject, files, chosen, encoding, BakeFolder(Path(os.path.expanduser(out))))

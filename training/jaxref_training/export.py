@@ -1,7 +1,6 @@
 """A base with a skill merged in and the dead neurons removed, as a source of tensors that are made when read."""
 
 import math
-import re
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,15 +12,15 @@ from jaxref.errors import InputError
 from jaxref.loading.layout import lay_out, layer_prefix
 from jaxref.loading.opening import Checkpoint
 from jaxref.loading.placement import Placement
-from jaxref.loading.skill import NEURON_ROWS, Skill, SkillSource, by_tensor, described
+from jaxref.loading.skill import Skill, SkillSource, by_tensor, described
 from jaxref.loading.tables import with_tables
 from jaxref.spec import Spec
+from jaxref_training.methods import neuron_shapes
 from jaxref_training.settings import Settings
 from jaxref_training.widths import narrowed, own_settings, widths_of, with_settings
 
 KINDS = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "q8_0": "Q8_0"}
 Q8_0_COLUMNS = 32
-NEURON_COLUMNS = re.compile(r"(|expert_|shared_)down")
 DRAFT_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
 
 
@@ -66,6 +65,7 @@ class Export(Source):
         self._base, self._asked = base, KINDS.get(settings.export_type)
         self._layout = lay_out(base.spec, base.source)
         self._merged = SkillSource(base.source, self._layout, skill)
+        self._vectors = {name for _, _, at in self._layout if not at.is_matrix for name in at.names}
         self.notes: list[str] = []
 
         changes = narrowed(base, skill.tensors, settings.width_multiple, settings.widths == "per-layer")
@@ -100,18 +100,17 @@ class Export(Source):
         layout, moves = lay_out(self.spec, self, check=False), {}  # type: ignore[var-annotated]
         before, after = widths_of(self._base.spec), widths_of(self.spec)
         for layer, role, old in self._layout:
-            found = NEURON_ROWS.fullmatch(role) or NEURON_COLUMNS.fullmatch(role)
-            if layer is None or not found:
+            if layer is None or (neurons := old.declared.neurons) is None:
                 continue
-            new, part, alive = layout.blocks[layer][role], (layer, found[1]), None
+            new, part, alive = layout.blocks[layer][role], (layer, neurons), None
             if before[part] != after[part]:
-                every = np.ones(self._layout.blocks[layer][f"{found[1]}up"].shape[:-1], bool)
-                alive = skill.tensors.get(f"{layer}.{found[1]}mask", every)
+                every = np.ones(neuron_shapes(self._base.spec, layer)[neurons], bool)
+                alive = skill.tensors.get(f"{layer}.{neurons}mask", every)
             elif old.names == new.names:
                 continue
             for (_, source, index), (name, target, _) in zip(by_tensor(old), by_tensor(new), strict=True):
                 own = None if alive is None else alive[index]
-                moves.setdefault(name, []).append(_Move(source, target, own, found.re is NEURON_COLUMNS))
+                moves.setdefault(name, []).append(_Move(source, target, own, old.declared.by_column))
         return moves
 
     def _origin(self, name: str) -> str:
@@ -123,7 +122,7 @@ class Export(Source):
         shape, kind = moves[0].new.stored_shapes[0] if moves else stored.shape, stored.kind
         if origin in self._merged.trained:
             # Engines want vectors in float32. bfloat16 has too few digits for what a polish changes.
-            kind = "F32" if self._is_vector(origin) else self._asked or ("F32" if kind in ("F32", "F64") else "F16")
+            kind = "F32" if origin in self._vectors else self._asked or ("F32" if kind in ("F32", "F64") else "F16")
         elif self._must_unpack(origin):
             kind = self._asked or ("BF16" if kind == "MXFP4" else "F16")
         elif kind not in PLAIN_TYPES and any(move.by_column for move in moves):
@@ -134,9 +133,6 @@ class Export(Source):
             return TensorInfo(shape, kind, math.prod(shape) * np.dtype(PLAIN_TYPES[kind]).itemsize)
         columns, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
         return TensorInfo(shape, kind, math.prod(shape) // columns * size)
-
-    def _is_vector(self, name: str) -> bool:
-        return len(self._base.source.info(name).shape) == 1 or name.endswith("bias")
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> np.ndarray:
         moves, origin, kind = self._moves.get(name, []), self._origin(name), self.info(name).kind

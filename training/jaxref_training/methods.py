@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -10,36 +11,31 @@ import numpy as np
 import optax
 from jax import Array
 
+from jaxref.layers.declaration import Use, Weight
 from jaxref.model import Model, widened, with_values
 from jaxref.running.compiling import compiled_with
-from jaxref.spec import Block, Experts, Spec
+from jaxref.spec import Spec
 from jaxref.weights.matrix import LowRank, Matrix, Weights
 from jaxref_training.settings import Settings
 
 Arrays = dict[str, Any]  # one layer's trained values
 Trained = dict[int, Arrays]
 
-FEED_FORWARD = tuple(part + role for part in ("", "expert_", "shared_") for role in ("gate", "up", "down"))
-MIXER = (
-    *("query", "key", "value", "output", "output_gate"),
-    *("query_down", "latent", "key_up", "value_up"),
+# A seed gives the adapters that it gave in the first release, which drew these roles first.
+DRAWN_FIRST = (
+    *("query", "key", "value", "output", "output_gate", "query_down", "latent", "key_up", "value_up"),
     *("query_key_value", "memory_gate", "beta", "step_size", "memory_output"),
 )
-NORMS = ("mixer_norm", "ffn_norm")
 
 
-def neuron_shapes(block: Block) -> dict[str, tuple[int, ...]]:
-    """The block's sets of neurons, by the prefix of their weights' roles."""
-    layer = block.feed_forward
-    if not isinstance(layer, Experts):
-        return {"": (layer.hidden,)}
-    return {"expert_": (layer.count, layer.expert.hidden)} | (
-        {"shared_": (layer.shared.hidden,)} if layer.shared else {}
-    )
+def neuron_shapes(spec: Spec, layer: int) -> dict[str, tuple[int, ...]]:
+    """A block's sets of neurons, by the prefix of their weights' roles."""
+    columns = (weight for weight in spec.weights_of(layer).values() if weight.by_column)
+    return {str(weight.neurons): (*weight.shape[:-2], weight.shape[-1]) for weight in columns}
 
 
 def neuron_count(spec: Spec) -> int:
-    return sum(math.prod(shape) for block in spec.blocks for shape in neuron_shapes(block).values())
+    return sum(math.prod(shape) for layer in range(spec.layers) for shape in neuron_shapes(spec, layer).values())
 
 
 @dataclass(frozen=True)
@@ -101,8 +97,10 @@ class Mask(Method):
 
     def filled(self, spec: Spec, logit: float) -> Trained:
         return {
-            layer: {f"{part}mask": np.full(shape, logit, self.dtype) for part, shape in neuron_shapes(block).items()}
-            for layer, block in enumerate(spec.blocks)
+            layer: {
+                f"{part}mask": np.full(shape, logit, self.dtype) for part, shape in neuron_shapes(spec, layer).items()
+            }
+            for layer in range(spec.layers)
         }
 
     def apply(self, weights: Weights, trained: Arrays) -> Weights:
@@ -142,13 +140,20 @@ class Polish(Method):
     def rate(self, step: Array) -> Any:
         return optax.cosine_decay_schedule(self.settings.polish_rate, self.steps)(step.astype(self.dtype))
 
-    def chosen(self, model: Model, roles: tuple[str, ...]) -> dict[int, Weights]:
-        layers = range(model.spec.layers)[-self.settings.polish_layers :]
-        return {at: {role: model.blocks[at][role] for role in roles if role in model.blocks[at]} for at in layers}
+    def chosen(self, model: Model, wanted: Callable[[Weight], bool]) -> dict[int, Weights]:
+        def of(layer: int) -> Weights:
+            roles = [role for role, weight in model.spec.weights_of(layer).items() if weight.trained and wanted(weight)]
+            return {role: model.blocks[layer][role] for role in (*filter(roles.__contains__, DRAWN_FIRST), *roles)}
+
+        return {layer: of(layer) for layer in range(model.spec.layers)[-self.settings.polish_layers :]}
 
     def initial(self, model: Model) -> Trained:
-        roles = FEED_FORWARD + tuple(f"{role}_bias" for role in FEED_FORWARD)
-        chosen = self.chosen(model, roles + MIXER + NORMS if self.settings.train_attention else roles)
+        def wanted(weight: Weight) -> bool:
+            if weight.sublayer == "ffn" and weight.use is not Use.GAIN:
+                return True
+            return self.settings.train_attention and weight.use is not Use.BIAS
+
+        chosen = self.chosen(model, wanted)
         return {layer: _widen(weights, self.dtype) for layer, weights in chosen.items()}
 
     def apply(self, weights: Weights, trained: Arrays) -> Weights:
@@ -176,7 +181,7 @@ class Lora(Polish):
 
         return {
             layer: {name: factor for role, weight in weights.items() for name, factor in factors(role, weight).items()}
-            for layer, weights in self.chosen(model, MIXER + FEED_FORWARD).items()
+            for layer, weights in self.chosen(model, lambda weight: weight.is_matrix).items()
         }
 
     def _scaled(self, trained: Arrays) -> Arrays:

@@ -10,7 +10,8 @@ from jax.sharding import Mesh
 
 from jaxref.errors import CheckpointError, InputError
 from jaxref.model import Model
-from jaxref_training.batches import batch_of, on_every_device
+from jaxref.running.mesh import on_every_device
+from jaxref_training.batches import batch_of
 from jaxref_training.checkpoints import Checkpoints
 from jaxref_training.corpus import Chunks, Corpus
 from jaxref_training.loss import mean_loss

@@ -10,8 +10,8 @@ from jax import Array
 from jax.sharding import Mesh
 
 from jaxref.model import Model
+from jaxref.running.backward import Batch
 from jaxref.running.compiling import compiled_with
-from jaxref_training.batches import Batch
 from jaxref_training.loss import loss_and_gradient
 from jaxref_training.methods import Arrays, Method, Trained, neuron_count
 

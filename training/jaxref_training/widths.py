@@ -19,9 +19,7 @@ Part = tuple[int, str]  # a layer, and the prefix of one of its sets of neurons
 
 def widths_of(spec: Spec) -> dict[Part, int]:
     return {
-        (layer, part): shape[-1]
-        for layer, block in enumerate(spec.blocks)
-        for part, shape in neuron_shapes(block).items()
+        (layer, part): shape[-1] for layer in range(spec.layers) for part, shape in neuron_shapes(spec, layer).items()
     }
 
 

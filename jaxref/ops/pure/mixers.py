@@ -9,10 +9,15 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxref.errors import InputError
-from jaxref.kernels import delta_rule
-from jaxref.kernels.tiled_attention import Visibility, attend
+from jaxref.hooks.scope import unwatched
+from jaxref.kernels import attention as written, delta_rule, tiled_attention
+from jaxref.kernels.attention import UNLIMITED, Visibility
+from jaxref.kernels.cache import KVCache
 from jaxref.ops.operands import operand
-from jaxref.state import KVCache, positive
+from jaxref.tokens import positive
+
+# The plain forms serve while their largest array, of all the scores or all the memories, is at most this large.
+MOST_PLAIN_ELEMENTS = 1 << 24
 
 
 def _require(fits: bool, name: str, array: Array, other_name: str, other: Array, layout: str) -> None:
@@ -57,27 +62,27 @@ def attention(
     window, chunk = (
         None if size is None else positive(name, size) for name, size in (("window", window), ("chunk", chunk))
     )
-    return _attention(
-        queries * float(dim**-0.5 if scale is None else scale), keys, values, sinks, Visibility(window, chunk), softcap
-    )
+    queries *= float(dim**-0.5 if scale is None else scale)
+    return _attention(queries, keys.swapaxes(1, 2), values.swapaxes(1, 2), sinks, window, chunk, softcap)
 
 
-@jax.jit(static_argnames=("visibility", "softcap"))
+@jax.jit(static_argnames=("window", "chunk", "cap"))
 def _attention(
-    queries: Array, keys: Array, values: Array, sinks: Array | None, visibility: Visibility, softcap: float | None
+    queries: Array,
+    keys: Array,
+    values: Array,
+    sinks: Array | None,
+    window: int | None,
+    chunk: int | None,
+    cap: float | None,
 ) -> Array:
-    (batch, time, heads, dim), (_, length, key_heads, _) = queries.shape, keys.shape
-    keys, values, before = keys.swapaxes(1, 2), values.swapaxes(1, 2), length - time
-    mixed = attend(
-        queries.reshape(batch, time, key_heads, -1, dim),
-        KVCache(keys[:, :, before:], values[:, :, before:]),
-        KVCache(keys, values) if before else None,
-        jnp.full(batch, before, jnp.int32),
-        visibility,
-        cap=softcap,
-        sinks=None if sinks is None else sinks.reshape(key_heads, -1),
-    )
-    return mixed.reshape(batch, time, heads, -1)
+    (batch, time, heads, _), length = queries.shape, keys.shape[2]
+    positions = jnp.tile(jnp.arange(length, dtype=jnp.int32), (batch, 1))
+    visibility = Visibility(positions[:, -time:], min(window or UNLIMITED, UNLIMITED), chunk and min(chunk, UNLIMITED))
+    if batch * heads * time * length <= MOST_PLAIN_ELEMENTS:
+        return written.plain(queries, keys, values, visibility.sees(positions), cap, sinks, unwatched)
+    fresh, past = KVCache(keys[:, :, -time:], values[:, :, -time:]), KVCache(keys, values) if length > time else None
+    return tiled_attention.attend(queries, fresh, past, visibility, cap, sinks, unwatched)
 
 
 def gated_delta_rule(
@@ -92,7 +97,11 @@ def gated_delta_rule(
     shape = (len(keys), *keys.shape[2:], values.shape[-1])
     memory = operand("memory", np.zeros(shape) if memory is None else memory, dtype)
     _require(memory.shape == shape, "memory", memory, "keys", keys, f"it should be {shape}")
-    return _by_chunk(delta_rule.DeltaInputs(queries, keys, values, log_decay, beta), memory)
+    return _delta_rule(delta_rule.DeltaInputs(queries, keys, values, log_decay, beta), memory)
 
 
-_by_chunk = jax.jit(delta_rule.by_chunk)
+@jax.jit
+def _delta_rule(inputs: delta_rule.DeltaInputs, memory: Array) -> tuple[Array, Array]:
+    if memory.size * inputs.beta.shape[1] <= MOST_PLAIN_ELEMENTS:
+        return delta_rule.by_token(inputs, memory)[:2]
+    return delta_rule.by_chunk(inputs, memory)

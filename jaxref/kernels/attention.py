@@ -1,0 +1,77 @@
+"""Attention as it is written: softmax(q kᵀ) v, over the keys that each query sees. Its fast form is tiled_attention."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Bool, Float, Int
+
+from jaxref.precision import einsum
+
+UNLIMITED = 1 << 30  # a window, or a position, that no run reaches
+
+
+def plain(
+    queries: Float[Array, "batch time heads dim"],
+    keys: Float[Array, "batch key_heads keys dim"],
+    values: Float[Array, "batch key_heads keys value_dim"],
+    sees: Bool[Array, "batch time keys"],
+    cap: float | None,
+    sinks: Float[Array, " heads"] | None,
+    at: Callable[..., Array],
+) -> Float[Array, "batch time heads value_dim"]:
+    """The queries are scaled already. Neighbouring heads share a key head. A sink is one more score, with no value."""
+    keys, values = (x.repeat(queries.shape[2] // x.shape[1], axis=1) for x in (keys, values))
+    products = einsum("bthd,bhkd->bhtk", queries, keys)
+    scores = jnp.where(sees[:, None], at("scores", softcap(products, cap), uncapped=products), -jnp.inf)
+    if sinks is not None:
+        scores = jnp.concatenate(
+            [
+                scores,
+                jnp.broadcast_to(
+                    jnp.minimum(sinks, jnp.finfo(sinks.dtype).max)[:, None, None], (*scores.shape[:-1], 1)
+                ),
+            ],
+            axis=-1,
+        )
+    pattern = at("pattern", jax.nn.softmax(scores)[..., : keys.shape[2]])
+    return einsum("bhtk,bhkd->bthd", pattern, values)
+
+
+def softcap(x: Array, cap: float | Array | None) -> Array:
+    return x if cap is None else cap * jnp.tanh(x / cap)
+
+
+@dataclass(frozen=True)
+class Visibility:
+    """Which keys each query sees. All are at or before its own position."""
+
+    positions: Int[Array, "batch time"]
+    window: int | Int[Array, "batch time"] = UNLIMITED  # keys that a query sees, its own among them
+    chunk: int | None = None  # it sees only keys of its own chunk
+    groups: Bool[Array, "batch time groups"] | None = None  # and only those of these groups of neighbours
+    group_size: int = 1
+
+    @property
+    def earliest(self) -> Int[Array, "batch time"]:
+        return jnp.maximum(
+            self.positions - self.window + 1, self.positions - self.positions % (self.chunk or UNLIMITED)
+        )
+
+    @property
+    def reach(self) -> int:
+        """How far back any query can see, as far as that is known before the run."""
+        return min(self.window if isinstance(self.window, int) else UNLIMITED, self.chunk or UNLIMITED) - 1
+
+    def sees(self, keys: Int[Array, "batch keys"]) -> Bool[Array, "batch time keys"]:
+        sees = (keys[:, None] <= self.positions[..., None]) & (keys[:, None] >= self.earliest[..., None])
+        if self.groups is None:
+            return sees
+        return sees & jnp.take_along_axis(self.groups, keys[:, None] // self.group_size, axis=-1, mode="clip")
+
+    def of_queries(self, index: Any) -> "Visibility":
+        arrays = {name: value for name, value in vars(self).items() if isinstance(value, Array)}
+        return replace(self, **{name: value[:, index] for name, value in arrays.items()})  # type: ignore[arg-type]

@@ -1,0 +1,73 @@
+"""The ways in which a layer reads the residual stream, and adds to it."""
+
+from dataclasses import dataclass
+
+import jax
+from jax import Array
+from jaxtyping import Float
+
+from jaxref.layers.declaration import Declarations, Scope, Vectors
+from jaxref.layers.linear import linear, projection
+from jaxref.layers.norm import Norm
+
+Stream = Float[Array, "batch time streams*width"]
+Strengths = Float[Array, "batch time streams"]
+
+
+@dataclass(frozen=True)
+class Residual:
+    """stream + layer(norm(stream)). Without a `norm`, the layer reads the stream as it is."""
+
+    norm: Norm | None
+
+    def read(self, stream: Stream, at: Scope) -> tuple[Vectors, Strengths | None]:
+        return self.norm(stream, "norm", at) if self.norm else stream, None
+
+    def add(self, stream: Stream, y: Vectors, strengths: Strengths | None) -> Stream:
+        return stream + y
+
+    def declare(self, width: int, *, adds: bool = True) -> Declarations:
+        return self.norm.declare("norm", width, trained=True) if self.norm else ()
+
+
+@dataclass(frozen=True)
+class HyperConnections:
+    """The residual stream is `streams` widths wide; each layer reads and writes a learned mix of them."""
+
+    streams: int
+    rank: int
+
+
+@dataclass(frozen=True)
+class MixedStreams:
+    hyper: HyperConnections
+    norm: Norm
+
+    def read(self, stream: Stream, at: Scope) -> tuple[Vectors, Strengths | None]:
+        """A layer's input, and how strongly its output is to be added to each stream."""
+        streams = self.hyper.streams
+        normed = norm_streams(self.norm, streams, stream, "norm", at)
+        gates = jax.nn.sigmoid(linear(jax.nn.silu(linear(normed, "mix_down", at) / streams), "mix_up", at))
+        x = (gates * normed).reshape(*stream.shape[:-1], streams, -1).mean(axis=-2)
+        return x, 2 * jax.nn.sigmoid(linear(normed, "inject", at) / streams) if "inject" in at.weights else None
+
+    def add(self, stream: Stream, y: Vectors, strengths: Strengths | None) -> Stream:
+        assert strengths is not None
+        return stream + (strengths[..., None] * y[..., None, :]).reshape(stream.shape)
+
+    def declare(self, width: int, *, adds: bool = True) -> Declarations:
+        streams, rank = self.hyper.streams, self.hyper.rank
+        yield from self.norm.declare("norm", streams * width, trained=True, streams=streams)
+        yield from projection("mix_down", rank, streams * width, trained=False)
+        yield from projection("mix_up", streams * width, rank, trained=False)
+        if adds:
+            yield from projection("inject", streams, streams * width, trained=False)
+
+
+def join_of(hyper: HyperConnections | None, norm: Norm) -> Residual | MixedStreams:
+    return MixedStreams(hyper, norm) if hyper else Residual(norm)
+
+
+def norm_streams(norm: Norm, streams: int, x: Stream, role: str, at: Scope) -> Stream:
+    """Each stream normed alone, with its own part of the gain."""
+    return norm(x.reshape(*x.shape[:-1], streams, -1), role, at).reshape(x.shape)

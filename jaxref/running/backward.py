@@ -1,0 +1,170 @@
+"""The backward pass: `jax.vjp` over the forward pass's own blocks, one at a time, so that equal layers compile once."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array
+from jax.sharding import Mesh
+from jaxtyping import Float, Int
+
+from jaxref.hooks.scope import Scope
+from jaxref.kernels.likelihood import with_slopes
+from jaxref.layers.block import Block
+from jaxref.layers.head import Ends
+from jaxref.running import programs
+from jaxref.running.compiling import compiled, compiled_with
+from jaxref.running.executor import Executor
+from jaxref.running.mesh import by_rows
+from jaxref.running.options import Options
+from jaxref.running.programs import Flow, Held
+from jaxref.span import Span
+from jaxref.spec import Place
+from jaxref.weights.matrix import Weights
+
+Arrays = dict[str, Any]
+
+
+class Batch(NamedTuple):
+    span: Span
+    targets: Int[Array, "batch time"]
+    shares: Float[Array, "batch time"]  # of the mean loss
+
+
+class Variables(Protocol):
+    """A pytree that says what is differentiated at one place, and how that enters the weights."""
+
+    def values(self, weights: Weights) -> Arrays: ...
+
+    def substituted(self, weights: Weights, values: Arrays) -> Weights: ...
+
+
+def backward(
+    executor: Executor,
+    batch: Batch,
+    variables: Mapping[Place, Variables],
+    collect: Callable[[Place, Arrays], None],
+    *,
+    budget: float = np.inf,
+    anchor: tuple[float, Array] | None = None,
+    on_block: Callable[[], None] = lambda: None,
+) -> Array:
+    """Hands each place's gradient to `collect`, the highest layer first, and returns the loss.
+
+    Nothing below the lowest variable is differentiated. Blocks whose saved activations would pass `budget` bytes are
+    computed again. `anchor` adds a multiple of KL(base ‖ model), given the base's last stream; the head is then frozen.
+    """
+    spec, mesh, residence, span = executor.spec, executor.mesh, executor.residence, batch.span
+    outer, options = variables.get(None), Options(span.tokens.shape[1], batch.shares.dtype)
+    to_embedding = outer is not None and "embedding" in jax.eval_shape(outer.values, residence.outer)
+    lowest = 0 if to_embedding else min((place for place in variables if place is not None), default=spec.layers)
+    current, layers = executor.embed(span, None, options), range(lowest, spec.layers)
+    for layer in range(lowest):
+        executor.run_blocks(current, options, range(layer, layer + 1))
+        on_block()
+
+    def linearised(layer: int, flow: Flow) -> tuple[Flow, _Pullback]:
+        return _linearised(spec.blocks[layer], mesh, variables.get(layer), residence.blocks[layer], flow, span)
+
+    flow, tape = current.flow, list[Any]()  # for each block, its saved activations, or only its input
+    for layer in layers:  # by the same program whatever the budget, so that it changes no bit
+        before, (flow, pullback) = flow, linearised(layer, flow)
+        budget -= sum(saved.size * saved.dtype.itemsize for saved in pullback.activations.values())
+        tape.append(pullback if budget >= 0 else before)
+        on_block()
+
+    if outer is None:
+        strength, base = anchor or (0.0, None)
+        losses, slope = _frozen_head((spec.ends, strength), mesh, residence.outer, (flow.stream, base, batch))
+        loss, from_head = losses.sum(), Arrays()
+    else:
+        loss, (from_head, slope) = _head(spec.ends, mesh, outer, residence.outer, flow.stream, batch)
+    cotangent = Flow(slope, jax.tree.map(jnp.zeros_like, flow.shared))
+    for layer in reversed(layers):
+        pullback = entry if isinstance(entry := tape.pop(), _Pullback) else linearised(layer, entry)[1]
+        gradient, cotangent = _pull_back(pullback, variables.get(layer), residence.blocks[layer], cotangent)
+        collect(layer, gradient)
+        on_block()
+    if outer is not None:
+        collect(
+            None,
+            _embedding(spec.ends, outer, residence.outer, span, cotangent.stream, from_head)
+            if to_embedding
+            else from_head,
+        )
+    return loss
+
+
+class _Pullback(struct.PyTreeNode):
+    """A `jax.vjp` function that can leave one compiled program and enter another.
+
+    It keeps the activations. The weights, which would be copied on their way out, are handed to it again.
+    """
+
+    activations: dict[int, Array]  # by their place among the function's leaves
+    weights: tuple[tuple[int, int], ...] = struct.field(pytree_node=False)  # a place, and which weight belongs in it
+    structure: Any = struct.field(pytree_node=False)
+
+
+@compiled_with("block", "mesh")
+def _linearised(
+    block: Block, mesh: Mesh | None, variables: Variables | None, weights: Weights, flow: Flow, span: Span
+) -> tuple[Flow, _Pullback]:
+    def run(values: Arrays, flow: Flow) -> Flow:
+        held = Held(variables.substituted(weights, values) if variables else weights)
+        return by_rows(
+            mesh, lambda held, rows: programs.through_blocks((block,), [held], rows)[0], held, (flow, span, [None])
+        )
+
+    values = variables.values(weights) if variables else {}
+    flow, function = jax.vjp(run, values, flow)
+    leaves, structure = jax.tree.flatten(function)
+    number_of = {id(weight): number for number, weight in enumerate(jax.tree.leaves((weights, values)))}
+    places = {place: number_of[id(leaf)] for place, leaf in enumerate(leaves) if id(leaf) in number_of}
+    activations = {place: leaf for place, leaf in enumerate(leaves) if place not in places}
+    return flow, _Pullback(activations, tuple(places.items()), structure)
+
+
+@compiled
+def _pull_back(
+    pullback: _Pullback, variables: Variables | None, weights: Weights, cotangent: Flow
+) -> tuple[Arrays, Flow]:
+    known = jax.tree.leaves((weights, variables.values(weights) if variables else {}))
+    leaves = pullback.activations | {place: known[number] for place, number in pullback.weights}
+    return jax.tree.unflatten(pullback.structure, [leaves[place] for place in sorted(leaves)])(cotangent)
+
+
+@programs.program
+def _frozen_head(
+    part: tuple[Ends, float], weights: Weights, rows: tuple[Array, Array | None, Batch]
+) -> tuple[Array, Array]:
+    (ends, anchor), (stream, base, batch) = part, rows
+    at = Scope(weights, batch.span)
+    normed, pull_back = jax.vjp(lambda stream: ends.normed(stream, at), stream)
+    base = None if base is None else ends.normed(base, at)
+    losses, slopes = with_slopes(ends.as_logits, weights[ends.head.role], normed, batch.targets, anchor, base)
+    return losses * batch.shares, pull_back(slopes * batch.shares[..., None])[0]
+
+
+@compiled_with("ends", "mesh")
+def _head(
+    ends: Ends, mesh: Mesh | None, variables: Variables, weights: Weights, stream: Array, batch: Batch
+) -> tuple[Array, tuple[Arrays, Array]]:
+    def loss(values: Arrays, stream: Array) -> Array:
+        held, rows = Held(variables.substituted(weights, values)), (stream, batch.span, batch.targets)
+        return (programs.likelihood(ends, mesh, held, rows).loss * batch.shares).sum()
+
+    return jax.value_and_grad(loss, argnums=(0, 1))(variables.values(weights), stream)
+
+
+@compiled_with("ends")
+def _embedding(
+    ends: Ends, variables: Variables, weights: Weights, span: Span, slope: Array, from_head: Arrays
+) -> Arrays:
+    def embed(values: Arrays) -> Array:
+        return ends.embed(slope.dtype, Scope(variables.substituted(weights, values), span))
+
+    return jax.tree.map(jnp.add, from_head, *jax.vjp(embed, variables.values(weights))[1](slope))

@@ -1,0 +1,50 @@
+"""Checks, before it is run, that a flip names a decision which the model makes under the given modes."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from jaxref.errors import InputError
+from jaxref.hooks.calls import EXPERT_HIDDEN, Call, RoundingCall, RoutingCall, site_number
+from jaxref.hooks.modes import Arithmetic
+from jaxref.hooks.roundings import CACHE_ROUNDINGS, activation_rounding
+from jaxref.hooks.sites import Holds, Site
+from jaxref.spec import Place, Spec
+
+
+def check_flip(spec: Spec, kind_of: Callable[[Place, str], str], arithmetic: Arithmetic, call: Call) -> None:
+    """`kind_of` gives the stored type of a weight, from its place and its role."""
+    if not isinstance(call, RoundingCall | RoutingCall):
+        raise InputError(f"only a RoundingCall or a RoutingCall can be flipped, not {call!r}")
+
+    def refuse(reason: str) -> InputError:
+        return InputError(f"cannot flip {call}: {reason}")
+
+    numbers = [call.layer, call.position] + ([call.element, call.word] if isinstance(call, RoundingCall) else [])
+    if not all(isinstance(n, int | np.integer) and not isinstance(n, bool) and 0 <= n < 1 << 31 for n in numbers):
+        raise refuse("its layer, position, element and word must be whole numbers from 0")
+    if call.layer > spec.layers:
+        raise refuse(f"the model has {spec.layers} layers")
+    place = None if call.layer == spec.layers else call.layer
+    if isinstance(call, RoutingCall):
+        if not (contest := spec.site_that(Holds.CONTEST, place)) or contest.setting is None:
+            raise refuse("that layer passes over no expert")
+        return
+
+    site_number(call.site)
+    name, _, expert = call.site.partition(".")
+    sites = [site for site in spec.sites_of(place).values() if site.call == name and site.holds is not Holds.PRODUCT]
+    if not sites or (name == EXPERT_HIDDEN and int(expert) >= spec.routers[place].setting):
+        raise refuse("that layer has no such site")
+    if call.element >= (width := sites[0].width):
+        raise refuse(f"that site has {width} elements")
+
+    def words_of(site: Site) -> tuple[int, ...]:
+        if site.holds is Holds.CACHED:
+            rounding = CACHE_ROUNDINGS[arithmetic.kv]
+        else:
+            rounding = activation_rounding(arithmetic.activations, kind_of(place, str(site.role)))
+        return rounding.words if rounding else ()
+
+    if call.word not in (words := sorted({word for site in sites for word in words_of(site)})):
+        raise refuse(f"under {arithmetic} that site has " + (f"only the words {words}" if words else "no decisions"))

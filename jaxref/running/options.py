@@ -1,0 +1,44 @@
+"""How a run computes, and what it keeps."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+from jax import Array
+
+from jaxref.errors import UnsupportedError
+from jaxref.hooks.arithmetic import Rounder
+from jaxref.hooks.calls import FlipTable
+from jaxref.hooks.modes import EXACT, Arithmetic
+from jaxref.hooks.routing import Rerouter
+from jaxref.hooks.scope import Hook
+from jaxref.spec import Place, Spec
+
+
+@dataclass(frozen=True)
+class Options:
+    context: int
+    dtype: np.dtype = field(default_factory=lambda: np.dtype(np.float64))
+    arithmetic: Arithmetic = EXACT
+    flips: FlipTable | None = None
+    routes: Mapping[int, Array] = field(default_factory=dict)
+    record: bool = False  # the margins of every decision
+    residuals: bool = False
+    hooks: Mapping[Place, tuple[Hook, ...]] = field(default_factory=dict)  # they act before the roundings
+    declared: bool = True  # otherwise `context` only bounds a window, whose own length is its context
+
+    def __post_init__(self) -> None:
+        if self.arithmetic != EXACT and self.dtype != np.float64:
+            raise UnsupportedError(f"an engine's roundings are defined on float64, and this run is in {self.dtype}")
+
+    def hooks_at(self, spec: Spec, place: Place) -> tuple[Hook, ...]:
+        hooks = self.hooks.get(place, ())
+        if self.arithmetic != EXACT:
+            hooks += (Rounder(self.arithmetic, self.record, self.flips),)
+        if (
+            place is not None
+            and place in spec.routers
+            and (self.record or self.flips is not None or place in self.routes)
+        ):
+            hooks += (Rerouter(self.record, self.flips, self.routes.get(place)),)
+        return hooks

@@ -1,0 +1,129 @@
+"""What is compiled. Each program takes a static part of the spec, what all rows have in common, and the rows."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import Mesh
+
+from jaxref.hooks.scope import Hook, Record, Scope
+from jaxref.hooks.sites import Site
+from jaxref.kernels.likelihood import Likelihood
+from jaxref.layers.block import Block, BlockState
+from jaxref.layers.head import Ends
+from jaxref.running.compiling import compiled
+from jaxref.running.mesh import by_rows
+from jaxref.running.stacking import Stacked
+from jaxref.span import Span
+from jaxref.spec import declared
+from jaxref.weights.matrix import Weights
+
+
+class Flow(NamedTuple):
+    """What goes from block to block."""
+
+    stream: Array
+    shared: dict[str, Any]
+
+
+class Held(NamedTuple):
+    """What the rows have in common at one block, or at the ends."""
+
+    weights: Weights
+    hooks: tuple[Hook, ...] = ()
+    layer: Any = None
+
+
+def program(function: Callable[[Any, Any, Any], Any]) -> Callable[[Any, Mesh | None, Any, Any], Any]:
+    def on_mesh(part: Any, mesh: Mesh | None, common: Any, rows: Any) -> Any:
+        return by_rows(mesh, functools.partial(function, part), common, rows)
+
+    on_mesh.__name__ = function.__name__
+    return compiled(on_mesh, "part", "mesh")
+
+
+def scope_of(part: Any, width: int, held: Held, span: Span, shared: dict[str, Any] | None = None) -> tuple[Any, Scope]:
+    weights = held.weights
+    for hook in held.hooks:
+        part, weights = hook.rewritten(part, weights)
+    return part, Scope(weights, span, held.hooks, declared(Site, part, width), held.layer, dict(shared or {}))
+
+
+def through_blocks(specs: tuple[Block, ...], held: Any, rows: Any) -> tuple[Flow, list[tuple[BlockState, Record]]]:
+    """The one loop over blocks. A state of None is an empty one, with no cache to read, and no next one is kept."""
+    (flow, span, states), effects = rows, []
+    for block, own, state in zip(specs, held, states, strict=True):
+        batch, _, width = flow.stream.shape
+        block, at = scope_of(block, width // block.streams, own, span, flow.shared)
+        before = state or block.init_state(width // block.streams, batch, 0, flow.stream.dtype).replace(cache=None)
+        stream, after = block.apply(flow.stream, before, at)
+        flow = Flow(stream, at.shared)
+        effects.append((state and after, at.record))
+    return flow, effects
+
+
+blocks = program(through_blocks)
+
+
+@program
+def scanned_blocks(periods: tuple[tuple[Block, ...], ...], common: Any, rows: Any) -> tuple[Flow, Stacked]:
+    """Every block, by one scan for each stretch of equal periods."""
+    (weights, hooks), (flow, span, states), updates = common, rows, []
+    for number, stretch in enumerate(weights.stretches):
+
+        def period(flow: Flow, own: Any, number: int = number) -> tuple[Flow, tuple[BlockState, ...]]:
+            held = map(Held, own[0], hooks[number], own[1])
+            flow, effects = through_blocks(periods[number], held, (flow, span, own[2]))
+            return flow, tuple(state for state, _ in effects)
+
+        layers = [np.array(member, np.int32) for member in stretch.members]
+        own_states = states.stacks[number] if states else [None] * stretch.period
+        flow, update = lax.scan(period, flow, (weights.stacks[number], layers, own_states))
+        updates.append(update)
+    return flow, weights.replace(stacks=tuple(updates))
+
+
+@program
+def embedding(part: tuple[Ends, np.dtype], held: Held, span: Span) -> tuple[Array, Record]:
+    ends, at = scope_of(part[0], part[0].width, held, span)
+    return ends.embed(part[1], at), at.record
+
+
+@program
+def final_norm(ends: Ends, held: Held, rows: tuple[Array, Span]) -> Array:
+    ends, at = scope_of(ends, ends.width, held, rows[1])
+    return ends.normed(rows[0], at)
+
+
+@program
+def logits(part: tuple[Ends, bool], held: Held, rows: tuple[Array, Span]) -> Array:
+    """The flag says whether the stream has been through the final norm."""
+    ends, at = scope_of(part[0], part[0].width, held, rows[1])
+    return ends.logits(rows[0] if part[1] else ends.normed(rows[0], at), at)
+
+
+@program
+def likelihood(ends: Ends, held: Held, rows: tuple[Array, Span, Array]) -> Likelihood:
+    ends, at = scope_of(ends, ends.width, held, rows[1])
+    return ends.likelihood(ends.normed(rows[0], at), rows[2], at)
+
+
+@program
+def head_record(ends: Ends, held: Held, rows: tuple[Array, Span]) -> Record:
+    """The margins of what the head reads, without the cost of the logits."""
+    ends, at = scope_of(ends, ends.width, held, rows[1])
+    ends.operand(ends.normed(rows[0], at), at)
+    return at.record
+
+
+@program
+def window(size: int, _: None, rows: tuple[Array, Span, Array]) -> tuple[Array, Span]:
+    """`size` positions of a stream from each row's own `first`, with their span."""
+    stream, span, first = rows
+    index = first[:, None] + jnp.arange(size, dtype=jnp.int32)
+    tokens, lengths = jnp.take_along_axis(span.tokens, index, 1, mode="clip"), (span.lengths - first).clip(0, size)
+    stream = jnp.take_along_axis(stream, index[..., None], 1, mode="clip")
+    return stream, Span(tokens, span.start + first, lengths, span.context)

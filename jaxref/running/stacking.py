@@ -1,0 +1,63 @@
+"""Equal periods of layers, held as stacks, so that one scan can run them with a handful of arguments."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from flax import struct
+
+LONGEST_PERIOD = 8
+
+
+class Stretch(NamedTuple):
+    """Layers that repeat every `period`."""
+
+    layers: range
+    period: int
+
+    @property
+    def members(self) -> list[range]:
+        """For each place in the period, the layers that stand there."""
+        return [self.layers[offset :: self.period] for offset in range(self.period)]
+
+
+def stretches_of(kinds: Sequence[Hashable]) -> tuple[Stretch, ...]:
+    """Cuts the layers, from the first on, into the longest stretches that repeat."""
+
+    def longest(first: int, period: int) -> Stretch:
+        end = first + period
+        while kinds[end : end + period] == kinds[first : first + period]:
+            end += period
+        return Stretch(range(first, end), period) if end > first + period else Stretch(range(first, first + 1), 1)
+
+    stretches: list[Stretch] = []
+    while (first := stretches[-1].layers.stop if stretches else 0) < len(kinds):
+        candidates = (longest(first, period) for period in range(1, LONGEST_PERIOD + 1))
+        stretches.append(max(candidates, key=lambda stretch: len(stretch.layers)))
+    return tuple(stretches)
+
+
+class Stacked(struct.PyTreeNode, Sequence):
+    """A pytree for each layer. Those at one place in a stretch's period are one, whose arrays count them first."""
+
+    stacks: tuple[tuple[Any, ...], ...]
+    stretches: tuple[Stretch, ...] = struct.field(pytree_node=False)
+
+    @classmethod
+    def of(cls, stretches: tuple[Stretch, ...], stack_of: Callable[[range], Any]) -> "Stacked":
+        return cls(tuple(tuple(map(stack_of, stretch.members)) for stretch in stretches), stretches)
+
+    def __len__(self) -> int:
+        return self.stretches[-1].layers.stop
+
+    def __getitem__(self, layer: Any) -> Any:
+        for stretch, stacks in zip(self.stretches, self.stacks, strict=True):
+            if layer in stretch.layers:
+                repeat, place = divmod(layer - stretch.layers.start, stretch.period)
+                return _entry(stacks[place], repeat)
+        raise IndexError(layer)
+
+
+@jax.jit
+def _entry(stack: Any, index: int) -> Any:
+    return jax.tree.map(lambda array: array[index], stack)

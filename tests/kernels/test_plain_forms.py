@@ -1,0 +1,135 @@
+"""Each fast form gives the values and the gradients of its plain one."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxref.hooks.scope import unwatched
+from jaxref.kernels import attention, dispatch, likelihood, product, tiled_attention, tiles as tuning
+from jaxref.kernels.attention import Visibility
+from jaxref.kernels.cache import KVCache
+from jaxref.weights.matrix import LowRank, Matrix
+from tests.cases import assert_close
+
+pytestmark = pytest.mark.usefixtures("x64", "quick_compiling")
+
+
+@pytest.fixture(autouse=True)
+def small_tiles(monkeypatch):
+    """None divides the sizes that it cuts."""
+    small = tuning.Tiles(50, 60, 5, 7, 3, expert_rows=4, expert_heights=2, chunk=12, tokens=12, blocks_for_one_token=1)
+    for name in ("CPU", "ACCELERATOR"):
+        monkeypatch.setattr(tuning, name, dataclasses.replace(small))
+    monkeypatch.setattr(likelihood, "TOKENS_AT_ONCE", 4)
+
+
+def normal(*shape, seed=0):
+    return jnp.asarray(np.random.default_rng([seed, *shape]).normal(size=shape))
+
+
+def assert_same(fast, plain, *operands):
+    def with_gradient(function):
+        def total(*operands):
+            found = function(*operands)
+            return sum(jnp.sin(each).sum() for each in jax.tree.leaves(found)), found
+
+        return jax.jit(jax.grad(total, range(len(operands)), has_aux=True))(*operands)
+
+    jax.tree.map(lambda found, wanted: assert_close(found, wanted, 1e-12), with_gradient(fast), with_gradient(plain))
+
+
+ATTENTION = {
+    "plain": {},
+    "window and sinks": {"window": 6, "sinks": np.array([-np.inf, 1, -2, 30])},
+    "chunk and softcap": {"chunk": 8, "cap": 2.0},
+    "a window for each query, and chosen groups": {"traced": True},
+    "values within the keys": {"value_dim": 3},
+}
+
+
+@pytest.mark.parametrize("time", [1, 11, 17], ids=["one token", "unrolled", "looped"])
+@pytest.mark.parametrize("feature", ATTENTION.values(), ids=ATTENTION)
+def test_attention(feature, time):
+    start, capacity = np.array([9, 2]), 30
+    positions = jnp.asarray(start[:, None] + np.arange(time), jnp.int32)
+    visibility = Visibility(positions, feature.get("window", attention.UNLIMITED), feature.get("chunk"))
+    if feature.get("traced"):
+        groups = (normal(2, time, 10) > 0) | (jnp.arange(10) == positions[..., None] // 3)
+        visibility = Visibility(positions, 1 + positions % 7, None, groups, 3)
+    cap, sinks, value_dim = (feature.get(name) for name in ("cap", "sinks", "value_dim"))
+
+    def fast(queries, keys, values):
+        past = KVCache(keys, None if value_dim else values)
+        fresh = jax.tree.map(lambda rows: jnp.take_along_axis(rows, positions[:, None, :, None], axis=2), past)
+        return tiled_attention.attend(queries, fresh, past, visibility, cap, sinks, unwatched, value_dim)
+
+    def plain(queries, keys, values):
+        values, sees = keys[..., :value_dim] if value_dim else values, visibility.sees(jnp.arange(capacity)[None])
+        return attention.plain(queries, keys, values, sees, cap, sinks, unwatched)
+
+    assert_same(fast, plain, normal(2, time, 4, 6), normal(2, 2, capacity, 6), normal(2, 2, capacity, 5))
+
+
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_the_product(tokens):
+    def fast(x, weight, down, up):
+        return product.product(x, Matrix(weight, "F64", 6, LowRank(down, up)))
+
+    operands = normal(tokens, 6), normal(29, 6), normal(2, 6), normal(29, 2)
+    assert_same(fast, lambda x, weight, down, up: product.plain(x, weight + up @ down), *operands)
+
+
+@pytest.mark.parametrize("rows", [(2, 9, 6), (2, 9, 2, 6)], ids=["for each token", "for each visit"])
+def test_the_dispatch_to_experts(rows):
+    routes = np.random.default_rng(0).choice(5, (2, 9, 2), p=[0.6, 0.2, 0, 0.1, 0.1]).astype(np.int32)
+    routes[1, 6:] = -1
+
+    def through(form):
+        def expert(x, own):
+            return jnp.tanh(product.product(x, own["matrix"]) + own["bias"])
+
+        return lambda x, stack, bias: form(
+            expert, x, {"matrix": Matrix(stack, "F64", 6), "bias": bias}, jnp.asarray(routes)
+        )
+
+    def by_hand(x, stack, bias):
+        x = x if x.ndim == 4 else x[:, :, None]
+        return jnp.where(routes[..., None] < 0, 0, jnp.tanh((stack[routes] * x[..., None, :]).sum(-1) + bias[routes]))
+
+    operands = normal(*rows), normal(5, 3, 6), normal(5, 3)
+    assert_same(through(dispatch.dispatch), through(dispatch.plain), *operands)
+    assert_same(through(dispatch.plain), by_hand, *operands)
+
+
+def as_logits(products):
+    return attention.softcap(products / 0.7, 3.0)
+
+
+def test_the_likelihood():
+    targets = np.random.default_rng(0).integers(0, 600, (2, 5))
+
+    def fast(x, weight):
+        return likelihood.by_tile(lambda rows: as_logits(product.product(x, rows)), Matrix(weight, "F64", 6), targets)
+
+    assert_same(
+        fast, lambda x, weight: likelihood.plain(as_logits(x @ weight.T), targets), normal(2, 5, 6), normal(600, 6)
+    )
+
+
+@pytest.mark.parametrize("anchor", [0.0, 0.4])
+def test_the_loss_with_its_slopes_is_cross_entropy_plus_the_anchors_divergence(anchor):
+    weight, x, base = normal(29, 6), normal(2, 5, 6), normal(2, 5, 6, seed=1)
+    targets = np.random.default_rng(0).integers(0, 29, (2, 5))
+
+    def plain(x):
+        own, theirs = (jax.nn.log_softmax(as_logits(each @ weight.T)) for each in (x, base))
+        cross_entropy = -jnp.take_along_axis(own, targets[..., None], axis=-1)[..., 0]
+        return cross_entropy + anchor * (jnp.exp(theirs) * (theirs - own)).sum(axis=-1)
+
+    fast = jax.jit(likelihood.with_slopes, static_argnums=(0, 4))
+    losses, slopes = fast(as_logits, Matrix(weight, "F64", 6), x, targets, anchor, base if anchor else None)
+    assert_close(losses, jax.jit(plain)(x), 1e-13)
+    assert_close(slopes, jax.jit(jax.grad(lambda x: plain(x).sum()))(x), 1e-13)

@@ -1,0 +1,36 @@
+"""A hook that asks for whole values, and so selects every plain form."""
+
+from flax import struct
+
+from jaxref.hooks.scope import Hook
+from jaxref.kernels.tiles import bucket
+from jaxref.running.executor import Executor
+from jaxref.running.options import Options
+from jaxref.running.residence import Residence
+from jaxref.span import Span
+
+
+class Watcher(Hook):
+    by_tile = False
+    see: object = struct.field(pytree_node=False)
+
+    def wants(self, site):
+        return True
+
+    def __call__(self, site, value, at, **context):
+        self.see(site, value, at)
+        return value
+
+
+def keep(site, value, at):
+    at.record[site.name] = value
+
+
+def watched(model, rows, see=keep, state=None):
+    """The logits of some sequences, and each block's record."""
+    span = Span.of(rows, bucket(max(map(len, rows))))
+    span = span if state is None else span.replace(start=state.position, context=span.context * 0 + state.context)
+    options = Options(0, hooks=dict.fromkeys((None, *range(model.spec.layers)), (Watcher(see),)))
+    executor = Executor(Residence.of(model))
+    finished = executor.run(span, state, options)
+    return executor.logits(finished.stream, span, options), finished.records
