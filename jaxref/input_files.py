@@ -20,7 +20,7 @@ from jaxref.writing import FileName, require_apart
 COMPANIONS = (
     "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "generation_config.json", "vocab.json",
     "merges.txt", "tokenizer.model", "added_tokens.json", "chat_template.jinja", "chat_template.json",
-    "preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json",
+    "preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json", "tekken.json",
 )  # fmt: skip
 
 

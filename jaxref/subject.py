@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import datetime
 import functools
 import hashlib
 import platform
@@ -24,16 +25,20 @@ from jaxref.running.devices import ONE_DEVICE, Devices
 from jaxref.running.executor import Executor
 from jaxref.running.store import WeightStore
 from jaxref.spec import identity
+from jaxref.text.chat import Chat
 from jaxref.text.files import Text
 from jaxref.text.tokenising import STRETCH, tokenise
-from jaxref.text.tokenizer import Tokenizer, has_tokenizer, load_tokenizer, tokenizer_of
+from jaxref.text.tokenizer import Tokenizer, chat_settings, has_tokenizer, load_tokenizer, tokenizer_of
 from jaxref.tokens import as_sequence
 
 LONGEST_SEQUENCE = 1 << 20  # tokens, where a text is not cut into windows
 
 
 class Subject:
-    """`bos` says whether text opens with the BOS token. None leaves that to the tokenizer."""
+    """`bos` says whether text opens with the BOS token. None leaves that to the tokenizer.
+
+    `today` is the date that its chat template is told. A run that resumes sets it, before any chat, to its first day.
+    """
 
     def __init__(
         self,
@@ -51,6 +56,7 @@ class Subject:
         self._budget = None if budget is None else parse_bytes(budget)
         self._tokenizer_name, self._skill, self._devices = tokenizer, skill, devices
         self.name, self.asked_bos = str(model), bos
+        self.today: datetime.date | None = None
         self.checkpoint = open_checkpoint(
             model, headers_only=headers_only, overrides=overrides, ignore_keys=ignore_keys or ()
         )
@@ -75,6 +81,27 @@ class Subject:
     def optional_tokenizer(self) -> Tokenizer | None:
         """For work on token ids, which a model without a tokenizer can do too."""
         return self.tokenizer if self._tokenizer_name is not None or has_tokenizer(self.checkpoint) else None
+
+    @functools.cached_property
+    def optional_chat(self) -> Chat | None:
+        """With the named tokenizer's template, or else the model's."""
+        templates, tokens = chat_settings(self.tokenizer)
+        if not templates and self._tokenizer_name is not None and has_tokenizer(self.checkpoint):
+            with contextlib.suppress(UnsupportedError):
+                templates, tokens = chat_settings(tokenizer_of(self.checkpoint))
+        now = datetime.datetime.combine(self.today, datetime.time()) if self.today else None
+        return Chat(self.tokenizer, templates, tokens, now) if templates else None
+
+    @property
+    def chat(self) -> Chat:
+        if self.optional_chat is None:
+            raise InputError(f"{self.name} has no chat template: name a model that has one with --tokenizer")
+        return self.optional_chat
+
+    def date_in_use(self) -> str | None:
+        """`today`, if a template that was used may have written it."""
+        templates = chat.templates.values() if (chat := vars(self).get("optional_chat")) else ()
+        return str(self.today) if any("strftime_now" in each.source for each in templates) else None
 
     @property
     def bos(self) -> int | None:

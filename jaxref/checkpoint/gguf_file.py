@@ -31,6 +31,7 @@ class _Header:
 
     def __init__(self, file: File) -> None:
         self.file, self.offset, self._data, self._elements = file, 0, b"", 0
+        self.types: dict[str, int] = {}  # of each value read, or of its elements
 
     def damaged(self, reason: str) -> CheckpointError:
         return CheckpointError(f"{self.file.name} is damaged: {reason}")
@@ -58,13 +59,13 @@ class _Header:
         return self.take(self.whole(8)).decode(errors="surrogateescape")
 
     def value(self, key: str) -> Any:
-        kind = self.whole(4)
+        kind = self.types[key] = self.whole(4)
         if kind != ARRAY:
             (value,) = self._values(key, kind, 1)
             # 1e-5 was meant, not the 9.99999974e-6 that float32 made of it.
             return float(str(np.float32(value))) if kind == FLOAT32 else value
         kind, count = self.whole(4), self.count(f"elements in {key!r}", MOST_ELEMENTS - self._elements)
-        self._elements += count
+        self._elements, self.types[key] = self._elements + count, kind
         return self._values(key, kind, count)
 
     def _values(self, key: str, kind: int, count: int) -> list[Any]:
@@ -93,7 +94,17 @@ class _Header:
 
 
 def read_header(file: File) -> tuple[dict[str, Any], list[Extent]]:
-    header = _Header(file)
+    return _read(_Header(file))
+
+
+def metadata_types(file: File) -> dict[str, gguf.GGUFValueType]:
+    """The type of each key's value, or of its elements."""
+    _read(header := _Header(file))
+    return {key: gguf.GGUFValueType(kind) for key, kind in header.types.items()}
+
+
+def _read(header: _Header) -> tuple[dict[str, Any], list[Extent]]:
+    file = header.file
     if header.take(4) != b"GGUF":
         raise CheckpointError(f"{file.name} is not a GGUF file: it does not begin with 'GGUF'")
     if (version := header.whole(4)) not in (2, 3):

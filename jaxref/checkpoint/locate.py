@@ -28,7 +28,7 @@ PART = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)", re.IGNORECASE)
 TAG = re.compile(r"[\w.-]+", re.ASCII)
 # JSON files that lie beside a config, and stand for their folder.
 COMPANIONS = re.compile(
-    r".*(tokenizer|generation_config|processor_config|\.index\.).*|(vocab|added_tokens|special_tokens_map)\.json"
+    r".*(tokenizer|generation_config|processor_config|\.index\.).*|(vocab|tekken|added_tokens|special_tokens_map)\.json"
 )
 
 

@@ -1,5 +1,6 @@
 """`jaxref compare`."""
 
+import contextlib
 import math
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,7 +12,7 @@ from jaxref.cli.output import print_json, print_table, progress, say, warn
 from jaxref.cli.process import computing
 from jaxref.errors import InputError
 from jaxref.hooks.modes import Activations, Arithmetic, KVStorage, StateStorage
-from jaxref.text.protocols import Protocol
+from jaxref.text.protocols import Format, Protocol
 
 
 def command(
@@ -50,7 +51,12 @@ def command(
     ] = None,
     tokenizer: options.TokenizerOption = None,
     bos: options.BosOption = None,
+    format: options.FormatOption = Format.AUTO,
     field: options.FieldOption = None,
+    prompt_field: options.PromptFieldOption = None,
+    answer_field: options.AnswerFieldOption = None,
+    messages_field: options.MessagesFieldOption = None,
+    choices_field: options.ChoicesFieldOption = None,
     encoding: options.EncodingOption = None,
     raw: options.RawOption = False,
     cache_budget: options.BudgetOption = None,
@@ -74,7 +80,9 @@ def command(
         from jaxref.comparison.sides import Entrant, Pair
         from jaxref.comparison.weights import compare_weights
         from jaxref.running.devices import Devices, choose_dtype
+        from jaxref.text.columns import Columns
         from jaxref.text.corpus import Corpus
+        from jaxref.text.formats import ReadOptions
 
         pair = Pair(
             Entrant(
@@ -107,17 +115,15 @@ def command(
             return
         windowing = pair.windowing(protocol, window, stride, max_windows)
         keeps_bytes = raw or windowing.protocol == Protocol.LLAMA_CPP
-        corpus = Corpus(texts, field, encoding, raw=keeps_bytes) if texts else None
-        with reports.window_progress(windowing, corpus.plain_bytes() if corpus else None) as step:
-            result = pair.compare(
-                corpus,
-                windowing,
-                choose_dtype(dtype),
-                declared=window is not None,
-                worst=worst,
-                batch=batch,
-                advance=step,
-            )
+        columns = Columns(field, prompt_field, answer_field, messages_field, choices_field)
+        corpus = Corpus(texts, ReadOptions(format, columns, encoding, keeps_bytes)) if texts else None
+        with (
+            corpus or contextlib.nullcontext(),
+            reports.window_progress(windowing, corpus.plain_bytes() if corpus else None) as step,
+        ):
+            result = pair.compare(corpus, windowing, choose_dtype(dtype), declared=window is not None, worst=worst, batch=batch, advance=step)
+        for note in result["notes"]:
+            warn(note)
         (print_json if as_json else _print)(result)
 
 
@@ -134,6 +140,7 @@ def _print(result: dict[str, Any]) -> None:
         ("B", f"{reports.model_of(b)}: perplexity {b['perplexity']:.8g}"),
         ("clipped", clipped is not None and f"{reports.counted(clipped, 'target')} below the base file's range"),
         ("tokens", f"{result['tokens']} scored, in {reports.counted(result['windows'], 'window')}"),
+        *reports.files_of(result),
         ("protocol", reports.protocol_of(result)),
         ("computed", reports.hardware_of(b)),
         ("normalised", ", ".join(result["normalised"])),

@@ -6,11 +6,11 @@ from typing import Annotated, Any
 from typer import Argument, Context, Option
 
 from jaxref.cli import options, reports
-from jaxref.cli.output import print_json, print_table, say
+from jaxref.cli.output import print_json, print_table, say, warn
 from jaxref.cli.process import computing
 from jaxref.errors import InputError
 from jaxref.hooks.modes import EXACT, Arithmetic
-from jaxref.text.protocols import DEFAULT_WINDOW, Dtype, Protocol
+from jaxref.text.protocols import DEFAULT_WINDOW, Dtype, Format, Protocol
 from jaxref.writing import writable
 
 AUDITED_WINDOWS = 2
@@ -28,13 +28,23 @@ def command(
     out: Annotated[
         Path | None, Option("--out", metavar="DIR", help="Keep a record for each document here, and resume from it.")
     ] = None,
+    per_token: Annotated[
+        bool, Option("--per-token", help="Write each token's log-probability to tokens.jsonl, in --out.")
+    ] = False,
     base_file: Annotated[
         Path | None,
         Option("--kl-divergence-base", metavar="FILE", help="Write log-probabilities as llama-perplexity does."),
     ] = None,
     arithmetic: Arithmetic = EXACT,
     breakdown: Annotated[bool, Option("--breakdown", help="Score each rounding alone, and all together.")] = False,
+    format: options.FormatOption = Format.AUTO,
     field: options.FieldOption = None,
+    prompt_field: options.PromptFieldOption = None,
+    answer_field: options.AnswerFieldOption = None,
+    messages_field: options.MessagesFieldOption = None,
+    choices_field: options.ChoicesFieldOption = None,
+    label_field: options.LabelFieldOption = None,
+    id_field: options.IdFieldOption = None,
     encoding: options.EncodingOption = None,
     raw: options.RawOption = False,
     dtype: options.DtypeOption = None,
@@ -57,7 +67,7 @@ def command(
     distributed: Annotated[bool, Option("--distributed", help="Let JAX find a TPU or Slurm cluster.")] = False,
     as_json: options.JsonOption = False,
 ) -> None:
-    """Score a text or a corpus: its mean loss, perplexity and bits per byte.
+    """Score texts, answers or choices: the mean loss, perplexity, bits per byte and accuracy.
 
     \b
     Examples:
@@ -66,6 +76,8 @@ def command(
     """
     if breakdown and arithmetic == EXACT:
         raise InputError("--breakdown needs a rounding to break down: give --activations, --kv or --state")
+    if per_token and out is None:
+        raise InputError("--per-token writes to a folder: give --out")
     if base_file is not None:
         if protocol != Protocol.LLAMA_CPP:
             raise InputError("--kl-divergence-base holds llama.cpp's windows: add --protocol llama.cpp")
@@ -78,10 +90,14 @@ def command(
         from jaxref.evaluation.records import FILES
         from jaxref.running.devices import Devices, choose_dtype
         from jaxref.running.options import Options
+        from jaxref.text.columns import Columns
         from jaxref.text.corpus import Corpus
+        from jaxref.text.formats import ReadOptions
         from jaxref.text.windows import Windowing
 
-        corpus = Corpus(texts, field, encoding, raw=raw or protocol == Protocol.LLAMA_CPP, skipped=out)
+        columns = Columns(field, prompt_field, answer_field, messages_field, choices_field, label_field, id_field)
+        reading = ReadOptions(format, columns, encoding, raw or protocol == Protocol.LLAMA_CPP)
+        corpus = Corpus(texts, reading, skipped=out)
         outputs = [out / name for name in FILES] if out else [base_file] if base_file else []
         named.protect(outputs, texts=corpus.paths)
         with corpus, Cluster(coordinator, processes, process_id, distributed).joined():
@@ -100,20 +116,35 @@ def command(
                     breakdown=breakdown,
                     base_file=base_file,
                     out=out,
+                    per_token=per_token,
                     advance=advance,
                 )
+        for note in result["notes"]:
+            warn(note)
         (print_json if as_json else _print)(result)
+
+
+def _accuracy_rows(result: dict[str, Any]) -> list[tuple[str, str]]:
+    if "questions" not in result:
+        return []
+    return [
+        ("accuracy", reports.with_error(result, "accuracy", 6)),
+        ("  by length", reports.with_error(result, "accuracy_norm", 6)),
+        ("questions", f"{result['questions']}, {result['labelled']} with a label"),
+    ]
 
 
 def _print(result: dict[str, Any]) -> None:
     windows, documents = (reports.counted(result[f"{noun}s"], noun) for noun in ("window", "document"))
     audit = result["audit"]
     rows = [
+        *_accuracy_rows(result),
         ("perplexity", reports.with_error(result, "perplexity", 10)),
         ("nll", f"{reports.with_error(result, 'nll', 15)} nats a token"),
         ("bits per byte", reports.with_error(result, "bits_per_byte", 10)),
         ("tokens", f"{result['tokens']} scored, in {windows} of {documents}"),
         ("resumed", result["resumed_windows"] and f"after {reports.counted(result['resumed_windows'], 'window')}"),
+        *reports.files_of(result),
         ("protocol", reports.protocol_of(result)),
         ("model", reports.model_of(result)),
         ("computed", reports.hardware_of(result)),

@@ -12,7 +12,7 @@ from typer import Argument, Option
 
 from jaxref.errors import InputError
 from jaxref.hooks.modes import Activations, Arithmetic, KVStorage, StateStorage
-from jaxref.text.protocols import Dtype, Protocol
+from jaxref.text.protocols import Dtype, Format, Protocol
 
 if TYPE_CHECKING:
     from jaxref.subject import Subject
@@ -24,11 +24,21 @@ TextArgument = Annotated[
     str, Argument(metavar="TEXT", help="A text file, token ids in a .npy file, or - for standard input.")
 ]
 
-CORPUS_HELP = "Text files, folders, JSON Lines, token ids in .npy files, or - for standard input."
+CORPUS_HELP = "Text, JSON, CSV, Parquet, Arrow or .npy files, folders of them, or - for standard input."
 
-FieldOption = Annotated[
-    str | None, Option("--field", metavar="NAME", help="The key that holds the text in JSON Lines.  [default: text]")
-]
+
+def _column(flag: str, holds: str, default: str) -> Any:
+    return Option(flag, metavar="NAME", help=f"The column that holds {holds}.  [default: {default}]")
+
+
+FormatOption = Annotated[Format, Option("--format", help="How to read the files. text reads any file as prose.")]
+FieldOption = Annotated[str | None, _column("--field", "running text", "text")]
+PromptFieldOption = Annotated[str | None, _column("--prompt-field", "a prompt", "prompt")]
+AnswerFieldOption = Annotated[str | None, _column("--answer-field", "its answer", "answer or completion")]
+MessagesFieldOption = Annotated[str | None, _column("--messages-field", "a conversation", "messages or conversations")]
+ChoicesFieldOption = Annotated[str | None, _column("--choices-field", "a question's choices", "choices")]
+LabelFieldOption = Annotated[str | None, _column("--label-field", "the right choice", "label or answer")]
+IdFieldOption = Annotated[str | None, _column("--id-field", "a record's id", "id")]
 SkillOption = Annotated[Path | None, Option("--skill", metavar="DIR", help="Add a skill that jaxref-bake made.")]
 SetOption = Annotated[
     list[str] | None,

@@ -39,6 +39,20 @@ def changes_of(result: Mapping[str, Any]) -> list[str]:
     return overrides + [f"{key} ignored" for key in result["ignored_keys"]]
 
 
+def files_of(result: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """Rows that say how the files were read, those read alike together. Plain text alone needs none."""
+    names: dict[str, list[str]] = {}
+    for account in result["files"]:
+        how = account["format"] + (f" of {' and '.join(account['records'])}" if account.get("records") else "")
+        columns = f", from {', '.join(map(repr, account['columns']))}" if account.get("columns") else ""
+        names.setdefault(how + columns, []).append(account["file"])
+    if names.keys() <= {"text", "npy"}:
+        return []
+    return [
+        ("read", f"{each[0] if len(each) == 1 else counted(len(each), 'file')}: {how}") for how, each in names.items()
+    ]
+
+
 def finiteness(out: Path, counts: Mapping[str, int]) -> dict[str, Any]:
     """Warns if a file holds values that are not finite, and gives the keys that say so in JSON."""
     if counts:

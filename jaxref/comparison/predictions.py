@@ -46,10 +46,15 @@ def compare(
             require_finite(np.stack([found.loss, found.kl]), document.name)
             values = found.kl[1], found.top[0] == found.top[1], *found.loss, found.loss[1] - found.loss[0]
             for mean, each in zip(means.values(), values, strict=True):
-                mean.add(each)
-            quantiles.add(found.kl[1])
+                mean.add(window.kept(each))
+            quantiles.add(window.kept(found.kl[1]))
             least = kept[-1]["kl"] if kept and len(kept) == worst else 0
-            indices = [index for index in np.argsort(-found.kl[1])[:worst].tolist() if found.kl[1, index] > least]
+            counted = window.kept(np.arange(window.scored))
+            indices = [
+                index
+                for index in counted[np.argsort(-found.kl[1, counted])[:worst]].tolist()
+                if found.kl[1, index] > least
+            ]
             places = [_place(document, window, found, index, tokenizer) for index in indices]
             kept, windows = heapq.nlargest(worst, kept + places, key=lambda place: place["kl"]), windows + 1
             advance(window)

@@ -145,6 +145,7 @@ class Pair:
         result["a"] |= {"model": a.name} if base else self._a.describe(a.arithmetic, dtype)
         result["b"] |= described
         result |= {"clipped_targets": base.clipped if base else None, "dtype": dtype.name}
+        result |= {"files": corpus.accounts if corpus else [], "notes": corpus.notes if corpus else []}
         return result | windowing.describe() | {"normalised": sorted(corpus.normalised) if corpus else []}
 
     @property

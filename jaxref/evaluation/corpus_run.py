@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxref.evaluation.documents import Reading
 from jaxref.evaluation.scoring import require_finite
-from jaxref.evaluation.tally import Tally
+from jaxref.evaluation.tally import NLL, Tally
 from jaxref.subject import Subject
 from jaxref.text.corpus import Corpus
 from jaxref.text.windows import Window, Windowing
@@ -27,9 +27,14 @@ def score_corpus(
     *,
     save: Callable[[list[dict[str, Any]]], None] = lambda records: None,
     advance: Callable[[Window], None] = lambda window: None,
+    keep_tokens: Callable[[dict[str, Any]], None] | None = None,
 ) -> None:
-    """Adds to `tally`. Whenever no window is under way, `save` gets the records of the documents newly finished."""
+    """Adds to `tally`. Whenever no window is under way, `save` gets the records of the documents newly finished.
+
+    `keep_tokens` gets each window's tokens with their log-probabilities.
+    """
     if tally.finished:
+        deque(itertools.islice(corpus, tally.documents), 0)  # so that it can say how its files were read
         return
     # What the scorer has taken and not yet answered: windows, and between them whether a document ended whole.
     taken: deque[tuple[Reading, Window | bool]] = deque()
@@ -61,6 +66,8 @@ def score_corpus(
         assert isinstance(window, Window)
         for values in measures.values():
             require_finite(values, reading.document.name)
+        if keep_tokens:
+            keep_tokens(_token_record(tally.documents, reading, window, measures[NLL]))
         tally.add(window, measures)
         advance(window)
         if not (under_way := under_way - 1):
@@ -70,6 +77,18 @@ def score_corpus(
     end_documents()
     tally.finished = True
     settle()
+
+
+def _token_record(number: int, reading: Reading, window: Window, losses: np.ndarray) -> dict[str, Any]:
+    places = window.kept(np.arange(window.first_scored, len(window.tokens)))
+    return {
+        "document": number,
+        "id": reading.document.id,
+        "choice": window.choice,
+        "positions": (places + window.offset).tolist(),
+        "tokens": window.tokens[places].tolist(),
+        "log_probs": (-window.kept(losses)).tolist(),
+    }
 
 
 def _events(

@@ -1,11 +1,14 @@
 """One document on its way from text to windows."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from jaxref.errors import InputError
+from jaxref.passages import choices_of, passage_of
 from jaxref.subject import Subject
+from jaxref.text.contents import Content, Question
 from jaxref.text.corpus import Corpus, Document
 from jaxref.text.files import with_first
 from jaxref.text.protocols import Protocol
@@ -14,16 +17,39 @@ from jaxref.text.windows import Window, Windowing
 
 
 class Reading:
-    """Counts what it reads. `bytes` and `words` are None for token ids; a word is a run without white space."""
+    """Counts what it reads. `bytes` and `words` are None for token ids; a word is a run without white space.
+
+    Of a record with answers, `bytes` counts those alone, and `words` is None.
+    """
 
     def __init__(self, document: Document, subject: Subject, windowing: Windowing) -> None:
         self.document, self._subject, self._windowing = document, subject, windowing
         self.tokens = 0
         self.bytes: int | None = None
         self.words: int | None = None
+        self.truncated = False  # whether an answer was scored without the start of its prompt
 
     def windows(self) -> Iterator[Window]:
-        return self._windowing.cut_stream(self._checked(self._tokens()))
+        if self.document.content is None:
+            return self._windowing.cut_stream(self.running_tokens())
+        with self.document.blamed():
+            return iter(self._answer_windows(self.document.content))
+
+    def running_tokens(self) -> Iterator[Tokens]:
+        return self._checked(self._tokens())
+
+    def _answer_windows(self, content: Content) -> list[Window]:
+        asks = isinstance(content, Question)
+        subject = self._subject
+        passages = choices_of(content, subject) if isinstance(content, Question) else [passage_of(content, subject)]
+        self.tokens = sum(int(each.scored.sum()) for each in passages)
+        self.bytes = sum(int(each.sizes[each.scored].sum()) for each in passages)
+        cut = [(number, window) for number, each in enumerate(passages) for window in self._windowing.cut_passage(each)]
+        self.truncated = any(window.offset + len(passages[number].opening) > 0 for number, window in cut)
+        return [
+            replace(window, choice=number, followers=len(cut) - 1 - at) if asks else window
+            for at, (number, window) in enumerate(cut)
+        ]
 
     def _tokens(self) -> Iterator[Tokens]:
         first, pieces = with_first(self.document.pieces)

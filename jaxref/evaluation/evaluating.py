@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import datetime
 import functools
 from collections.abc import Callable
 from pathlib import Path
@@ -20,6 +21,7 @@ from jaxref.running.devices import computing_in
 from jaxref.running.options import Options
 from jaxref.subject import Subject
 from jaxref.text.corpus import Corpus
+from jaxref.text.formats import JSON_SUFFIXES
 from jaxref.text.windows import Window, Windowing
 
 
@@ -34,6 +36,7 @@ def evaluate(
     breakdown: bool = False,
     base_file: Path | None = None,
     out: Path | None = None,
+    per_token: bool = False,
     advance: Callable[[Window], None] = lambda window: None,
 ) -> dict[str, Any]:
     """The summary. `out` is a folder to keep records in, and to resume from."""
@@ -44,33 +47,58 @@ def evaluate(
     if audited:
         host_device("unless --audit is 0, the audit runs")
 
-    began = hosts.from_first(lambda: Records(out).default_bos() if out and subject.asked_bos is None else {})
-    windowing = dataclasses.replace(windowing, **began)
-
+    windowing = _as_begun(out, corpus, subject, windowing)
     settings = windowing.describe() | vars(options.arithmetic) | {"dtype": options.dtype.name}
-    settings |= {"breakdown": breakdown, "audit": audited} | subject.changes()
+    settings |= {"breakdown": breakdown, "audit": audited, "per_token": per_token} | subject.changes()
     if out is not None or jax.process_count() > 1:
         settings |= corpus.describe() | subject.fingerprint()
     layout = {"batch": batch, "devices": (described["devices"], described["shard_weights"])}
     hosts.require_agreement(settings | layout | {"kl_divergence_base": base_file is not None})
 
     with contextlib.ExitStack() as stack:
-        records = Records(out) if out is not None and hosts.is_first() else None
+        records = Records(out, per_token=per_token) if out is not None and hosts.is_first() else None
 
         def earlier() -> dict[str, Any] | None:
-            found = stack.enter_context(records).resume(settings, subject.asked_bos) if records else None
+            kept = {"asked_bos": subject.asked_bos, "today": str(subject.today)}
+            found = stack.enter_context(records).resume(settings, **kept) if records else None
             return dataclasses.asdict(found) if found else None
 
         tally = Tally.from_json(stored) if (stored := hosts.from_first(earlier)) else Tally(Sample(audited))
         resumed = tally.windows
         save = functools.partial(records.save, tally) if records else lambda finished: None
+        keep_tokens = records.keep_tokens if records and per_token else None
         with computing_in(options.dtype):
-            score_corpus(corpus, subject, windowing, scorer, tally, save=save, advance=advance)
+            score_corpus(corpus, subject, windowing, scorer, tally, save=save, advance=advance, keep_tokens=keep_tokens)
 
         summary = tally.summary() | {"resumed_windows": resumed} | windowing.describe() | described
+        summary |= {"files": corpus.accounts, "notes": corpus.notes + _truncation_notes(tally, windowing)}
         summary["audit"] = audit(subject.weights, tally.sample, options) if audited else None
         if breakdown:
             summary["breakdown"] = costs(options.arithmetic, tally.means)
         if records:
             records.write_summary(summary)
         return summary
+
+
+def _as_begun(out: Path | None, corpus: Corpus, subject: Subject, windowing: Windowing) -> Windowing:
+    """A run keeps what it began with and nobody chose: how files are read, the date, and the tokenizer's BOS."""
+
+    def first_day() -> dict[str, Any]:
+        begun = Records(out).begun() if out else {}
+        kept = {name: begun[name] for name in ("bos", "asked_bos", "today") if name in begun}
+        return {"today": str(datetime.date.today()), "first_release": bool(begun) and "format" not in begun} | kept
+
+    begun = hosts.from_first(first_day)
+    with contextlib.suppress(TypeError, ValueError):
+        subject.today = datetime.date.fromisoformat(begun["today"])
+    if begun["first_release"]:
+        corpus.as_first_release(JSON_SUFFIXES)
+    left_to_tokenizer = subject.asked_bos is None and begun.get("asked_bos") is None
+    if left_to_tokenizer and "bos" in begun and (begun["bos"] is None or type(begun["bos"]) is int):
+        return dataclasses.replace(windowing, bos=begun["bos"])
+    return windowing
+
+
+def _truncation_notes(tally: Tally, windowing: Windowing) -> list[str]:
+    note = f"{tally.truncated} records exceed --window {windowing.window}, so their answers see only part of them."
+    return [note] if tally.truncated else []

@@ -18,16 +18,20 @@ from jaxref.strict_json import as_json
 from jaxref.writing import atomically, writing
 
 FORMAT_VERSION = 1
-RUN, DOCUMENTS, PROGRESS, SUMMARY = FILES = "run.json", "documents.jsonl", "progress.json", "summary.json"
+RUN, PROGRESS, SUMMARY = "run.json", "progress.json", "summary.json"
+DOCUMENTS, TOKENS = "documents.jsonl", "tokens.jsonl"
+FILES = RUN, DOCUMENTS, TOKENS, PROGRESS, SUMMARY
+SIZE_KEYS = {DOCUMENTS: "documents_bytes", TOKENS: "tokens_bytes"}
 # What a run meant that does not state these.
-UNSTATED: dict[str, Any] = {"overrides": {}, "ignored_keys": []}
+UNSTATED: dict[str, Any] = {"overrides": {}, "ignored_keys": [], "columns": {}, "per_token": False}
 
 
 class Records:
     """Holds the folder's lock while it is entered."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, per_token: bool = False) -> None:
         self.folder = folder.expanduser()
+        self._waiting: dict[str, list[Mapping[str, Any]]] = {name: [] for name in [DOCUMENTS] + [TOKENS] * per_token}
 
     def __enter__(self) -> Self:
         try:
@@ -48,16 +52,12 @@ class Records:
     def __exit__(self, *_: object) -> None:
         os.close(self._lock)
 
-    def default_bos(self) -> dict[str, int | None]:
-        """The `bos` of a run that is under way here and left BOS to the tokenizer, whose choice may have changed."""
-        if not all(os.path.isfile(self.folder / name) for name in (RUN, PROGRESS)):
-            return {}
-        earlier = self._read(RUN)
-        bos = earlier.get("bos")
-        return {"bos": bos} if earlier.get("asked_bos") is None and (bos is None or type(bos) is int) else {}
+    def begun(self) -> dict[str, Any]:
+        """The settings of a run that is under way here, or nothing."""
+        return self._read(RUN) if all(os.path.isfile(self.folder / name) for name in (RUN, PROGRESS)) else {}
 
-    def resume(self, settings: Mapping[str, Any], asked_bos: bool | None = None) -> Tally | None:
-        """What an earlier run with these settings left, if there was one that scored anything."""
+    def resume(self, settings: Mapping[str, Any], **kept: Any) -> Tally | None:
+        """What an earlier run with these settings left, if one scored anything. A new run also records `kept`."""
         names = {name for name in os.listdir(self.folder) if not name.startswith(".")}
         if names and RUN not in names:
             raise InputError(f"{self.folder} holds other files: give --out a new or empty folder")
@@ -66,9 +66,10 @@ class Records:
             # Nothing was scored, so a run that failed on a wrong flag does not spoil the folder.
             if SUMMARY in names:
                 raise InputError(f"{self.folder} is damaged: {PROGRESS} is missing")
-            self._write(RUN, {**settings, "asked_bos": asked_bos})
-            with writing(self.folder / DOCUMENTS):
-                (self.folder / DOCUMENTS).write_bytes(b"")
+            self._write(RUN, {**settings, **kept})
+            for name in self._waiting:
+                with writing(self.folder / name):
+                    (self.folder / name).write_bytes(b"")
             return None
         if changed := [name for name, value in settings.items() if earlier.get(name) != value]:
             raise InputError(
@@ -76,24 +77,33 @@ class Records:
                 f"{'; '.join(_difference(name, earlier.get(name), settings[name]) for name in changed)}. "
                 "Give --out another folder"
             )
-        progress, documents = self._read(PROGRESS), self.folder / DOCUMENTS
+        progress = self._read(PROGRESS)
         try:
-            tally, size = Tally.from_json(progress["tally"]), int(progress["documents_bytes"])
+            tally = Tally.from_json(progress["tally"])
+            sizes = {name: int(progress[SIZE_KEYS[name]]) for name in self._waiting}
         except (KeyError, TypeError, ValueError, AttributeError):
             raise InputError(f"{self.folder / PROGRESS} is damaged") from None
-        if DOCUMENTS not in names or documents.stat().st_size < size:
-            raise InputError(f"{documents} is missing or cut short")
-        os.truncate(documents, size)
+        for name, size in sizes.items():
+            if name not in names or (self.folder / name).stat().st_size < size:
+                raise InputError(f"{self.folder / name} is missing or cut short")
+            os.truncate(self.folder / name, size)
         return tally
 
+    def keep_tokens(self, record: Mapping[str, Any]) -> None:
+        self._waiting[TOKENS].append(record)
+
     def save(self, tally: Tally, records: Sequence[Mapping[str, Any]]) -> None:
-        with writing(self.folder / DOCUMENTS), open(self.folder / DOCUMENTS, "ab") as file:
-            if records:
-                file.writelines(json.dumps(record).encode() + b"\n" for record in records)
-                file.flush()
-                os.fsync(file.fileno())
-            size = file.tell()
-        self._write(PROGRESS, {"documents_bytes": size, "tally": dataclasses.asdict(tally)})
+        self._waiting[DOCUMENTS] += records
+        sizes = {}
+        for name, waiting in self._waiting.items():
+            with writing(self.folder / name), open(self.folder / name, "ab") as file:
+                if waiting:
+                    file.writelines(json.dumps(record).encode() + b"\n" for record in waiting)
+                    file.flush()
+                    os.fsync(file.fileno())
+                sizes[SIZE_KEYS[name]] = file.tell()
+            waiting.clear()
+        self._write(PROGRESS, sizes | {"tally": dataclasses.asdict(tally)})
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         self._write(SUMMARY, summary)

@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from jaxref.evaluation.audit import Sample
+from jaxref.evaluation.choices import Accuracy
 from jaxref.evaluation.documents import Reading
 from jaxref.evaluation.estimates import Mean
 from jaxref.evaluation.scoring import perplexity
+from jaxref.text.contents import Question
 from jaxref.text.windows import Window
 
 NLL = "nll"
@@ -22,6 +24,7 @@ class OpenDocument:
     tokens: int = 0
     scored_bytes: int = 0
     loss: float = 0.0
+    scores: list[float] = field(default_factory=list)  # of a question's choices
 
 
 @dataclass
@@ -39,6 +42,8 @@ class Tally:
     per_byte: Mean = field(default_factory=Mean)
     open_document: OpenDocument = field(default_factory=OpenDocument)
     finished: bool = False
+    accuracy: Accuracy = field(default_factory=Accuracy)
+    truncated: int = 0
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Tally":
@@ -47,20 +52,26 @@ class Tally:
             "means": {name: Mean(**sums) for name, sums in stored["means"].items()},
             "per_byte": Mean(**stored["per_byte"]),
             "open_document": OpenDocument(**stored["open_document"]),
+            "accuracy": Accuracy(**stored.get("accuracy", {})),
         }
         return cls(**{**stored, **parts})
 
     def add(self, window: Window, measures: Mapping[str, np.ndarray]) -> None:
         assert window.sizes is not None
+        losses, sizes = window.kept(measures[NLL]), window.kept(window.sizes)
         for name, values in measures.items():
-            self.means.setdefault(name, Mean()).add(values)
-        self.per_byte.add(measures[NLL], window.sizes)
+            self.means.setdefault(name, Mean()).add(window.kept(values))
+        self.per_byte.add(losses, sizes)
         self.sample.offer(self.windows, window, measures[NLL])
         self.windows += 1
         self.open_document.windows += 1
-        self.open_document.tokens += window.scored
-        self.open_document.scored_bytes += int(window.sizes.sum())
-        self.open_document.loss += float(measures[NLL].sum())
+        self.open_document.tokens += len(losses)
+        self.open_document.scored_bytes += int(sizes.sum())
+        self.open_document.loss += float(losses.sum())
+        if window.choice is not None:
+            scores = self.open_document.scores
+            scores += [0.0] * (window.choice + 1 - len(scores))
+            scores[window.choice] -= float(losses.sum())
 
     def end_document(self, reading: Reading, whole: bool) -> dict[str, Any]:
         """Gives the document's record."""
@@ -70,16 +81,21 @@ class Tally:
         self.words = None if words is None or self.words is None else self.words + words
         self.all_text &= reading.bytes is not None
         self.documents += 1
+        self.truncated += reading.truncated
+        content = reading.document.content
+        verdict = self.accuracy.judge(content, ended.scores) if whole and isinstance(content, Question) else {}
         return {
             "document": self.documents - 1,
             "file": reading.document.file,
             "line": reading.document.line,
+            "id": reading.document.id,
             "windows": ended.windows,
             "tokens": ended.tokens,
             "nll": ended.loss / ended.tokens if ended.tokens else None,
             "bytes": size,
             "words": words,
             "scored_bytes": None if reading.bytes is None else ended.scored_bytes,
+            **verdict,
         }
 
     def summary(self) -> dict[str, Any]:
@@ -98,4 +114,6 @@ class Tally:
             "words": self.words,
             "scored_bytes": per_byte.weight if self.all_text else None,
             "normalised": self.normalised,
+            "truncated": self.truncated,
+            **self.accuracy.summary(),
         }

@@ -1,14 +1,13 @@
-"""Files, folders and JSON Lines as one stream of documents."""
+"""Files, folders and records as one stream of documents."""
 
 import contextlib
 import hashlib
-import json
 import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,46 +15,83 @@ import numpy as np
 
 from jaxref.errors import InputError
 from jaxref.text import files
+from jaxref.text.columns import filled, flag_of
+from jaxref.text.contents import Content
+from jaxref.text.folders import files_of, papers_among
+from jaxref.text.formats import Opened, ReadOptions, format_by_name
+from jaxref.text.protocols import Format
+from jaxref.text.records import Record
 from jaxref.writing import writing
 
-DEFAULT_FIELD = "text"
-JSON_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines", ".json")
-# What Windows leaves in folders. Other systems hide theirs behind a dot.
-LITTER = ("thumbs.db", "desktop.ini", "__macosx")
+IN_MEMORY = "the records"
+
+# A path, or records in Python.
+Input = str | Iterable[Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
 class Document:
-    """A file, or one `line` of JSON Lines. Its pieces are all text or all token ids, and can be read once."""
+    """A file, or a record, which `line` numbers in its file's `unit`.
+
+    It has a `content`, or else pieces that are all text or all token ids, and can be read once.
+    """
 
     file: str
     line: int | None
-    pieces: Iterable[Any]
+    pieces: Iterable[Any] = ()
+    content: Content | None = None
+    id: Any = None
+    unit: str = "line"
 
     @property
     def name(self) -> str:
-        return self.file if self.line is None else f"{self.file}, line {self.line}"
+        return self.file if self.line is None else f"{self.file}, {self.unit} {self.line}"
+
+    @contextlib.contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Puts its name before the errors raised within."""
+        try:
+            yield
+        except InputError as error:
+            raise InputError(f"{self.name}: {error}") from None
 
 
 class Corpus:
-    """`normalised` gathers what was changed in the documents read so far. The folder `skipped` is never read."""
+    """Of what was read so far, `accounts` says how each file was read, and `normalised` what was changed.
+
+    The folder `skipped` is never read. For `training`, choices are not read, and an ambiguous record is refused.
+    If it is `lenient`, the columns that were named may be meant for another corpus.
+    """
 
     def __init__(
         self,
-        paths: Sequence[str],
-        field: str | None = None,
-        encoding: str | None = None,
+        inputs: Sequence[Input],
+        options: ReadOptions | None = None,
         *,
-        raw: bool = False,
         skipped: Path | None = None,
+        training: bool = False,
+        lenient: bool = False,
     ) -> None:
-        if list(paths).count(files.STANDARD_INPUT) > 1:
+        paths = [each for each in inputs if isinstance(each, str)]
+        if paths.count(files.STANDARD_INPUT) > 1:
             raise InputError("standard input can be read only once")
-        self.field, self.encoding, self.raw = field, encoding, raw
-        self.name = files.name_of(paths[0]) if len(paths) == 1 else "the corpus"
+        self.options, self._training, self._lenient = options or ReadOptions(), training, lenient
+        if self.options.columns.named and self.options.format in (Format.TEXT, Format.IDS):
+            raise InputError(f"{self._named_flag} names a column, and --format {self.options.format} reads none")
         self.normalised: set[str] = set()
+        self.accounts: list[dict[str, Any]] = []
+        self.notes: list[str] = []
+        self._inputs: list[tuple[str, Input]] = []
+        self._papers: set[str] = set()
         seen = {os.path.realpath(skipped.expanduser())} if skipped else set()
-        self._files = [(files.name_of(file), file) for path in paths for file in _files_of(path, seen)]
+        for each in inputs:
+            if not isinstance(each, str):
+                self._inputs.append((IN_MEMORY, each))
+                continue
+            found = files_of(each, seen)
+            self._inputs += [(files.name_of(file), file) for file in found]
+            self._papers |= papers_among(found) - set(paths)
+        self.name = "the corpus" if len(inputs) != 1 else files.name_of(paths[0]) if paths else IN_MEMORY
         self._open = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
@@ -65,38 +101,89 @@ class Corpus:
         self._open.close()
 
     def __iter__(self) -> Iterator[Document]:
-        for name, path in self._files:
-            head, blocks = files.with_head(files.read_blocks(path, name))
-            if files.holds_ids(head, name):
-                yield Document(name, None, files.id_pieces(blocks, name))
-            elif self._holds_json(head, name):
-                pieces = files.text_pieces(blocks, name, self.encoding, False, self.normalised)
-                for number, line in enumerate(_lines(pieces), 1):
-                    if line.strip():
-                        yield Document(name, number, self._content(line, f"{name}, line {number}"))
+        self.accounts, self.notes = [], []
+        self._require_records()
+        for name, source in self._inputs:
+            if not isinstance(source, str):
+                self.accounts.append({"file": name, "format": "python"})
+                yield from self._documents(name, enumerate(source, 1), "record")
+                continue
+            if name in self._papers and self.options.format != Format.TEXT and not self.options.first_release:
+                self.accounts.append({"file": name, "format": "skipped"})
+                continue
+            opened = Opened(source, name, self.options, self.normalised)
+            self.accounts.append(opened.account)
+            self.notes += filter(None, [opened.note])
+            if opened.pieces is None:
+                yield from self._documents(name, opened.records, opened.unit)
+            elif self._needs_records and len(self._inputs) == 1:
+                raise self._no_records()
             else:
-                yield Document(name, None, files.text_pieces(blocks, name, self.encoding, self.raw, self.normalised))
+                yield Document(name, None, opened.pieces)
 
     @property
     def paths(self) -> list[str]:
-        return [path for _, path in self._files]
+        return [source for _, source in self._inputs if isinstance(source, str)]
 
     def plain_bytes(self) -> int | None:
         """How much text there is, where the files' sizes tell."""
-        opaque = (*JSON_SUFFIXES, ".gz", ".npy")
-        known = all(os.path.isfile(path) and not name.lower().endswith(opaque) for name, path in self._files)
-        return sum(os.path.getsize(path) for _, path in self._files) if known else None
+
+        def is_plain(path: str) -> bool:
+            packed = files.without_compression(path.lower()) != path.lower() or path.lower().endswith(".npy")
+            return files.is_regular(path) and not packed and not format_by_name(path)
+
+        return sum(map(os.path.getsize, self.paths)) if all(map(is_plain, self.paths)) else None
+
+    def as_first_release(self, json_suffixes: tuple[str, ...]) -> None:
+        self.options = replace(self.options, first_release=json_suffixes)
+
+    def copy_pipes(self) -> None:
+        """So that they can be read again."""
+        self._inputs = [
+            (name, self._copy(source) if isinstance(source, str) and not files.is_regular(source) else source)
+            for name, source in self._inputs
+        ]
 
     def describe(self) -> dict[str, Any]:
-        """How it is read, and each file's digest. A pipe is first copied to a file, so that it can be read again."""
-        self._files = [(name, path if os.path.isfile(path) else self._copy(path)) for name, path in self._files]
-        files = []
-        for name, path in self._files:
+        """How it is read, and each file's digest."""
+        self.copy_pipes()
+        digests = []
+        for (name, _), path in zip(self._inputs, self.paths, strict=True):
             with open(path, "rb") as file:
-                files.append(
-                    {"file": os.path.basename(name), "sha256": hashlib.file_digest(file, "sha256").hexdigest()}
-                )
-        return {"field": self.field, "encoding": self.encoding, "raw": self.raw, "inputs": files}
+                digest = hashlib.file_digest(file, "sha256").hexdigest()
+            digests.append({"file": os.path.basename(name), "sha256": digest})
+        options, columns = self.options, dict(self.options.columns.named)
+        described = {"field": columns.pop("text", None), "encoding": options.encoding, "raw": options.raw}
+        # The first release stated no format, and --format text reads all but its JSON Lines as it did.
+        as_then = options.format == Format.AUTO or (options.format == Format.TEXT and not self._has_json)
+        stated = None if options.first_release and as_then else str(options.format)
+        return described | {"format": stated, "columns": columns, "inputs": digests}
+
+    @property
+    def _has_json(self) -> bool:
+        return any(format_by_name(name) == Format.JSON for name, _ in self._inputs)
+
+    @property
+    def _needs_records(self) -> bool:
+        return bool(self.options.columns.named) and not self.options.first_release and not self._lenient
+
+    @property
+    def _named_flag(self) -> str:
+        return flag_of(next(iter(self.options.columns.named)))
+
+    def _no_records(self) -> InputError:
+        return InputError(f"{self._named_flag} names a column, but {self.name} has no records with it")
+
+    def _require_records(self) -> None:
+        """Among several inputs, one that has columns is enough."""
+        if self._needs_records and len(self._inputs) > 1:
+            self.copy_pipes()
+            if all(
+                isinstance(source, str)
+                and (name in self._papers or Opened(source, name, self.options, set()).pieces is not None)
+                for name, source in self._inputs
+            ):
+                raise self._no_records()
 
     def _copy(self, path: str) -> str:
         with (
@@ -108,73 +195,26 @@ class Corpus:
                 shutil.copyfileobj(source, target)
         return copy
 
-    def _holds_json(self, head: bytes, name: str) -> bool:
-        if name.lower().removesuffix(".gz").endswith(JSON_SUFFIXES):
-            return True
-        opening = head.decode(files.guess_encoding(head), "ignore").removeprefix("\ufeff").lstrip()
-        return self.field is not None and opening.startswith("{")
-
-    def _content(self, line: str, place: str) -> list[Any]:
-        try:
-            record = json.loads(line.removeprefix("\ufeff"))  # files that were joined each bring their mark
-        except (ValueError, RecursionError) as error:
-            reason = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-            raise InputError(f"{place} is not JSON ({reason}): JSON Lines has one object on each line") from None
-        field = DEFAULT_FIELD if self.field is None else self.field
-        if not isinstance(record, dict):
-            raise InputError(f"{place} holds a {type(record).__name__}: JSON Lines has one object on each line")
-        if field not in record:
-            known = ", ".join(map(repr, list(record)[:8])) or "none"
-            raise InputError(f"{place} has no field {field!r}: choose one with --field. It has {known}")
-        value = record[field]
-        if isinstance(value, list) and all(type(token) is int and abs(token) < 1 << 63 for token in value):
-            return [np.array(value, np.int64)]
-        if not isinstance(value, str):
-            raise InputError(f"{place}: {field!r} should be text or a list of token ids, not {json.dumps(value):.40}")
-        try:
-            value.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(f"{place}: {field!r} has half a surrogate pair at character {error.start}") from None
-        return [value]
-
-
-def _lines(pieces: Iterable[str]) -> Iterator[str]:
-    """Cut at line feeds only: the other separators that `splitlines` knows may stand inside a JSON string."""
-    parts: list[str] = []
-    for piece in pieces:
-        *ended, rest = piece.split("\n")
-        for end in ended:
-            yield "".join([*parts, end])
-            parts = []
-        parts.append(rest)
-    yield "".join(parts)
-
-
-def _files_of(path: str, seen: set[str]) -> list[str]:
-    if path == files.STANDARD_INPUT:
-        return [path]
-    path = os.path.expanduser(path)
-    try:
-        os.stat(path)
-        found = list(_walk(path, set(seen))) if os.path.isdir(path) else [path]
-    except OSError as error:
-        raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
-    if not found:
-        raise InputError(f"{path} holds no files to score")
-    return found
-
-
-def _walk(folder: str, seen: set[str]) -> Iterator[str]:
-    """In the order of their names, following links, each folder once."""
-    if (real := os.path.realpath(folder)) in seen:
-        return
-    seen.add(real)
-    for name in sorted(os.listdir(folder)):
-        if name.startswith(".") or name.lower() in LITTER:
-            continue
-        path = os.path.join(folder, name)
-        os.stat(path)  # a broken link is an error, not a document less
-        if os.path.isdir(path):
-            yield from _walk(path, seen)
-        elif os.path.isfile(path):
-            yield path
+    def _documents(self, name: str, records: Iterable[tuple[int, Any]], unit: str) -> Iterator[Document]:
+        account, columns = self.accounts[-1], self.options.columns
+        account |= {"records": {}, "columns": []}
+        for number, values in records:
+            place = Document(name, number, unit=unit)
+            if not isinstance(values, Mapping):
+                raise InputError(f"{place.name} holds a {type(values).__name__}, and a record is an object")
+            # A table of several kinds of record leaves the other kinds' columns empty.
+            fits = (columns.fit(names, choices=not self._training) for names in (filled(values), values))
+            if (fit := next(filter(None, fits), None)) is None:
+                raise InputError(f"{place.name} {columns.lack(values)}")
+            kind, parts = fit
+            with place.blamed():
+                if self._training and kind == "text" and not columns.text and {"prompt", "answer"} & {*filled(values)}:
+                    raise InputError("it has both a text and a prompt or answer: choose with --field or --prompt-field")
+                record = Record(values, parts, cells=account["format"] == Format.CSV)
+                content = record.content(kind)
+            account["records"][kind] = account["records"].get(kind, 0) + 1
+            account["columns"] += [column for column in parts.values() if column not in account["columns"]]
+            if isinstance(content, str | np.ndarray):
+                yield Document(name, number, [content], None, record.id, unit)
+            else:
+                yield Document(name, number, (), content, record.id, unit)

@@ -1,33 +1,41 @@
 """Reads text or token ids as people save them, a piece at a time."""
 
+import bz2
 import codecs
 import contextlib
 import gzip
 import io
 import itertools
+import lzma
 import math
 import os
+import re
 import sys
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import IO, Any, TypeVar
 
 import numpy as np
 
 from jaxref.errors import InputError
+from jaxref.text.binary import binary_kind
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 STANDARD_INPUT = "-"
 BLOCK_BYTES = 1 << 16
 NPY_MAGIC = b"\x93NUMPY"
-GZIP_MAGIC = b"\x1f\x8b"
-OTHER_FORMATS = {
-    b"\x28\xb5\x2f\xfd": "a Zstandard file",
-    b"\xfd7zXZ\x00": "an xz file",
-    b"PK\x03\x04": "a zip archive",
-    b"PAR1\x15": "a Parquet file",
-    b"%PDF-": "a PDF file",
+COMPRESSIONS: dict[str, tuple[bytes, Callable[..., Any]]] = {
+    "gzip": (rb"\x1f\x8b", gzip.open),
+    "bzip2": (rb"BZh[1-9](1AY&SY|\x17rE8P)", bz2.open),
+    "xz": (rb"\xfd7zXZ\x00", lzma.open),
+    "zstd": (rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", zstd.open),
 }
+COMPRESSED_SUFFIX = re.compile(r"\.(gz|gzip|bz2|xz|zst|zstd)$")
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32-le"),
@@ -66,18 +74,30 @@ def name_of(path: str | os.PathLike[str]) -> str:
     return "standard input" if path == STANDARD_INPUT else os.fspath(path)
 
 
-def read_blocks(path: str | os.PathLike[str], name: str) -> Iterator[bytes]:
-    """A file's bytes, unpacked if it is gzipped."""
+def is_regular(path: str) -> bool:
+    """Whether it can be read twice, as a pipe cannot."""
+    return path != STANDARD_INPUT and os.path.isfile(path)
+
+
+def without_compression(name: str) -> str:
+    return COMPRESSED_SUFFIX.sub("", name)
+
+
+def read_blocks(path: str | os.PathLike[str], name: str, account: dict[str, Any] | None = None) -> Iterator[bytes]:
+    """A file's bytes, unpacked if it is compressed, which is then noted in `account`."""
     try:
         with contextlib.ExitStack() as stack:
             file: Any = sys.stdin.buffer
             if path != STANDARD_INPUT:
                 file = stack.enter_context(open(os.path.expanduser(path), "rb"))
-            if file.peek(len(GZIP_MAGIC)).startswith(GZIP_MAGIC):
-                file = stack.enter_context(gzip.GzipFile(fileobj=file))
+            head = file.peek(16)
+            for compression, (magic, unpacked) in COMPRESSIONS.items():
+                if re.match(magic, head):
+                    file = stack.enter_context(unpacked(file))
+                    (account or {}).update(compression=compression)
             while block := file.read(BLOCK_BYTES):
                 yield block
-    except (OSError, EOFError, zlib.error) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
         raise InputError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from None
 
 
@@ -128,10 +148,13 @@ def _npy_header(file: IO[bytes], name: str) -> tuple[tuple[int, ...], np.dtype]:
     return shape, dtype
 
 
-def guess_encoding(head: bytes) -> str:
-    """From a byte-order mark, or from the zeros that UTF-16 puts in every other byte of Latin text."""
+def guess_encoding(head: bytes, *, wide: bool = True) -> str:
+    """From a byte-order mark, or from the zeros that UTF-16 puts in Latin text and, with `wide`, UTF-32 in any."""
     for mark, encoding in BYTE_ORDER_MARKS:
         if head.startswith(mark):
+            return encoding
+    for encoding in ("utf-32-le", "utf-32-be") if wide and len(head) >= 4 else ():
+        if _decodes(head, encoding):
             return encoding
     even, odd = head[:4096:2].count(0), head[1:4096:2].count(0)
     if max(even, odd) > max(len(head[:4096]) // 8, 8 * min(even, odd)):
@@ -139,19 +162,30 @@ def guess_encoding(head: bytes) -> str:
     return "utf-8"
 
 
+def _decodes(head: bytes, encoding: str) -> bool:
+    try:
+        codecs.getincrementaldecoder(encoding)().decode(head)
+    except UnicodeError:
+        return False
+    return True
+
+
+def known_encoding(encoding: str) -> str:
+    try:
+        io.TextIOWrapper(io.BytesIO(), encoding)  # unlike codecs.lookup, it refuses "hex" and its like
+    except (LookupError, ValueError):
+        raise InputError(f"--encoding {encoding!r} is not a known text encoding") from None
+    return encoding
+
+
 def text_pieces(
     blocks: Iterable[bytes], name: str, encoding: str | None, raw: bool, changes: set[str]
 ) -> Iterator[str]:
     """Adds what it normalises to `changes`. With `raw` the bytes are kept: UTF-8 unless told otherwise."""
     head, blocks = with_head(blocks)
-    for magic, kind in OTHER_FORMATS.items():
-        if head.startswith(magic):
-            raise InputError(f"{name} is {kind}: give plain text or JSON Lines, gzipped or not")
-    encoding = encoding or ("utf-8" if raw else guess_encoding(head))
-    try:
-        io.TextIOWrapper(io.BytesIO(), encoding)  # unlike codecs.lookup, it refuses "hex" and its like
-    except (LookupError, ValueError):
-        raise InputError(f"--encoding {encoding!r} is not a known text encoding") from None
+    encoding = known_encoding(encoding or ("utf-8" if raw else guess_encoding(head)))
+    if not _decodes(head, encoding) and (kind := binary_kind(head, encoding, name)):
+        raise InputError(f"{name} is {kind}, not text")
     if codecs.lookup(encoding).name != "utf-8":
         changes.add(f"decoded from {encoding}")
     pieces = _decoded(blocks, name, encoding)

@@ -10,6 +10,16 @@ class Protocol(StrEnum):
     LLAMA_CPP = "llama.cpp"
 
 
+class Format(StrEnum):
+    AUTO = "auto"
+    TEXT = "text"
+    IDS = "ids"
+    JSON = "json"
+    CSV = "csv"
+    PARQUET = "parquet"
+    ARROW = "arrow"
+
+
 class Dtype(StrEnum):
     FLOAT64 = "float64"
     FLOAT32 = "float32"

@@ -25,6 +25,13 @@ def without_text(ids: np.ndarray) -> Tokens:
     return np.stack([ids, np.zeros_like(ids)])
 
 
+def byte_sizes(text: str, ends: np.ndarray) -> np.ndarray:
+    """The bytes of UTF-8 in each token, from the character at which each ends."""
+    points = np.frombuffer(text.encode("utf-32-le"), np.uint32)
+    widths = 1 + np.searchsorted([0x80, 0x800, 0x10000], points, side="right")
+    return np.diff(np.concatenate([[0], widths.cumsum()])[ends], prepend=0)
+
+
 @dataclass(frozen=True)
 class _Stretch:
     text: str
@@ -33,10 +40,7 @@ class _Stretch:
     opens_word: np.ndarray
 
     def tokens(self, first: int, stop: int | None = None) -> Tokens:
-        points = np.frombuffer(self.text.encode("utf-32-le"), np.uint32)
-        widths = 1 + np.searchsorted([0x80, 0x800, 0x10000], points, side="right")
-        sizes = np.diff(np.concatenate([[0], widths.cumsum()])[self.ends], prepend=0)
-        return np.stack([self.ids, sizes])[:, first:stop]
+        return np.stack([self.ids, byte_sizes(self.text, self.ends)])[:, first:stop]
 
     def seam(self, start: int) -> tuple[int, np.ndarray]:
         """The tokens that end within a margin after the character `start`, and the index of the first."""

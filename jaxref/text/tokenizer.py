@@ -1,4 +1,4 @@
-"""A model's tokenizer, from `tokenizer.json` or from GGUF metadata."""
+"""A model's tokenizer, from `tokenizer.json`, from Mistral's `tekken.json` or from GGUF metadata."""
 
 import functools
 import json
@@ -17,7 +17,9 @@ from jaxref.checkpoint.gguf_file import open_gguf
 from jaxref.checkpoint.locate import ModelName, locate
 from jaxref.errors import CheckpointError, InputError
 from jaxref.loading.opening import Checkpoint
-from jaxref.text.gguf_tokenizer import bos_token, build_tokenizer, special_ids
+from jaxref.text.gguf_tokenizer import build_tokenizer, special_ids
+from jaxref.text.tekken import TEKKEN_FILE, build_tekken
+from jaxref.text.tokenizer_settings import NAMED_TOKENS, FolderSettings, GgufSettings
 
 TOKENIZER_FILE = "tokenizer.json"
 _ID_LIMIT = 1 << 32  # `tokenizers` keeps ids in 32 bits
@@ -29,14 +31,19 @@ TokenIds = int | np.integer | Sequence[int] | np.ndarray
 class Tokenizer:
     backend: tokenizers.Tokenizer
     bos: int | None  # if the tokenizer opens every text with one
-    # The id, or how to find it: the files that name it are fetched only for those who ask.
-    _named_bos: int | Callable[[], int | None] | None = field(default=None, repr=False, compare=False)
+    _settings: FolderSettings | GgufSettings | None = field(default=None, repr=False, compare=False)
 
     @functools.cached_property
     def bos_token(self) -> int | None:
         """The vocabulary's BOS id, whether or not texts are opened with it. None if it has none."""
-        named = self._named_bos() if callable(self._named_bos) else self._named_bos
-        return self.bos if named is None else named
+        return self._named("bos") if self.bos is None else self.bos
+
+    @functools.cached_property
+    def eos_token(self) -> int | None:
+        return self._named("eos")
+
+    def _named(self, name: str) -> int | None:
+        return self._settings.token(name, self.backend) if self._settings else None
 
     def encode(self, text: str, *, special: bool = True) -> np.ndarray:
         """Adds no token. Without `special`, markers such as <|im_start|> are read as plain text."""
@@ -72,26 +79,27 @@ def _id_list(tokens: Any) -> list[int]:
 
 
 def load_tokenizer(model: ModelName) -> Tokenizer:
-    """The tokenizer of a folder, a `tokenizer.json`, a GGUF file or a hub id. No weights are fetched."""
+    """The tokenizer of a folder, a `tokenizer.json` or `tekken.json`, a GGUF file or a hub id. It fetches no weight."""
     location = locate(model, headers_only=True)
     if location.is_gguf:
         assert location.file
         return _from_gguf(open_gguf(location.folder, location.file)[0])
     named = location.file or ""
     names_tokenizer = named.endswith(".json") and not any(part in named for part in ("config", ".index."))
-    return _from_json(location.folder.require(named if names_tokenizer else TOKENIZER_FILE), location.folder)
+    file = location.folder.require(named) if names_tokenizer else _tokenizer_file(location.folder)
+    return _from_json(file or location.folder.require(TOKENIZER_FILE), location.folder)
 
 
 def has_tokenizer(checkpoint: Checkpoint) -> bool:
     if checkpoint.location.is_gguf:
         return bool(checkpoint.settings.get("tokenizer.ggml.tokens"))
-    return checkpoint.location.folder.find(TOKENIZER_FILE) is not None
+    return _tokenizer_file(checkpoint.location.folder) is not None
 
 
 def tokenizer_of(checkpoint: Checkpoint) -> Tokenizer:
     if checkpoint.location.is_gguf:
         return _from_gguf(checkpoint.settings)
-    if (file := checkpoint.location.folder.find(TOKENIZER_FILE)) is None:
+    if (file := _tokenizer_file(checkpoint.location.folder)) is None:
         raise CheckpointError(
             f"{checkpoint.location.folder} has no {TOKENIZER_FILE}: name one with --tokenizer, or give ids as .npy"
         )
@@ -116,13 +124,16 @@ def _ids(value: Any) -> frozenset[int]:
 
 
 def _from_gguf(metadata: dict[str, Any]) -> Tokenizer:
-    return Tokenizer(build_tokenizer(metadata), special_ids(metadata)[0], bos_token(metadata))
+    return Tokenizer(build_tokenizer(metadata), special_ids(metadata)[0], GgufSettings(metadata))
 
 
 def _from_json(file: File, folder: Folder) -> Tokenizer:
     if file.size > JSON_LIMIT:
         raise CheckpointError(f"{file.name} has {file.size} bytes, and the limit is {JSON_LIMIT}")
     data = file.read(0, file.size).tobytes()
+    if b'"token_bytes"' in data and b'"default_vocab_size"' in data:
+        backend = build_tekken(read_json(file), file.name)
+        return Tokenizer(backend, backend.token_to_id("<s>"), FolderSettings(folder))
     try:
         backend = tokenizers.Tokenizer.from_str(data.decode(json.detect_encoding(data)))
         backend.no_truncation()
@@ -132,18 +143,18 @@ def _from_json(file: File, folder: Folder) -> Tokenizer:
         probe = backend.encode("a")
     except Exception as error:  # the library raises bare Exceptions
         raise CheckpointError(f"{file.name} is not a usable tokenizer: {error}") from None
-    if probe.ids and probe.special_tokens_mask[0] == 1:
-        return Tokenizer(backend, probe.ids[0], probe.ids[0])
-    return Tokenizer(backend, None, functools.partial(_named_bos, backend, folder))
+    opens = probe.ids and probe.special_tokens_mask[0] == 1
+    return Tokenizer(backend, probe.ids[0] if opens else None, FolderSettings(folder))
 
 
-def _named_bos(backend: tokenizers.Tokenizer, folder: Folder) -> int | None:
-    """The tokenizer's settings come before the model's, also when they say that there is no BOS."""
-    for name in ("tokenizer_config.json", "special_tokens_map.json"):
-        if (file := folder.find(name)) and "bos_token" in (settings := read_json(file)):
-            text = settings["bos_token"]
-            text = text.get("content") if isinstance(text, dict) else text
-            return backend.token_to_id(text) if isinstance(text, str) else None
-    config = read_json(file, limit=CONFIG_LIMIT) if (file := folder.find("config.json")) else {}
-    stated = (part.get("bos_token_id") for part in (config.get("text_config"), config) if isinstance(part, dict))
-    return next((token for token in stated if type(token) is int and token >= 0), None)
+def _tokenizer_file(folder: Folder) -> File | None:
+    return folder.find(TOKENIZER_FILE) or folder.find(TEKKEN_FILE)
+
+
+def chat_settings(tokenizer: Tokenizer) -> tuple[dict[str, str], dict[str, str]]:
+    """Its chat templates by name, and the texts of the tokens that they may ask for, such as `bos_token`."""
+    if not (templates := tokenizer._settings.templates() if tokenizer._settings else {}):
+        return {}, {}
+    ids = {name: tokenizer._named(name) for name in NAMED_TOKENS} | {"bos": tokenizer.bos_token}
+    texts = {name: tokenizer.backend.id_to_token(token) for name, token in ids.items() if token is not None}
+    return templates, {f"{name}_token": text for name, text in texts.items() if text is not None}

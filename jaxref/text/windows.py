@@ -20,6 +20,9 @@ class Window:
     offset: int = 0
     sizes: np.ndarray | None = None  # the bytes of text that each scored token stands for
     displaced: int | None = None  # the token whose place BOS took
+    counted: np.ndarray | None = None  # which scored tokens count, if not all do, as between the assistant's turns
+    choice: int | None = None  # the choice of a question that it scores
+    followers: int = 0  # how many of the next windows are its question's too, and so begin as it does
 
     @property
     def scored(self) -> int:
@@ -29,6 +32,24 @@ class Window:
     def predicting(self) -> slice:
         """The positions whose logits predict the scored tokens."""
         return slice(self.first_scored - 1, len(self.tokens) - 1)
+
+    def kept(self, values: np.ndarray) -> np.ndarray:
+        """Of values for each scored token, along the last axis, those that count."""
+        return values if self.counted is None else values[..., self.counted]
+
+
+@dataclass(frozen=True)
+class Passage:
+    """A record's tokens, of which only some are `scored`. `bos` goes before them, and before any part of them."""
+
+    tokens: np.ndarray
+    sizes: np.ndarray
+    scored: np.ndarray
+    bos: int | None
+
+    @property
+    def opening(self) -> np.ndarray:
+        return np.array([] if self.bos is None else [self.bos], np.int32)
 
 
 @dataclass(frozen=True)
@@ -86,6 +107,21 @@ class Windowing:
         """All the windows of one document, whatever `max_windows` is."""
         pieces = self._without_bos(pieces)
         return self._whole_windows(pieces) if self.protocol == Protocol.LLAMA_CPP else self._sliding_windows(pieces)
+
+    def cut_passage(self, passage: Passage) -> Iterator[Window]:
+        """One window, if it fits. Otherwise windows overlap, so that each scored token sees much of its prompt."""
+        if self.protocol == Protocol.LLAMA_CPP:
+            raise InputError("the llama.cpp protocol scores running text, not answers")
+        opening = passage.opening
+        room, waiting = self.window - len(opening), np.flatnonzero(passage.scored)
+        step = min(self.stride or self.window // 2, self.window - 1)
+        waiting = waiting[waiting + len(opening) > 0]  # a first token has nothing to be predicted from
+        while len(waiting):
+            taken = waiting[waiting < (room if waiting[0] < room else waiting[0] + step)]
+            first, end, waiting = int(taken[0]), int(taken[-1]) + 1, waiting[len(taken) :]
+            offset = max(0, end - room) - len(opening)
+            tokens = np.concatenate([opening, passage.tokens[offset + len(opening) : end]], dtype=np.int32)
+            yield Window(tokens, first - offset, offset, passage.sizes[first:end], counted=passage.scored[first:end])
 
     def _without_bos(self, pieces: Iterable[Tokens]) -> Iterator[Tokens]:
         for index, piece in enumerate(piece for piece in pieces if piece.size):

@@ -1,5 +1,6 @@
 """Tiny models with a tokenizer, and the commands run in this process."""
 
+import base64
 import contextlib
 import functools
 import io
@@ -31,6 +32,10 @@ TEXT = (
     "The harbour lights went out one by one, and the café on the quay put up its chairs.\n"
     "Nobody counted the boats.\nBy morning there were two more than the night before, both blue.\n"
 )
+TEMPLATE = (
+    "{% for message in messages %}<s>{{ message.role }}\n{{ message.content }}{{ eos_token }}\n{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
+)
 
 
 def byte_tokenizer(bos=False):
@@ -54,6 +59,20 @@ def with_tokenizer(folder, case="llama", bos=False):
         shutil.copy(CONFORMANCE / case / name, folder)
     byte_tokenizer(bos).save(str(folder / "tokenizer.json"))
     return folder
+
+
+def with_template(folder, source=TEMPLATE):
+    (folder / "chat_template.jinja").write_text(source)
+    return folder
+
+
+def tekken(words, kept):
+    """With 30 special tokens, a token for each byte, and the first `kept` of the words."""
+    tokens = [bytes([byte]) for byte in range(256)] + words
+    return {
+        "config": {"pattern": r"\p{L}+|\P{L}", "default_vocab_size": 286 + kept, "default_num_special_tokens": 30},
+        "vocab": [{"rank": rank, "token_bytes": base64.b64encode(each).decode()} for rank, each in enumerate(tokens)],
+    }
 
 
 def log_softmax(logits):

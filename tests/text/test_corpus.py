@@ -12,8 +12,10 @@ from jaxref.errors import InputError
 from jaxref.evaluation.documents import named_windows
 from jaxref.subject import Subject
 from jaxref.text import files as reading, tokenising
+from jaxref.text.columns import Columns
 from jaxref.text.corpus import Corpus
 from jaxref.text.files import read_text
+from jaxref.text.formats import ReadOptions
 from jaxref.text.windows import Windowing
 from tests.evaluation.tiny import TEXT
 
@@ -21,8 +23,9 @@ WINDOWS_TEXT = TEXT.replace("\n", "\r\n")
 LINES = '{"text": "one\u2028two"}\n\n  \n{"text": "", "id": 2}\n{"text": "caf\\u00e9\\r\\n"}'
 
 
-def documents(*paths, **settings):
-    return [(each.file, each.line, "".join(each.pieces)) for each in Corpus(list(map(str, paths)), **settings)]
+def documents(*paths, field=None, raw=False, skipped=None):
+    corpus = Corpus(list(map(str, paths)), ReadOptions(columns=Columns(field), raw=raw), skipped=skipped)
+    return [(each.file, each.line, "".join(each.pieces)) for each in corpus]
 
 
 def saved(array):
@@ -95,9 +98,9 @@ def test_json_lines_give_a_document_a_line(tmp_path, name, data, field, raw):
         ("a.jsonl", b'{"text": null}', "should be text or a list of token ids, not null"),
         ("a.jsonl", b'{"text": [1.5]}', "should be text or a list of token ids"),
         ("a.jsonl", b'{"text": "\\ud800"}', "half a surrogate pair"),
-        ("a.json", b'[{"text": "a"}]', "one object on each line"),
+        ("a.json", b'[{"text": "a"},', "array does not end"),
         ("a.txt.gz", gzip.compress(TEXT.encode())[:-9], "cannot read"),
-        ("a.zst", b"\x28\xb5\x2f\xfd\x00", "Zstandard"),
+        ("a.zst", b"\x28\xb5\x2f\xfd\x00", "cannot read"),
         ("a.npy", b"1 2 3", "not a usable .npy"),
         ("a.npy", saved(np.ones(3)), "whole numbers"),
         ("a.npy", saved(np.ones((2, 3), int)), "one sequence"),

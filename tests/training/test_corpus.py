@@ -7,8 +7,10 @@ import tokenizers
 
 from jaxref import JaxrefError
 from jaxref.subject import Subject
+from jaxref.text.corpus import Corpus as Documents
 from jaxref_training.batches import batch_of
-from jaxref_training.corpus import Chunks, Corpus, Reader
+from jaxref_training.chunk_file import ChunkFile
+from jaxref_training.corpus import Corpus, Reader
 from jaxref_training.settings import Settings
 from tests.training.cases import LLAMA
 
@@ -29,6 +31,10 @@ def subject(tmp_path_factory):
     return Subject(folder)
 
 
+def documents(paths):
+    return Documents(list(map(str, paths)), training=True)
+
+
 def records(path, *lines):
     path.write_text("\n".join(line if isinstance(line, str) else json.dumps(line) for line in lines))
     return path
@@ -38,7 +44,7 @@ def test_texts_are_joined_by_eos_and_cut_into_whole_chunks_that_open_with_bos(su
     (tmp_path / "one.txt").write_text("ABCD")
     np.save(tmp_path / "two.npy", [BOS, 7, 8])
     three = records(tmp_path / "three.jsonl", {"text": "EF", "id": 1}, "", {"text": "GHI"})
-    chunks = Reader(subject, 4).read([tmp_path / "one.txt", tmp_path / "two.npy", three])
+    chunks = Reader(subject, 4).read(documents([tmp_path / "one.txt", tmp_path / "two.npy", three]))[:]
     assert chunks.tokens.tolist() == [[BOS, 65, 66, 67], [BOS, 68, EOS, 7], [BOS, 8, EOS, 69], [BOS, 70, EOS, 71]]
     assert chunks.scored.tolist() == [[False, True, True, True]] * 4
 
@@ -46,7 +52,9 @@ def test_texts_are_joined_by_eos_and_cut_into_whole_chunks_that_open_with_bos(su
 def test_only_an_answer_is_scored(subject, tmp_path):
     pairs = [("AB", "C"), ("Xa", "bY"), ("PQRSTU", "VWX")]
     reader = Reader(subject, 5)
-    chunks = reader.read([records(tmp_path / "pairs.jsonl", *({"prompt": p, "answer": a} for p, a in pairs))])
+    chunks = reader.read(
+        documents([records(tmp_path / "pairs.jsonl", *({"prompt": p, "answer": a} for p, a in pairs))])
+    )[:]
     assert [row[scored].tolist() for row, scored in zip(chunks.tokens, chunks.scored, strict=True)] == [
         [67], [200, 89], [86, 87], [88],
     ]  # fmt: skip
@@ -73,18 +81,21 @@ def test_only_an_answer_is_scored(subject, tmp_path):
 )
 def test_a_bad_record_is_named_by_its_line(line, subject, tmp_path):
     path = records(tmp_path / "bad.jsonl", '{"text": "a\u2028b"}', "", line)
-    with pytest.raises(JaxrefError, match=r"bad\.jsonl, line 3: "):
-        Reader(subject, 4).read([path])
+    with pytest.raises(JaxrefError, match=r"bad\.jsonl, line 3[: ]"):
+        Reader(subject, 4).read(documents([path]))
 
 
 def test_a_token_out_of_range_is_named_with_its_file(subject, tmp_path):
     np.save(tmp_path / "ids.npy", [5, 256])
     with pytest.raises(JaxrefError, match=r"ids\.npy: the token id 256"):
-        Reader(subject, 4).read([tmp_path / "ids.npy"])
+        Reader(subject, 4).read(documents([tmp_path / "ids.npy"]))
 
 
 def numbered(count):
-    return Chunks(np.arange(count)[:, None], np.ones((count, 1), bool))
+    chunks = ChunkFile(1)
+    for number in range(count):
+        chunks.append(np.array([number]), np.array([True]))
+    return chunks
 
 
 def test_a_short_corpus_is_refused_with_what_it_needs():

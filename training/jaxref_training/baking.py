@@ -1,6 +1,5 @@
 """A whole bake: read, train, export, score what was written, report."""
 
-import contextlib
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -17,14 +16,20 @@ from jaxref.input_files import protect_inputs
 from jaxref.loading.skill import Fingerprint, Skill
 from jaxref.model import Model, load
 from jaxref.subject import Subject
+from jaxref.text.columns import Columns
+from jaxref.text.corpus import IN_MEMORY
+from jaxref.text.corpus import Corpus as Documents
+from jaxref.text.formats import ReadOptions
+from jaxref.text.protocols import Format
 from jaxref.text.tokenizer import TOKENIZER_FILE
 from jaxref.writing import FileName, writing
 from jaxref_training.batches import mesh_for
 from jaxref_training.checkpoints import Checkpoints
-from jaxref_training.corpus import Chunks, Corpus, Reader
+from jaxref_training.corpus import Chunks, Reader
 from jaxref_training.export import Export
 from jaxref_training.folder import MODEL, PLOT, REPORT, SKILL, WRITTEN, BakeFolder
 from jaxref_training.gguf_export import write_gguf
+from jaxref_training.inputs import Data, inputs_of, read_corpus
 from jaxref_training.methods import methods_of, neuron_count
 from jaxref_training.phases import Trainer
 from jaxref_training.plot import plot_curves
@@ -39,13 +44,18 @@ PROVENANCE = ("model", "overrides", "ignored_keys", "family", "device", "dtype",
 
 def bake(
     model: ModelName,
-    corpus: FileName | Sequence[FileName],
+    corpus: Data,
     out: FileName,
     *,
-    eval: FileName | Sequence[FileName] = (),
+    eval: Data = (),
     config: FileName | None = None,
     tokenizer: ModelName | None = None,
     encoding: str | None = None,
+    format: str = "auto",
+    field: str | None = None,
+    prompt_field: str | None = None,
+    answer_field: str | None = None,
+    messages_field: str | None = None,
     overrides: Mapping[str, Any] | None = None,
     ignore_keys: Sequence[str] = (),
     bos: bool | None = None,
@@ -55,21 +65,33 @@ def bake(
     """Bakes `corpus` into `model`, writes the result under `out`, and returns the report. It resumes if it can.
 
     The arguments are those of `jaxref-bake`, with `_` for `-`. `config` is a TOML file of settings.
-    `overrides` and `ignore_keys` stand for `--set` and `--ignore-key`.
+    `overrides` and `ignore_keys` stand for `--set` and `--ignore-key`. `corpus` and `eval` may also be
+    records, such as a list of dictionaries or a `datasets.Dataset`.
 
     >>> report = bake("HuggingFaceTB/SmolLM2-135M-Instruct", "plays.txt", "baked", recipe="lora", eval="other.txt")
     >>> report["written"] < report["base"]
     True
     """
-    chosen, files, unseen = Settings.of(settings, config), _listed("corpus", corpus), _listed("eval", eval)
+    chosen, place = Settings.of(settings, config), Path(os.path.expanduser(out))
+    reading = ReadOptions(_format(format), Columns(field, prompt_field, answer_field, messages_field), encoding)
+    documents = Documents(inputs_of("corpus", corpus), reading, skipped=place, training=True)
+    unseen = {
+        each if isinstance(each, str) else IN_MEMORY: Documents([each], reading, training=True, lenient=True)
+        for each in inputs_of("eval", eval)
+    }
+    read = [documents, *unseen.values()]
+    paths = [path for each in read for path in each.paths]
     outputs = [Path(out) / name for name in WRITTEN]
-    protect_inputs(outputs, model, tokenizer=tokenizer, texts=[*files, *unseen], others=filter(None, [config]))
+    protect_inputs(outputs, model, tokenizer=tokenizer, texts=paths, others=filter(None, [config]))
     subject = Subject(model, tokenizer=tokenizer, overrides=overrides, ignore_keys=ignore_keys, bos=bos)
     base, mesh = subject.checkpoint, mesh_for(chosen.devices, chosen.batch)
     if chosen.export_type == "q8_0" and not base.location.is_gguf:
         raise InputError("--export-type q8_0 needs a GGUF base: safetensors has no such type")
-    reader, chunks = _read_corpus(subject, files, chosen, encoding, BakeFolder(Path(os.path.expanduser(out))))
-    texts = {os.fspath(file): _eval_chunks(reader, file) for file in unseen}
+    with documents:
+        reader, chunks = read_corpus(documents, subject, chosen, BakeFolder(place).begun())
+    for each in unseen.values():
+        each.as_first_release(documents.options.first_release)
+    texts = {name: _eval_chunks(reader, each) for name, each in unseen.items()}
     companions = {} if base.location.is_gguf else read_companions(base)
     if tokenizer is not None:
         companions[TOKENIZER_FILE] = subject.tokenizer.backend.to_str().encode()
@@ -78,14 +100,14 @@ def bake(
     x64 = chosen.dtype == "float64" or any(block.ngram for block in base.spec.blocks)
 
     with BakeFolder.locked(out) as folder, jax.enable_x64(x64), Display(progress) as show:
-        reading = subject.changes() | {"bos": reader.bos}
         folder.claim(
             fingerprint,
             lambda other: fingerprint.difference(other, base),
             chunks.sha256(),
             chosen.binding(),
-            reading,
+            subject.changes() | {"bos": reader.bos},
             bos,
+            reader.subject.date_in_use(),
         )
         trainer = Trainer(chosen, chunks, mesh, Checkpoints(folder), show)
         record, before = _train(trainer, subject, texts)
@@ -108,7 +130,9 @@ def bake(
             report = report_of(chosen, chunks, record, trainer.score(written, chunks.held_out), pruned, evaluations)
             report |= {
                 "bytes": _sizes(subject, export, scratch),
+                "files": [account for each in read for account in each.accounts],
                 "notes": reader.notes
+                + [note for each in read for note in each.notes]
                 + _bos_notes(subject, reader)
                 + export.notes
                 + cautions(chosen, chunks, report["masked"], texts),
@@ -123,30 +147,6 @@ def bake(
     return report
 
 
-def _listed(what: str, files: FileName | Sequence[FileName]) -> Sequence[FileName]:
-    listed = [files] if isinstance(files, str | os.PathLike) else files
-    if not isinstance(listed, Sequence) or not all(isinstance(file, str | os.PathLike) for file in listed):
-        raise InputError(f"{what} must be a file's name, or a list of them; got a {type(files).__name__}")
-    return listed
-
-
-def _read_corpus(
-    subject: Subject, files: Sequence[FileName], settings: Settings, encoding: str | None, folder: BakeFolder
-) -> tuple[Reader, Corpus]:
-    """A bake that left BOS to the tokenizer goes on as it began, even if the tokenizer's choice has changed since."""
-
-    def read(bos: bool | None) -> tuple[Reader, Corpus]:
-        reader = Reader(subject.with_bos(bos), settings.chunk, encoding)
-        return reader, Corpus.split(reader.read(files), settings)
-
-    if subject.asked_bos is None and (begun := folder.corpus_under_default_bos()):
-        for bos in (None, False, True):
-            with contextlib.suppress(InputError):  # the last line raises it, if no choice fits
-                if (found := read(bos))[1].sha256() == begun:
-                    return found
-    return read(subject.asked_bos)
-
-
 def _bos_notes(subject: Subject, reader: Reader) -> list[str]:
     if reader.bos == subject.with_bos(None).bos:
         return []
@@ -154,10 +154,17 @@ def _bos_notes(subject: Subject, reader: Reader) -> list[str]:
     return [f"The model was trained {way} BOS, which is not its tokenizer's default. Prompt it {way} BOS too."]
 
 
-def _eval_chunks(reader: Reader, file: FileName) -> Chunks:
-    if not len(chunks := reader.read([file], keep_short=True)):
-        raise InputError(f"{file} is too short: it has no token to score")
-    return chunks
+def _eval_chunks(reader: Reader, documents: Documents) -> Chunks:
+    with documents:
+        if not len(chunks := reader.read(documents, keep_short=True)):
+            raise InputError(f"{documents.name} is too short: it has no token to score")
+    return chunks[:]
+
+
+def _format(name: str) -> Format:
+    if name not in list(Format):
+        raise InputError(f"--format must be one of {', '.join(Format)}, not {name!r}")
+    return Format(name)
 
 
 def _train(trainer: Trainer, subject: Subject, texts: dict[str, Chunks]) -> tuple[Record, dict[str, float]]:

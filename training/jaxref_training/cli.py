@@ -7,17 +7,16 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from jaxref.cli import options
+from jaxref.cli import options, reports
 from jaxref.cli.output import in_bytes, print_json, print_table, say
 from jaxref.cli.process import Command, computing, new_app, run
+from jaxref.text.protocols import Format
 from jaxref_training.settings import LARGEST, Settings, flag
 
 
 def command(
     model: options.ModelArgument,
-    corpus: Annotated[
-        list[str], Argument(metavar="CORPUS...", help="Text files, JSON Lines (.jsonl), or token ids (.npy).")
-    ],
+    corpus: Annotated[list[str], Argument(metavar="CORPUS...", help=options.CORPUS_HELP)],
     out: Annotated[str, Option("--out", metavar="DIR", help="The bake's folder. The same command resumes in it.")],
     eval: Annotated[
         list[str] | None,
@@ -30,6 +29,11 @@ def command(
     ignore_keys: options.IgnoreKeyOption = None,
     tokenizer: options.TokenizerOption = None,
     bos: options.BosOption = None,
+    format: options.FormatOption = Format.AUTO,
+    field: options.FieldOption = None,
+    prompt_field: options.PromptFieldOption = None,
+    answer_field: options.AnswerFieldOption = None,
+    messages_field: options.MessagesFieldOption = None,
     encoding: options.EncodingOption = None,
     as_json: options.JsonOption = False,
     **settings: Any,
@@ -44,7 +48,9 @@ def command(
     with computing():
         from jaxref_training.baking import bake
 
-        reading: dict[str, Any] = {"tokenizer": tokenizer, "encoding": encoding, "bos": bos}
+        reading: dict[str, Any] = {"tokenizer": tokenizer, "encoding": encoding, "bos": bos, "format": format}
+        reading |= {"field": field, "prompt_field": prompt_field}
+        reading |= {"answer_field": answer_field, "messages_field": messages_field}
         reading |= {"overrides": options.overrides_of(overrides), "ignore_keys": ignore_keys or ()}
         report = bake(model, corpus, out, eval=eval or (), config=config, progress=True, **reading, **settings)
         print_json(report) if as_json else _print_report(report, out)
@@ -57,6 +63,7 @@ def _print_report(report: dict[str, Any], out: str) -> None:
     sizes = {name: in_bytes(size) for name, size in report["bytes"].items()}
     print_table(
         [
+            *reports.files_of(report),
             *((f"held-out, {name}", figure(report[name])) for name in ("base", *report["phases"], "written")),
             *(
                 (each["text"], f"{figure(each['before'])} before, {figure(each['after'])} after")

@@ -62,10 +62,9 @@ class BakeFolder:
         finally:
             os.close(descriptor)
 
-    def corpus_under_default_bos(self) -> str | None:
-        """The corpus's digest, if a bake was begun here that left BOS to the tokenizer."""
-        manifest = self._read_manifest() if os.path.isfile(self.path / MANIFEST) else {}
-        return manifest.get("corpus") if manifest.get("asked_bos") is None else None
+    def begun(self) -> dict[str, Any]:
+        """The manifest of the bake that was begun here, or nothing."""
+        return self._read_manifest() if os.path.isfile(self.path / MANIFEST) else {}
 
     def claim(
         self,
@@ -75,6 +74,7 @@ class BakeFolder:
         recipe: dict[str, Any],
         reading: dict[str, Any],
         asked_bos: bool | None,
+        today: str | None,
     ) -> None:
         """Begins a bake, or checks that the one in the folder is this one. `reading` has BOS and the overrides."""
         if not os.path.lexists(self.path / MANIFEST):
@@ -82,7 +82,7 @@ class BakeFolder:
                 if os.path.lexists(self.path / name):
                     raise self._foreign(name)
             self._manifest = {"format": FORMAT, "format_version": VERSION, "base": asdict(base), "corpus": corpus}
-            self._save_manifest(recipe=recipe, **reading, asked_bos=asked_bos, written={})
+            self._save_manifest(recipe=recipe, **reading, asked_bos=asked_bos, today=today, written={})
             return
         self._manifest = self._read_manifest()
         began, advice = self._manifest["recipe"], "Use another --out"

@@ -7,7 +7,7 @@ from typing import Any
 import gguf
 import numpy as np
 
-from jaxref.checkpoint.gguf_file import PART_NAME
+from jaxref.checkpoint.gguf_file import PART_NAME, metadata_types
 from jaxref.errors import InputError
 from jaxref.loading.opening import Checkpoint
 from jaxref_training.export import Export
@@ -54,8 +54,7 @@ def _metadata_types(base: Checkpoint) -> dict[str, gguf.GGUFValueType]:
     name = base.location.file or ""
     if base.settings.get("split.count", 0) > 1 and (part := PART_NAME.fullmatch(name)):
         name = f"{part[1]}-00001-of-{part[3]}.gguf"
-    reader = gguf.GGUFReader(base.location.folder.require(name, weights=True).name)
-    return {key: field.types[-1] for key, field in reader.fields.items()}
+    return metadata_types(base.location.folder.require(name, weights=True))
 
 
 def _type_of(key: str, value: Any, stored: gguf.GGUFValueType | None) -> gguf.GGUFValueType:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxref.evaluation.scoring import perplexity
-from jaxref_training.corpus import Chunks, Corpus
+from jaxref_training.chunk_file import ChunkFile, Chunks
+from jaxref_training.corpus import Corpus
 from jaxref_training.record import Record
 from jaxref_training.settings import Settings
 
@@ -105,5 +106,5 @@ def _perplexity(loss: float) -> float | None:
     return value if math.isfinite(value := perplexity(loss)) else None
 
 
-def _size(chunks: Chunks) -> dict[str, int]:
-    return {"chunks": len(chunks), "tokens": int(chunks.scored.sum())}
+def _size(chunks: Chunks | ChunkFile) -> dict[str, int]:
+    return {"chunks": len(chunks), "tokens": sum(int(block.scored.sum()) for block in chunks.blocks())}

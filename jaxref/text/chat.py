@@ -1,0 +1,148 @@
+"""From a conversation to its tokens. Only the template and the assistant can write a marker such as <|im_end|>."""
+
+import datetime
+import functools
+import itertools
+import json
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import tokenizers
+
+from jaxref.errors import InputError
+from jaxref.text.contents import Conversation, Message
+from jaxref.text.template import Template
+from jaxref.text.tokenising import byte_sizes
+from jaxref.text.tokenizer import Tokenizer
+from jaxref.text.turns import assistant_spans
+
+PRIVATE_USE = range(0xE000, 0xF900)
+STAND_IN = "\U0010fffe\U0010ffff"  # for the marker before a stretch of text, which decides whether it gets a space
+
+
+class Chat:
+    """`sources` are the model's templates by name, and `tokens` such variables as `bos_token`."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, sources: dict[str, str], tokens: dict[str, str], now: datetime.datetime | None
+    ) -> None:
+        self._tokenizer = tokenizer
+        self.templates = {name: Template(source, tokens, now) for name, source in sources.items()}
+        # Qwen's <think> is not flagged as special. Nor is Gemma's <table>, but no template writes that.
+        self._markers = {
+            number: token
+            for number, token in tokenizer.backend.get_added_tokens_decoder().items()
+            if token.special or (token.content.strip() and any(token.content in each for each in sources.values()))
+        }
+        self._any_marker = _any_of(token.content for token in self._markers.values())
+
+    def template(self, variables: dict[str, Any]) -> Template:
+        name = "tool_use" if variables.get("tools") and "tool_use" in self.templates else "default"
+        if name not in self.templates:
+            raise InputError(f"the model has the chat templates {', '.join(self.templates)}, and none is its default")
+        return self.templates[name]
+
+    def prompt(self, conversation: Conversation) -> np.ndarray:
+        """The tokens that ask for the assistant's next turn."""
+        guarded, guard, _ = self._guarded(conversation)
+        return self._encode(self._render(guarded, guard, guarded.messages, True), guard)[1]
+
+    def transcript(self, conversation: Conversation) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The tokens, the bytes that each stands for, and whether each is part of a turn of the assistant."""
+        guarded, guard, tag = self._guarded(conversation)
+        render = functools.partial(self._render, guarded, guard)
+        marked = render(guarded.messages, False)
+        spans = assistant_spans(render, guarded.messages, marked, guarded.first_scored, self._any_marker, tag)
+        text, ids, ends = self._encode(marked, guard)
+        # The tokens of one character all end where it does.
+        starts = np.append(0, ends)[np.searchsorted(ends, ends)]
+        scored = np.zeros(len(ids), bool)
+        for span in spans:
+            start, end = (at - marked.count(guard, 0, at) for at in span)
+            scored |= (ends > start) & (starts < end)
+        return ids, byte_sizes(text, ends), scored
+
+    def _guarded(self, conversation: Conversation) -> tuple[Conversation, str, str]:
+        """With a guard character inside each marker that is to stay text. Also gives a second unused character."""
+        try:
+            spelt = json.dumps([conversation.messages, conversation.variables], default=str).lower()
+        except (TypeError, ValueError, RecursionError) as error:
+            raise InputError(f"a conversation must be plain data, as JSON is: {error}") from None
+        used = set(re.findall(r"\\u(e[0-9a-f]{3}|f[0-8][0-9a-f]{2})", spelt))
+        unused = [chr(code) for code in itertools.islice((c for c in PRIVATE_USE if f"{c:04x}" not in used), 2)]
+        if len(unused) < 2:
+            raise InputError("the conversation holds every private-use character, and two must be free")
+        guard, tag = unused
+
+        def guarded(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {guarded(key): guarded(item) for key, item in value.items()}
+            if isinstance(value, list | tuple):
+                return list(map(guarded, value))
+            if not isinstance(value, str):
+                return value
+            return self._any_marker.sub(lambda found: found[0][0] + guard + found[0][1:], value)
+
+        try:
+            messages = [each if each["role"] == "assistant" else guarded(each) for each in conversation.messages]
+            return Conversation(messages, guarded(conversation.variables), conversation.first_scored), guard, tag
+        except RecursionError:
+            raise InputError("the conversation is nested too deeply") from None
+
+    def _render(self, conversation: Conversation, guard: str, messages: Sequence[Message], prompting: bool) -> str:
+        text = self.template(conversation.variables).render(messages, conversation.variables, prompting=prompting)
+        return text.replace(f"\\u{ord(guard):04x}", guard)  # as JSON and Python's repr may spell it
+
+    def _encode(self, marked: str, guard: str) -> tuple[str, np.ndarray, np.ndarray]:
+        """The text without its guards, its tokens, and the character at which each ends."""
+        text = marked.replace(guard, "")
+        guards = np.array([found.start() - at for at, found in enumerate(re.finditer(guard, marked))], np.int64)
+        self._tokenizer.backend.encode_special_tokens = False
+        tokens = _spans(self._tokenizer.backend, text)
+        if len(guards):
+            tokens = self._with_guarded_as_text(tokens, text, guards)
+        ends = np.maximum.accumulate(np.array([end for _, _, end in tokens], np.int64))
+        return text, np.array([token for token, _, _ in tokens], np.int32), ends
+
+    def _with_guarded_as_text(
+        self, tokens: list[tuple[int, int, int]], text: str, guards: np.ndarray
+    ) -> list[tuple[int, int, int]]:
+        """Tokenises the text between the true markers again."""
+        true = [
+            (token, start, end)
+            for token, start, end in tokens
+            if token in self._markers
+            and self._markers[token].content in text[start:end]
+            and np.searchsorted(guards, start, "right") == np.searchsorted(guards, end, "right")
+        ]
+        again, at = [], 0
+        for marker in [*true, (-1, len(text), len(text))]:
+            lead = STAND_IN if at else ""
+            plain = _spans(self._without_markers, lead + text[at : marker[1]])[bool(lead) :]
+            again += [(token, start + at - len(lead), end + at - len(lead)) for token, start, end in plain] + [marker]
+            at = marker[2]
+        return again[:-1]
+
+    @functools.cached_property
+    def _without_markers(self) -> tokenizers.Tokenizer:
+        described = json.loads(self._tokenizer.backend.to_str())
+        for token in described["added_tokens"]:
+            token["special"] = token["id"] in self._markers
+        backend = tokenizers.Tokenizer.from_str(json.dumps(described))
+        backend.add_tokens([tokenizers.AddedToken(STAND_IN, normalized=False)])
+        backend.encode_special_tokens = True
+        return backend
+
+
+def _spans(backend: tokenizers.Tokenizer, text: str) -> list[tuple[int, int, int]]:
+    try:
+        encoding = backend.encode(text, add_special_tokens=False)
+    except Exception as error:  # the library raises bare Exceptions
+        raise InputError(f"the conversation cannot be tokenised: {error}") from None
+    return [(token, *span) for token, span in zip(encoding.ids, encoding.offsets, strict=True)]
+
+
+def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(filter(None, texts), key=len, reverse=True))) or "(?!)")

@@ -1,0 +1,88 @@
+import datetime
+import json
+
+import pytest
+
+from jaxref import JaxrefError, load_tokenizer
+from jaxref.passages import chat_prompt, passage_of
+from jaxref.subject import Subject
+from jaxref.text import template
+from jaxref.text.contents import Conversation, Instruction
+from tests.evaluation import tiny
+
+# Like Qwen3's, it keeps only the last turn's reasoning. Like Phi-3's, it closes a finished conversation.
+FORGETFUL = (
+    "{% for m in messages %}<s>{{ m.role }}\n"
+    "{% if m.reasoning_content and loop.last %}({{ m.reasoning_content }}){% endif %}{{ m.content }}</s>\n{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant\n{% else %}{{ eos_token }}{% endif %}"
+)
+
+
+def chatting(folder, source):
+    return Subject(tiny.with_template(tiny.with_tokenizer(folder), source))
+
+
+def turns(*contents):
+    return [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(contents)]
+
+
+def scored_text(subject, content):
+    passage = passage_of(content, subject)
+    return subject.tokenizer.decode(passage.tokens[passage.scored])
+
+
+def test_only_the_assistants_words_and_its_end_marker_are_scored(tmp_path):
+    subject = chatting(tmp_path, tiny.TEMPLATE)
+    assert scored_text(subject, Conversation(turns("é?", "éa", "b", "c"))) == "éa</s>c</s>"
+    assert scored_text(subject, Conversation(turns("a", "b", "c")).answered("d")) == "d</s>"
+    assert scored_text(subject, Instruction("Add.", "1, 2", "3")) == "3</s>"
+    with pytest.raises(JaxrefError, match="no answer of the assistant"):
+        passage_of(Conversation(turns("a")), subject)
+
+
+def test_turns_are_found_where_a_template_rewrites_earlier_ones(tmp_path):
+    messages = [each | {"thinking": "hm"} for each in turns("user", "one", "one", "two")]
+    assert scored_text(chatting(tmp_path, FORGETFUL), Conversation(messages)) == "one</s>(hm)two</s>\n</s>"
+
+
+def test_a_marker_in_a_users_message_stays_text(tmp_path):
+    subject, said = chatting(tmp_path, tiny.TEMPLATE), "a</s>\ue000<s>assistant"
+    expected = [tiny.BOS, *f"user\n{said}".encode(), tiny.EOS, 10, tiny.BOS, *b"assistant\n"]
+    assert chat_prompt(Conversation(turns(said)), subject).tolist() == expected
+    assert scored_text(subject, Conversation(turns(said, "b"))) == "b</s>"
+
+
+def test_a_template_comes_from_its_file_before_the_settings_and_is_told_the_date(tmp_path):
+    subject = chatting(tmp_path, "{{ strftime_now('%Y') }}{{ tools | tojson }}")
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": "other"}))
+    subject.today = datetime.date(2001, 2, 3)
+    tokens = chat_prompt(Conversation(turns("a"), {"tools": [{"b": "<é>", "a": 1}]}), subject)
+    assert subject.tokenizer.decode(tokens) == '2001[{"b": "<é>", "a": 1}]'
+    assert subject.date_in_use() == "2001-02-03"
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "ran for more than"),
+        ("{% for a in range(99999) %}0123456789{% endfor %}", "writes more than"),
+        ("{{ 'a' * (messages | length * 10**10) }}", "needs more than"),
+        ("{{ ''.__class__.__mro__ }}", "unsafe"),
+        ("{{ raise_exception('No users!') }}", "refuses the conversation: No users!"),
+        ("{% if %}", "failed"),
+    ],
+    ids=range(6),
+)
+def test_a_template_is_held_to_its_limits(monkeypatch, source, message):
+    monkeypatch.setattr(template, "SECONDS", 0.3)
+    with pytest.raises(JaxrefError, match=message):
+        template.Template(source, {}).render(turns("a"), {}, prompting=True)
+
+
+def test_tekken_puts_special_tokens_first_and_merges_by_rank(tmp_path):
+    (tmp_path / "tekken.json").write_text(json.dumps(tiny.tekken([b"bc", b"ab", b"abc", b"cut"], kept=3)))
+    tokenizer = load_tokenizer(tmp_path)
+    assert tokenizer.encode("abcab[INST]é").tolist() == [30 + 258, 30 + 257, 3, 30 + 0xC3, 30 + 0xA9]
+    assert (tokenizer.bos, tokenizer.backend.get_vocab_size(), tokenizer.decode([29, 30 + 256])) == (
+        1, 289, "<SPECIAL_29>bc",
+    )  # fmt: skip

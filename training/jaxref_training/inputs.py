@@ -1,0 +1,64 @@
+"""Reads what a bake is given. One that resumes reads it as it did when it began."""
+
+import contextlib
+import datetime
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from jaxref.errors import InputError
+from jaxref.subject import Subject
+from jaxref.text.corpus import Corpus as Documents
+from jaxref.text.corpus import Input
+from jaxref.writing import FileName
+from jaxref_training.corpus import Corpus, Reader
+from jaxref_training.settings import Settings
+
+FIRST_RELEASE_JSON = (".jsonl", ".ndjson", ".json")
+
+Data = FileName | Sequence[FileName] | Iterable[Mapping[str, Any]]
+
+
+def inputs_of(what: str, data: Data) -> list[Input]:
+    """Paths, or one stream of records."""
+    if isinstance(data, str | os.PathLike):
+        return [os.fspath(data)]
+    if isinstance(data, Mapping | bytes) or not isinstance(data, Iterable):
+        advice = (
+            f" Choose one of its parts: {', '.join(map(repr, list(data)[:8]))}" if isinstance(data, Mapping) else ""
+        )
+        raise InputError(
+            f"{what} must be a file's name, a list of them, or records; got a {type(data).__name__}.{advice}"
+        )
+    if isinstance(data, Sequence) and all(isinstance(each, str | os.PathLike) for each in data):
+        return [os.fspath(each) for each in data]
+    if hasattr(data, "iterrows"):  # a pandas DataFrame iterates over its columns' names
+        return [(row.dropna().to_dict() for _, row in data.iterrows())]
+    return [data]  # type: ignore[list-item]
+
+
+def read_corpus(
+    documents: Documents, subject: Subject, settings: Settings, begun: Mapping[str, Any]
+) -> tuple[Reader, Corpus]:
+    """`begun` is the manifest of the bake that is in the folder, if one is."""
+
+    def read(bos: bool | None) -> tuple[Reader, Corpus]:
+        reader = Reader(subject.with_bos(bos), settings.chunk)
+        return reader, Corpus.split(reader.read(documents), settings)
+
+    subject.today = datetime.date.today()
+    with contextlib.suppress(TypeError, ValueError):
+        subject.today = datetime.date.fromisoformat(begun.get("today", ""))
+    # The tokenizer's choice of BOS may have changed since.
+    keeps_bos = begun and subject.asked_bos is None and begun.get("asked_bos") is None
+    if not begun or "today" in begun:
+        changed = keeps_bos and begun.get("bos") != subject.bos
+        return read(begun.get("bos") is not None if changed else subject.asked_bos)
+    # The first release recorded neither BOS nor formats, so only its digest tells.
+    documents.copy_pipes()
+    documents.as_first_release(FIRST_RELEASE_JSON)
+    for bos in (None, False, True) if keeps_bos else ():
+        with contextlib.suppress(InputError):  # the last line raises it, if no choice fits
+            if (found := read(bos))[1].sha256() == begun["corpus"]:
+                return found
+    return read(subject.asked_bos)
