@@ -12,6 +12,7 @@ from jaxref.checkpoint.gguf_file import PART_NAME
 from jaxref.checkpoint.locate import HUB_ID, HUB_URL, Location, ModelName, locate
 from jaxref.checkpoint.safetensors_file import INDEX, SINGLE
 from jaxref.errors import JaxrefError
+from jaxref.loading.peft_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from jaxref.loading.skill import FILE_NAME as SKILL_FILE
 from jaxref.text.files import STANDARD_INPUT
 from jaxref.writing import FileName, require_apart
@@ -30,6 +31,7 @@ def protect_inputs(
     *,
     tokenizer: ModelName | None = None,
     skill: Path | None = None,
+    adapter: ModelName | None = None,
     texts: Iterable[FileName] = (),
     others: Iterable[FileName] = (),
 ) -> None:
@@ -37,8 +39,8 @@ def protect_inputs(
     if not (outputs := list(outputs)):
         return
     inputs: list[FileName] = [*_model_files(model), *others]
-    if tokenizer is not None:
-        inputs += _model_files(tokenizer)
+    for other in filter(None, [tokenizer, adapter]):
+        inputs += _model_files(other)
     if skill is not None:
         inputs.append(skill / SKILL_FILE if os.path.isdir(os.path.expanduser(skill)) else skill)
     named = list(texts)
@@ -71,7 +73,7 @@ def _names_in(folder: Path, location: Location) -> Iterator[str]:
         if part := PART_NAME.fullmatch(named):
             yield from (f"{part[1]}-{number + 1:05}-of-{part[3]}.gguf" for number in range(int(part[3])))
         return
-    yield from ("config.json", SINGLE, INDEX, *COMPANIONS)
+    yield from ("config.json", SINGLE, INDEX, ADAPTER_CONFIG, ADAPTER_WEIGHTS, *COMPANIONS)
     for index in (INDEX, named) if named.endswith(".index.json") else (INDEX,):
         with contextlib.suppress(JaxrefError):  # opening the model reports a damaged index
             shard_of = read_json(LocalFile(folder / index)).get("weight_map")

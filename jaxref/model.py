@@ -76,14 +76,21 @@ class Model(struct.PyTreeNode):
             return self.with_parameters(self.parameters(pattern, dtype))
 
 
-def load(model: ModelName, *, overrides: Mapping[str, Any] | None = None, ignore_keys: Iterable[str] = ()) -> Model:
+def load(
+    model: ModelName,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    ignore_keys: Iterable[str] = (),
+    skill: ModelName | None = None,
+    adapter: ModelName | None = None,
+) -> Model:
     """Reads a folder, a file or a hub id into memory. The keywords are those of `jaxref.open`.
 
     >>> model = jaxref.load("HuggingFaceTB/SmolLM2-135M-Instruct")
     >>> model.spec.layers
     30
     """
-    checkpoint = open_checkpoint(model, overrides=overrides, ignore_keys=ignore_keys)
+    checkpoint = open_checkpoint(model, overrides=overrides, ignore_keys=ignore_keys, skill=skill, adapter=adapter)
     return Model.from_source(checkpoint.spec, checkpoint.source)
 
 

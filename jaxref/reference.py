@@ -47,10 +47,16 @@ class Reference:
 
     @classmethod
     def load(
-        cls, model: ModelName, *, overrides: Mapping[str, Any] | None = None, ignore_keys: Iterable[str] = ()
+        cls,
+        model: ModelName,
+        *,
+        overrides: Mapping[str, Any] | None = None,
+        ignore_keys: Iterable[str] = (),
+        skill: ModelName | None = None,
+        adapter: ModelName | None = None,
     ) -> "Reference":
         """From a folder, a file or a hub id. The keywords are those of `jaxref.open`."""
-        checkpoint = open_checkpoint(model, overrides=overrides, ignore_keys=ignore_keys)
+        checkpoint = open_checkpoint(model, overrides=overrides, ignore_keys=ignore_keys, skill=skill, adapter=adapter)
         return cls(checkpoint.spec, checkpoint.source)
 
     def __repr__(self) -> str:

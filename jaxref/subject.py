@@ -1,4 +1,4 @@
-"""A model as a command names it: its checkpoint and skill, its tokenizer, and where it runs."""
+"""A model as a command names it: its checkpoint, skill and adapter, its tokenizer, and where it runs."""
 
 import contextlib
 import copy
@@ -19,7 +19,7 @@ from jaxref.checkpoint.locate import ModelName
 from jaxref.errors import InputError, UnsupportedError
 from jaxref.hooks.modes import Arithmetic
 from jaxref.loading.opening import bind, open_checkpoint
-from jaxref.loading.skill import Fingerprint, with_skill
+from jaxref.loading.skill import Fingerprint
 from jaxref.running.budget import parse_bytes
 from jaxref.running.devices import ONE_DEVICE, Devices
 from jaxref.running.executor import Executor
@@ -47,6 +47,7 @@ class Subject:
         tokenizer: ModelName | None = None,
         budget: int | str | None = None,
         skill: Path | None = None,
+        adapter: ModelName | None = None,
         devices: Devices = ONE_DEVICE,
         headers_only: bool = False,
         overrides: Mapping[str, Any] | None = None,
@@ -58,10 +59,13 @@ class Subject:
         self.name, self.asked_bos = str(model), bos
         self.today: datetime.date | None = None
         self.checkpoint = open_checkpoint(
-            model, headers_only=headers_only, overrides=overrides, ignore_keys=ignore_keys or ()
+            model,
+            headers_only=headers_only,
+            overrides=overrides,
+            ignore_keys=ignore_keys or (),
+            skill=skill,
+            adapter=adapter,
         )
-        if skill is not None:
-            self.checkpoint = with_skill(self.checkpoint, skill)
         self.spec, self.source = self.checkpoint.spec, self.checkpoint.source
 
     @functools.cached_property
@@ -158,6 +162,8 @@ class Subject:
     def fingerprint(self) -> dict[str, str | None]:
         """Digests of what the model computes and of how it tokenises, wherever its files lie. Reads every weight."""
         digest = hashlib.sha256(f"{identity(self.spec)} {Fingerprint.of(self.checkpoint).sha256}".encode())
+        for key, term in self.source.low_rank.items():
+            digest.update(repr((key, term.up.shape)).encode() + term.down.tobytes() + term.up.tobytes())
         tokenizer = self.optional_tokenizer
         return {
             "model": digest.hexdigest(),
@@ -174,6 +180,7 @@ class Subject:
         return {
             "model": self.name,
             "skill": None if self._skill is None else str(self._skill),
+            "adapter": self.checkpoint.adapter,
             **self.changes(),
             "family": self.spec.family,
             "device": device_name(),

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from jaxref.checkpoint.files import LocalFile
 from jaxref.checkpoint.folders import Folder, LocalFolder
@@ -63,6 +63,16 @@ def locate(model: ModelName, *, headers_only: bool = False) -> Location:
     if not isinstance(model, str) or not remote or mistyped_path:
         raise CheckpointError(f"{name} does not exist. A model is a folder, a file, or a hub id such as owner/repo")
     return _checked(_on_hub(remote, headers_only))
+
+
+def at_revision(model: ModelName, revision: object) -> ModelName:
+    """The name of a hub model's branch, tag or commit. A local model has none, and stays as it is."""
+    if revision in (None, "", "main") or not isinstance(model, str) or os.path.lexists(os.path.expanduser(model)):
+        return model
+    if not (remote := HUB_ID.fullmatch(model)):
+        raise InputError(f"a revision goes with a hub id such as owner/repo, not with {model}")
+    view, file = ("blob", f"/{quote(remote['file'])}") if remote["file"] else ("tree", "")
+    return f"hf.co/{remote['repository']}/{view}/{quote(str(revision), safe='')}{file}"
 
 
 def _on_hub(remote: re.Match[str], headers_only: bool) -> Location:

@@ -5,6 +5,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any
 
 import gguf
@@ -13,6 +14,7 @@ import numpy as np
 
 from jaxref.checkpoint.files import File, require_bytes
 from jaxref.errors import CheckpointError, InputError, UnsupportedError
+from jaxref.weights.matrix import LowRank
 from jaxref.weights.packing import FP8_PREFIX, block_format
 
 # Types whose elements stand alone, under safetensors' names, which GGUF's agree with.
@@ -42,6 +44,7 @@ class Source(ABC):
     """Tensors by name. Opening one reads only headers."""
 
     tensors: Mapping[str, TensorInfo]
+    low_rank: Mapping[Any, LowRank] = MappingProxyType({})  # what an adapter adds, by each weight's `Placement.key`
 
     @abstractmethod
     def read(self, name: str, start: int = 0, stop: int | None = None) -> np.ndarray:

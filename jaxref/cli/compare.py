@@ -31,10 +31,12 @@ def command(
     kv: Annotated[KVStorage, Option("--kv", help="B's keys and values.")] = KVStorage.EXACT,
     state: Annotated[StateStorage, Option("--state", help="B's gated-delta memories.")] = StateStorage.EXACT,
     skill: Annotated[Path | None, Option("--skill", metavar="DIR", help="Add a skill to B.")] = None,
+    adapter: Annotated[str | None, Option("--adapter", metavar="NAME", help="Add a PEFT LoRA to B.")] = None,
     a_activations: Annotated[Activations, Option("--a-activations", help="A's activations.")] = Activations.EXACT,
     a_kv: Annotated[KVStorage, Option("--a-kv", help="A's keys and values.")] = KVStorage.EXACT,
     a_state: Annotated[StateStorage, Option("--a-state", help="A's gated-delta memories.")] = StateStorage.EXACT,
     a_skill: Annotated[Path | None, Option("--a-skill", metavar="DIR", help="Add a skill to A.")] = None,
+    a_adapter: Annotated[str | None, Option("--a-adapter", metavar="NAME", help="Add a PEFT LoRA to A.")] = None,
     overrides: options.SetOption = None,
     ignore_keys: options.IgnoreKeyOption = None,
     a_overrides: Annotated[
@@ -91,6 +93,7 @@ def command(
                 Arithmetic(a_activations, a_kv, a_state),
                 options.overrides_of(a_overrides),
                 tuple(a_ignore_keys or ()),
+                a_adapter,
             ),
             Entrant(
                 b,
@@ -98,6 +101,7 @@ def command(
                 Arithmetic(activations, kv, state),
                 options.overrides_of(b_overrides),
                 tuple(b_ignore_keys or ()),
+                adapter,
             ),
             tokenizer,
             cache_budget,
@@ -121,7 +125,15 @@ def command(
             corpus or contextlib.nullcontext(),
             reports.window_progress(windowing, corpus.plain_bytes() if corpus else None) as step,
         ):
-            result = pair.compare(corpus, windowing, choose_dtype(dtype), declared=window is not None, worst=worst, batch=batch, advance=step)
+            result = pair.compare(
+                corpus,
+                windowing,
+                choose_dtype(dtype),
+                declared=window is not None,
+                worst=worst,
+                batch=batch,
+                advance=step,
+            )
         for note in result["notes"]:
             warn(note)
         (print_json if as_json else _print)(result)

@@ -2,7 +2,9 @@
 
 import contextlib
 import os
-from typing import Annotated
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
@@ -12,12 +14,20 @@ from jaxref.cli.process import computing
 from jaxref.errors import InputError
 from jaxref.hooks.modes import EXACT, Arithmetic
 
+if TYPE_CHECKING:
+    import numpy as np
+
 
 def command(
     named: options.ModelFlags,
     prompt: Annotated[
-        str, Argument(metavar="PROMPT", help="The text itself, token ids in a .npy file, or - for standard input.")
-    ],
+        str | None,
+        Argument(metavar="[PROMPT]", help="The text itself, token ids in a .npy file, or - for standard input."),
+    ] = None,
+    chat: Annotated[
+        bool, Option("--chat", help="Answer in the model's chat template. Without PROMPT, each line typed is a turn.")
+    ] = False,
+    system: Annotated[str | None, Option("--system", metavar="TEXT", help="A system message. Implies --chat.")] = None,
     max_tokens: Annotated[int, Option("--max-tokens", min=1, help="Stop after so many new tokens.")] = 64,
     context: Annotated[
         int | None,
@@ -34,80 +44,117 @@ def command(
     raw: options.RawOption = False,
     as_json: options.JsonOption = False,
 ) -> None:
-    """Continue a prompt, until one of the model's end tokens.
+    """Continue a prompt or answer in a chat, until one of the model's end tokens.
 
     \b
     Example:
       jaxref generate HuggingFaceTB/SmolLM2-135M-Instruct "The capital of France is" --margins
     """
-    if not prompt:
-        raise InputError("the prompt is empty")
+    chat = chat or system is not None
+    if prompt == "" or (prompt is None and not chat):
+        raise InputError("the prompt is empty" if prompt == "" else "give a PROMPT, or --chat to type turns")
     with computing():
+        from jaxref.evaluation.passages import chat_prompt
+        from jaxref.generation.rereading import Rereading
         from jaxref.generation.sampling import Sampler, continue_from
         from jaxref.running.devices import choose_dtype, computing_in
         from jaxref.running.options import Options
-        from jaxref.running.reader import Reader
         from jaxref.state import undeclared_room
+        from jaxref.text.contents import Conversation
         from jaxref.text.files import STANDARD_INPUT, Text, read_text
         from jaxref.text.tokenizer import end_tokens
 
         sampler = Sampler(temperature, top_k, top_p, seed)
         is_file = prompt == STANDARD_INPUT or (
-            prompt.endswith(".npy") and (" " not in prompt or os.path.exists(prompt))
+            prompt and not chat and prompt.endswith(".npy") and (" " not in prompt or os.path.exists(prompt))
         )
-        document = read_text(prompt, encoding, raw=raw) if is_file else Text("the prompt", prompt)
-        subject = named.open()
-        tokens, ends = subject.sequence(document), end_tokens(subject.checkpoint)
-        room = context or undeclared_room(subject.spec, len(tokens))
-        if room is not None and len(tokens) > room:
-            raise InputError(f"the prompt's {len(tokens)} tokens exceed --context {room}")
-        # The last token chosen is never read, so it needs no room.
-        most = max_tokens if room is None else min(max_tokens, room - len(tokens) + 1)
-        run = Options(context or len(tokens), choose_dtype(dtype), arithmetic)
-        words, reader = subject.optional_tokenizer, Reader(subject.executor)
-        text_of = words.continuation(tokens) if words else lambda token: f"{token} "
+        document = read_text(prompt, encoding, raw=raw) if prompt and is_file else Text("the prompt", prompt or "")
+        subject, normalised = named.open(), document.normalised
+        ends, sequence = end_tokens(subject.checkpoint), Rereading(subject)
 
-        choices, pieces = [], []
-        # Without --json, the text itself shows the progress.
-        bar = progress("generating", most) if as_json else contextlib.nullcontext(lambda done: None)
-        with computing_in(run.dtype), bar as advance:
-            for choice in continue_from(lambda new: reader.next_logits([new], run)[0], tokens, sampler, most, ends):
-                choices.append(choice)
-                pieces.append("" if choice.token in ends else text_of(choice.token))
-                advance(1)
-                if margins and not as_json:
-                    say(f"{choice.token:>7}  margin {choice.margin:<10.4g} over {choice.runner_up!s:<7} {pieces[-1]!r}")
-                elif not as_json:
-                    say(pieces[-1], end="")
+        def answer(tokens: "np.ndarray", bos: int | None) -> str:
+            room = context or undeclared_room(subject.spec, len(tokens))
+            if room is not None and len(tokens) > room:
+                raise InputError(f"the prompt's {len(tokens)} tokens exceed --context {room}")
+            # The last token chosen is never read, so it needs no room.
+            most = max_tokens if room is None else min(max_tokens, room - len(tokens) + 1)
+            run = Options(context or len(tokens), choose_dtype(dtype), arithmetic)
+            words = subject.optional_tokenizer
+            step = sequence.stepper(tokens, run)
+            text_of = words.continuation(tokens) if words else lambda token: f"{token} "
 
-        stop = "end_token" if choices[-1].token in ends else "max_tokens" if most == max_tokens else "context"
-        notes = [_out_of_room(room, context, len(tokens) + max_tokens)] if room and stop == "context" else []
-        if not as_json:
-            say("".join(pieces) if margins else "")
-        for note in notes:
-            warn(note)
-        if not as_json:
-            return
-        result = {
-            "prompt_tokens": tokens.tolist(),
-            "tokens": [choice.token for choice in choices],
-            "text": "".join(pieces) if words else None,
-            "stop": stop,
-            "notes": notes,
-            "context": context,
-            "bos": subject.bos_of(document),
-            "temperature": temperature,
-            "top_k": top_k,
-            "top_p": top_p,
-            "seed": seed,
-            "normalised": document.normalised,
-        }
-        if margins:
-            result |= {
-                "margins": [choice.margin for choice in choices],
-                "runners_up": [choice.runner_up for choice in choices],
+            choices, pieces = [], []
+            # Without --json, the text itself shows the progress.
+            bar = progress("generating", most) if as_json else contextlib.nullcontext(lambda done: None)
+            with computing_in(run.dtype), bar as advance:
+                for choice in continue_from(step, tokens, sampler, most, ends):
+                    choices.append(choice)
+                    pieces.append("" if choice.token in ends else text_of(choice.token))
+                    advance(1)
+                    if margins and not as_json:
+                        say(
+                            f"{choice.token:>7}  margin {choice.margin:<10.4g} over {choice.runner_up!s:<7} {pieces[-1]!r}"
+                        )
+                    elif not as_json:
+                        say(pieces[-1], end="")
+
+            stop = "end_token" if choices[-1].token in ends else "max_tokens" if most == max_tokens else "context"
+            notes = [_out_of_room(room, context, len(tokens) + max_tokens)] if room and stop == "context" else []
+            if not as_json:
+                say("".join(pieces) if margins else "")
+            for note in notes:
+                warn(note)
+            if not as_json:
+                return "".join(pieces)
+            result = {
+                "prompt_tokens": tokens.tolist(),
+                "tokens": [choice.token for choice in choices],
+                "text": "".join(pieces) if words else None,
+                "stop": stop,
+                "notes": notes,
+                "context": context,
+                "bos": bos,
+                "temperature": temperature,
+                "top_k": top_k,
+                "top_p": top_p,
+                "seed": seed,
+                "normalised": normalised,
             }
-        print_json(result | subject.describe(arithmetic, run.dtype))
+            if margins:
+                result |= {
+                    "margins": [choice.margin for choice in choices],
+                    "runners_up": [choice.runner_up for choice in choices],
+                }
+            print_json(result | subject.describe(arithmetic, run.dtype))
+            return "".join(pieces)
+
+        if not chat:
+            answer(subject.sequence(document), subject.bos_of(document))
+            return
+        if not isinstance(document.content, str):
+            raise InputError("--chat takes text, not token ids")
+        subject.chat.template({})  # a model without one is refused before the first turn is typed
+        ends |= {subject.tokenizer.eos_token} if subject.tokenizer.eos_token is not None else set()
+        messages = [] if system is None else [{"role": "system", "content": system}]
+        for turn in [document.content] if prompt else _typed_turns():
+            messages.append({"role": "user", "content": turn})
+            tokens = chat_prompt(Conversation(messages), subject)
+            bos = subject.tokenizer.bos_token if tokens[0] == subject.tokenizer.bos_token else None
+            messages.append({"role": "assistant", "content": answer(tokens, bos)})
+
+
+def _typed_turns() -> Iterator[str]:
+    while True:
+        if sys.stdin.isatty():
+            say("> ", end="", aside=True)
+        if not (line := sys.stdin.buffer.readline()):
+            return
+        try:
+            turn = line.decode(sys.stdin.encoding).removeprefix("\ufeff").rstrip("\r\n")
+        except UnicodeDecodeError as error:
+            raise InputError(f"a turn is not valid {error.encoding}, at its byte {error.start}") from None
+        if turn.strip():
+            yield turn
 
 
 def _out_of_room(room: int, context: int | None, wanted: int) -> str:

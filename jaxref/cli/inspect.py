@@ -17,6 +17,7 @@ def command(
     ] = DEFAULT_WINDOW,
     tensors: Annotated[bool, Option("--tensors", help="List every tensor.")] = False,
     skill: options.SkillOption = None,
+    adapter: options.AdapterOption = None,
     assignments: options.SetOption = None,
     ignore_keys: options.IgnoreKeyOption = None,
     as_json: options.JsonOption = False,
@@ -31,17 +32,18 @@ def command(
         from jaxref.inventory import inventory
         from jaxref.loading.implied import open_or_imply
         from jaxref.loading.opening import open_checkpoint
-        from jaxref.loading.skill import with_skill
 
         overrides, ignored = options.overrides_of(assignments), ignore_keys or ()
-        if skill is None:
+        if skill is None and adapter is None:
             checkpoint = open_or_imply(model, overrides, ignored)
         else:
-            checkpoint = with_skill(
-                open_checkpoint(model, headers_only=True, overrides=overrides, ignore_keys=ignored), skill
+            checkpoint = open_checkpoint(
+                model, headers_only=True, overrides=overrides, ignore_keys=ignored, skill=skill, adapter=adapter
             )
         changes = {"overrides": checkpoint.overrides, "ignored_keys": sorted(checkpoint.ignored_keys)}
-        result: dict[str, Any] = {"model": model, **changes} | inventory(checkpoint.spec, checkpoint.source, window)
+        result: dict[str, Any] = {"model": model, "adapter": checkpoint.adapter, **changes} | inventory(
+            checkpoint.spec, checkpoint.source, window
+        )
         if as_json:
             print_json(result)
             return

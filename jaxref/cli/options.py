@@ -40,6 +40,9 @@ ChoicesFieldOption = Annotated[str | None, _column("--choices-field", "a questio
 LabelFieldOption = Annotated[str | None, _column("--label-field", "the right choice", "label or answer")]
 IdFieldOption = Annotated[str | None, _column("--id-field", "a record's id", "id")]
 SkillOption = Annotated[Path | None, Option("--skill", metavar="DIR", help="Add a skill that jaxref-bake made.")]
+AdapterOption = Annotated[
+    str | None, Option("--adapter", metavar="NAME", help="Add a PEFT LoRA: a folder or a hub id.")
+]
 SetOption = Annotated[
     list[str] | None,
     Option("--set", metavar="KEY=VALUE", help="Change a key of the model's config or GGUF metadata. May be repeated."),
@@ -88,6 +91,7 @@ class ModelFlags:
 
     model: ModelArgument
     skill: SkillOption = None
+    adapter: AdapterOption = None
     overrides: SetOption = None
     ignore_keys: IgnoreKeyOption = None
     tokenizer: TokenizerOption = None
@@ -97,14 +101,20 @@ class ModelFlags:
     def protect(self, outputs: list[Path], **inputs: Any) -> None:
         from jaxref.input_files import protect_inputs
 
-        protect_inputs(outputs, self.model, tokenizer=self.tokenizer, skill=self.skill, **inputs)
+        protect_inputs(outputs, self.model, tokenizer=self.tokenizer, skill=self.skill, adapter=self.adapter, **inputs)
 
     def open(self, **more: Any) -> "Subject":
         from jaxref.subject import Subject
 
         more |= {"overrides": overrides_of(self.overrides), "ignore_keys": sorted(self.ignore_keys or ())}
         return Subject(
-            self.model, tokenizer=self.tokenizer, budget=self.cache_budget, skill=self.skill, bos=self.bos, **more
+            self.model,
+            tokenizer=self.tokenizer,
+            budget=self.cache_budget,
+            skill=self.skill,
+            adapter=self.adapter,
+            bos=self.bos,
+            **more,
         )
 
 

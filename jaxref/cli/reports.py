@@ -30,8 +30,8 @@ def protocol_of(result: Mapping[str, Any]) -> str:
 
 def model_of(result: Mapping[str, Any]) -> str:
     roundings = [f"{name} {result[name]}" for name in ("activations", "kv", "state") if result[name] != "exact"]
-    skill = [f"skill {result['skill']}"] if result["skill"] else []
-    return ", ".join(["{model} ({family})".format(**result), *skill, *changes_of(result), *roundings])
+    added = [f"{name} {result[name]}" for name in ("skill", "adapter") if result[name]]
+    return ", ".join(["{model} ({family})".format(**result), *added, *changes_of(result), *roundings])
 
 
 def changes_of(result: Mapping[str, Any]) -> list[str]:

@@ -33,6 +33,7 @@ class Entrant:
     arithmetic: Arithmetic = EXACT
     overrides: dict[str, Any] = field(default_factory=dict)
     ignore_keys: tuple[str, ...] = ()
+    adapter: str | None = None
 
 
 class Pair:
@@ -58,7 +59,7 @@ class Pair:
         self._entrants = a, b
         self._base = BaseReader(a.name) if is_base_file(a.name) else None
         if self._base and a != Entrant(a.name):
-            raise InputError(f"{a.name} is a base file, which cannot take roundings, a skill or settings")
+            raise InputError(f"{a.name} is a base file, which cannot take roundings, a skill, an adapter or settings")
         alone = self._base is not None or replace(a, arithmetic=b.arithmetic) == b
         share = None if budget is None else parse_bytes(budget) // (1 if alone else 2)
         if share is None and not alone and (devices.count or 1) == 1 and not devices.shard_weights:
@@ -70,6 +71,7 @@ class Pair:
                 tokenizer=tokenizer,
                 budget=share,
                 skill=entrant.skill,
+                adapter=entrant.adapter,
                 devices=devices,
                 overrides=(overrides or {}) | entrant.overrides,
                 ignore_keys=[*(ignore_keys or ()), *entrant.ignore_keys],

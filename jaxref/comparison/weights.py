@@ -67,9 +67,11 @@ def _values(store: WeightStore, key: Key, at: Placement) -> Iterator[np.ndarray]
     slices = np.split(np.arange(at.shape[0]), range(step, at.shape[0], step)) if at.declared.sliced else [None]
     for chosen in slices:
         values: Any = at.read(store.source, chosen)
+        added: Any = 0
         if isinstance(values, Matrix):
+            added = values.low_rank.up.astype(np.float64) @ values.low_rank.down if values.low_rank else 0
             values = decode(np.asarray(values.data), values.kind, values.columns) if values.packed else values.data
-        values = values.astype(np.float64) + (at.declared.offset or 0)
+        values = values.astype(np.float64) + added + (at.declared.offset or 0)
         yield owners[0].layer.in_common_form(role, values) if owners else values
 
 

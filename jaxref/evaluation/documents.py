@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from jaxref.errors import InputError
-from jaxref.passages import choices_of, passage_of
+from jaxref.evaluation.passages import choices_of, passage_of
 from jaxref.subject import Subject
 from jaxref.text.contents import Content, Question
 from jaxref.text.corpus import Corpus, Document

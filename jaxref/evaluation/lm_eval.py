@@ -5,8 +5,9 @@ python -m jaxref.evaluation.lm_eval --model jaxref --model_args pretrained=MODEL
 
 import itertools
 import json
+import logging
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +24,10 @@ except ModuleNotFoundError as missing:
     advice = f"the adapter needs lm-eval ({missing}): pip install 'jaxref[lm-eval]'"
     raise (SystemExit(advice) if __name__ == "__main__" else ModuleNotFoundError(advice)) from None
 
+from jaxref.checkpoint.locate import at_revision
 from jaxref.errors import InputError, JaxrefError, UnsupportedError
-from jaxref.evaluation.markers import named_token
-from jaxref.evaluation.scoring import require_finite, window_scores
+from jaxref.evaluation.scoring import require_finite
+from jaxref.evaluation.shared_context import group_scores, shared_length
 from jaxref.generation.sampling import Sampler
 from jaxref.hooks.modes import Arithmetic
 from jaxref.kernels.tiles import bucket
@@ -35,6 +37,7 @@ from jaxref.running.mesh import size_of
 from jaxref.running.options import Options
 from jaxref.running.reader import Reader
 from jaxref.subject import Subject
+from jaxref.text.template import TemplateRefusal
 from jaxref.text.tokenizer import end_tokens
 from jaxref.text.windows import Window
 from jaxref.tokens import as_sequence, positive
@@ -52,6 +55,8 @@ NEUTRAL_GENERATION = {"num_beams": 1, "repetition_penalty": 1, "min_p": 0}
 class JaxrefLM(TemplateLM):
     """Tokenises, truncates and stops as the harness's `hf` model does. JAX chooses the `device`, so it is not read.
 
+    Nor is `trust_remote_code`: no code from a repository is ever run.
+
     >>> lm_eval.simple_evaluate(JaxrefLM("HuggingFaceTB/SmolLM2-135M-Instruct"), tasks=["hellaswag"])
     """
 
@@ -61,6 +66,11 @@ class JaxrefLM(TemplateLM):
         *,
         tokenizer: str | None = None,
         skill: str | None = None,
+        peft: str | None = None,
+        revision: str | None = None,
+        trust_remote_code: bool | None = None,
+        chat_template_args: Mapping[str, Any] | None = None,
+        enable_thinking: bool | None = None,
         overrides: Mapping[str, Any] | None = None,
         ignore_keys: str | Sequence[str] = (),
         dtype: str | None = None,
@@ -87,7 +97,8 @@ class JaxrefLM(TemplateLM):
                 f"overrides must map keys to values, not be {overrides!r}: give the model's arguments as JSON"
             )
         self._subject = Subject(
-            pretrained,
+            at_revision(pretrained, revision),
+            adapter=peft,
             tokenizer=tokenizer,
             budget=cache_budget,
             skill=None if skill is None else Path(skill),
@@ -103,8 +114,12 @@ class JaxrefLM(TemplateLM):
         self._most, self._seeds = max_batch_size or sys.maxsize, itertools.count(seed)
         self._text, self._ends = self._subject.tokenizer, end_tokens(self._subject.checkpoint)
         self._bos = self._subject.bos
-        self._eos, named_bos = (named_token(self._subject, name) for name in ("eos", "bos"))
-        self._prefix = next((each for each in (prefix_token_id, named_bos, self._eos) if each is not None), None)
+        self._tokenizer_name, self._variables = str(tokenizer or pretrained), dict(chat_template_args or {})
+        self._variables |= {} if enable_thinking is None else {"enable_thinking": enable_thinking}
+        self._eos = min(self._ends, default=None) if self._text.eos_token is None else self._text.eos_token
+        self._prefix = next(
+            (each for each in (prefix_token_id, self._text.bos_token, self._eos) if each is not None), None
+        )
 
     @property
     def eot_token_id(self) -> int:
@@ -120,10 +135,28 @@ class JaxrefLM(TemplateLM):
 
     @property
     def tokenizer_name(self) -> str:
-        raise UnsupportedError("the jaxref model does not apply chat templates")
+        return self._tokenizer_name.replace("/", "__")
 
-    def apply_chat_template(self, chat_history: Any, add_generation_prompt: bool = True) -> str:
-        raise UnsupportedError("the jaxref model does not apply chat templates")
+    def chat_template(self, chat_template: bool | str = False) -> str | None:
+        """The harness keeps it with its results. Like the `hf` model, this one applies only the default template."""
+        if isinstance(chat_template, str) and chat_template != "default":
+            raise UnsupportedError(f"the jaxref model applies its default chat template, not {chat_template!r}")
+        return self._subject.chat.template(self._variables).source if chat_template else None
+
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        """As in the `hf` model, markers in a message become tokens, and a system message that is refused is dropped."""
+        template = self._subject.chat.template(self._variables)
+
+        def rendered(messages: list[dict[str, str]]) -> str:
+            if add_generation_prompt:
+                return template.render(messages, self._variables, prompting=True)
+            return template.continued(messages, self._variables)
+
+        try:
+            return rendered(chat_history)
+        except TemplateRefusal as refusal:
+            logging.getLogger(__name__).warning("%s. Trying without the system message", refusal)
+            return rendered([message for message in chat_history if message["role"] != "system"])
 
     def get_model_info(self) -> dict[str, Any]:
         """The harness keeps this with its results."""
@@ -186,23 +219,23 @@ class JaxrefLM(TemplateLM):
     def _scores(self, pairs: Sequence[tuple[list[int], list[int]]], quiet: bool) -> list[tuple[float, bool]]:
         """Each continuation's log-probability, and whether it is the greedy one."""
         windows = {index: self._window(*pair) for index, pair in enumerate(pairs) if pair[1]}
-        order = sorted(windows, key=lambda index: -len(windows[index].tokens))
-        answers = [(0.0, True)] * len(pairs)
+        answers, short_context = [(0.0, True)] * len(pairs), self._subject.spec.short_context
 
-        def kind(index: int) -> tuple:
+        def read(group: list[int]) -> int:
+            return max(len(windows[index].tokens) for index in group) - 1
+
+        def kind(group: list[int]) -> tuple:
             """Rows share a batch if they are padded alike, and take the same LongRope table."""
-            read = len(windows[index].tokens) - 1
-            return bucket(read), read > (self._subject.spec.short_context or 0)
+            return bucket(read(group)), read(group) > (short_context or 0), len(group) > 1
 
-        with computing_in(self._dtype), tqdm(total=len(order), disable=quiet, desc="scoring") as bar:
+        order = sorted(_by_context(windows, short_context), key=lambda group: (kind(group), read(group)), reverse=True)
+        with computing_in(self._dtype), tqdm(total=len(windows), disable=quiet, desc="scoring") as bar:
             for _, alike in itertools.groupby(order, kind):
-                indices = list(alike)
-                longest = len(windows[indices[0]].tokens) - 1
+                longest = read((groups := list(alike))[0])
                 batch = self._batch or min(default_batch(self._subject.executor, longest), self._most)
-                scored = window_scores(
-                    self._subject.executor, map(windows.__getitem__, indices), self._options(longest), batch
-                )
-                for index, (_, losses, likeliest) in zip(indices, scored, strict=True):
+                rows = ([windows[index] for index in group] for group in groups)
+                scored = group_scores(self._subject.executor, rows, self._options(longest), batch)
+                for index, (_, losses, likeliest) in zip(itertools.chain(*groups), scored, strict=True):
                     require_finite(losses, f"request {index}")
                     answers[index] = -float(losses.sum()), bool(likeliest.all())
                     bar.update()
@@ -237,6 +270,16 @@ class JaxrefLM(TemplateLM):
         for stop in stops:
             texts = [text.partition(stop)[0] for text in texts]
         return texts
+
+
+def _by_context(windows: Mapping[int, Window], short_context: int | None) -> Iterator[list[int]]:
+    """The windows' numbers, those together whose context is worth computing once."""
+    alike: dict[bytes, list[int]] = {}
+    for index, window in windows.items():
+        alike.setdefault(window.tokens[: window.first_scored].tobytes(), []).append(index)
+    for group in alike.values():
+        shares = shared_length([windows[index] for index in group], short_context)
+        yield from [group] if shares else ([index] for index in group)
 
 
 def _generation_settings(given: dict[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,8 @@ from jaxref.evaluation import hosts
 from jaxref.evaluation.base_file import BaseWriter, Recorded
 from jaxref.evaluation.distributions import Computed, measure
 from jaxref.evaluation.estimates import Mean
-from jaxref.evaluation.scoring import perplexity, window_losses
+from jaxref.evaluation.scoring import perplexity
+from jaxref.evaluation.shared_context import group_scores, with_followers
 from jaxref.evaluation.tally import NLL
 from jaxref.hooks.modes import EXACT, Arithmetic
 from jaxref.running.options import Options
@@ -33,7 +34,7 @@ class Scorers:
     def losses(self, windows: Iterable[Window]) -> Iterator[dict[str, np.ndarray]]:
         first, windows = with_first(windows)
         if first:
-            for _, losses in window_losses(self.subject.executor, windows, self.options, self.batch):
+            for _, losses, _ in group_scores(self.subject.executor, with_followers(windows), self.options, self.batch):
                 yield {NLL: losses}
 
     def breakdown(self, windows: Iterable[Window]) -> Iterator[dict[str, np.ndarray]]:

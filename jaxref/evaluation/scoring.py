@@ -16,12 +16,27 @@ from jaxref.span import Span
 from jaxref.text.windows import Window
 
 
+def reader_of(executor: Executor, windows: Sequence[Window], options: Options) -> Reader:
+    return Reader(executor, None if options.declared else [len(window.tokens) for window in windows])
+
+
 def read_windows(
     executor: Executor, windows: Sequence[Window], options: Options, chunk: int | None = None
 ) -> Iterator[tuple[int, Pass]]:
     """A window's last token is only predicted."""
-    reader = Reader(executor, None if options.declared else [len(window.tokens) for window in windows])
-    return reader.read([window.tokens[:-1] for window in windows], options, chunk, final=True)
+    rows = [window.tokens[:-1] for window in windows]
+    return reader_of(executor, windows, options).read(rows, options, chunk, final=True)
+
+
+def row_scores(reader: Reader, rows: Sequence[np.ndarray], options: Options) -> np.ndarray:
+    """[2, rows, time]: -log p of each token after a row's first, and whether no other token was likelier there."""
+    executor, chunks = reader.executor, []
+    for offset, finished in reader.read([row[:-1] for row in rows], options, final=True):
+        time = finished.stream.shape[1]
+        targets = Span.of(filled([row[offset + 1 :][:time] for row in rows], executor.mesh), time).tokens
+        found = jax.tree.map(on_host, executor.likelihood(finished, targets, options))
+        chunks.append(np.array([found.loss, found.target == found.peak], np.float64))
+    return np.concatenate(chunks, axis=-1)
 
 
 def window_scores(
@@ -29,13 +44,7 @@ def window_scores(
 ) -> Iterator[tuple[Window, np.ndarray, np.ndarray]]:
     """Each window, with -log p of each token that it scores, and whether no other token was likelier there."""
     for rows in batched(executor, windows, max(1, options.context - 1), batch):
-        chunks = []
-        for offset, finished in read_windows(executor, rows, options):
-            time = finished.stream.shape[1]
-            targets = Span.of(filled([each.tokens[offset + 1 :][:time] for each in rows], executor.mesh), time).tokens
-            found = jax.tree.map(on_host, executor.likelihood(finished, targets, options))
-            chunks.append(np.array([found.loss, found.target == found.peak], np.float64))
-        scores = np.concatenate(chunks, axis=-1)
+        scores = row_scores(reader_of(executor, rows, options), [window.tokens for window in rows], options)
         for row, window in enumerate(rows):
             losses, likeliest = scores[:, row, window.predicting]
             yield window, losses, likeliest.astype(bool)

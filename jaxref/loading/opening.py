@@ -1,34 +1,28 @@
 """Opens a model by name: its spec and its tensors, with no weight read."""
 
+import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 from jaxref.architectures.registry import spec_from_config, spec_from_gguf
 from jaxref.checkpoint.files import CONFIG_LIMIT, read_json
+from jaxref.checkpoint.folders import Folder
 from jaxref.checkpoint.gguf_file import open_gguf
-from jaxref.checkpoint.locate import Location, ModelName, locate
+from jaxref.checkpoint.locate import Location, ModelName, at_revision, locate
 from jaxref.checkpoint.safetensors_file import open_safetensors
 from jaxref.checkpoint.scaled_tensors import ScaledSource, fp8_block_shape
 from jaxref.checkpoint.source import Source
 from jaxref.errors import CheckpointError, InputError, UnsupportedError
+from jaxref.loading.adapter import with_adapter
+from jaxref.loading.checkpoint import Checkpoint
 from jaxref.loading.layout import Layout, lay_out, refuse_surplus
 from jaxref.loading.overrides import Overrides
+from jaxref.loading.peft_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_adapter_config
+from jaxref.loading.skill import with_skill
 from jaxref.loading.tables import with_tables
 from jaxref.loading.tied_head import TIED, head_is_tied
 from jaxref.spec import Spec
-
-ADAPTER_CONFIG = "adapter_config.json"
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    location: Location
-    settings: dict[str, Any]  # config.json, or GGUF's metadata, after the overrides
-    spec: Spec
-    source: Source
-    overrides: dict[str, Any] = field(default_factory=dict)
-    ignored_keys: tuple[str, ...] = ()
 
 
 def open_checkpoint(
@@ -37,11 +31,44 @@ def open_checkpoint(
     headers_only: bool = False,
     overrides: Mapping[str, Any] | None = None,
     ignore_keys: Iterable[str] = (),
+    skill: ModelName | None = None,
+    adapter: ModelName | None = None,
 ) -> Checkpoint:
     changes = Overrides.of(overrides, ignore_keys)
-    location = locate(model, headers_only=headers_only)
+    location, lora = _base_and_adapter(model, adapter, headers_only)
     settings, spec, source = _from_gguf(location, changes) if location.is_gguf else _from_safetensors(location, changes)
-    return Checkpoint(location, settings, bind(spec, source)[0], source, changes.values, changes.ignored)
+    checkpoint = Checkpoint(location, settings, bind(spec, source)[0], source, changes.values, changes.ignored)
+    if skill is not None:
+        checkpoint = with_skill(checkpoint, skill)
+    if lora is None:
+        return checkpoint
+    spec, source = with_adapter(checkpoint.spec, checkpoint.source, *lora)
+    return replace(checkpoint, spec=spec, source=source, adapter=str(adapter or model))
+
+
+def _base_and_adapter(
+    model: ModelName, adapter: ModelName | None, headers_only: bool
+) -> tuple[Location, tuple[Folder, dict[str, Any]] | None]:
+    """As in transformers, an adapter in the model's own folder is applied, and one that lies alone names its base."""
+    location = locate(model, headers_only=headers_only)
+    folder = None if adapter is None else locate(adapter).folder
+    if location.is_gguf or not location.folder.find(ADAPTER_CONFIG):
+        return location, folder and (folder, read_adapter_config(folder))
+    if folder is not None and os.path.realpath(str(folder)) != os.path.realpath(str(location.folder)):
+        raise UnsupportedError(f"{model} has an adapter of its own ({ADAPTER_CONFIG}), and only one can be applied")
+    config = read_adapter_config(location.folder)
+    lora = locate(model).folder, config
+    if location.file == ADAPTER_WEIGHTS or location.config_name == ADAPTER_CONFIG:
+        location = Location(location.folder)
+    if location.folder.find(location.config_name):
+        return location, lora
+    advice = f"{model} is an adapter without its base: name the base as the model, and this with --adapter"
+    if not isinstance(base := config.get("base_model_name_or_path"), str) or not base:
+        raise CheckpointError(advice)
+    try:
+        return locate(at_revision(base, config.get("revision")), headers_only=headers_only), lora
+    except CheckpointError as error:
+        raise CheckpointError(f"{advice}. {error}") from None
 
 
 def _from_gguf(location: Location, changes: Overrides) -> tuple[dict[str, Any], Spec, Source]:
@@ -69,11 +96,6 @@ def _from_safetensors(location: Location, changes: Overrides) -> tuple[dict[str,
 def read_config(location: Location, changes: Overrides) -> tuple[dict[str, Any], Spec, tuple[int, int] | None]:
     """The config, its spec and its FP8 block shape: all that can refuse a model before any weights are fetched."""
     file = location.folder.find(location.config_name)
-    if location.folder.find(ADAPTER_CONFIG):
-        raise UnsupportedError(
-            f"{location.folder} holds a PEFT adapter ({ADAPTER_CONFIG}), which transformers would apply, and jaxref "
-            "cannot. Merge it into its base with PEFT's merge_and_unload, or name a copy of the base that is without it"
-        )
     if file is None:
         raise CheckpointError(
             f"{location.config_name} is missing from {location.folder}. "
@@ -91,18 +113,24 @@ def read_config(location: Location, changes: Overrides) -> tuple[dict[str, Any],
 
 
 def open(
-    model: ModelName, *, overrides: Mapping[str, Any] | None = None, ignore_keys: Iterable[str] = ()
+    model: ModelName,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    ignore_keys: Iterable[str] = (),
+    skill: ModelName | None = None,
+    adapter: ModelName | None = None,
 ) -> tuple[Spec, Source]:
     """The spec and the tensors of a folder, a file or a hub id. Names and shapes are checked; no weight is read.
 
     `overrides` gives keys of the config or of GGUF's metadata other values, and `ignore_keys` leaves keys out.
-    A nested key has dots, as in "text_config.rope_parameters.factor".
+    A nested key has dots, as in "text_config.rope_parameters.factor". `skill` adds what a bake wrote, and `adapter` a
+    PEFT LoRA, which stays unmerged: `source.values` gives the base's tensors.
 
     >>> spec, source = jaxref.open("HuggingFaceTB/SmolLM2-135M-Instruct")
     >>> source.tensors["model.norm.weight"].shape
     (576,)
     """
-    checkpoint = open_checkpoint(model, overrides=overrides, ignore_keys=ignore_keys)
+    checkpoint = open_checkpoint(model, overrides=overrides, ignore_keys=ignore_keys, skill=skill, adapter=adapter)
     return checkpoint.spec, checkpoint.source
 
 

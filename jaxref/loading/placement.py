@@ -34,6 +34,10 @@ class Placement:
     def is_matrix(self) -> bool:
         return self.declared.is_matrix
 
+    @property
+    def key(self) -> tuple:
+        return self.names, self.rows
+
     def kind(self, source: Source) -> str:
         kinds = {source.info(name).kind for name in self.names}
         if len(kinds) > 1:
@@ -78,7 +82,9 @@ class Placement:
         else:
             data = _joined([piece(*run) for run in self._runs(np.asarray(chosen))])
         data = self._arranged(data, self.shape[0] if chosen is None else len(chosen))
-        return Matrix(data, kind, self.shape[-1]) if self.is_matrix else data  # type: ignore[arg-type]
+        if (low_rank := source.low_rank.get(self.key)) and chosen is not None:
+            low_rank = low_rank.select(lambda factor: factor[np.asarray(chosen)])
+        return Matrix(data, kind, self.shape[-1], low_rank) if self.is_matrix else data  # type: ignore[arg-type]
 
     def _runs(self, chosen: np.ndarray) -> list[tuple[str, int, int]]:
         """The chosen entries as (tensor, start, stop), neighbours together."""

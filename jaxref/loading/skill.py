@@ -24,8 +24,8 @@ from jaxref.checkpoint.files import LocalFile, read_json
 from jaxref.checkpoint.safetensors_file import read_extents
 from jaxref.checkpoint.source import PLAIN_TYPES, FileSource, Source, TensorInfo
 from jaxref.errors import CheckpointError, JaxrefError, UnsupportedError
+from jaxref.loading.checkpoint import Checkpoint
 from jaxref.loading.layout import Layout, lay_out
-from jaxref.loading.opening import Checkpoint
 from jaxref.loading.placement import Placement
 from jaxref.spec import Spec
 from jaxref.writing import sort_metadata

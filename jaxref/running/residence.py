@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from jaxref.checkpoint.source import Source
 from jaxref.kernels.tiles import tiles
 from jaxref.loading.layout import Layout, check_tied_copy
-from jaxref.loading.placement import read_weights
+from jaxref.loading.placement import Placement, read_weights
 from jaxref.model import Model
 from jaxref.precision import in_x64
 from jaxref.running.mesh import on_every_device, spread
@@ -68,6 +68,10 @@ def read_into_memory(
         # Virtual CPU devices share a few threads, on which the gathers of two queued programs can block each other.
         waits = shard and jax.default_backend() == "cpu"
         return Residence(spec, read(None), tuple(map(read, range(spec.layers))), mesh, waits)
-    kinds = [[(at.kind(source), at.stays_stored(source)) for at in block.values()] for block in layout.blocks]
+
+    def kind_of(at: Placement) -> tuple:
+        return at.kind(source), at.stays_stored(source), jax.tree.map(np.shape, source.low_rank.get(at.key))
+
+    kinds = [[kind_of(at) for at in block.values()] for block in layout.blocks]
     stretches = stretches_of([(block, *kind) for block, kind in zip(spec.blocks, kinds, strict=True)])
     return Residence(spec, read(None), Stacked.of(stretches, read_stack))

@@ -50,7 +50,8 @@ class Unread(Matrix):
         # The callback's thread may not have x64 mode, which would narrow float64.
         sent = jax.ShapeDtypeStruct(*(((*shape, 2), np.uint32) if dtype == np.float64 else (shape, dtype)))
         data = jax.pure_callback(_fetch, sent, self.data, ids.clip(0, self.shape[0] - 1).astype(jnp.int32))
-        return Matrix(lax.bitcast_convert_type(data, dtype), self.kind, self.columns)
+        low_rank = self.low_rank and self.low_rank.select(lambda factor: jnp.take(factor, ids, axis=0, mode="clip"))
+        return Matrix(lax.bitcast_convert_type(data, dtype), self.kind, self.columns, low_rank)
 
     def member(self, index: Array) -> Matrix:
         return self.take(index)
@@ -127,6 +128,7 @@ class Streaming(Residence):
                 return at.read(self._source)
             numbers: Any = np.array([self._number, self._keys.index((place, role))], np.int32)
             most_rows = max(self._plan.slice_bytes * at.shape[0] // at.held_bytes(self._source), FEWEST_ROWS)
-            return Unread(numbers, at.kind(self._source), at.shape[-1], None, at.held(self._source), most_rows)
+            low_rank = self._source.low_rank.get(at.key)
+            return Unread(numbers, at.kind(self._source), at.shape[-1], low_rank, at.held(self._source), most_rows)
 
         return self._kept.get(place) or {role: weight(role) for role in self._layout.of(place)}

@@ -97,9 +97,9 @@ def table_records(pieces: Iterable[str], table: Table, name: str) -> Iterator[tu
                 f"{name}, line {line} has {len(row)} cells, and the header has {width}: "
                 f"put quotes around a cell that holds {table.separator!r}"
             )
-        # Files that were joined repeat their header.
+        # Files that were joined repeat their header, and one pasted from Markdown ends in its fence.
         repeated = width > 1 and [cell.lstrip("\ufeff") for cell in row] == table.header
-        if "".join(row).strip(" \t\x1a") and not repeated:
+        if "".join(row).strip(" \t\x1a") not in ("", "```") and not repeated:
             yield line, dict(zip(table.header, row + [""] * width, strict=False))
 
 

@@ -61,7 +61,9 @@ def _between_tags(
     # It ends at the last marker before the next message that can close a turn, whether or not it is the final one.
     own = render(before[: index + 1], False).rpartition(tag)[2]
     plain = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
-    closers = {*markers.findall(own)[-1:], *markers.findall(render(tagged(1, plain), False).partition(tag)[2])[:1]}
+    after = render(tagged(1, plain), False).partition(tag)[2].lstrip()
+    closers = {each for each in markers.findall(own) if own.rstrip().endswith(each)}
+    closers |= {found[0]} if (found := markers.match(after)) else set()
     ends = [each.end() for each in markers.finditer(text, start, place_of(index + 1)) if each[0] in closers]
     if not ends:
         raise unclear

@@ -26,6 +26,13 @@ class LowRank(struct.PyTreeNode):
     down: Float[Array, "*stack rank columns"]
     up: Float[Array, "*stack rows rank"]
 
+    def select(self, entries: Callable[[Any], Any]) -> "LowRank":
+        """Entries of the first axis: members of a stack, or else rows."""
+        return LowRank(entries(self.down) if self.down.ndim > 2 else self.down, entries(self.up))
+
+    def values(self, dtype: Any) -> Float[Array, "*stack rows columns"]:
+        return jnp.matmul(self.up.astype(dtype), self.down.astype(dtype), precision=lax.Precision.HIGHEST)
+
 
 class Matrix(struct.PyTreeNode):
     """[*stack, rows, columns]. `data` holds floats of any width, or each row's packed blocks as bytes.
@@ -116,7 +123,8 @@ class Matrix(struct.PyTreeNode):
 
     def look_up(self, ids: Int[Array, "*shape"], dtype: Any) -> Float[Array, "*shape columns"]:
         """Rows by index. An index out of range gives NaN, where JAX would give the nearest row."""
-        rows = self.take(ids).values(dtype)
+        taken = self.take(ids)
+        rows = taken.values(dtype) + taken.low_rank.values(dtype) if taken.low_rank else taken.values(dtype)
         return jnp.where(((ids >= 0) & (ids < self.rows))[..., None], rows, jnp.nan)
 
     def _select_rows(self, select: Callable[[Array], Array]) -> "Matrix":

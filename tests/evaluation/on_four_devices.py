@@ -27,6 +27,8 @@ found["itself"] = result("compare", llama, llama, ids, *window)
 with mock.patch.object(tuning, "CPU", dataclasses.replace(tuning.CPU, chunk=16)):
     arguments = "--shard-weights", "--devices", 3, "--max-windows", 2, "--window", 33
     found["chunks"] = result("eval", CONFORMANCE / "qwen3_5", ids, *arguments)
+asked = ids.with_name("asked.jsonl"), *window, "--adapter", ids.with_name("adapter"), "--shard-weights"
+found["choices"] = result("eval", ids.with_name("model"), *asked)
 
 with jax.enable_x64(True):
     executor = Subject(llama, devices=Devices(shard_weights=True)).executor

@@ -18,7 +18,9 @@ from tests.evaluation.tiny import (
     oracle_nll,
     refusal,
     result,
+    with_tokenizer,
 )
+from tests.loading.test_adapter import adapter_for
 
 PATIENCE = 600  # only so that a fault fails a test instead of hanging it
 
@@ -26,6 +28,9 @@ PATIENCE = 600  # only so that a fault fails a test instead of hanging it
 def test_four_devices_give_the_result_of_one(python, tmp_path):
     ids = np.random.default_rng(0).integers(0, 256, 5 * WINDOW - 3)
     np.save(tmp_path / "ids.npy", ids)
+    adapter_for(model := with_tokenizer(tmp_path / "model"), tmp_path / "adapter")
+    questions = [{"prompt": TEXT[start : start + 34], "choices": ["a", "bc", "def"][start:]} for start in (0, 1)]
+    (tmp_path / "asked.jsonl").write_text("\n".join(map(json.dumps, questions)))
     flags = "--xla_force_host_platform_device_count=4"
     process = python("-m", "tests.evaluation.on_four_devices", tmp_path / "ids.npy", XLA_FLAGS=flags)
     out, err = process.communicate(timeout=PATIENCE)
@@ -37,6 +42,8 @@ def test_four_devices_give_the_result_of_one(python, tmp_path):
         assert found[name]["nll"] == pytest.approx(oracle_nll(ids, CONFORMANCE / case), rel=0, abs=1e-12)
     in_chunks = np.mean([oracle_losses(window, CONFORMANCE / "qwen3_5") for window in in_windows(ids[:66], 33)])
     assert found["chunks"]["nll"] == pytest.approx(in_chunks, rel=0, abs=1e-12)
+    alone = result("eval", model, tmp_path / "asked.jsonl", "--adapter", tmp_path / "adapter", "--batch", 1)
+    assert (found["choices"]["devices"], found["choices"]["nll"]) == (4, pytest.approx(alone["nll"], rel=0, abs=1e-12))
     assert found["held"] == 0.25
     assert "--shard-weights" in found["over budget"]
     assert (found["itself"]["kl"], found["itself"]["b"]["devices"]) == (0, 4)

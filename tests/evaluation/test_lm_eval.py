@@ -25,3 +25,13 @@ def test_a_requests_neighbours_do_not_choose_its_longrope_factors(tmp_path):
     adapter = JaxrefLM(tiny.with_tokenizer(tmp_path, "phi3"))
     short, long = (SimpleNamespace(args=(tiny.TEXT[:size], {"until": [], "max_gen_toks": 8})) for size in (20, 30))
     assert adapter.generate_until([short, long], True)[0] == adapter.generate_until([short], True)[0]
+
+
+@pytest.mark.parametrize("case", ["llama", "qwen3_5"])
+def test_choices_that_share_a_context_score_as_each_does_alone(tmp_path, case):
+    adapter = JaxrefLM(tiny.with_tokenizer(tmp_path, case), revision="v2", trust_remote_code=True, batch_size=2)
+    text = list(tiny.TEXT.encode())
+    pairs = [(text[:size], text[50 : 50 + more]) for more in (1, 3) for size in (34, 36)] + [(text[:34], [7, 8])]
+    found = adapter._loglikelihood_tokens([(None, *pair) for pair in pairs], True)
+    alone = [-tiny.oracle_losses(context + more, tmp_path)[-len(more) :].sum() for context, more in pairs]
+    assert [score for score, _ in found] == pytest.approx(alone, rel=0, abs=1e-10)

@@ -93,15 +93,15 @@ def test_an_override_that_repeats_a_default_is_noted():
 
 
 @pytest.mark.parametrize("named", ["", "config.json", "model.safetensors", "adapter_config.json"])
-def test_an_adapter_beside_its_base_is_refused(tmp_path, named):
+def test_an_adapter_beside_its_base_is_never_overlooked(tmp_path, named):
     folder = copy_of("mistral", tmp_path)
-    (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    (folder / "adapter_config.json").write_text('{"peft_type": "LORA", "use_dora": true}')
     with pytest.raises(jaxref.UnsupportedError, match=r"adapter_config\.json"):
         jaxref.open(folder / named)
 
 
 @pytest.mark.parametrize("base", [files_of("llama"), {}])
-def test_an_adapter_on_the_hub_is_refused_before_weights_are_fetched(hub, base):  # noqa: F811
+def test_an_unknown_adapter_on_the_hub_is_refused_before_weights_are_fetched(hub, base):  # noqa: F811
     hub.commit(base | {"adapter_config.json": b"{}", "adapter_model.safetensors": b""})
     with pytest.raises(jaxref.UnsupportedError, match=r"adapter_config\.json"):
         jaxref.open("owner/repo")

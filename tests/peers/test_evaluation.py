@@ -73,7 +73,12 @@ def test_float32_is_within_1e_5_of_float64(text):
 
 def write_tasks(folder):
     rows = [
-        {"question": "The capital of France is", "choices": ["Paris", "a large fish"], "label": 0, "text": STORY[:70]},
+        {
+            "question": "The capital of the country that lies between Spain and Belgium, and is called France, is",
+            "choices": ["Paris", "a large fish"],
+            "label": 0,
+            "text": STORY[:70],
+        },
         {"question": "One, two, three,", "choices": ["blue", "four"], "label": 1, "text": STORY[70:190]},
     ]
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -94,12 +99,22 @@ def write_tasks(folder):
     return [f"local_{kind}" for kind in tasks]
 
 
-def test_a_local_task_gives_the_scores_of_the_hf_model(tmp_path, monkeypatch):
+CHAT = ["--apply_chat_template", "--system_instruction", "Be brief."]
+
+
+@pytest.mark.parametrize(("length", "flags"), [(16, []), (64, CHAT)], ids=["plain", "chat"])
+def test_a_local_task_gives_the_scores_of_the_hf_model(tmp_path, monkeypatch, length, flags):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     tasks = write_tasks(tmp_path)
 
     def answers(module, name, extra):
-        arguments = ["--model", name, "--model_args", f"pretrained={smollm2.folder()},max_length=16{extra}"]
+        arguments = [
+            "--model",
+            name,
+            "--model_args",
+            f"pretrained={smollm2.folder()},max_length={length}{extra}",
+            *flags,
+        ]
         arguments += ["--tasks", ",".join(tasks), "--include_path", tmp_path, "--batch_size", "2", "--device", "cpu"]
         arguments += ["--log_samples", "--output_path", tmp_path / name]
         done = subprocess.run([sys.executable, "-m", module, *arguments], capture_output=True, text=True)

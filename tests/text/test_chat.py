@@ -4,7 +4,7 @@ import json
 import pytest
 
 from jaxref import JaxrefError, load_tokenizer
-from jaxref.passages import chat_prompt, passage_of
+from jaxref.evaluation.passages import chat_prompt, passage_of
 from jaxref.subject import Subject
 from jaxref.text import template
 from jaxref.text.contents import Conversation, Instruction

@@ -10,24 +10,24 @@ from typing import Any
 import jax
 
 from jaxref.checkpoint.locate import ModelName
-from jaxref.errors import InputError
+from jaxref.errors import InputError, UnsupportedError
 from jaxref.hooks.modes import EXACT
 from jaxref.input_files import protect_inputs
 from jaxref.loading.skill import Fingerprint, Skill
 from jaxref.model import Model, load
 from jaxref.subject import Subject
 from jaxref.text.columns import Columns
-from jaxref.text.corpus import IN_MEMORY
-from jaxref.text.corpus import Corpus as Documents
+from jaxref.text.corpus import IN_MEMORY, Corpus as Documents
 from jaxref.text.formats import ReadOptions
 from jaxref.text.protocols import Format
 from jaxref.text.tokenizer import TOKENIZER_FILE
 from jaxref.writing import FileName, writing
+from jaxref_training.adapter_export import write_adapter
 from jaxref_training.batches import mesh_for
 from jaxref_training.checkpoints import Checkpoints
 from jaxref_training.corpus import Chunks, Reader
 from jaxref_training.export import Export
-from jaxref_training.folder import MODEL, PLOT, REPORT, SKILL, WRITTEN, BakeFolder
+from jaxref_training.folder import ADAPTER, MODEL, PLOT, REPORT, SKILL, WRITTEN, BakeFolder
 from jaxref_training.gguf_export import write_gguf
 from jaxref_training.inputs import Data, inputs_of, read_corpus
 from jaxref_training.methods import methods_of, neuron_count
@@ -85,6 +85,8 @@ def bake(
     protect_inputs(outputs, model, tokenizer=tokenizer, texts=paths, others=filter(None, [config]))
     subject = Subject(model, tokenizer=tokenizer, overrides=overrides, ignore_keys=ignore_keys, bos=bos)
     base, mesh = subject.checkpoint, mesh_for(chosen.devices, chosen.batch)
+    if base.adapter:
+        raise UnsupportedError(f"{model} has a PEFT adapter, and a bake needs a whole base: merge the two first")
     if chosen.export_type == "q8_0" and not base.location.is_gguf:
         raise InputError("--export-type q8_0 needs a GGUF base: safetensors has no such type")
     with documents:
@@ -117,6 +119,8 @@ def bake(
         with writing(f"the results in {folder.path}", trainer.checkpoints.whereabouts()), folder.scratch() as scratch:
             show(Progress("writing the model"))
             skill.write(scratch / SKILL)
+            if chosen.recipe == "lora" and skill.tensors:
+                write_adapter(scratch / ADAPTER, base, skill, subject.name)
             (scratch / MODEL).mkdir()
             if base.location.is_gguf:
                 write_gguf(scratch / MODEL, base, export)

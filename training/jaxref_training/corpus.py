@@ -8,14 +8,13 @@ import numpy as np
 
 from jaxref.errors import InputError
 from jaxref.evaluation.documents import Reading
-from jaxref.passages import passage_of
+from jaxref.evaluation.passages import passage_of
 from jaxref.subject import Subject
 from jaxref.text.contents import Pair, Question
 from jaxref.text.corpus import Document
 from jaxref.text.tokenizer import end_tokens
 from jaxref.text.windows import Passage, Windowing
-from jaxref_training.chunk_file import ChunkFile
-from jaxref_training.chunk_file import Chunks as Chunks
+from jaxref_training.chunk_file import ChunkFile, Chunks as Chunks
 from jaxref_training.settings import Settings
 
 

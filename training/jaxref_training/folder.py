@@ -20,7 +20,7 @@ from jaxref_training.settings import flag
 
 FORMAT, VERSION = "jaxref-bake", 1  # of bake.json and the checkpoints beside it
 MANIFEST, CHECKPOINTS, SCRATCH = "bake.json", "checkpoints", ".unfinished"
-MODEL, SKILL, PLOT, REPORT = OUTPUTS = "model", "skill", "curves.png", "report.json"
+MODEL, SKILL, ADAPTER, PLOT, REPORT = OUTPUTS = "model", "skill", "adapter", "curves.png", "report.json"
 WRITTEN = (*OUTPUTS, MANIFEST, CHECKPOINTS, SCRATCH)
 
 

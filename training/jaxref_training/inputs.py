@@ -8,8 +8,7 @@ from typing import Any
 
 from jaxref.errors import InputError
 from jaxref.subject import Subject
-from jaxref.text.corpus import Corpus as Documents
-from jaxref.text.corpus import Input
+from jaxref.text.corpus import Corpus as Documents, Input
 from jaxref.writing import FileName
 from jaxref_training.corpus import Corpus, Reader
 from jaxref_training.settings import Settings

@@ -1,0 +1,63 @@
+"""Scores windows that begin alike, as the choices of a question do, and computes their beginning once."""
+
+import itertools
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from jaxref.evaluation.scoring import reader_of, row_scores, window_scores
+from jaxref.running.batching import batched
+from jaxref.running.executor import Executor
+from jaxref.running.options import Options
+from jaxref.text.windows import Window
+
+FEWEST_SHARED = 32  # tokens; fewer do not repay a cache and a pass of their own
+
+Group = Sequence[Window]
+Scored = tuple[Window, np.ndarray, np.ndarray]
+
+
+def shared_length(group: Group, short_context: int | None) -> int:
+    """How many tokens are worth reading once for all: none that predicts, and none under other rope factors."""
+    if len(group) < 2 or len({len(each.tokens) - 1 > (short_context or 0) for each in group}) > 1:
+        return 0
+    if short_context and any(len(each.tokens) - 1 == short_context for each in group):
+        return 0  # callers differ in whether the last token, which is only predicted, counts as context
+    most = min(each.first_scored for each in group) - 1
+    alike = np.all([each.tokens[:most] == group[0].tokens[:most] for each in group], axis=0)
+    length = int(np.append(alike, False).argmin())
+    return length if length >= FEWEST_SHARED else 0
+
+
+def with_followers(windows: Iterable[Window]) -> Iterator[Group]:
+    remaining = iter(windows)
+    return ([window, *itertools.islice(remaining, window.followers)] for window in remaining)
+
+
+def group_scores(
+    executor: Executor, groups: Iterable[Group], options: Options, batch: int | None = None
+) -> Iterator[Scored]:
+    """What `window_scores` gives for the windows of each group in turn. `batch` counts groups."""
+    for rows in batched(executor, groups, max(1, options.context - 1), batch):
+        lengths = [shared_length(group, executor.spec.short_context) for group in rows]
+        alone = [window for group, length in zip(rows, lengths, strict=True) if not length for window in group]
+        sharing = [(group, length) for group, length in zip(rows, lengths, strict=True) if length]
+        apart, together = window_scores(executor, alone, options, batch), _after_shared(executor, sharing, options)
+        for group, length in zip(rows, lengths, strict=True):
+            yield from itertools.islice(together if length else apart, len(group))
+
+
+def _after_shared(executor: Executor, sharing: list[tuple[Group, int]], options: Options) -> Iterator[Scored]:
+    reader = reader_of(executor, [group[0] for group, _ in sharing], options)
+    deque(reader.read([group[0].tokens[:length] for group, length in sharing], options), 0)
+    rounds = []
+    for choice in range(max(len(group) for group, _ in sharing)):
+        rests = [
+            group[choice].tokens[length:] if choice < len(group) else np.zeros(0, np.int32) for group, length in sharing
+        ]
+        rounds.append(row_scores(reader.fork(), rests, options))
+    for row, (group, length) in enumerate(sharing):
+        for window, scores in zip(group, rounds, strict=False):
+            losses, likeliest = scores[:, row, window.predicting.start - length : window.predicting.stop - length]
+            yield window, losses, likeliest.astype(bool)

@@ -1,0 +1,109 @@
+"""Answers, conversations and choices, through the commands."""
+
+import json
+
+import numpy as np
+import pytest
+
+from jaxref.evaluation import records
+from jaxref.running.executor import Executor
+from tests.evaluation import tiny
+from tests.release.stored import documents
+
+PROMPT, CHOICES = "Nobody counted the boats at night:", [" two", " no", "!"]
+TURNS = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yo"}]
+RECORDS = [
+    {"id": "pair", "prompt": PROMPT, "completion": " six"},
+    {"id": 7, "messages": [*TURNS, TURNS[0]]},
+    {"id": "asked", "prompt": PROMPT, "choices": CHOICES, "label": 2},
+    {"prompt": PROMPT.upper(), "choices": CHOICES[:2]},
+]
+
+
+@pytest.fixture(scope="module")
+def chatty(tmp_path_factory):
+    return tiny.with_template(tiny.with_tokenizer(tmp_path_factory.mktemp("chatty")))
+
+
+def lines(path, listed):
+    path.write_text("".join(json.dumps(each) + "\n" for each in listed))
+    return path
+
+
+def log_probs(prompt, answer):
+    prompt, answer = (each.replace("</s>", "\2").replace("<s>", "\1").encode() for each in (prompt, answer))
+    return -tiny.oracle_losses(prompt + answer)[-len(answer) :]
+
+
+def test_answers_turns_and_choices_are_scored_given_their_prompts_and_resume(chatty, tmp_path, monkeypatch):
+    command = "eval", chatty, lines(tmp_path / "a.jsonl", RECORDS), "--window", tiny.WINDOW, "--batch", 1, "--per-token"
+    result = tiny.result(*command, "--out", tmp_path / "whole")
+    expected = [log_probs(PROMPT, " six"), log_probs("<s>user\nHi</s>\n<s>assistant\n", "Yo</s>")]
+    expected += [log_probs(each["prompt"], choice) for each in RECORDS[2:] for choice in each["choices"]]
+    windows = [json.loads(line) for line in (tmp_path / "whole" / "tokens.jsonl").read_text().splitlines()]
+    for window, wanted in zip(windows, expected, strict=True):
+        np.testing.assert_allclose(window["log_probs"], wanted, rtol=0, atol=1e-10)
+    assert (windows[0]["tokens"], windows[0]["positions"]) == (list(b" six"), [34, 35, 36, 37])
+    assert result["nll"] == pytest.approx(-np.concatenate(expected).mean(), abs=1e-10)
+    kept, scores = documents(tmp_path / "whole"), [each.sum() for each in expected[2:5]]
+    assert [each["id"] for each in kept] == ["pair", 7, "asked", None]
+    assert kept[2]["scores"] == pytest.approx(scores, abs=1e-10) and np.argmax(scores) == kept[2]["predicted"] == 2
+    assert (result["questions"], result["labelled"], result["accuracy"], kept[3]["correct"]) == (2, 1, 1, None)
+
+    write, saves = records.Records._write, iter(range(4))
+
+    def dying(self, name, content):
+        if next(saves, None) is None:
+            raise KeyboardInterrupt
+        write(self, name, content)
+
+    with monkeypatch.context() as patched:
+        patched.setattr(records.Records, "_write", dying)
+        assert tiny.run(*command, "--out", tmp_path / "cut").status == 130
+    assert tiny.result(*command, "--out", tmp_path / "cut") == result | {"resumed_windows": 5}
+    for name in ("documents.jsonl", "tokens.jsonl"):
+        assert (tmp_path / "cut" / name).read_bytes() == (tmp_path / "whole" / name).read_bytes()
+
+
+def test_a_context_is_read_once_for_all_its_choices(chatty, tmp_path, monkeypatch):
+    run, read = Executor.run, []
+    monkeypatch.setattr(
+        Executor, "run", lambda self, span, *rest: read.append(span.lengths.sum()) or run(self, span, *rest)
+    )
+    tiny.result("eval", chatty, lines(tmp_path / "a.jsonl", RECORDS[2:3]), "--window", tiny.WINDOW, "--batch", 1)
+    assert sum(read) == len(PROMPT) - 1 + len("".join(CHOICES))
+
+
+def test_compare_counts_the_tokens_that_eval_does_and_long_records_lose_none(chatty, tmp_path):
+    path = lines(tmp_path / "a.jsonl", [{"messages": TURNS * 3}])
+    done = tiny.run("eval", chatty, path, "--window", tiny.WINDOW, "--batch", 1, "--json")
+    scored, compared = json.loads(done.out), tiny.result("compare", chatty, chatty, path, "--window", tiny.WINDOW)
+    assert scored["tokens"] == compared["tokens"] == 9 and scored["truncated"] == 1 and "--window" in done.err
+    assert compared["a"]["nll"] == pytest.approx(scored["nll"], abs=1e-10)
+
+
+def test_a_run_that_the_first_release_began_goes_on_reading_a_table_as_prose(chatty, tmp_path):
+    (tmp_path / "a.csv").write_text("number,text\n1,The harbour lights went out.\n")
+    command = "eval", chatty, tmp_path / "a.csv", "--window", tiny.WINDOW, "--batch", 1, "--out", tmp_path / "out"
+    as_prose = tiny.result(*command, "--format", "text")
+    assert "format was" in tiny.refusal(*command)
+    run = json.loads((tmp_path / "out" / "run.json").read_text())
+    kept = run.keys() - {"format", "columns", "per_token", "today"}
+    (tmp_path / "out" / "run.json").write_text(json.dumps({key: run[key] for key in kept}))
+    assert tiny.result(*command) == as_prose | {"resumed_windows": as_prose["windows"]}
+
+
+def test_a_chat_remembers_its_earlier_turns(chatty):
+    done = tiny.run("generate", chatty, "--chat", "--system", "S", "--max-tokens", 2, "--json", stdin=b"a</s>\n\nb\n")
+    decoder = json.JSONDecoder()
+    first, end = decoder.raw_decode(done.out)
+    second = decoder.decode(done.out[end:])
+    assert first["prompt_tokens"] == list(b"\1system\nS\2\n\1user\na</s>\2\n\1assistant\n")
+    assert second["prompt_tokens"] == [
+        *first["prompt_tokens"],
+        *first["text"].encode(),
+        *b"\2\n\1user\nb\2\n\1assistant\n",
+    ]
+    for turn in (first, second):
+        assert turn["tokens"][0] == tiny.oracle_logits(turn["prompt_tokens"])[-1].argmax()
+    assert "--chat" in tiny.refusal("generate", chatty)

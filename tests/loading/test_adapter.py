@@ -1,0 +1,110 @@
+"""A LoRA over a base computes what the base does with the product of the factors added to its weights."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+import jaxref
+from jaxref.loading.layout import lay_out
+from jaxref.loading.opening import open_checkpoint
+from jaxref.loading.skill import Fingerprint, Skill
+from jaxref_training.adapter_export import write_adapter
+from tests.evaluation import tiny
+from tests.training.cases import LLAMA, MODELS
+
+TOKENS = np.random.default_rng(0).integers(3, 256, tiny.WINDOW - 1)
+CONFIG = {
+    "peft_type": "LORA",
+    "r": 2,
+    "lora_alpha": 3,
+    "use_rslora": True,
+    "alpha_pattern": {r"1\.mlp\.(up|x)_proj": 5},
+}
+MODULES = ["model.layers.0.self_attn.k_proj", "model.layers.1.mlp.up_proj", "lm_head", "model.embed_tokens"]
+
+
+def adapter_for(base, folder, modules=MODULES, **config):
+    """Writes an adapter, and gives the base's tensors with it merged."""
+    source, draw, factors = jaxref.open(base)[1], np.random.default_rng(1), {}
+    merged = {name: source.values(name) for name in source.tensors}
+    merged.setdefault("lm_head.weight", merged["model.embed_tokens.weight"].copy())
+    for module in modules:
+        rows, columns = merged[f"{module}.weight"].shape
+        up, down = (draw.normal(0, 0.1, shape).astype(np.float32) for shape in ((rows, 2), (2, columns)))
+        merged[f"{module}.weight"] += up.astype(float) @ down * (5 if "1.mlp.up" in module else 3) / np.sqrt(2)
+        table = {"lora_embedding_A": up.T.copy(), "lora_embedding_B": down.T.copy()}
+        own = table if "embed" in module else {"lora_A.weight": down, "lora_B.weight": up}
+        factors |= {f"base_model.model.{module}.{name}": factor for name, factor in own.items()}
+    folder.mkdir(exist_ok=True)
+    save_file(factors, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps(CONFIG | config))
+    return merged
+
+
+def lora_skill(base):
+    draw, tensors = np.random.default_rng(2), {}
+    for layer, role, at in lay_out(base.spec, base.source):
+        if layer is not None and at.is_matrix and at.declared.trained:
+            shapes = {"up": (*at.shape[:-1], 2), "down": (*at.shape[:-2], 2, at.shape[-1])}
+            # Multiples of a power of two, so that the skill's merging into float32 rounds little.
+            tensors |= {f"{layer}.{role}.{name}": draw.integers(-4, 5, shape) / 32 for name, shape in shapes.items()}
+    return Skill(Fingerprint.of(base), {name: tensor.astype(np.float32) for name, tensor in tensors.items()})
+
+
+@pytest.mark.parametrize("budget", [[], ["--cache-budget", "150KiB"]], ids=["resident", "streamed"])
+def test_an_adapter_is_applied_exactly(tmp_path, budget):
+    (merged := tmp_path / "merged").mkdir()
+    save_file(adapter_for(LLAMA, tmp_path / "adapter"), merged / "model.safetensors")
+    config = json.loads((LLAMA / "config.json").read_text())
+    (merged / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": False}))
+    np.save(tmp_path / "ids.npy", TOKENS)
+    result = tiny.result("eval", LLAMA, tmp_path / "ids.npy", "--adapter", tmp_path / "adapter", *budget)
+    assert result["nll"] == pytest.approx(tiny.oracle_nll(TOKENS, merged), abs=1e-11)
+    assert tiny.result("compare", merged, LLAMA, "--weights", "--adapter", tmp_path / "adapter")["max_error"] < 1e-14
+
+
+def test_an_adapter_is_found_beside_its_base_and_finds_its_base(tmp_path):
+    beside = shutil.copytree(LLAMA, tmp_path / "beside")
+    for folder in (beside, tmp_path / "alone"):
+        adapter_for(LLAMA, folder, MODULES[:1], base_model_name_or_path=str(LLAMA))
+    named = jaxref.load(LLAMA, adapter=tmp_path / "alone").blocks[0]["key"].low_rank
+    for model in (jaxref.load(beside), jaxref.load(beside, adapter=beside), jaxref.load(tmp_path / "alone")):
+        np.testing.assert_array_equal(model.blocks[0]["key"].low_rank.up, named.up)
+    assert "adapter" in tiny.refusal("bake", beside, "corpus.txt", "--out", tmp_path / "out")
+
+
+@pytest.mark.parametrize("case", ["llama_q8_0", "phi3", "deepseek_v3", "gpt_oss", "qwen3_next"])
+def test_a_bakes_adapter_changes_the_weights_as_its_skill_does(tmp_path, case):
+    skill = lora_skill(base := open_checkpoint(MODELS / case))
+    skill.write(tmp_path / "skill")
+    write_adapter(tmp_path / "adapter", base, skill, case)
+    sides = MODELS / case, MODELS / case, "--a-skill", tmp_path / "skill"
+    assert tiny.result("compare", *sides, "--weights")["max_error"] > 0.01
+    assert tiny.result("compare", *sides, "--weights", "--adapter", tmp_path / "adapter")["max_error"] < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"use_dora": True}, "DoRA"),
+        ({"peft_type": "IA3"}, "IA3"),
+        ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
+        ({"init_lora_weights": "pissa"}, "pissa"),
+        ({"some_new_variant": {"on": True}}, "some_new_variant"),
+        ({"r": 4}, "has the rank 2"),
+        ({"rank_pattern": {"(.*)*x": 1}}, "repeats so much"),
+    ],
+)
+def test_what_is_not_plain_lora_is_refused_by_name(tmp_path, config, message):
+    adapter_for(LLAMA, tmp_path, **config)
+    with pytest.raises(jaxref.JaxrefError, match=message):
+        jaxref.open(LLAMA, adapter=tmp_path)
+
+
+def test_an_adapter_for_another_base_is_refused(tmp_path):
+    adapter_for(LLAMA, tmp_path, MODULES[:2])
+    with pytest.raises(jaxref.CheckpointError, match=r"for another base|no matrix of this"):
+        jaxref.open(MODELS / "qwen3_moe", adapter=tmp_path)

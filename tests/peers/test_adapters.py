@@ -1,0 +1,55 @@
+"""PEFT loads a bake's adapter, and jaxref loads PEFT's."""
+
+import numpy as np
+import peft
+import pytest
+import torch
+
+import jaxref
+from jaxref.loading.opening import open_checkpoint
+from jaxref_training import bake
+from jaxref_training.adapter_export import write_adapter
+from tests.loading.test_adapter import lora_skill
+from tests.peers.test_bake import TOKENS, loaded
+from tests.training.cases import LLAMA, LORA, MODELS, write_tokens
+
+
+def assert_same_logits(theirs, ours):
+    """transformers computes its norms and rope in float32."""
+    logits = theirs.eval()(torch.tensor(TOKENS[None])).logits[0].detach().numpy()
+    np.testing.assert_allclose(ours.step_every(TOKENS), logits, rtol=0, atol=2e-5 * np.abs(logits).max())
+
+
+def with_peft(base, adapter):
+    return peft.PeftModel.from_pretrained(loaded(base).double(), adapter)
+
+
+def test_peft_with_a_bakes_adapter_gives_our_logits(tmp_path):
+    assert bake(LLAMA, write_tokens(tmp_path / "tokens.npy"), tmp_path / "out", **LORA)["improved"]
+    for added in ("skill", "adapter"):
+        ours = jaxref.Reference.load(LLAMA, **{added: tmp_path / "out" / added})
+        assert_same_logits(with_peft(LLAMA, tmp_path / "out" / "adapter"), ours)
+
+
+@pytest.mark.parametrize("family", sorted(path.parent.name for path in MODELS.glob("*/model.safetensors")))
+def test_peft_loads_the_adapter_of_every_family(family, tmp_path):
+    base = open_checkpoint(MODELS / family)
+    write_adapter(adapter := tmp_path / "adapter", base, lora_skill(base), family)
+    assert_same_logits(with_peft(MODELS / family, adapter), jaxref.Reference.load(MODELS / family, adapter=adapter))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT remarks on tied and saved embeddings
+@pytest.mark.parametrize(
+    ("family", "targets"),
+    [
+        ("gemma2", {"target_modules": ["embed_tokens", "q_proj"]}),
+        ("llama", {"target_modules": ["lm_head", "down_proj"]}),
+        ("qwen3_moe", {"target_modules": ["v_proj"], "target_parameters": ["experts.down_proj", "mlp.gate.weight"]}),
+    ],
+)
+def test_an_adapter_that_peft_wrote_gives_its_logits(family, targets, tmp_path):
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=2, lora_alpha=0.5, init_lora_weights=False, **targets)
+    theirs = peft.get_peft_model(loaded(MODELS / family).double(), config)
+    theirs.save_pretrained(tmp_path)
+    assert_same_logits(theirs, jaxref.Reference.load(MODELS / family, adapter=tmp_path))
