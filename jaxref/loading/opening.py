@@ -53,7 +53,7 @@ def _base_and_adapter(
     location = locate(model, headers_only=headers_only)
     folder = None if adapter is None else locate(adapter).folder
     if location.is_gguf or not location.folder.find(ADAPTER_CONFIG):
-        return location, folder and (folder, read_adapter_config(folder))
+        return location, None if folder is None else (folder, read_adapter_config(folder))
     if folder is not None and os.path.realpath(str(folder)) != os.path.realpath(str(location.folder)):
         raise UnsupportedError(f"{model} has an adapter of its own ({ADAPTER_CONFIG}), and only one can be applied")
     config = read_adapter_config(location.folder)

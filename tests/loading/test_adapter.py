@@ -73,7 +73,7 @@ def test_an_adapter_is_found_beside_its_base_and_finds_its_base(tmp_path):
     named = jaxref.load(LLAMA, adapter=tmp_path / "alone").blocks[0]["key"].low_rank
     for model in (jaxref.load(beside), jaxref.load(beside, adapter=beside), jaxref.load(tmp_path / "alone")):
         np.testing.assert_array_equal(model.blocks[0]["key"].low_rank.up, named.up)
-    assert "adapter" in tiny.refusal("bake", beside, "corpus.txt", "--out", tmp_path / "out")
+    assert "has a PEFT adapter" in tiny.refusal("bake", beside, "-", "--out", tmp_path / "out")
 
 
 @pytest.mark.parametrize("case", ["llama_q8_0", "phi3", "deepseek_v3", "gpt_oss", "qwen3_next"])

@@ -26,7 +26,8 @@ RENAMED = {
 
 def write_adapter(folder: Path, base: Checkpoint, skill: Skill, base_name: str) -> None:
     """The factors already hold the bake's alpha / rank, so each module's alpha is its rank."""
-    tensors, ranks, stacks = {}, {}, []
+    tensors: dict[str, np.ndarray] = {}
+    ranks, stacks = {}, []
     for name, factors in _by_module(base, skill).items():
         module, parameter = name.rsplit(".", 1)
         down, up, rank = factors.down, factors.up, factors.down.shape[-2]
