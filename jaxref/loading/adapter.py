@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxref.architectures.names import SAFETENSORS_ROOTS, UNUSED
 from jaxref.checkpoint.folders import Folder
-from jaxref.checkpoint.source import MemorySource, Source
+from jaxref.checkpoint.source import Source, TensorInfo
 from jaxref.errors import CheckpointError, UnsupportedError
 from jaxref.loading.layout import Layout, check_tied_copy, lay_out
 from jaxref.loading.peft_files import Factors, read_factors
@@ -37,9 +37,25 @@ class AdaptedSource(Source):
         return self._base.values(self._aliases.get(name, name), start, stop)
 
 
+class _Names(Source):
+    """Tensors that have only names. Each is so long that a table needs no second shard."""
+
+    INFO = TensorInfo((1 << 62, 1), "F32", 0)
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.tensors = dict.fromkeys(names, self.INFO)
+
+    def info(self, name: str) -> TensorInfo:
+        return self.INFO
+
+    def read(self, name: str, start: int = 0, stop: int | None = None) -> np.ndarray:
+        raise CheckpointError(f"the tensor {name!r} has only a name")
+
+
 def with_adapter(spec: Spec, base: Source, folder: Folder, config: dict[str, Any]) -> tuple[Spec, Source]:
     """A tied head becomes a matrix of its own if it or the embedding is adapted, since the other then is not."""
     factors, copies = read_factors(folder, config)
+    factors = {name: as_peft_sees(spec, each) for name, each in factors.items()}
     named = modules_layout(spec, factors.keys() | copies.keys())
     aliases = {}
     if spec.head.tied and any(named.outer[role].names[0] in factors for role in ("embedding", "head")):
@@ -76,8 +92,14 @@ def modules_layout(spec: Spec, names: Iterable[str]) -> Layout:
     root = next((root for root in starts if any(name.startswith(starts[root]) for name in names)), "model.")
     # One expert that is adapted shows how all are stored.
     firsts = [FIRST_EXPERT.sub(".experts.0.", name) for name in names]
-    present = MemorySource(dict.fromkeys([*names, *firsts, f"{root}embed_tokens.weight"], np.zeros((1, 1))))
+    present = _Names([*names, *firsts, f"{root}embed_tokens.weight"])
     return lay_out(replace(_untied(spec), format="safetensors"), present, check=False)
+
+
+def as_peft_sees(spec: Spec, term: Factors) -> Factors:
+    """PEFT does not know that Llama 4's experts are stored transposed, so it swaps their factors. So does this."""
+    swaps = spec.family == "llama4" and term.up.ndim == 3
+    return Factors(term.up.swapaxes(1, 2), term.down.swapaxes(1, 2)) if swaps else term
 
 
 def stored_order(spec: Spec, layer: int | None, role: str, at: Placement) -> tuple[np.ndarray, np.ndarray]:

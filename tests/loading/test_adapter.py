@@ -76,7 +76,7 @@ def test_an_adapter_is_found_beside_its_base_and_finds_its_base(tmp_path):
     assert "has a PEFT adapter" in tiny.refusal("bake", beside, "-", "--out", tmp_path / "out")
 
 
-@pytest.mark.parametrize("case", ["llama_q8_0", "phi3", "deepseek_v3", "gpt_oss", "qwen3_next"])
+@pytest.mark.parametrize("case", ["llama_q8_0", "phi3", "deepseek_v3", "gpt_oss", "llama4", "qwen4_exp"])
 def test_a_bakes_adapter_changes_the_weights_as_its_skill_does(tmp_path, case):
     skill = lora_skill(base := open_checkpoint(MODELS / case))
     skill.write(tmp_path / "skill")

@@ -4,13 +4,14 @@ import numpy as np
 import peft
 import pytest
 import torch
+import transformers
 
 import jaxref
 from jaxref.loading.opening import open_checkpoint
 from jaxref_training import bake
 from jaxref_training.adapter_export import write_adapter
 from tests.loading.test_adapter import lora_skill
-from tests.peers.test_bake import TOKENS, loaded
+from tests.peers.test_bake import TOKENS
 from tests.training.cases import LLAMA, LORA, MODELS, write_tokens
 
 
@@ -20,8 +21,13 @@ def assert_same_logits(theirs, ours):
     np.testing.assert_allclose(ours.step_every(TOKENS), logits, rtol=0, atol=2e-5 * np.abs(logits).max())
 
 
+def in_float64(base):
+    """Not by `.double()`, which would keep Gemma's embedding scale as bfloat16 rounded it."""
+    return transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float64, experts_implementation="eager")
+
+
 def with_peft(base, adapter):
-    return peft.PeftModel.from_pretrained(loaded(base).double(), adapter)
+    return peft.PeftModel.from_pretrained(in_float64(base), adapter)
 
 
 def test_peft_with_a_bakes_adapter_gives_our_logits(tmp_path):
@@ -50,6 +56,6 @@ def test_peft_loads_the_adapter_of_every_family(family, tmp_path):
 def test_an_adapter_that_peft_wrote_gives_its_logits(family, targets, tmp_path):
     torch.manual_seed(0)
     config = peft.LoraConfig(r=2, lora_alpha=0.5, init_lora_weights=False, **targets)
-    theirs = peft.get_peft_model(loaded(MODELS / family).double(), config)
+    theirs = peft.get_peft_model(in_float64(MODELS / family), config)
     theirs.save_pretrained(tmp_path)
     assert_same_logits(theirs, jaxref.Reference.load(MODELS / family, adapter=tmp_path))

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save
 
-from jaxref.loading.adapter import modules_layout, stored_order
+from jaxref.loading.adapter import as_peft_sees, modules_layout, stored_order
 from jaxref.loading.layout import lay_out, root_of
 from jaxref.loading.opening import Checkpoint
 from jaxref.loading.peft_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PREFIX, Factors
@@ -29,7 +29,7 @@ def write_adapter(folder: Path, base: Checkpoint, skill: Skill, base_name: str) 
     tensors: dict[str, np.ndarray] = {}
     ranks, stacks = {}, []
     for name, factors in _by_module(base, skill).items():
-        module, parameter = name.rsplit(".", 1)
+        (module, parameter), factors = name.rsplit(".", 1), as_peft_sees(base.spec, factors)
         down, up, rank = factors.down, factors.up, factors.down.shape[-2]
         if down.ndim == 3:
             down, up = down.reshape(-1, down.shape[-1]), up.transpose(1, 2, 0).reshape(up.shape[1], -1)
