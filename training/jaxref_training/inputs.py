@@ -50,7 +50,7 @@ def read_corpus(
         subject.today = datetime.date.fromisoformat(begun.get("today", ""))
     # The tokenizer's choice of BOS may have changed since.
     keeps_bos = begun and subject.asked_bos is None and begun.get("asked_bos") is None
-    if not begun or "today" in begun:
+    if not begun or begun.keys() >= {"today", "bos"}:
         changed = keeps_bos and begun.get("bos") != subject.bos
         return read(begun.get("bos") is not None if changed else subject.asked_bos)
     # The first release recorded neither BOS nor formats, so only its digest tells.
