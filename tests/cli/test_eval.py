@@ -60,7 +60,8 @@ def test_markers_are_tokens_under_windows_and_text_under_llama_cpp(model):
 def test_text_saved_on_windows_scores_as_the_clean_file_unless_raw(model, text):
     data = ("\ufeff" + TEXT.replace("\n", "\r\n")).encode()
     found = evaluated(model, "-", stdin=data.decode().encode("utf-16-le"))
-    assert found | {"normalised": []} == evaluated(model, text)
+    assert found | {"normalised": [], "files": None} == evaluated(model, text) | {"files": None}
+    assert found["files"] == [{"file": "standard input", "format": "text", "encoding": "utf-16-le"}]
     assert len(found["normalised"]) == 3
     raw = evaluated(model, "-", "--raw", stdin=data)
     assert (raw["nll"], raw["normalised"]) == (close(oracle_nll(data)), [])

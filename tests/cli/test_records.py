@@ -7,8 +7,13 @@ import pytest
 
 from jaxref.evaluation import records
 from jaxref.running.executor import Executor
+from jaxref.subject import Subject
+from jaxref.text.corpus import Corpus
+from jaxref_training.inputs import read_corpus
+from jaxref_training.settings import Settings
 from tests.evaluation import tiny
 from tests.release.stored import documents
+from tests.text import test_formats
 
 PROMPT, CHOICES = "Nobody counted the boats at night:", [" two", " no", "!"]
 TURNS = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yo"}]
@@ -63,6 +68,21 @@ def test_answers_turns_and_choices_are_scored_given_their_prompts_and_resume(cha
     assert tiny.result(*command, "--out", tmp_path / "cut") == result | {"resumed_windows": 5}
     for name in ("documents.jsonl", "tokens.jsonl"):
         assert (tmp_path / "cut" / name).read_bytes() == (tmp_path / "whole" / name).read_bytes()
+
+
+def test_every_form_gives_the_same_score_and_the_same_first_batch(chatty, tmp_path, monkeypatch):
+    monkeypatch.setattr(test_formats, "RECORDS", test_formats.RECORDS[:4])  # a bake takes no choices
+    forms = {"a.csv": test_formats.as_csv(";"), "a.json": json.dumps(test_formats.RECORDS, indent=1).encode()}
+    forms["a.parquet"] = test_formats.as_arrow(test_formats.pyarrow.parquet.ParquetWriter)
+    paths = [lines(tmp_path / "a.jsonl", test_formats.RECORDS), *(tmp_path / name for name in forms)]
+    for name, data in forms.items():
+        (tmp_path / name).write_bytes(data)
+    assert len({tiny.result("eval", chatty, path, "--window", 64, "--batch", 1)["nll"] for path in paths}) == 1
+    settings = Settings(chunk=40, held_out=1, batch=3)
+    for source in [test_formats.RECORDS, *map(str, paths)]:
+        batch = read_corpus(Corpus([source], training=True), Subject(chatty), settings, {})[1].batch(0, settings)
+        learnt = [bytes(row[scored].tolist()) for row, scored in zip(batch.tokens, batch.scored, strict=True)]
+        assert learnt == [b" 4", 'Say "é"\n\2'.encode(), b"3\2"]
 
 
 def test_a_context_is_read_once_for_all_its_choices(chatty, tmp_path, monkeypatch):

@@ -24,14 +24,14 @@ def command(model, tmp_path):
 @pytest.fixture
 def scored(monkeypatch):
     """The windows that reach the model."""
-    seen, window_losses = [], scorers.window_losses
+    seen, group_scores = [], scorers.group_scores
 
     def watched(*arguments):
-        for window, losses in window_losses(*arguments):
-            seen.append(window)
-            yield window, losses
+        for scores in group_scores(*arguments):
+            seen.append(scores[0])
+            yield scores
 
-    monkeypatch.setattr(scorers, "window_losses", watched)
+    monkeypatch.setattr(scorers, "group_scores", watched)
     return seen
 
 
