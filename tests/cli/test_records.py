@@ -78,11 +78,11 @@ def test_every_form_gives_the_same_score_and_the_same_first_batch(chatty, tmp_pa
     for name, data in forms.items():
         (tmp_path / name).write_bytes(data)
     assert len({tiny.result("eval", chatty, path, "--window", 64, "--batch", 1)["nll"] for path in paths}) == 1
-    settings = Settings(chunk=40, held_out=1, batch=3)
+    settings = Settings(chunk=40, held_out=1, batch=2)  # the text fills no chunk, and the pair is held out
     for source in [test_formats.RECORDS, *map(str, paths)]:
         batch = read_corpus(Corpus([source], training=True), Subject(chatty), settings, {})[1].batch(0, settings)
         learnt = [bytes(row[scored].tolist()) for row, scored in zip(batch.tokens, batch.scored, strict=True)]
-        assert learnt == [b" 4", 'Say "é"\n\2'.encode(), b"3\2"]
+        assert learnt == ['Say "é"\n\2'.encode(), b"3\2"]
 
 
 def test_a_context_is_read_once_for_all_its_choices(chatty, tmp_path, monkeypatch):
