@@ -6,13 +6,19 @@ export JAXREF_LLAMA_CPP ?= $(CURDIR)/.llama.cpp
 export JAXREF_LLAMA_CPP_SOURCE ?= $(CURDIR)/.llama.cpp-source
 LLAMA_CPP_PYTHON := 0.3.38
 
-.PHONY: demo test test-peers test-package notebooks bench lint
+# Each worker has one core, on which NumPy's threads would only wait for each other.
+PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+
+.PHONY: demo test test-all test-peers test-package notebooks bench lint
 
 demo: .venv/dev
 	$(BIN)/jaxref eval HuggingFaceTB/SmolLM2-135M-Instruct examples/lighthouse.txt
 
 test: .venv/dev
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+	$(PYTEST) -m 'not thorough'
+
+test-all: .venv/dev
+	$(PYTEST)
 
 test-peers: .venv/peers $(JAXREF_LLAMA_CPP) $(JAXREF_LLAMA_CPP_SOURCE)
 	$(BIN)/pytest -q -rP tests/peers

@@ -17,12 +17,10 @@ from jaxref.spec import Spec
 
 def inventory(spec: Spec, source: Source, window: int) -> dict[str, Any]:
     layout = source.layout if isinstance(source, ImpliedSource) else bind(spec, source)[1]
-    tensors = [
-        {"name": name, "type": info.kind, "shape": info.shape, "bytes": info.nbytes}
-        for name, info in source.tensors.items()
-    ]
+    tensors = []
     types: dict[str, dict[str, int]] = {}
-    for info in source.tensors.values():
+    for name, info in source.tensors.items():
+        tensors.append({"name": name, "type": info.kind, "shape": info.shape, "bytes": info.nbytes})
         total = types.setdefault(info.kind, {"tensors": 0, "parameters": 0, "bytes": 0})
         total["tensors"] += 1
         total["parameters"] += math.prod(info.shape)

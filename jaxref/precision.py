@@ -1,6 +1,5 @@
 """Keeps float64 float64: the x64 context, and the one way to write a product."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -24,13 +23,7 @@ def einsum(subscripts: str, left: Array, right: Array) -> Array:
 
 def in_x64(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """Runs `function` with JAX's 64-bit types on, whatever the caller's flag is."""
-
-    @functools.wraps(function)
-    def wrapped(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        with jax.enable_x64(True):
-            return function(*args, **kwargs)
-
-    return wrapped
+    return jax.enable_x64(True)(function)
 
 
 def compute_dtype(dtype: Any) -> np.dtype:

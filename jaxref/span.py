@@ -24,9 +24,8 @@ class Span(struct.PyTreeNode):
         lengths, tokens = np.array([len(row) for row in rows], np.int32), np.zeros((len(rows), time), np.int32)
         for padded, row in zip(tokens, rows, strict=True):
             padded[: len(row)] = row
-        start, context = (
-            np.full(len(rows), each, np.int32) for each in (start, lengths if context is None else context)
-        )
+        context = lengths if context is None else context
+        start, context = (np.full(len(rows), each, np.int32) for each in (start, context))
         return cls(tokens, start, lengths, context)  # type: ignore[arg-type]
 
     @property

@@ -103,9 +103,8 @@ def declared(kind: type, part: Block | Ends, width: int) -> dict[str, Any]:
 def identity(part: Any) -> str:
     """A spec as stored records know it: its repr, with the `later` fields that are set."""
     if dataclasses.is_dataclass(part):
-        return (
-            f"{type(part).__name__}({', '.join(f'{name}={identity(each)}' for name, each in fields_of(part).items())})"
-        )
+        fields = (f"{name}={identity(each)}" for name, each in fields_of(part).items())
+        return f"{type(part).__name__}({', '.join(fields)})"
     if isinstance(part, tuple):
         return f"({', '.join(map(identity, part))}{',' * (len(part) == 1)})"
     return repr(part)

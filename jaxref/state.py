@@ -50,12 +50,8 @@ def init_state(
     """
     context = None if context is None else positive("context", context)
     capacity = context if capacity is None else positive("capacity", capacity)
-    batch, dtype, context, capacity = (
-        positive("batch", batch),
-        compute_dtype(dtype),
-        context or capacity,
-        capacity or 1024,
-    )
+    batch, dtype = positive("batch", batch), compute_dtype(dtype)
+    context, capacity = context or capacity, capacity or 1024
     blocks = tuple(block.init_state(spec.width, batch, capacity, dtype) for block in spec.blocks)
     state = State(jnp.zeros(batch, jnp.int32), blocks, capacity, context or capacity, dtype)
     undeclared = context is None and spec.short_context is not None

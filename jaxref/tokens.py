@@ -24,10 +24,8 @@ def whole_numbers(name: str, values: Any) -> np.ndarray:
 def check_range(tokens: np.ndarray, vocab: int) -> None:
     if len(outside := np.argwhere((tokens < 0) | (tokens >= vocab))):
         index = tuple(outside[0].tolist())
-        place = index[0] if len(index) == 1 else index
-        raise InputError(
-            f"the token id {tokens[index]} at index {place} is out of range: the vocabulary has {vocab} entries"
-        )
+        token = f"the token id {tokens[index]} at index {index[0] if len(index) == 1 else index}"
+        raise InputError(f"{token} is out of range: the vocabulary has {vocab} entries")
 
 
 def as_sequence(tokens: Any, vocab: int) -> np.ndarray:

@@ -34,14 +34,11 @@ def require_apart(outputs: Iterable[FileName], inputs: Iterable[FileName], strea
     A folder, on either side, stands for all that it holds or will hold. Standard output counts as an output.
     """
     taken = [_Place(f"the input {name}", name) for name in inputs]
-    streams = {
-        "the file on standard input": _behind(stream),
-        "the file that standard output goes to": _behind(sys.stdout),
-    }
+    streams = {"the file on standard input": stream, "the file that standard output goes to": sys.stdout}
     for name in outputs:
         place = _Place(f"the output {name}", name)
         clashes = [other.label for other in taken if place.overlaps(other)]
-        clashes += [label for label, identity in streams.items() if identity in place.files]
+        clashes += [label for label, each in streams.items() if _behind(each) in place.files]
         if clashes:
             raise InputError(f"cannot write {name}: that would overwrite {clashes[0]}")
         taken.append(place)

@@ -16,8 +16,13 @@ def cases_of(kind):
     return [case | {key: folder / case[key] for key in ("checkpoint", "expected")} for case in cases]
 
 
-def for_each(cases):
-    return pytest.mark.parametrize("case", cases, ids=[case["case"] for case in cases])
+def for_each(cases, usual=None):
+    """If `usual` names some of the cases, the others are marked as thorough."""
+
+    def marks(case):
+        return () if usual is None or case["case"] in usual else pytest.mark.thorough
+
+    return pytest.mark.parametrize("case", [pytest.param(case, id=case["case"], marks=marks(case)) for case in cases])
 
 
 def expected_of(case):

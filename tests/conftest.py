@@ -1,9 +1,36 @@
+import os
+import tempfile
 from pathlib import Path
 
 import jax
 import pytest
 
 MAPPINGS = Path("/proc/self/maps")
+OPTIMISED_FOLDERS = ("peers", "package")
+
+
+def _set_for_subprocesses_too(option, value):
+    jax.config.update(option, value)
+    os.environ[option.upper()] = str(value)
+
+
+def pytest_configure(config):
+    """Most of the suite's time is XLA's, so the workers and their subprocesses share what they compile."""
+    if not os.environ.get("JAX_COMPILATION_CACHE_DIR"):
+        folder = tempfile.TemporaryDirectory(prefix="jaxref-programs-", ignore_cleanup_errors=True)
+        config.add_cleanup(folder.cleanup)
+        _set_for_subprocesses_too("jax_compilation_cache_dir", folder.name)
+    _set_for_subprocesses_too("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Tests of logic skip most of XLA's optimisations, which halves its time. The others compile as users' runs do."""
+    optimised = item.get_closest_marker("optimised") or item.path.parent.name in OPTIMISED_FOLDERS
+    quick = not optimised or "quick_compiling" in item.fixturenames
+    if not quick and jax.config.read("jax_disable_most_optimizations"):
+        jax.clear_caches()  # in memory, jit does not tell the two kinds of program apart
+    _set_for_subprocesses_too("jax_disable_most_optimizations", quick)
 
 
 @pytest.fixture
@@ -14,10 +41,7 @@ def x64():
 
 @pytest.fixture
 def quick_compiling():
-    """Halves XLA's time, for tests of logic. The conformance and arithmetic cases are compiled as users' runs are."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
+    """Asks for quick compiling where it is not the default. `pytest_runtest_setup` looks for it."""
 
 
 @pytest.fixture

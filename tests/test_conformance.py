@@ -2,9 +2,12 @@
 
 import jax
 import numpy as np
+import pytest
 
 import jaxref
 from tests.cases import assert_close, cases_of, expected_of, for_each
+
+pytestmark = pytest.mark.optimised
 
 CASES = cases_of("conformance")
 

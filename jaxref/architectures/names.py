@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable
-from typing import Any
 
 from jaxref.architectures.family import Names, Rows, Stored
 from jaxref.layers.declaration import Weight, by_name
@@ -23,6 +22,28 @@ UNUSED = re.compile(
 )
 # Only a draft layer has these. A layer past the last that lacks them means that the count of layers is wrong.
 DRAFT_MARK = re.compile(r"(nextn|eh_proj|enorm|hnorm|shared_head|embed_tokens)\.")
+# The roles that have a plain weight in both formats: its name in safetensors, and in GGUF.
+PLAIN_NAMES = {
+    "mixer_norm": ("input_layernorm", "attn_norm"),
+    "mixer_output_norm": ("post_attention_layernorm", "post_attention_norm"),
+    "ffn_output_norm": ("post_feedforward_layernorm", "post_ffw_norm"),
+    "key": ("self_attn.k_proj", "attn_k"),
+    "value": ("self_attn.v_proj", "attn_v"),
+    "output": ("self_attn.o_proj", "attn_output"),
+    "query_norm": ("self_attn.q_norm", "attn_q_norm"),
+    "key_norm": ("self_attn.k_norm", "attn_k_norm"),
+    "query_down": ("self_attn.q_a_proj", "attn_q_a"),
+    "query_latent_norm": ("self_attn.q_a_layernorm", "attn_q_a_norm"),
+    "latent": ("self_attn.kv_a_proj_with_mqa", "attn_kv_a_mqa"),
+    "latent_norm": ("self_attn.kv_a_layernorm", "attn_kv_a_norm"),
+    "query_key_value": ("linear_attn.in_proj_qkv", "attn_qkv"),
+    "memory_gate": ("linear_attn.in_proj_z", "attn_gate"),
+    "beta": ("linear_attn.in_proj_b", "ssm_beta"),
+    "step_size": ("linear_attn.in_proj_a", "ssm_alpha"),
+    "memory_norm": ("linear_attn.norm", "ssm_norm"),
+    "memory_output": ("linear_attn.out_proj", "ssm_out"),
+    "router": ("mlp.gate", "ffn_gate_inp"),
+}
 
 
 def weights(**names: str) -> Names:
@@ -50,17 +71,17 @@ def fused_gate_up(
         return {}
     hidden = up.shape[-2]
     sizes, repeats = ((1, 1), hidden) if interleaved else ((hidden, hidden), 1)
-    return {
-        role_prefix + role: [Stored(name, Rows(sizes, (part,), repeats), transposed)]
-        for part, role in enumerate(("gate", "up"))
-    }
+    gate, up_half = (Stored(name, Rows(sizes, (part,), repeats), transposed) for part in (0, 1))
+    return {f"{role_prefix}gate": [gate], f"{role_prefix}up": [up_half]}
 
 
 def _parts(name: str, sizes: tuple[int, ...], *roles: str) -> Names:
     return {role: [Stored(name, Rows(sizes, (part,)))] for part, role in enumerate(roles)}
 
 
-def _attention(spec: Attention, query: str, fused: str) -> Names:
+def _attention(spec: Attention, gguf: bool) -> Names:
+    query = "attn_q.weight" if gguf else "self_attn.q_proj.weight"
+    fused = "attn_qkv.weight" if gguf else "self_attn.qkv_proj.weight"
     key_width = spec.key_heads * spec.head_dim
     if not spec.gate:
         widths = (spec.heads * spec.head_dim, key_width, key_width)
@@ -75,86 +96,51 @@ def _attention(spec: Attention, query: str, fused: str) -> Names:
     return names | {"key": [Stored(fused, Rows(sizes, (end,)))], "value": [Stored(fused, Rows(sizes, (end + 1,)))]}
 
 
-def _latent_attention(spec: LatentAttention, fused: str) -> Names:
+def _latent_attention(spec: LatentAttention, gguf: bool) -> Names:
+    fused = "attn_kv_b.weight" if gguf else "self_attn.kv_b_proj.weight"
+    from_latent, direct = ("attn_q_b", "attn_q") if gguf else ("self_attn.q_b_proj", "self_attn.q_proj")
     sizes, shape = (spec.plain_dim, spec.value_dim), (spec.heads * (spec.plain_dim + spec.value_dim), spec.latent_rank)
-    return {
+    return weights(query=from_latent if spec.query_rank else direct) | {
         "key_up": [Stored(fused, Rows(sizes, (0,), spec.heads), transposed_by_head=True, shape=shape)],
         "value_up": [Stored(fused, Rows(sizes, (1,), spec.heads), shape=shape)],
     }
 
 
-def _gated_delta(spec: GatedDelta, fused_qkvz: str, fused_ba: str) -> Names:
+def _gated_delta(spec: GatedDelta, gguf: bool) -> Names:
     """The fused forms repeat their parts for each key head."""
-    ratio = spec.value_heads // spec.key_heads
+    fused_qkvz = "ssm_in.weight" if gguf else "linear_attn.in_proj_qkvz.weight"
+    fused_ba = "ssm_ba.weight" if gguf else "linear_attn.in_proj_ba.weight"
+    ratio, values = spec.value_heads // spec.key_heads, spec.value_heads * spec.value_dim
     sizes = (spec.key_dim, spec.key_dim, ratio * spec.value_dim, ratio * spec.value_dim)
-    return {
+    names: Names = {
         "query_key_value": [Stored(fused_qkvz, Rows(sizes, (0, 1, 2), spec.key_heads))],
         "memory_gate": [Stored(fused_qkvz, Rows(sizes, (3,), spec.key_heads))],
         "beta": [Stored(fused_ba, Rows((ratio, ratio), (0,), spec.key_heads))],
         "step_size": [Stored(fused_ba, Rows((ratio, ratio), (1,), spec.key_heads))],
+        "convolution": ["ssm_conv1d.weight" if gguf else Stored("linear_attn.conv1d.weight", depthwise=True)],
     }
-
-
-def _joined_gated_delta(spec: GatedDelta) -> Names:
-    """GGUF's converter lays whole projections end to end."""
-    values = spec.value_heads * spec.value_dim
-    widths, heads = (2 * spec.key_heads * spec.key_dim + values, values), (spec.value_heads,) * 2
-    return _parts("attn_qkv_gate.weight", widths, "query_key_value", "memory_gate") | _parts(
-        "ssm_beta_alpha.weight", heads, "beta", "step_size"
-    )
+    if not gguf:
+        return names
+    # GGUF's converter lays whole projections end to end.
+    widths = (2 * spec.key_heads * spec.key_dim + values, values)
+    inputs = _parts("attn_qkv_gate.weight", widths, "query_key_value", "memory_gate")
+    return combined(names, inputs, _parts("ssm_beta_alpha.weight", (spec.value_heads,) * 2, "beta", "step_size"))
 
 
 # For each kind of mixer, the names that depend on its sizes.
-SAFETENSORS_MIXERS: dict[type, Callable[[Any], Names]] = {
-    Attention: lambda mixer: _attention(mixer, "self_attn.q_proj.weight", "self_attn.qkv_proj.weight"),
-    LatentAttention: lambda mixer: (
-        _latent_attention(mixer, "self_attn.kv_b_proj.weight")
-        | weights(query="self_attn.q_b_proj" if mixer.query_rank else "self_attn.q_proj")
-    ),
-    GatedDelta: lambda mixer: (
-        _gated_delta(mixer, "linear_attn.in_proj_qkvz.weight", "linear_attn.in_proj_ba.weight")
-        | {"convolution": [Stored("linear_attn.conv1d.weight", depthwise=True)]}
-    ),
-}
-GGUF_MIXERS: dict[type, Callable[[Any], Names]] = {
-    Attention: lambda mixer: _attention(mixer, "attn_q.weight", "attn_qkv.weight"),
-    LatentAttention: lambda mixer: (
-        _latent_attention(mixer, "attn_kv_b.weight") | weights(query="attn_q_b" if mixer.query_rank else "attn_q")
-    ),
-    GatedDelta: lambda mixer: combined(
-        _gated_delta(mixer, "ssm_in.weight", "ssm_ba.weight"), _joined_gated_delta(mixer)
-    ),
-}
+MIXERS: dict[type, Callable] = {Attention: _attention, LatentAttention: _latent_attention, GatedDelta: _gated_delta}
+
+
+def _common_names(block: Block, *, gguf: bool) -> Names:
+    plain = weights(**{role: in_gguf if gguf else name for role, (name, in_gguf) in PLAIN_NAMES.items()})
+    return combined(plain, MIXERS.get(type(block.mixer), lambda *_: {})(block.mixer, gguf))
 
 
 def safetensors_names(block: Block) -> Names:
-    mixer_names = SAFETENSORS_MIXERS.get(type(block.mixer), lambda _: {})(block.mixer)
-    plain = weights(
-        mixer_norm="input_layernorm",
-        mixer_output_norm="post_attention_layernorm",
-        ffn_norm="pre_feedforward_layernorm" if block.output_norms else "post_attention_layernorm",
-        ffn_output_norm="post_feedforward_layernorm",
-        key="self_attn.k_proj",
-        value="self_attn.v_proj",
-        output="self_attn.o_proj",
-        query_norm="self_attn.q_norm",
-        key_norm="self_attn.k_norm",
-        query_down="self_attn.q_a_proj",
-        query_latent_norm="self_attn.q_a_layernorm",
-        latent="self_attn.kv_a_proj_with_mqa",
-        latent_norm="self_attn.kv_a_layernorm",
-        query_key_value="linear_attn.in_proj_qkv",
-        memory_gate="linear_attn.in_proj_z",
-        beta="linear_attn.in_proj_b",
-        step_size="linear_attn.in_proj_a",
-        memory_norm="linear_attn.norm",
-        memory_output="linear_attn.out_proj",
-        router="mlp.gate",
-        shared_weight="mlp.shared_expert_gate",
-    )
+    ffn_norm = "pre_feedforward_layernorm" if block.output_norms else "post_attention_layernorm"
     return combined(
-        plain,
-        mixer_names,
+        _common_names(block, gguf=False),
+        weights(ffn_norm=ffn_norm, shared_weight="mlp.shared_expert_gate"),
         {"sinks": ["self_attn.sinks"], "decay_rate": ["linear_attn.A_log"], "step_size_bias": ["linear_attn.dt_bias"]},
         {"selection_bias": ["mlp.gate.e_score_correction_bias", "mlp.e_score_correction_bias"]},
         feed_forward("mlp.{}_proj.weight"),
@@ -167,36 +153,9 @@ def safetensors_names(block: Block) -> Names:
 
 
 def gguf_names(block: Block) -> Names:
-    mixer_names = GGUF_MIXERS.get(type(block.mixer), lambda _: {})(block.mixer)
-    plain = weights(
-        mixer_norm="attn_norm",
-        mixer_output_norm="post_attention_norm",
-        ffn_norm="ffn_norm",
-        ffn_output_norm="post_ffw_norm",
-        key="attn_k",
-        value="attn_v",
-        output="attn_output",
-        query_norm="attn_q_norm",
-        key_norm="attn_k_norm",
-        sinks="attn_sinks",
-        query_down="attn_q_a",
-        query_latent_norm="attn_q_a_norm",
-        latent="attn_kv_a_mqa",
-        latent_norm="attn_kv_a_norm",
-        key_up="attn_k_b",
-        value_up="attn_v_b",
-        query_key_value="attn_qkv",
-        memory_gate="attn_gate",
-        convolution="ssm_conv1d",
-        beta="ssm_beta",
-        step_size="ssm_alpha",
-        memory_norm="ssm_norm",
-        memory_output="ssm_out",
-        router="ffn_gate_inp",
-    )
     return combined(
-        plain,
-        mixer_names,
+        weights(ffn_norm="ffn_norm", sinks="attn_sinks", key_up="attn_k_b", value_up="attn_v_b"),
+        _common_names(block, gguf=True),
         {} if block.output_norms else weights(ffn_norm="post_attention_norm"),
         {"decay_rate": ["ssm_a"], "step_size_bias": ["ssm_dt.bias", "ssm_dt"], "selection_bias": ["exp_probs_b.bias"]},
         {"shared_weight": [Stored("ffn_gate_inp_shexp.weight", squeezable=True)]},

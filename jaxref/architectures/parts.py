@@ -1,13 +1,16 @@
 """The parts that most families read in the same way."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
 from jaxref.architectures.rope_settings import read_rope
 from jaxref.architectures.settings import Settings
 from jaxref.errors import CheckpointError
+from jaxref.layers.declaration import Layer
 from jaxref.spec import Activation, Attention, Block, ExpertGroups, Experts, FeedForward, Head, Norm, Rope, Spec
+
+OfLayer = Callable[[Settings, int], Layer]
 
 MOST_EXPERTS = 1 << 14
 MOST_HEADS = 1 << 14
@@ -35,9 +38,8 @@ def activation(settings: Settings, key: str = "hidden_act", default: str = "silu
 
 
 def head_dim(settings: Settings) -> int:
-    size = settings.whole(
-        "head_dim", settings.whole("hidden_size") // settings.whole("num_attention_heads"), most=WIDEST_HEAD
-    )
+    share = settings.whole("hidden_size") // settings.whole("num_attention_heads")
+    size = settings.whole("head_dim", share, most=WIDEST_HEAD)
     if settings.gguf:
         settings.expect("attention.value_length", size)
     return size
@@ -55,16 +57,8 @@ def attention(settings: Settings, rope: Rope | None = None, **features: Any) -> 
         raise settings.invalid("num_key_value_heads", f"a divisor of the {heads} query heads")
     qkv_bias = has(settings, "attention_bias", *QKV_BIASES)
     output_bias = has(settings, "attention_bias", "attn_output.bias", "attn_out.bias")
-    plain = Attention(
-        heads,
-        key_heads,
-        size,
-        size**-0.5,
-        rope or read_rope(settings, size),
-        qkv_bias=qkv_bias,
-        output_bias=output_bias,
-    )
-    return replace(plain, **features)
+    plain = Attention(heads, key_heads, size, size**-0.5, rope or read_rope(settings, size))
+    return replace(replace(plain, qkv_bias=qkv_bias, output_bias=output_bias), **features)
 
 
 def alternating_windows(settings: Settings, period: int, window: int | None = None) -> list[int | None]:
@@ -108,12 +102,16 @@ def with_groups(settings: Settings, routed: Experts, scored_by: int) -> Experts:
         return routed
     size = routed.count // count
     if routed.count % count or size < scored_by:
-        raise settings.invalid(
-            "n_group", f"a divisor of the {routed.count} experts that leaves {scored_by} or more a group"
-        )
+        expected = f"a divisor of the {routed.count} experts that leaves {scored_by} or more a group"
+        raise settings.invalid("n_group", expected)
     if chosen > count or chosen * size < routed.chosen:
         raise settings.invalid("topk_group", f"at most {count}, and enough groups to hold {routed.chosen} experts")
     return replace(routed, groups=ExpertGroups(count, chosen, scored_by))
+
+
+def blocks(settings: Settings, mixers: Iterable[Layer], feed_forward: OfLayer, norm: Norm) -> list[Block]:
+    """A block for each layer's mixer."""
+    return [Block(mixer, feed_forward(settings, layer), norm) for layer, mixer in enumerate(mixers)]
 
 
 def decoder(
@@ -141,5 +139,5 @@ def decoder(
         embedding_scale=embedding_scale,
         trained_context=settings.optional_whole("max_position_embeddings"),
         draft_layers=settings.draft_layers,
-        notes=tuple(dict.fromkeys(settings.notes)),
+        notes=tuple(dict.fromkeys(settings.reading.notes)),
     )

@@ -1,10 +1,13 @@
-"""The families that jaxref knows."""
+"""The families that jaxref knows: one for each file in `families`."""
 
+import operator
+import pkgutil
 import re
 from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
 
+from jaxref.architectures import families
 from jaxref.architectures.family import Family
 from jaxref.architectures.gguf_settings import architecture_settings
 from jaxref.architectures.settings import Reading, Settings
@@ -13,30 +16,7 @@ from jaxref.errors import UnsupportedError
 from jaxref.spec import Spec
 
 FAMILIES: dict[str, Family] = {
-    name: import_module(f"jaxref.architectures.families.{name}").FAMILY
-    for name in (
-        "deepseek_v2",
-        "deepseek_v3",
-        "gemma2",
-        "gemma3",
-        "glm4_moe",
-        "gpt_oss",
-        "granitemoe",
-        "llama",
-        "llama4",
-        "minimax_m2",
-        "mistral",
-        "mixtral",
-        "phi3",
-        "qwen2",
-        "qwen2_moe",
-        "qwen3",
-        "qwen3_5",
-        "qwen3_5_moe",
-        "qwen3_moe",
-        "qwen3_next",
-        "qwen4_exp",
-    )
+    name: import_module(f"{families.__name__}.{name}").FAMILY for _, name, _ in pkgutil.iter_modules(families.__path__)
 }
 # In a multimodal wrapper, these concern only the parts that we do not run.
 OTHER_MODALITIES = re.compile(
@@ -52,11 +32,8 @@ def family_named(name: str) -> Family:
 
 
 def _family_by(settings: Settings, key: str) -> Family:
-    known = {
-        name: family
-        for family in FAMILIES.values()
-        for name in (family.gguf_architectures if settings.gguf else family.model_types)
-    }
+    names_of = operator.attrgetter("gguf_architectures" if settings.gguf else "model_types")
+    known = {name: family for family in FAMILIES.values() for name in names_of(family)}
     return known[settings.choice(key, known)]
 
 

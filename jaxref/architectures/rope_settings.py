@@ -9,6 +9,8 @@ from jaxref.errors import CheckpointError
 from jaxref.spec import LinearScaling, Llama3Scaling, LongRopeScaling, Rope, Scaling, TableScaling, YarnScaling
 
 Pairing = Literal["halves", "neighbours"]
+Spelling = tuple[str, Mapping[str, Any]]
+Aliases = Mapping[str, str] | None
 
 
 def yarn_gain(factor: float, strength: float = 1.0) -> float:
@@ -16,10 +18,7 @@ def yarn_gain(factor: float, strength: float = 1.0) -> float:
 
 
 def merged_rope(
-    settings: Settings,
-    *spellings: tuple[str, Mapping[str, Any]],
-    prefix: str = "rope_parameters.",
-    type_aliases: Mapping[str, str] | None = None,
+    settings: Settings, *spellings: Spelling, prefix: str = "rope_parameters.", type_aliases: Aliases = None
 ) -> Settings:
     """One set of rope parameters from several spellings, each with the prefix of its keys. Later ones prevail."""
     merged: dict[str, Any] = {}
@@ -41,7 +40,7 @@ def merged_rope(
     return Settings(merged, settings.origin, prefix=settings.prefix + prefix, names=names, reading=settings.reading)
 
 
-def rope_parameters(settings: Settings, type_aliases: Mapping[str, str] | None = None) -> Settings:
+def rope_parameters(settings: Settings, type_aliases: Aliases = None) -> Settings:
     """In transformers' order of precedence."""
     old, new = settings.section("rope_scaling"), settings.section("rope_parameters")
     top_level = {key: settings.raw(key) for key in ("rope_theta", "partial_rotary_factor")}
@@ -51,7 +50,7 @@ def rope_parameters(settings: Settings, type_aliases: Mapping[str, str] | None =
     rope = merged_rope(settings, *spellings, prefix=prefix, type_aliases=type_aliases)
     if old and (lost := [key for key in new if new[key] not in (old.get(key), rope.raw(key), None)]):
         settings.reading.hidden_by |= {f"{settings.name('rope_parameters')}.{key}": rope.name(key) for key in lost}
-        settings.notes.append(
+        settings.note(
             f"rope_parameters is not applied, with its {', '.join(lost)}: transformers takes rope_scaling in its place"
         )
     return rope
@@ -104,12 +103,10 @@ def _scaling(settings: Settings, rope: Settings, dims: int) -> tuple[Scaling | N
     factor = rope.number("factor", context / original)
     if kind == "longrope":
         gain = math.sqrt(1 + math.log(factor) / math.log(original)) if factor > 1 else 1.0
-        tables = LongRopeScaling(
-            rope.numbers("short_factor", dims // 2), rope.numbers("long_factor", dims // 2), original
-        )
-        return tables, rope.number("attention_factor", gain)
+        short, long = rope.numbers("short_factor", dims // 2), rope.numbers("long_factor", dims // 2)
+        return LongRopeScaling(short, long, original), rope.number("attention_factor", gain)
     if rope.optional_number("attn_factor"):
-        settings.notes.append("YaRN's attn_factor is not applied: transformers reads only attention_factor")
+        settings.note("YaRN's attn_factor is not applied: transformers reads only attention_factor")
     turning, all_dims = rope.optional_number("mscale"), rope.optional_number("mscale_all_dim")
     gain = yarn_gain(factor, turning) / yarn_gain(factor, all_dims) if turning and all_dims else yarn_gain(factor)
     fast, slow = rope.optional_number("beta_fast") or 32.0, rope.optional_number("beta_slow") or 1.0
@@ -129,16 +126,15 @@ def _gguf_rope(settings: Settings, head_dim: int, pairing: Pairing) -> Rope:
     scaling: Scaling | None = None
     if kind == "yarn":
         settings.expect("rope.scaling.yarn_ext_factor", 1, -1)
-        fast, slow = (
-            settings.number(f"rope.scaling.yarn_beta_{key}", beta) for key, beta in (("fast", 32.0), ("slow", 1.0))
-        )
+        fast = settings.number("rope.scaling.yarn_beta_fast", 32.0)
+        slow = settings.number("rope.scaling.yarn_beta_slow", 1.0)
         scaling = YarnScaling(factor, original, fast, slow, settings.flag("rope.scaling.yarn_truncate", True))
         gain *= yarn_gain(factor)
         if not settings.given("rope.scaling.yarn_truncate"):
-            settings.notes.append("GGUF cannot say whether YaRN's ramp is truncated; it is, as in llama.cpp")
+            settings.note("GGUF cannot say whether YaRN's ramp is truncated; it is, as in llama.cpp")
         # The converter writes this for attention_factor, which transformers applies, and for attn_factor, which not.
         if stated := settings.optional_number("rope.scaling.yarn_attn_factor"):
-            settings.notes.append(
+            settings.note(
                 f"yarn_attn_factor is not applied, as in llama.cpp; if the model's config had it as attention_factor, "
                 f"set {settings.name('rope.scaling.attn_factor')} to {stated / yarn_gain(factor):.9g}"
             )

@@ -112,11 +112,10 @@ class Settings:
         self.gguf = gguf_tensors is not None
         self.tensors = gguf_tensors or {}
         self.reading = reading or Reading()
-        self.notes = self.reading.notes
+        self.note = self.reading.notes.append  # of what was assumed, or is not applied
         self._values, self._defaults, self._names = values, defaults or {}, names or {}
-        self.reading.given += [
-            self._names.get(key, prefix + key) for key, value in values.items() if _could_matter(key, value)
-        ]
+        matter = (key for key, value in values.items() if _could_matter(key, value))
+        self.reading.given += [self._names.get(key, prefix + key) for key in matter]
 
     def _own_key(self, key: str) -> str:
         return GGUF_KEYS.get(key, key) if self.gguf else key
@@ -234,9 +233,8 @@ class Settings:
             raise self.invalid("layer_types", f"a list of {len(self.layers)} layer types")
         for kind in types:
             if kind not in list(options):
-                raise self.unsupported(
-                    "layer_types", f"it has {reprlib.repr(kind)}, and handled are {_listed(options)}"
-                )
+                reason = f"it has {reprlib.repr(kind)}, and handled are {_listed(options)}"
+                raise self.unsupported("layer_types", reason)
         return types
 
     def section(self, key: str) -> dict[str, Any]:
@@ -254,7 +252,7 @@ class Settings:
 
     def note_precedence(self, name: str, value: Any, other_name: str, other_value: Any) -> None:
         self.reading.hidden_by[other_name] = name
-        self.notes.append(
+        self.note(
             f"{name} is {reprlib.repr(value)} and {other_name} is {reprlib.repr(other_value)}; "
             "the first is applied, as in transformers"
         )

@@ -14,6 +14,8 @@ from jaxref.errors import InputError
 from jaxref.hooks.modes import Activations, Arithmetic, KVStorage, StateStorage
 from jaxref.text.protocols import Format, Protocol
 
+Keys = list[str] | None
+
 
 def command(
     a: Annotated[str, Argument(metavar="A", help="The base: a model, or a --kl-divergence-base file.")],
@@ -39,18 +41,10 @@ def command(
     a_adapter: Annotated[str | None, Option("--a-adapter", metavar="NAME", help="Add a PEFT LoRA to A.")] = None,
     overrides: options.SetOption = None,
     ignore_keys: options.IgnoreKeyOption = None,
-    a_overrides: Annotated[
-        list[str] | None, Option("--a-set", metavar="KEY=VALUE", help="Change a key of A alone.")
-    ] = None,
-    b_overrides: Annotated[
-        list[str] | None, Option("--b-set", metavar="KEY=VALUE", help="Change a key of B alone.")
-    ] = None,
-    a_ignore_keys: Annotated[
-        list[str] | None, Option("--a-ignore-key", metavar="KEY", help="Ignore a key of A alone.")
-    ] = None,
-    b_ignore_keys: Annotated[
-        list[str] | None, Option("--b-ignore-key", metavar="KEY", help="Ignore a key of B alone.")
-    ] = None,
+    a_overrides: Annotated[Keys, Option("--a-set", metavar="KEY=VALUE", help="Change a key of A alone.")] = None,
+    b_overrides: Annotated[Keys, Option("--b-set", metavar="KEY=VALUE", help="Change a key of B alone.")] = None,
+    a_ignore_keys: Annotated[Keys, Option("--a-ignore-key", metavar="KEY", help="Ignore a key of A alone.")] = None,
+    b_ignore_keys: Annotated[Keys, Option("--b-ignore-key", metavar="KEY", help="Ignore a key of B alone.")] = None,
     tokenizer: options.TokenizerOption = None,
     bos: options.BosOption = None,
     format: options.FormatOption = Format.AUTO,
@@ -86,30 +80,20 @@ def command(
         from jaxref.text.corpus import Corpus
         from jaxref.text.formats import ReadOptions
 
-        pair = Pair(
-            Entrant(
-                a,
-                a_skill,
-                Arithmetic(a_activations, a_kv, a_state),
-                options.overrides_of(a_overrides),
-                tuple(a_ignore_keys or ()),
-                a_adapter,
-            ),
-            Entrant(
-                b,
-                skill,
-                Arithmetic(activations, kv, state),
-                options.overrides_of(b_overrides),
-                tuple(b_ignore_keys or ()),
-                adapter,
-            ),
-            tokenizer,
-            cache_budget,
-            Devices(devices, shard_weights),
-            overrides=options.overrides_of(overrides),
-            ignore_keys=ignore_keys,
-            bos=bos,
-        )
+        def entrant(name: str, modes: Arithmetic, sets: Keys, ignored: Keys, **laid_over: Any) -> Entrant:
+            return Entrant(
+                name,
+                arithmetic=modes,
+                overrides=options.overrides_of(sets),
+                ignore_keys=tuple(ignored or ()),
+                **laid_over,
+            )
+
+        a_modes, b_modes = Arithmetic(a_activations, a_kv, a_state), Arithmetic(activations, kv, state)
+        first = entrant(a, a_modes, a_overrides, a_ignore_keys, skill=a_skill, adapter=a_adapter)
+        second = entrant(b, b_modes, b_overrides, b_ignore_keys, skill=skill, adapter=adapter)
+        both, used = options.overrides_of(overrides), Devices(devices, shard_weights)
+        pair = Pair(first, second, tokenizer, cache_budget, used, overrides=both, ignore_keys=ignore_keys, bos=bos)
         if weights:
             with progress("weights", None) as advance:
                 result: dict[str, Any] = {"a": a, "b": b} | pair.changes() | compare_weights(*pair.stores(), advance)
@@ -121,19 +105,10 @@ def command(
         keeps_bytes = raw or windowing.protocol == Protocol.LLAMA_CPP
         columns = Columns(field, prompt_field, answer_field, messages_field, choices_field)
         corpus = Corpus(texts, ReadOptions(format, columns, encoding, keeps_bytes)) if texts else None
-        with (
-            corpus or contextlib.nullcontext(),
-            reports.window_progress(windowing, corpus.plain_bytes() if corpus else None) as step,
-        ):
-            result = pair.compare(
-                corpus,
-                windowing,
-                choose_dtype(dtype),
-                declared=window is not None,
-                worst=worst,
-                batch=batch,
-                advance=step,
-            )
+        bar = reports.window_progress(windowing, corpus.plain_bytes() if corpus else None)
+        with corpus or contextlib.nullcontext(), bar as step:
+            chosen, declared = choose_dtype(dtype), window is not None
+            result = pair.compare(corpus, windowing, chosen, declared=declared, worst=worst, batch=batch, advance=step)
         for note in result["notes"]:
             warn(note)
         (print_json if as_json else _print)(result)
@@ -175,13 +150,9 @@ def _print_weights(result: dict[str, Any], shown: int) -> None:
     def name(side: dict[str, Any] | None) -> str:
         return f"{side['tensors'][0]} {side['type']} {list(side['shape'])}" if side else "missing"
 
-    print_table(
-        [
-            ("weights", f"{result['compared']} compared, {result['identical']} identical"),
-            ("relative error", f"{result['relative_error']:.3e}"),
-            ("largest error", f"{result['max_error']:.3e}"),
-        ]
-    )
+    counts = ("weights", f"{result['compared']} compared, {result['identical']} identical")
+    errors = ("relative error", f"{result['relative_error']:.3e}"), ("largest error", f"{result['max_error']:.3e}")
+    print_table([counts, *errors])
     differing = [each for each in result["weights"] if each["max_error"] != 0]
     differing.sort(key=lambda each: -math.inf if math.isnan(each["relative_error"]) else -each["relative_error"])
     tables: dict[tuple[str, ...], list[tuple[str, ...]]] = {

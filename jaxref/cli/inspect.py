@@ -48,12 +48,9 @@ def command(
             print_json(result)
             return
         say(f"{checkpoint.spec}\n")
-        types = [
-            (kind, total["tensors"], f"{total['parameters']:,}", in_bytes(total["bytes"]))
-            for kind, total in result["types"].items()
-        ]
-        every = ("all", len(result["tensors"]), f"{result['parameters']:,}", in_bytes(result["bytes"]))
-        print_table([("type", "tensors", "parameters", "size"), *types, every])
+        totals = result["types"] | {"all": result | {"tensors": len(result["tensors"])}}
+        types = [(kind, of["tensors"], f"{of['parameters']:,}", in_bytes(of["bytes"])) for kind, of in totals.items()]
+        print_table([("type", "tensors", "parameters", "size"), *types])
         memory = {name: in_bytes(size) for name, size in result["memory"].items()}
         say(f"\nmemory for {window} tokens in float64")
         print_table(
@@ -68,6 +65,5 @@ def command(
             say(f"note: {note}")
         if tensors:
             say()
-            print_table(
-                (each["name"], each["type"], list(each["shape"]), in_bytes(each["bytes"])) for each in result["tensors"]
-            )
+            listed = result["tensors"]
+            print_table((each["name"], each["type"], list(each["shape"]), in_bytes(each["bytes"])) for each in listed)

@@ -46,9 +46,8 @@ class Command(TyperCommand):
 
 def _is_out_of_memory(error: Exception) -> bool:
     signs = ("RESOURCE_EXHAUSTED", "Out of memory", "array is too big")
-    return isinstance(error, MemoryError) or (
-        not isinstance(error, JaxrefError) and any(sign in str(error) for sign in signs)
-    )
+    says_so = not isinstance(error, JaxrefError) and any(sign in str(error) for sign in signs)
+    return says_so or isinstance(error, MemoryError)
 
 
 def new_app() -> typer.Typer:
@@ -63,25 +62,22 @@ def new_app() -> typer.Typer:
 
 def run(app: typer.Typer, name: str) -> None:
     """Bad input is one message and exit 2. Ctrl-C, a kill and a closed pipe end quietly, after cleaning up."""
-    try:
-        _run(app, name)
-    except SystemExit as end:
-        if isinstance(end.code, int) and end.code:
-            _leave_cluster(end.code)
-        raise
-
-
-def _run(app: typer.Typer, name: str) -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    status: Any = None
     try:
         app(prog_name=name)
+    except SystemExit as end:
+        status = end.code
     except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
+        status = 128 + signal.SIGINT
     except (JaxrefError, OSError) as error:
         print(f"{name}: error: {printable(str(error))}", file=sys.stderr)
-        sys.exit(BAD_INPUT)
+        status = BAD_INPUT
+    if isinstance(status, int) and status:
+        _leave_cluster(status)
+    sys.exit(status)
 
 
 def _leave_cluster(status: int) -> None:

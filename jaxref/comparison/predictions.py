@@ -116,12 +116,5 @@ def _place(
     before = window.tokens[max(0, at - CONTEXT_TOKENS) : at]
     place = {"kl": float(found.kl[1, index]), "file": document.file, "line": document.line}
     texts = {"context": before} | {f"{name}_text": np.array([token]) for name, token in ids.items()}
-    return (
-        place
-        | {"position": window.offset + at}
-        | ids
-        | {
-            name: tokenizer.decode(tokens) if tokenizer else " ".join(map(str, tokens))
-            for name, tokens in texts.items()
-        }
-    )
+    decode = tokenizer.decode if tokenizer else lambda tokens: " ".join(map(str, tokens))
+    return place | {"position": window.offset + at} | ids | {name: decode(tokens) for name, tokens in texts.items()}

@@ -58,11 +58,8 @@ def _placements(store: WeightStore, both_tied: bool) -> dict[Key, Placement]:
 
 def _values(store: WeightStore, key: Key, at: Placement) -> Iterator[np.ndarray]:
     layer, role = key
-    owners = (
-        []
-        if layer is None
-        else [each for each in store.spec.blocks[layer].sublayers if each.name == at.declared.sublayer]
-    )
+    sublayers = () if layer is None else store.spec.blocks[layer].sublayers
+    owners = [each for each in sublayers if each.name == at.declared.sublayer]
     step = max(1, ELEMENTS_AT_ONCE // math.prod(at.shape[1:]))
     slices = np.split(np.arange(at.shape[0]), range(step, at.shape[0], step)) if at.declared.sliced else [None]
     for chosen in slices:

@@ -12,6 +12,7 @@ from jaxref.diagnosis.casts import narrower_profiles
 from jaxref.diagnosis.faults import Faults
 from jaxref.diagnosis.hypotheses import Dial, Hypothesis
 from jaxref.diagnosis.judging import Judgement, judge
+from jaxref.diagnosis.noise import Profile
 from jaxref.diagnosis.simulator import Simulator, Trial
 from jaxref.diagnosis.statistics import Scores
 from jaxref.kernels.tiles import bucket
@@ -91,17 +92,17 @@ class _Search:
         return None
 
     def narrower_arithmetic(self) -> Cause | None:
-        for words, profile in itertools.islice(
-            narrower_profiles(self._simulator, self._screen, self.scopes()), FINALISTS
-        ):
-            if all(
-                _at_floor(judge(self._simulator, before.stage, profile, before.scores.peers).scores, before.scores)
-                for before in self._faulty
-            ):
+        profiles = narrower_profiles(self._simulator, self._screen, self.scopes())
+        for words, profile in itertools.islice(profiles, FINALISTS):
+            if all(self._fits(before, profile, Trial()) for before in self._faulty):
                 places = [place for before in self._faulty for place in before.stage.places]
                 where = f", in {_in_words(places, self._simulator.spec.layers)}" * (self._screen.scores.peers > 1)
                 return Cause("precision", f"The dump fits if {words}{where}.")
         return None
+
+    def _fits(self, before: Judgement, profile: Profile, trial: Trial) -> bool:
+        after = judge(self._simulator, before.stage, profile, before.scores.peers, trial)
+        return _at_floor(after.scores, before.scores)
 
     def _faults(self, hypothesis: Hypothesis, scope: Sequence[Place]) -> dict[Place, Faults]:
         changed = {place: hypothesis.change(self._simulator.sound[place]) for place in scope}
@@ -147,11 +148,10 @@ class _Search:
             faults = self._faults(attempt.hypothesis, before.stage.places if places else attempt.scope)
             if not faults:
                 return []
-            if not _at_floor(before.scores_of(self._simulator.run(before.stage, Trial(faults))), before.scores):
-                # A large fault changes the floor too, and the near calls.
-                after = judge(self._simulator, before.stage, before.profile, before.scores.peers, Trial(faults))
-                if not _at_floor(after.scores, before.scores):
-                    return []
+            at_floor = _at_floor(before.scores_of(self._simulator.run(before.stage, Trial(faults))), before.scores)
+            # A large fault changes the floor too, and the near calls.
+            if not (at_floor or self._fits(before, before.profile, Trial(faults))):
+                return []
             places += faults
         return places
 
@@ -176,6 +176,5 @@ def _secant_step(here: _Attempt, near: _Attempt) -> float:
 def _in_words(places: Sequence[Place], layers: int) -> str:
     numbers = sorted({place for place in places if place is not None})
     listed = f"layer{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"
-    return " and ".join(
-        ["every layer" if len(numbers) == layers else listed] * bool(numbers) + ["the head"] * (None in places)
-    )
+    blocks = ["every layer" if len(numbers) == layers else listed] if numbers else []
+    return " and ".join(blocks + ["the head"] * (None in places))

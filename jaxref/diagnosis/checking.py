@@ -6,16 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from jaxref.diagnosis import whole_dump
 from jaxref.diagnosis.causes import find_cause
-from jaxref.diagnosis.dumps import Dump, as_dump
+from jaxref.diagnosis.dumps import Dump, as_dump, first_non_finite
 from jaxref.diagnosis.judging import Judgement
 from jaxref.diagnosis.noise import Profile
 from jaxref.diagnosis.precisions import Precision
 from jaxref.diagnosis.report import Report
 from jaxref.diagnosis.sensitivity import with_figures
 from jaxref.diagnosis.simulator import OnRun, Simulator
-from jaxref.diagnosis.stages import judge_stage, stages_of
+from jaxref.diagnosis.stages import judge_stage, mismatch, stages_of
 from jaxref.errors import CapacityError, CheckpointError, InputError
 from jaxref.hooks.modes import EXACT, Activations, Arithmetic, KVStorage, StateStorage, as_mode
 from jaxref.model import Model
@@ -64,12 +63,7 @@ class Inquiry:
     """The two steps of a check, apart, so that a command can print the verdict while it looks for the cause."""
 
     def __init__(
-        self,
-        weights: Model | WeightStore,
-        dump: Dump,
-        precision: Precision | str,
-        arithmetic: Arithmetic,
-        context: int | None,
+        self, weights: Model | WeightStore, dump: Dump, precision: str, arithmetic: Arithmetic, context: int | None
     ) -> None:
         self._dump, self._arithmetic = dump, arithmetic
         self._profile = Profile(as_mode(Precision, precision, "precision"), narrows=arithmetic.activations == "exact")
@@ -85,9 +79,8 @@ class Inquiry:
 
     @in_x64
     def verdict(self, on_run: OnRun = lambda share: None) -> Report:
-        simulator = self._simulator
+        simulator, dump = self._simulator, self._dump
         simulator.on_run = on_run
-        dump = self._dump
         report = Report(
             verdict="rounding",
             precision=str(self._profile),
@@ -100,7 +93,7 @@ class Inquiry:
             versions=versions(),
             **{name: str(mode) for name, mode in vars(self._arithmetic).items()},  # type: ignore[arg-type]
         )
-        if bad := whole_dump.first_non_finite(dump):
+        if bad := first_non_finite(dump):
             layer = 0 if bad.array == "embedding" else bad.layer
             return replace(report, verdict="fault", first_position=bad.position, first_layer=layer, non_finite=bad)
 
@@ -112,22 +105,16 @@ class Inquiry:
         report = with_figures(report, simulator, judgements, self._faulty)
         if not self._faulty:
             return report
-        name, sentence = whole_dump.mismatch(simulator, dump) or (None, None)
+        name, sentence = mismatch(simulator, dump) or (None, None)
         if name == "another_model" and len(self._faulty) < len(stages):
             name = sentence = None
         stage = self._faulty[0].stage
         position = min(each.stage.first_position + each.scores.onset for each in self._faulty)
         # What the fault has reached is routed otherwise because of it.
         calls = [call for call in report.routing_calls if call.position < position or call.layer < stage.layers.start]
-        return replace(
-            report,
-            verdict="fault",
-            first_position=position,
-            routing_calls=tuple(calls),
-            first_layer=None if not dump.layers or stage.end == "logits" else stage.layers.start,
-            mismatch=name,
-            explanation=sentence,
-        )
+        layer = None if not dump.layers or stage.end == "logits" else stage.layers.start
+        report = replace(report, verdict="fault", first_position=position, first_layer=layer)
+        return replace(report, routing_calls=tuple(calls), mismatch=name, explanation=sentence)
 
     @in_x64
     def with_cause(self, report: Report, on_run: OnRun = lambda share: None) -> Report:

@@ -80,9 +80,8 @@ def _from_npz(path: Path, spec: Spec) -> Dump:
     try:
         with open(path, "rb") as file, np.load(file, allow_pickle=False) as archive:
             if (size := sum(member.file_size for member in archive.zip.infolist())) > LARGEST_DUMP:
-                raise InputError(
-                    f"{path} unpacks to {size} bytes, and the limit is {LARGEST_DUMP}: dump fewer positions"
-                )
+                advice = "dump fewer positions"
+                raise InputError(f"{path} unpacks to {size} bytes, and the limit is {LARGEST_DUMP}: {advice}")
             if "format_version" in archive and not np.array_equal(archive["format_version"], DUMP_VERSION):
                 raise UnsupportedError(f"{path} has format version {archive['format_version']}: upgrade jaxref")
             arrays = _named(path, archive.files, archive.__getitem__)

@@ -27,9 +27,8 @@ def compute_dump(
         arrays["layers"] = np.empty((spec.layers, len(tokens), spec.width * spec.streams), options.dtype)
     for start, finished in Reader(executor).read([tokens], options, final=True):
         length = int(finished.span.lengths[0])
-        arrays["logits"][start : start + length] = np.asarray(executor.logits(finished.stream, finished.span, options))[
-            0, :length
-        ]
+        logits = executor.logits(finished.stream, finished.span, options)
+        arrays["logits"][start : start + length] = np.asarray(logits)[0, :length]
         for layer, stream in enumerate(finished.residuals):
             arrays["layers"][layer, start : start + length] = np.asarray(stream)[0, :length]
         advance(length)

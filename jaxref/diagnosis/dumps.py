@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxref.arrays import as_numpy
 from jaxref.diagnosis.precisions import BF16_UNIT, F16_UNIT, F32_UNIT
+from jaxref.diagnosis.report import NonFinite
 from jaxref.errors import InputError
 from jaxref.spec import Spec
 from jaxref.tokens import check_range, whole_numbers
@@ -75,16 +76,13 @@ def _streams(spec: Spec, layers: Any, time: int) -> tuple[Values, ...]:
         if layers.ndim not in (3, 4):
             raise InputError(f"layers must have the shape [layers, time, width], not {list(layers.shape)}")
     if len(layers) not in (spec.layers, spec.layers + 1):
-        raise InputError(
-            f"{ANOTHER_MODEL}: it has {len(layers)} layers, and the model {spec.layers}, or one more with the embedding"
-        )
+        own = f"{spec.layers}, or one more with the embedding"
+        raise InputError(f"{ANOTHER_MODEL}: it has {len(layers)} layers, and the model {own}")
     streams = tuple(_values(f"layers[{number}]", layer) for number, layer in enumerate(layers))
     for number, stream in enumerate(streams):
-        rows, width = stream.array.shape
-        if width != spec.width * spec.streams and (width != spec.width or number < len(streams) - 1):
-            raise InputError(
-                f"{ANOTHER_MODEL}: its layers are {width} wide, and the model's {spec.width * spec.streams}"
-            )
+        (rows, width), expected = stream.array.shape, spec.width * spec.streams
+        if width != expected and (width != spec.width or number < len(streams) - 1):
+            raise InputError(f"{ANOTHER_MODEL}: its layers are {width} wide, and the model's {expected}")
         if rows != time:
             raise InputError(f"layers must hold every position: layers[{number}] has {rows}, for {time} tokens")
     return streams
@@ -113,3 +111,15 @@ def _sum_to_one(values: Values) -> bool:
     with np.errstate(all="ignore"):
         totals = np.log(np.exp(values.array[:64]).sum(axis=-1))
     return bool((np.abs(totals) < 0.1).mean() > 0.75)
+
+
+def first_non_finite(dump: Dump) -> NonFinite | None:
+    """In the first array that has any, at the first position."""
+    arrays: list[tuple[str, int | None, Values | None]] = [("embedding", None, dump.embedding)]
+    arrays += [("layers", layer, values) for layer, values in enumerate(dump.layers)]
+    for name, layer, values in [*arrays, ("logits", None, dump.logits)]:
+        if values is not None and not (finite := np.isfinite(values.array)).all():
+            row, channel = map(int, np.unravel_index(finite.argmin(), finite.shape))
+            position = len(dump.tokens) - len(finite) + row
+            return NonFinite(name, layer, position, channel, str(values.array[row, channel]))
+    return None

@@ -18,6 +18,7 @@ from jaxref.layers.rope import Rope
 from jaxref.spec import Place, Spec
 from jaxref.weights.matrix import Weights
 
+EDITED = (Use.GAIN, Use.BIAS, Use.SINKS)
 FORGETTING = -100.0  # a log decay that leaves nothing of a memory
 
 
@@ -50,9 +51,7 @@ class Faults(Hook):
             return value if spec.site_that(holds, place) else None
 
         epsilon, rope = float((spec.head if place is None else spec.blocks[place]).norm.epsilon), setting(Holds.ANGLE)
-        declared = tuple(
-            each for each in spec.weights_of(place).values() if each.use in (Use.GAIN, Use.BIAS, Use.SINKS)
-        )
+        declared = tuple(each for each in spec.weights_of(place).values() if each.use in EDITED)
         context, cap = UNLIMITED * (context > (spec.short_context or context)), setting(Holds.SCORES, Holds.LOGITS)
         return cls(
             *(spec.part(place), declared, epsilon, rope, context, epsilon),
@@ -90,9 +89,8 @@ class Faults(Hook):
             case Holds.CONVOLVED if self.ring_lost_at is not None:
                 later, taps = positions >= self.ring_lost_at, context["taps"]
                 ring = jnp.zeros((1, taps.shape[1] - 1, len(taps)), value.dtype)
-                afresh, _ = causal_convolution(
-                    jnp.where(later, context["inputs"], 0), taps, ring, jnp.zeros(1, jnp.int32)
-                )
+                inputs = jnp.where(later, context["inputs"], 0)
+                afresh, _ = causal_convolution(inputs, taps, ring, jnp.zeros(1, jnp.int32))
                 value = jnp.where(later, afresh, value)
         if self.cast_bits is None or site.error is None:
             return value

@@ -52,10 +52,10 @@ def without_compiling(parts: Sequence[Faults], onset: int) -> Iterator[Hypothesi
     for base in {part.rope.base for part in parts if part.rope}:
         yield Dial(functools.partial(_rope_base, base), (0.99 * base, 1.2 * base, *ROPE_BASES))
     for cap in {part.softcap for part in parts if part.softcap}:
-        yield Hypothesis("softcap", f"the softcap of {cap:g} is left out", _softcap(cap, NO_CAP).change)
+        yield Hypothesis("softcap", f"the softcap of {cap:g} is left out", _instead("softcap", cap, NO_CAP))
         yield Dial(functools.partial(_softcap, cap), (0.6 * cap, 1.5 * cap))
     if any(part.softcap for part in parts):
-        yield Hypothesis("softcap", "every softcap is left out", lambda part: _set(part, "softcap", NO_CAP))
+        yield Hypothesis("softcap", "every softcap is left out", _set(NO_CAP, "softcap"))
     yield from _windows(parts, starts)
     yield from _vectors(parts)
     yield from map(_narrow_frequencies, (np.float16, ml_dtypes.bfloat16))
@@ -86,23 +86,25 @@ def _setting(name: str, value: Any, applies: Callable[[Any], bool] = lambda laye
     def changed(each: Any) -> Any:
         return replace(each, **{name: value}) if name in fields_of(each) and applies(each) else each
 
-    return lambda faults: (
-        None if (part := with_each(faults.part, changed)) == faults.part else faults.replace(part=part)
-    )
+    return lambda old: None if (part := with_each(old.part, changed)) == old.part else old.replace(part=part)
 
 
-def _set(part: Faults, name: str, value: Any) -> Faults | None:
-    return None if getattr(part, name) is None else part.replace(**{name: value})
+def _set(value: Any, *names: str) -> Change:
+    """Sets fields of the faults, in every part that has them all."""
+    changes = dict.fromkeys(names, value)
+    return lambda part: None if any(getattr(part, name) is None for name in names) else part.replace(**changes)
+
+
+def _instead(name: str, own: Any, value: Any) -> Change:
+    return lambda part: part.replace(**{name: value}) if getattr(part, name) == own else None
 
 
 def _epsilon(own: float, value: float) -> Hypothesis:
-    words = f"the norms' epsilon is {value:g} instead of {own:g}"
-    return Hypothesis("norm_epsilon", words, lambda part: part.replace(epsilon=value))
+    return Hypothesis("norm_epsilon", f"the norms' epsilon is {value:g} instead of {own:g}", _set(value, "epsilon"))
 
 
 def _attention_scale(factor: float) -> Hypothesis:
-    words = f"attention's scale is {factor:g} times the model's"
-    return Hypothesis("attention_scale", words, lambda part: _set(part, "scale", factor))
+    return Hypothesis("attention_scale", f"attention's scale is {factor:g} times the model's", _set(factor, "scale"))
 
 
 def _rope_base(own: float, base: float) -> Hypothesis:
@@ -115,14 +117,10 @@ def _rope_base(own: float, base: float) -> Hypothesis:
 
 
 def _softcap(own: float, cap: float) -> Hypothesis:
-    words = f"the softcap is {cap:g} instead of {own:g}"
-    return Hypothesis("softcap", words, lambda part: part.replace(softcap=cap) if part.softcap == own else None)
+    return Hypothesis("softcap", f"the softcap is {cap:g} instead of {own:g}", _instead("softcap", own, cap))
 
 
 def _windows(parts: Sequence[Faults], starts: list[int]) -> Iterator[Hypothesis]:
-    def change(own: int, window: int, part: Faults) -> Faults | None:
-        return part.replace(window=window) if part.window == own else None
-
     def name(window: int) -> str:
         return "unlimited" if window == UNLIMITED else f"{window} keys"
 
@@ -131,7 +129,7 @@ def _windows(parts: Sequence[Faults], starts: list[int]) -> Iterator[Hypothesis]
         near = [] if own == UNLIMITED else [own + 1, own - 1, own + 2, 2 * own, UNLIMITED]
         for window in sorted({*near, *owns, *(start for start in starts if start < own)} - {own, 0}):
             words = f"attention's window is {name(window)} instead of {name(own)}"
-            yield Hypothesis("window", words, functools.partial(change, own, window))
+            yield Hypothesis("window", words, _instead("window", own, window))
 
 
 def _vectors(parts: Sequence[Faults]) -> Iterator[Hypothesis]:
@@ -144,9 +142,8 @@ def _vectors(parts: Sequence[Faults]) -> Iterator[Hypothesis]:
 
     def groups(use: Use, noun: str, *together: tuple[str, list[str]]) -> Iterator[tuple[str, list[str]]]:
         weights = {each.name: each for part in parts for each in part.declared if each.use is use}
-        yield from (
-            (f"the {'final norm' if role == 'norm' else role.replace('_', ' ')}", [role]) for role in sorted(weights)
-        )
+        for role in sorted(weights):
+            yield f"the {'final norm' if role == 'norm' else role.replace('_', ' ')}", [role]
         if len(weights) > 1:
             varying = [role for role, each in weights.items() if use is not Use.GAIN or each.offset is not None]
             yield from (*together, (f"every {noun}", varying))
@@ -172,14 +169,9 @@ def _narrow_frequencies(dtype: Any) -> Hypothesis:
 
 def _position_offset(start: int, offset: int) -> Hypothesis:
     words = f"positions are {abs(offset)} too {'high' if offset > 0 else 'low'} from position {start} on"
-    return Hypothesis(
-        "position_offset", words, lambda part: part.replace(offset=offset, offset_from=start) if part.rope else None
-    )
+    shifted = {"offset": offset, "offset_from": start}
+    return Hypothesis("position_offset", words, lambda part: part.replace(**shifted) if part.rope else None)
 
 
 def _lost(position: int, what: str, *fields: str) -> Hypothesis:
-    def change(part: Faults) -> Faults | None:
-        absent = any(getattr(part, name) is None for name in fields)
-        return None if absent else part.replace(**dict.fromkeys(fields, position))
-
-    return Hypothesis("lost_state", f"{what} lost before position {position}", change)
+    return Hypothesis("lost_state", f"{what} lost before position {position}", _set(position, *fields))

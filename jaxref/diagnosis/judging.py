@@ -1,5 +1,6 @@
 """Holds one stage of a dump against its floor, allowing for the routes that a sound engine could have taken."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -43,8 +44,7 @@ class Judgement:
 def judge(simulator: Simulator, stage: Stage, profile: Profile, peers: int, trial: Trial | None = None) -> Judgement:
     """`peers` is the number of stages in the dump."""
 
-    def measure(trial: Trial, routes_free: bool) -> Judgement:
-        return _measure(simulator, stage, profile, peers, trial, routes_free)
+    measure = functools.partial(_measure, simulator, stage, profile, peers)
 
     def with_routes_found(judgement: Judgement) -> Judgement:
         routes = _search_routes(simulator, judgement)
@@ -89,12 +89,10 @@ def differ(routes: np.ndarray, others: np.ndarray) -> np.ndarray:
 
 def _search_routes(simulator: Simulator, judgement: Judgement) -> Routes | None:
     """Jitters the routers at the positions that fit badly, and keeps what fits better. None if nothing does."""
-    stage, random = judgement.stage, np.random.default_rng(0)
+    stage, floors, random = judgement.stage, judgement.merit_floors, np.random.default_rng(0)
     outcome, scores, found = judgement.exact, judgement.scores.positions, None
-    routes = {
-        layer: np.array(judgement.trial.routes.get(layer, np.full_like(routing.routes, -1)))
-        for layer, routing in outcome.routings.items()
-    }
+    free = {layer: np.full_like(routing.routes, -1) for layer, routing in outcome.routings.items()}
+    routes = {layer: np.array(judgement.trial.routes.get(layer, unforced)) for layer, unforced in free.items()}
     unseen = np.zeros(stage.first_position)
     for _ in range(ROUNDS):
         best = np.concatenate([unseen, scores])
@@ -105,15 +103,10 @@ def _search_routes(simulator: Simulator, judgement: Judgement) -> Routes | None:
             if not (suspects & ~(adopted & (best < NOTICEABLE))).any():
                 break
             spread = JITTERS[attempt % len(JITTERS)] * suspects[:, None]
-            jitter = {
-                layer: spread * floor * random.normal(size=floor.shape)
-                for layer, floor in judgement.merit_floors.items()
-            }
+            jitter = {layer: spread * floor * random.normal(size=floor.shape) for layer, floor in floors.items()}
             tried = simulator.run(stage, replace(judgement.trial, routes=freed, jitter=jitter))
             fit = np.concatenate([unseen, judgement.scores_of(tried).positions])
-            changed = [
-                differ(routing.routes, outcome.routings[layer].routes) for layer, routing in tried.routings.items()
-            ]
+            changed = [differ(each.routes, outcome.routings[layer].routes) for layer, each in tried.routings.items()]
             better = suspects & (fit < best) & np.any(changed, axis=0)
             best[better], adopted = fit[better], adopted | better
             for layer, routing in tried.routings.items():

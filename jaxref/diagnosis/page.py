@@ -28,9 +28,8 @@ th.fault { font-weight: bold } .numbers td { text-align: left; color: #5a6675; w
 
 def as_html(report: Report, labels: Sequence[str], title: str) -> str:
     """`labels` are the tokens, as they are to be shown."""
-    rows = "".join(
-        f"<dt>{escape(label)}<dd>{escape(text)}" for label, text in report.verdict_rows() + report.cause_rows()
-    )
+    findings = report.verdict_rows() + report.cause_rows()
+    rows = "".join(f"<dt>{escape(label)}<dd>{escape(text)}" for label, text in findings)
     parts = [
         '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">',
         f"<title>jaxref check: {report.verdict}</title><style>{STYLE}</style>",
@@ -41,13 +40,10 @@ def as_html(report: Report, labels: Sequence[str], title: str) -> str:
         keys = [f"up to {bound:g}" if bound < math.inf else "more" for bound, _ in COLOURS]
         legend = "".join(f'<span class="key c{number}"></span>{key}' for number, key in enumerate(keys))
         rerouted = " A dot marks a token that the engine routed the other way." * bool(report.routing_calls)
-        parts.append(
-            f'<h2>Error over floor</h2><p class="quiet">Point at a cell for its value.{rerouted}<br>{legend}</p>'
-        )
-        first = min(stage.first_position for stage in report.stages)
-        parts += [
-            _band(report, labels, range(len(labels))[start:][:COLUMNS]) for start in range(first, len(labels), COLUMNS)
-        ]
+        key = f'<p class="quiet">Point at a cell for its value.{rerouted}<br>{legend}</p>'
+        parts.append(f"<h2>Error over floor</h2>{key}")
+        positions = range(min(stage.first_position for stage in report.stages), len(labels))
+        parts += [_band(report, labels, positions[at : at + COLUMNS]) for at in range(0, len(positions), COLUMNS)]
     return "\n".join([*parts, "</html>"])
 
 
@@ -69,8 +65,7 @@ def _row(report: Report, stage: StageScores, positions: range) -> str:
             return "<td>"
         score = stage.scores[position - stage.first_position]
         shade = next(number for number, (bound, _) in enumerate(COLOURS) if score <= bound)
-        return (
-            f'<td class="c{shade}" title="{stage.name}, position {position}: {score:g}">{"•" * (position in rerouted)}'
-        )
+        dot = "•" if position in rerouted else ""
+        return f'<td class="c{shade}" title="{stage.name}, position {position}: {score:g}">{dot}'
 
     return f'<tr><th class="{"fault" * stage.faulty}">{stage.name}{"".join(map(cell, positions))}'

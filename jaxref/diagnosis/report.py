@@ -81,12 +81,9 @@ class Report:
         """Everything that is known before the search for a cause."""
         rows = [("verdict", self._headline())]
         if self.error_over_floor is not None:
-            worst = (
-                f"{self.worst_position_over_floor:.3g} at the worst, {self.worst_channel_over_floor:.3g} on the worst"
-            )
-            rows.append(
-                ("error", f"{self.error_over_floor:.3g} times the floor at the median position, {worst} channel")
-            )
+            median = f"{self.error_over_floor:.3g} times the floor at the median position"
+            position, channel = self.worst_position_over_floor, self.worst_channel_over_floor
+            rows.append(("error", f"{median}, {position:.3g} at the worst, {channel:.3g} on the worst channel"))
             block = self.smallest_block_fault
             blocks = "" if block is None else f" in the head, or {100 * block:.2g}% of what a block adds to the stream"
             moved = f"a fault that moves most positions' logits by {self.smallest_fault:.2g} (root mean square)"
@@ -108,13 +105,8 @@ class Report:
         if bad := self.non_finite:
             array = f"layer {bad.layer}" if bad.array == "layers" else f"the {bad.array}"
             return f"fault: {bad.value} in {array}, at position {bad.position}, channel {bad.channel}"
-        place = (
-            ""
-            if not self.has_layers
-            else " in the head"
-            if self.first_layer is None
-            else f" in layer {self.first_layer}"
-        )
+        part = "the head" if self.first_layer is None else f"layer {self.first_layer}"
+        place = f" in {part}" if self.has_layers else ""
         return f"fault{place}, from position {self.first_position} of {self.tokens}: {self.judged_as} cannot explain it"
 
     def __repr__(self) -> str:

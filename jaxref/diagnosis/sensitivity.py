@@ -54,9 +54,8 @@ def _taken_routes(simulator: Simulator, judgements: Sequence[Judgement]) -> Iter
         # A block that is fed the engine's input agrees with the engine on most near calls, which hides them.
         last = next(each.stage for each in reversed(judgements) if each.stage.layers)
         blocks = replace(last, layers=range(last.layers.stop), end="stream", input=None)
-        routings = simulator.run(
-            blocks, Trial(routes={layer: each.routes for layer, each in routings.items()})
-        ).routings
+        trial = Trial(routes={layer: each.routes for layer, each in routings.items()})
+        routings = simulator.run(blocks, trial).routings
     for layer, routing in routings.items():
         for position in np.flatnonzero(differ(routing.routes, routing.preferred)):
             expected, taken = (tuple(sorted(each[position].tolist())) for each in (routing.preferred, routing.routes))

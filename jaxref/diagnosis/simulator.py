@@ -48,13 +48,9 @@ class Stage:
 
     def until(self, length: int) -> "Stage":
         """The stage on the first tokens only."""
-        return replace(
-            self,
-            tokens=self.tokens[:length],
-            output=self.output.head(length - self.first_position),
-            input=self.input and self.input.head(length),
-            sharers=tuple(each.until(length) for each in self.sharers),
-        )
+        output, fed = self.output.head(length - self.first_position), self.input and self.input.head(length)
+        sharers = tuple(each.until(length) for each in self.sharers)
+        return replace(self, tokens=self.tokens[:length], output=output, input=fed, sharers=sharers)
 
 
 @dataclass(frozen=True)
@@ -86,10 +82,8 @@ class Simulator:
         span = jax.device_put(Span.of([stage.tokens], bucket(time), context=self.context))
         shared: dict[str, Any] = {}
         for each in (*stage.sharers, stage):
-            current, options = (
-                Pass(span, None, Flow(self._input(each, span, trial), shared)),
-                self._options(each, trial),
-            )
+            current = Pass(span, None, Flow(self._input(each, span, trial), shared))
+            options = self._options(each, trial)
             self._executor.run_blocks(current, options, each.layers)
             shared = current.flow.shared
         records = zip(stage.layers, current.records, strict=True)

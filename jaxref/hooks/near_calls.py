@@ -1,5 +1,6 @@
 """From arrays of margins to an ordered list of the calls that were near."""
 
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import overload
 
@@ -31,9 +32,8 @@ def _roundings(margins: RoundingMargins, routes: np.ndarray | None, length: int)
     margin = np.asarray(margins.margin)[0, :length]
     near = np.nonzero(margin <= NEAR)
     time, element, word = near[0], near[-2], np.array(margins.words)[near[-1]]
-    site = SITES.index(margins.site) + (
-        routes[time, near[1]] if margins.site == EXPERT_HIDDEN and routes is not None else 0
-    )
+    expert = routes[time, near[1]] if margins.site == EXPERT_HIDDEN and routes is not None else 0
+    site = SITES.index(margins.site) + expert
     step = 1.0 if margins.step is None else np.asarray(margins.step)[0, time, element]
     rows = _rows(len(time), position=time, site=site, element=element, word=word, margin=margin[near], scale=step)
     return rows[np.argsort(rows["site"], kind="stable")]
@@ -98,11 +98,7 @@ class NearCalls(Sequence[Call]):
         return map(_as_call, self._rows)
 
     def __eq__(self, other: object) -> bool:
-        return (
-            isinstance(other, Sequence)
-            and len(self) == len(other)
-            and all(a == b for a, b in zip(self, other, strict=True))
-        )
+        return isinstance(other, Sequence) and len(self) == len(other) and all(map(operator.eq, self, other))
 
     def __repr__(self) -> str:
         shown = [f"  {call}" for call in self[:10]] + [f"  ... and {len(self) - 10} more"] * (len(self) > 10)

@@ -138,8 +138,7 @@ Q8_1 = Rounding(q8_1, (HIGH_WORD,))
 Q8_K = Rounding(q8_k, (HIGH_WORD,))
 
 GGML_ROUNDINGS: dict[str, Rounding | None] = {
-    "F64": None,
-    "F32": None,
+    **dict.fromkeys(("F64", "F32"), None),
     "F16": Rounding(lambda row, _: Rounded(float16(f32(row))), ()),
     "BF16": Rounding(lambda row, _: Rounded(bfloat16(f32(row))), ()),
     **dict.fromkeys(("Q4_0", "Q5_0", "Q8_0", "IQ4_NL", "MXFP4", "NVFP4", "Q1_0"), Q8_0),

@@ -46,11 +46,8 @@ class Rerouter(Hook):
             routes = jnp.where(self.forced[..., :1] >= 0, self.forced.astype(jnp.int32), routes)
         if self.records:
             (merit,) = (values for each, values in earlier if each.holds is Holds.MERIT)
-            cuts = [
-                jnp.take_along_axis(merits, edge, axis=-1)
-                for (_, merits), edge in zip(contests, edges, strict=True)
-                if edge is not None
-            ]
+            with_edges = zip((merits for _, merits in contests), edges, strict=True)
+            cuts = [jnp.take_along_axis(merits, edge, axis=-1) for merits, edge in with_edges if edge is not None]
             sides = jnp.stack(cuts, axis=-2) if cuts else jnp.zeros((*merit.shape[:-1], 0, 2), merit.dtype)
             at.record[ROUTING] = RoutingMargins(sides[..., 0] - sides[..., 1], sides[..., 0], routes, value, merit)
         return routes

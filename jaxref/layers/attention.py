@@ -119,9 +119,8 @@ class Attention(Layer):
 
     def init_state(self, zeros: Callable[..., Array], width: int, capacity: int) -> KVCache:
         shape = self.key_heads, capacity, self.head_dim
-        return KVCache(
-            zeros(*shape), zeros(*shape), zeros(1, capacity, self.indexer.head_dim) if self.indexer else None
-        )
+        index_keys = zeros(1, capacity, self.indexer.head_dim) if self.indexer else None
+        return KVCache(zeros(*shape), zeros(*shape), index_keys)
 
     def in_common_form(self, role: str, values: np.ndarray) -> np.ndarray:
         if not self.rope or role not in ("query", "query_bias", "query_norm", "key", "key_bias", "key_norm"):

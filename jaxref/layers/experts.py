@@ -46,9 +46,8 @@ class Experts(Layer):
 
     def apply(self, x: Vectors, state: None, at: Scope) -> tuple[Vectors, None]:
         routes, weights = self.route(x, at)
-        outputs = _by_route(
-            self.expert, x, routes, weights if self.weigh_input else None, at.within("expert_", "expert_")
-        )
+        factors = weights if self.weigh_input else None
+        outputs = _by_route(self.expert, x, routes, factors, at.within("expert_", "expert_"))
         y = (outputs if self.weigh_input else weights[..., None] * outputs).sum(axis=-2)
         if self.shared:
             shared, _ = self.shared.apply(x, None, at.within("shared_", "shared_"))
@@ -64,20 +63,14 @@ class Experts(Layer):
         if groups := self.groups:
             members = merit.reshape(*x.shape[:2], groups.count, -1)
             group_merit = at("group_merit", jnp.take_along_axis(members, best(members, groups.scored_by), -1).sum(-1))
-            contenders = jnp.where(among_best(group_merit, groups.chosen)[..., None], members, -jnp.inf).reshape(
-                merit.shape
-            )
+            in_best_group = among_best(group_merit, groups.chosen)[..., None]
+            contenders = jnp.where(in_best_group, members, -jnp.inf).reshape(merit.shape)
         routes = at("routes", best(at("contenders", contenders), self.chosen))
         # An expert that does not exist, forced under jit, reads NaN here.
         weights = jnp.take_along_axis(scores, jnp.where(routes < 0, self.count, routes), axis=-1, mode="fill")
         if self.normalise:
             weights /= weights.sum(axis=-1, keepdims=True)
         return routes.clip(0, self.count - 1), at("route_weights", nan_if_unranked(weights * self.scale, merit))
-
-    @property
-    def has_runner_up(self) -> bool:
-        """Whether any expert that could be chosen is passed over."""
-        return self.chosen < (self.count // self.groups.count * self.groups.chosen if self.groups else self.count)
 
     def declare(self, width: int) -> Declarations:
         count, chosen = self.count, self.chosen
@@ -89,7 +82,8 @@ class Experts(Layer):
         if groups := self.groups:
             kept = groups.chosen if groups.chosen < groups.count else None
             yield site("group_merit", "what groups are ranked by", Holds.CONTEST, kept, groups=groups.count)
-        kept = chosen if self.has_runner_up else None
+        contenders = count // groups.count * groups.chosen if groups else count
+        kept = chosen if chosen < contenders else None
         yield site("contenders", "the merit, or -inf outside the best groups", Holds.CONTEST, kept, experts=count)
         yield site("routes", "the chosen experts, the best first", Holds.ROUTES, count, chosen=chosen)
         yield site("route_weights", "the weights of the chosen experts", chosen=chosen)

@@ -40,14 +40,8 @@ class FeedForward(Layer):
         for role in ("gate", "up"):
             for each in projection(role, self.hidden, width, "ffn_in", bias=self.bias):
                 yield replace(each, neurons="") if isinstance(each, Weight) else each
-        yield site(
-            "activated",
-            "the gate after its activation",
-            Holds.ACTIVATED,
-            self.activation,
-            error=0.5,
-            neurons=self.hidden,
-        )
+        meaning = "the gate after its activation"
+        yield site("activated", meaning, Holds.ACTIVATED, self.activation, error=0.5, neurons=self.hidden)
         yield site("hidden", "what the down projection reads", neurons=self.hidden)
         for each in projection("down", width, self.hidden, hidden_call, bias=self.bias):
             yield replace(each, neurons="", by_column=True) if isinstance(each, Weight) and each.is_matrix else each

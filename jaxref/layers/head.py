@@ -54,10 +54,8 @@ class Ends:
     def likelihood(self, normed: Vectors, targets: Int[Array, "batch time"], at: Scope) -> Likelihood:
         if at.whole.watched("head.output.product", "logits"):
             raise InputError("scoring never holds all the logits, so they cannot be hooked: use jaxref.forward")
-        x = self.operand(normed, at)
-        return likelihood.by_tile(
-            lambda rows: self._logits_of(x, rows, at.by_tile), at.weights[self.head.role], targets
-        )
+        x, head = self.operand(normed, at), at.weights[self.head.role]
+        return likelihood.by_tile(lambda rows: self._logits_of(x, rows, at.by_tile), head, targets)
 
     def operand(self, normed: Vectors, at: Scope) -> Vectors:
         return at("head.output.operand", normed, weight=at.weights[self.head.role])

@@ -40,9 +40,8 @@ class LatentAttention(Layer):
     def apply(self, x: Vectors, cache: KVCache | None, at: Scope) -> tuple[Vectors, KVCache]:
         angle = at("angle", self.rope.angles(at.span.positions, at.span.context, x.dtype))
         source = self.norm(linear(x, "query_down", at), "query_latent_norm", at) if self.query_rank else x
-        plain, turning = jnp.split(
-            linear(source, "query", at).reshape(*x.shape[:2], self.heads, -1), [self.plain_dim], -1
-        )
+        by_head = linear(source, "query", at).reshape(*x.shape[:2], self.heads, -1)
+        plain, turning = jnp.split(by_head, [self.plain_dim], axis=-1)
         absorbed = linear(plain, "key_up", at, product_by_head)
         queries = at("query", jnp.concatenate([absorbed, self.rope.rotate(turning, angle)], axis=-1))
 
@@ -50,9 +49,8 @@ class LatentAttention(Layer):
         latent, turning = self.norm(latent, "latent_norm", at)[:, :, None], self.rope.rotate(turning[:, :, None], angle)
         rows = KVCache(at("key", jnp.concatenate([latent, turning], axis=-1)).swapaxes(1, 2))
 
-        latents = attend(
-            queries * self.scale, rows, cache, Visibility(at.span.positions), at, value_dim=self.latent_rank
-        )
+        visibility = Visibility(at.span.positions)
+        latents = attend(queries * self.scale, rows, cache, visibility, at, value_dim=self.latent_rank)
         heads = at("heads", linear(latents, "value_up", at, product_by_head))
         return linear(heads.reshape(*x.shape[:2], -1), "output", at), rows
 
@@ -65,14 +63,12 @@ class LatentAttention(Layer):
         source = (self.query_rank, "query_latent") if self.query_rank else (width, "mixer_in")
         yield from projection("query", heads * (self.plain_dim + self.rope.dims), *source)
         yield from projection("key_up", rank, self.plain_dim, heads=heads)
-        yield site(
-            "query", "Kᵀq, then the rotated part, before the scale", Holds.QUERY, error=1.3, heads=heads, dim=dim
-        )
+        meaning = "Kᵀq, then the rotated part, before the scale"
+        yield site("query", meaning, Holds.QUERY, error=1.3, heads=heads, dim=dim)
         yield from projection("latent", dim, width, "mixer_in", bias=self.bias)
         yield from self.norm.declare("latent_norm", rank)
-        yield site(
-            "key", "the normed latent, then the rotated key", Holds.CACHED, error=1.3, call="key", heads=1, dim=dim
-        )
+        meaning = "the normed latent, then the rotated key"
+        yield site("key", meaning, Holds.CACHED, error=1.3, call="key", heads=1, dim=dim)
         yield from attending(heads, rank)
         yield from projection("value_up", self.value_dim, rank, heads=heads)
         yield site("heads", "what the output projection reads", heads=heads, dim=self.value_dim)

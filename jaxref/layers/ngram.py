@@ -52,9 +52,8 @@ class NgramEmbedding(Layer):
         value = linear(embedded, "value", at)
         keys = norm_streams(self.norm, self.streams, linear(embedded, "key", at), "key_norm", at)
         queries = norm_streams(self.norm, self.streams, x, "query_norm", at)
-        match = (keys * queries).reshape(*x.shape[:2], self.streams, -1).sum(-1, keepdims=True) * value.shape[
-            -1
-        ] ** -0.5
+        products = (keys * queries).reshape(*x.shape[:2], self.streams, -1)
+        match = products.sum(-1, keepdims=True) * value.shape[-1] ** -0.5
         gate = jax.nn.sigmoid(jnp.sign(match) * jnp.sqrt(jnp.maximum(jnp.abs(match), 1e-6)))
         gated = (gate * value[:, :, None]).reshape(x.shape)
         normed = norm_streams(self.norm, self.streams, gated, "convolution_norm", at)

@@ -58,9 +58,8 @@ class Rope:
 
     def by_halves(self, dim: int) -> np.ndarray:
         """The channels of a head, in the order in which its pairs would be halves."""
-        return (
-            np.arange(dim) if self.pairing == "halves" else np.r_[: self.dims : 2, 1 : self.dims : 2, self.dims : dim]
-        )
+        from_neighbours = np.r_[: self.dims : 2, 1 : self.dims : 2, self.dims : dim]
+        return np.arange(dim) if self.pairing == "halves" else from_neighbours
 
     def common_form(self) -> "Rope":
         scaling = self.scaling

@@ -18,6 +18,8 @@ from jaxref.loading.placement import Placement
 from jaxref.spec import Block, Spec
 from jaxref.weights.matrix import FLOAT_KINDS
 
+Shape = tuple[int, ...]
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -30,9 +32,8 @@ class Layout:
 
     def __iter__(self) -> Iterator[tuple[int | None, str, Placement]]:
         """(layer, role, placement), with the layer None for the embedding and the head."""
-        yield from ((None, role, placement) for role, placement in self.outer.items())
-        for layer, block in enumerate(self.blocks):
-            yield from ((layer, role, placement) for role, placement in block.items())
+        for layer in (None, *range(len(self.blocks))):
+            yield from ((layer, role, placement) for role, placement in self.of(layer).items())
 
     @functools.cached_property
     def _hash(self) -> int:
@@ -138,17 +139,8 @@ def _placement(place: Stored, weight: Weight, source: Source, check: bool) -> Pl
     else:
         names = tuple(place.name.format(expert=expert) for expert in range(weight.shape[0] if per_member else 1))
         shapes = (expected,) * len(names)
-    placement = Placement(
-        names,
-        shapes,
-        weight.shape,
-        weight,
-        place.rows,
-        place.transposed,
-        place.transposed_by_head,
-        per_member,
-        sharded,
-    )
+    arrangement = place.rows, place.transposed, place.transposed_by_head, per_member, sharded
+    placement = Placement(names, shapes, weight.shape, weight, *arrangement)
     if check:
         for name, stored_shape in zip(names, shapes, strict=True):
             require_tensor(source, name, stored_shape)
@@ -156,9 +148,7 @@ def _placement(place: Stored, weight: Weight, source: Source, check: bool) -> Pl
     return placement
 
 
-def _shards(
-    place: Stored, whole: tuple[int, ...], source: Source
-) -> tuple[tuple[str, ...], tuple[tuple[int, ...], ...]]:
+def _shards(place: Stored, whole: Shape, source: Source) -> tuple[tuple[str, ...], tuple[Shape, ...]]:
     names, shapes, rows = [], [], 0
     for name in (place.name.format(shard=shard) for shard in itertools.count()):
         if rows >= whole[0]:
@@ -170,7 +160,7 @@ def _shards(
     return tuple(names), tuple(shapes)
 
 
-def require_tensor(source: Source, name: str, shape: tuple[int, ...], kinds: tuple[str, ...] = FLOAT_KINDS) -> None:
+def require_tensor(source: Source, name: str, shape: Shape, kinds: tuple[str, ...] = FLOAT_KINDS) -> None:
     info = source.info(name)
     if info.kind not in kinds and (info.kind in PLAIN_TYPES or not can_decode(info.kind)):
         raise UnsupportedError(f"the tensor {name!r} has the type {info.kind}, which is not handled for it")
@@ -194,18 +184,18 @@ def refuse_surplus(spec: Spec, source: Source, layout: Layout, tables: set[str])
         )
 
 
+def rows_differ(source: Source, one: str, other: str, starts: range, count: int) -> bool:
+    pairs = ((source.values(one, at, at + count), source.values(other, at, at + count)) for at in starts)
+    return not all(np.array_equal(*pair, equal_nan=True) for pair in pairs)
+
+
 def check_tied_copy(layout: Layout, source: Source) -> None:
     """Engines disagree on which to use when a tied head is stored and differs from the embedding."""
     if layout.head_copy is None:
         return
     (embedding,), (vocab, width) = layout.outer["embedding"].names, layout.outer["embedding"].shape
-    step = max(1, (1 << 20) // width)
-    copy = layout.head_copy
-    same = source.info(copy).shape == (vocab, width) and all(
-        np.array_equal(source.values(embedding, at, at + step), source.values(copy, at, at + step), equal_nan=True)
-        for at in range(0, vocab, step)
-    )
-    if not same:
+    copy, step = layout.head_copy, max(1, (1 << 20) // width)
+    if source.info(copy).shape != (vocab, width) or rows_differ(source, embedding, copy, range(0, vocab, step), step):
         raise CheckpointError(
             f"tie_word_embeddings is true, but {layout.head_copy!r} differs from {embedding!r}: "
             "to use that head, set it to false, in the config or as an override"

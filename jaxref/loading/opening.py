@@ -74,9 +74,7 @@ def _base_and_adapter(
 def _from_gguf(location: Location, changes: Overrides) -> tuple[dict[str, Any], Spec, Source]:
     file = location.file or ""
     stored, source = open_gguf(location.folder, file)
-    spec = changes.described(
-        stored, file, lambda metadata, reading: spec_from_gguf(metadata, source.tensors, file, reading), nested=False
-    )
+    spec = changes.described(stored, file, lambda own, *rest: spec_from_gguf(own, source.tensors, *rest), nested=False)
     return changes.applied(stored, file, nested=False), spec, source
 
 
@@ -106,9 +104,7 @@ def read_config(location: Location, changes: Overrides) -> tuple[dict[str, Any],
     inner = config.get("text_config")
     nested = inner.get("quantization_config") if isinstance(inner, dict) else None
     fp8_block = fp8_block_shape(config.get("quantization_config") or nested)
-    spec = changes.described(
-        stored, file.name, lambda config, reading: spec_from_config(config, file.name, reading), nested=True
-    )
+    spec = changes.described(stored, file.name, spec_from_config, nested=True)
     return config, spec, fp8_block
 
 

@@ -18,7 +18,7 @@ READ_ELSEWHERE = re.compile(r"(text_config\.)?((bos|eos)_token_id|quantization_c
 OTHER_SPELLING = {"rope_scaling": "rope_parameters", "rope_parameters": "rope_scaling"}
 REMOVED = object()
 
-Describe = Callable[[Mapping[str, Any], Reading], Spec]
+Describe = Callable[[Mapping[str, Any], str, Reading], Spec]  # from settings and their origin
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Overrides:
     def described(self, stored: dict[str, Any], origin: str, describe: Describe, *, nested: bool) -> Spec:
         """The spec of the changed settings, with a note on each change."""
         settings, reading = self.applied(stored, origin, nested=nested), Reading()
-        spec = describe(settings, reading)
+        spec = describe(settings, origin, reading)
         notes = [f"{key} is ignored, as was asked" for key in self.ignored]
         for key, value in self.values.items():
             path = _path(settings, key, nested)
@@ -65,7 +65,7 @@ class Overrides:
                 raise InputError(f"setting {key!r} would do nothing: set {reading.hidden_by[name]}, which prevails")
             without = replace(self, values={other: v for other, v in self.values.items() if other != key})
             try:
-                idle = describe(without.applied(stored, origin, nested=nested), Reading()) == spec
+                idle = describe(without.applied(stored, origin, nested=nested), origin, Reading()) == spec
             except JaxrefError:
                 idle = False
             idle = idle and not READ_ELSEWHERE.fullmatch(name)

@@ -120,9 +120,8 @@ def with_skill(checkpoint: Checkpoint, path: str | os.PathLike[str]) -> Checkpoi
     if difference:
         raise CheckpointError(f"the skill {path} was baked on another base: {difference}")
     try:
-        return replace(
-            checkpoint, source=SkillSource(checkpoint.source, lay_out(checkpoint.spec, checkpoint.source), skill)
-        )
+        layout = lay_out(checkpoint.spec, checkpoint.source)
+        return replace(checkpoint, source=SkillSource(checkpoint.source, layout, skill))
     except JaxrefError as error:
         raise CheckpointError(f"the skill {path} is damaged: {error}") from None
 
@@ -179,11 +178,8 @@ class SkillSource(Source):
         self._base, self._edits = base, _edits(layout, skill.tensors)
         self._latest: tuple[str, np.ndarray] | None = None  # a stack of experts is asked for a slice at a time
         self.trained = {name for name, edits in self._edits.items() if any(edit.trains for edit in edits)}
-        self._decoded = self.trained | {
-            name
-            for name, edits in self._edits.items()
-            if edits[0].placement.transposed and base.info(name).kind not in PLAIN_TYPES
-        }
+        transposed = (name for name, edits in self._edits.items() if edits[0].placement.transposed)
+        self._decoded = self.trained | {name for name in transposed if base.info(name).kind not in PLAIN_TYPES}
         self.tensors = {
             name: TensorInfo(info.shape, "F32", 4 * math.prod(info.shape)) if name in self._decoded else info
             for name, info in base.tensors.items()
@@ -233,10 +229,8 @@ def _edits(layout: Layout, tensors: Mapping[str, np.ndarray]) -> dict[str, list[
         if placement.is_matrix and {f"{label}.up", f"{label}.down"} <= tensors.keys():
             rank = tensors[f"{label}.up"].shape[-1:]
             up, down = take(f"{label}.up", (*shape[:-1], *rank)), take(f"{label}.down", (*shape[:-2], *rank, shape[-1]))
-        if placement.declared.neurons is not None and not placement.declared.by_column:
-            alive = take(
-                f"{layer}.{placement.declared.neurons}mask", shape[:-1] if placement.is_matrix else shape, bool
-            )
+        if (neurons := placement.declared.neurons) is not None and not placement.declared.by_column:
+            alive = take(f"{layer}.{neurons}mask", shape[:-1] if placement.is_matrix else shape, bool)
             alive = None if alive is None or alive.all() else alive
         if any(part is not None for part in (values, up, alive)):
             for name, own, index in by_tensor(placement):

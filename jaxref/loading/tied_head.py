@@ -3,12 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from jaxref.architectures.names import SAFETENSORS_ROOTS
 from jaxref.architectures.registry import family_named
 from jaxref.checkpoint.source import Source
-from jaxref.loading.layout import root_of
+from jaxref.loading.layout import root_of, rows_differ
 from jaxref.spec import Spec
 
 TIED = "tie_word_embeddings"
@@ -34,7 +32,4 @@ def _plainly_differ(source: Source, head: str, embedding: str) -> bool:
     shape = source.info(head).shape
     if embedding not in source.tensors or source.info(embedding).shape != shape or len(shape) != 2:
         return False
-    return not all(
-        np.array_equal(source.values(head, row, row + 1), source.values(embedding, row, row + 1), equal_nan=True)
-        for row in range(0, shape[0], shape[0] // 4 + 1)
-    )
+    return rows_differ(source, head, embedding, range(0, shape[0], shape[0] // 4 + 1), 1)

@@ -19,25 +19,17 @@ SHARE_OF_MEMORY = 0.7  # the rest is for activations and states
 LARGEST_SLICE = 256 << 20
 # One slice is in use while the next is read, and reading can hold its pieces, their join and a rearranged copy.
 SLICES_AT_ONCE = 6
-UNITS = {
-    "": 1,
-    "k": 10**3,
-    "m": 10**6,
-    "g": 10**9,
-    "t": 10**12,
-    "ki": 1 << 10,
-    "mi": 1 << 20,
-    "gi": 1 << 30,
-    "ti": 1 << 40,
-}
+SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d+)?)\s*(?:([kmgt])(i)?)?b?\s*")
+PREFIXES = {"k": 1, "m": 2, "g": 3, "t": 4}  # powers of 1,000, or with an "i" of 1,024
 
 
 def parse_bytes(size: int | str) -> int:
     """A number of bytes, or text such as "2GiB" or "500 MB"."""
     if isinstance(size, int | np.integer) and not isinstance(size, bool) and size >= 0:
         return int(size)
-    if isinstance(size, str) and (found := re.fullmatch(r"\s*(\d{1,20}(?:\.\d+)?)\s*([kmgt]i?|)b?\s*", size.lower())):
-        return int(float(found[1]) * UNITS[found[2]])
+    if isinstance(size, str) and (found := SIZE.fullmatch(size.lower())):
+        number, prefix, binary = found.groups()
+        return int(float(number) * (1024 if binary else 1000) ** PREFIXES.get(prefix, 0))
     raise InputError(f"a budget is a number of bytes, or a size such as 2GiB or 500MB; not {size!r}")
 
 
@@ -61,18 +53,15 @@ def model_bytes(layout: Layout, source: Source) -> int:
 
 def largest_trunk(layout: Layout, source: Source) -> int:
     """The most that must be held at once: a block, less what can be read in slices."""
-    return max(
-        held_bytes({role: at for role, at in block.items() if not at.declared.sliced}, source)
-        for block in layout.blocks
-    )
+    trunks = ({role: at for role, at in block.items() if not at.declared.sliced} for block in layout.blocks)
+    return max(held_bytes(trunk, source) for trunk in trunks)
 
 
 def least_budget(layout: Layout, source: Source) -> int:
     """The smallest budget that a run can keep to: the largest trunk, with one expert."""
     stacks = [[at for at in block.values() if at.declared.sliced and at.shape[0]] for block in layout.blocks]
-    return largest_trunk(layout, source) + max(
-        sum(at.held_bytes(source) // at.shape[0] for at in stack) for stack in stacks
-    )
+    one_expert = max(sum(at.held_bytes(source) // at.shape[0] for at in stack) for stack in stacks)
+    return largest_trunk(layout, source) + one_expert
 
 
 @dataclass(frozen=True)

@@ -41,11 +41,9 @@ class Devices:
         return devices
 
     def executor(self, weights: WeightStore) -> Executor:
-        if len(devices := self.used(weights)) == 1:
+        if (mesh := mesh_of(self.used(weights))) is None:
             return weights.executor
-        return Executor(
-            read_into_memory(weights.spec, weights.layout, weights.source, mesh_of(devices), self.shard_weights)
-        )
+        return Executor(read_into_memory(weights.spec, weights.layout, weights.source, mesh, self.shard_weights))
 
     def _chosen(self) -> list[Any]:
         ordered = sorted(jax.devices(), key=lambda device: device.process_index)

@@ -1,9 +1,12 @@
 """The arithmetic cases: logits, states and near calls, however the tokens are split."""
 
 import numpy as np
+import pytest
 
 import jaxref
 from tests.cases import assert_close, cases_of, expected_of, for_each
+
+pytestmark = pytest.mark.optimised
 
 SPLITS = {"whole": [], "singly": range(1, 40), "cut": [17, 18]}
 

@@ -85,9 +85,8 @@ class Checkpoints:
 
 
 def _digests(folder: Path) -> dict[str, str]:
-    return {
-        file.relative_to(folder).as_posix(): digest_of(file) for file in sorted(folder.rglob("*")) if file.is_file()
-    }
+    files = filter(Path.is_file, sorted(folder.rglob("*")))
+    return {file.relative_to(folder).as_posix(): digest_of(file) for file in files}
 
 
 def _restored(path: Path) -> Record:

@@ -42,9 +42,8 @@ class _Move:
             axis = -1 if self.by_column else row_axis
             weight = _compacted(weight, self.alive, axis, self.new.shape[axis])
         packed_shape = (*self.new.stored_shapes[0][:-1], weight.shape[-1])
-        (replace(self.new, stored_shapes=(packed_shape,)) if weight.dtype == np.uint8 else self.new).write(
-            weight, tensors
-        )
+        target = replace(self.new, stored_shapes=(packed_shape,)) if weight.dtype == np.uint8 else self.new
+        target.write(weight, tensors)
 
 
 def _compacted(weight: np.ndarray, alive: np.ndarray, axis: int, width: int) -> np.ndarray:

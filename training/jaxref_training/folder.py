@@ -122,9 +122,8 @@ class BakeFolder:
             partial.write_text(json.dumps(self._manifest, indent=2))
 
     def _foreign(self, name: str) -> InputError:
-        return InputError(
-            f"{self.path / name} is in the way, and is not as this bake wrote it. Move it, or use another --out"
-        )
+        advice = "Move it, or use another --out"
+        return InputError(f"{self.path / name} is in the way, and is not as this bake wrote it. {advice}")
 
     def _require_own_outputs(self) -> dict[str, str]:
         present = _hashes(self.path)

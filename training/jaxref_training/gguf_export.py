@@ -30,10 +30,9 @@ def write_gguf(folder: Path, base: Checkpoint, export: Export) -> None:
             else:
                 writer.add_key_value(key, _raw(value), kind)
     for name, info in export.tensors.items():
+        kind_code = gguf.GGMLQuantizationType[info.kind]
         # Any dtype but uint8 tells the library that the shape counts values.
-        writer.add_tensor_info(
-            name, info.shape, np.dtype(np.float32), info.nbytes, gguf.GGMLQuantizationType[info.kind]
-        )
+        writer.add_tensor_info(name, info.shape, np.dtype(np.float32), info.nbytes, kind_code)
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()

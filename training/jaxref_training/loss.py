@@ -32,16 +32,14 @@ def loss_and_gradient(
     method: Method, mesh: Mesh | None, model: Model, base: Model, trained: Trained, batch: Batch
 ) -> tuple[Array, Trained]:
     """Cross-entropy + anchor * KL(base || model). Nothing below the first trained layer is differentiated."""
-    anchor, gradient = None, {}  # type: ignore[var-annotated]
+    anchor = None
     if method.settings.anchor:
-        finished = Executor(Residence.of(base, mesh)).run(
-            batch.span, None, Options(batch.shares.shape[1], method.dtype)
-        )
-        anchor = method.settings.anchor, finished.stream
+        options = Options(batch.shares.shape[1], method.dtype)
+        anchor = method.settings.anchor, Executor(Residence.of(base, mesh)).run(batch.span, None, options).stream
     variables: dict = {layer: _Learning(method, values) for layer, values in trained.items()}
-    return backward(
-        Executor(Residence.of(model, mesh)), batch, variables, gradient.__setitem__, anchor=anchor
-    ), gradient
+    gradient: dict = {}
+    loss = backward(Executor(Residence.of(model, mesh)), batch, variables, gradient.__setitem__, anchor=anchor)
+    return loss, gradient
 
 
 def mean_loss(model: Model, chunks: Chunks, dtype: np.dtype, mesh: Mesh | None = None, rows: int = 1) -> float:

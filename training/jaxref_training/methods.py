@@ -50,8 +50,8 @@ class Method(ABC):
         return np.dtype(self.settings.dtype)
 
     @property
-    @abstractmethod
-    def steps(self) -> int: ...
+    def steps(self) -> int:
+        return getattr(self.settings, f"{self.phase}_steps")
 
     @abstractmethod
     def rate(self, step: Array) -> Any: ...
@@ -85,10 +85,6 @@ class Mask(Method):
 
     phase = "mask"
 
-    @property
-    def steps(self) -> int:
-        return self.settings.mask_steps
-
     def rate(self, step: Array) -> Any:
         return self.settings.mask_rate
 
@@ -96,12 +92,9 @@ class Mask(Method):
         return self.filled(model.spec, self.settings.mask_start)
 
     def filled(self, spec: Spec, logit: float) -> Trained:
-        return {
-            layer: {
-                f"{part}mask": np.full(shape, logit, self.dtype) for part, shape in neuron_shapes(spec, layer).items()
-            }
-            for layer in range(spec.layers)
-        }
+        shapes = (neuron_shapes(spec, layer) for layer in range(spec.layers))
+        masks = ({f"{part}mask": np.full(shape, logit, self.dtype) for part, shape in each.items()} for each in shapes)
+        return dict(enumerate(masks))
 
     def apply(self, weights: Weights, trained: Arrays) -> Weights:
         return weights | {_scale_role(name): jax.nn.sigmoid(logits) for name, logits in trained.items()}
@@ -133,10 +126,6 @@ class Polish(Method):
 
     phase = "polish"
 
-    @property
-    def steps(self) -> int:
-        return self.settings.polish_steps
-
     def rate(self, step: Array) -> Any:
         return optax.cosine_decay_schedule(self.settings.polish_rate, self.steps)(step.astype(self.dtype))
 
@@ -153,8 +142,7 @@ class Polish(Method):
                 return True
             return self.settings.train_attention and weight.use is not Use.BIAS
 
-        chosen = self.chosen(model, wanted)
-        return {layer: _widen(weights, self.dtype) for layer, weights in chosen.items()}
+        return {layer: _widen(weights, self.dtype) for layer, weights in self.chosen(model, wanted).items()}
 
     def apply(self, weights: Weights, trained: Arrays) -> Weights:
         return weights | {role: with_values(weights[role], values) for role, values in trained.items()}

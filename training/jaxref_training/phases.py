@@ -81,11 +81,8 @@ class Trainer:
 
     def _score_and_choose(self, method: Method, model: Model, phase: Phase, training: Training) -> None:
         trained = jax.device_get(training.trained)
-        score = Score(
-            len(phase.losses),
-            self.score(method.settled(model, trained), self.corpus.held_out),
-            method.fraction_off(trained) if isinstance(method, Mask) else phase.chosen.masked,
-        )
+        masked = method.fraction_off(trained) if isinstance(method, Mask) else phase.chosen.masked
+        score = Score(len(phase.losses), self.score(method.settled(model, trained), self.corpus.held_out), masked)
         self._require_finite(score.loss, "the held-out loss", method, score.step)
         phase.scores.append(score)
         if self._rank(score) < self._rank(phase.chosen):

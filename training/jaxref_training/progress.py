@@ -2,6 +2,7 @@
 
 import sys
 import time
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ class Progress(NamedTuple):
     masked: float = 0.0
 
 
-class Display:
+class Display(AbstractContextManager):
     """A terminal's last line follows every step. Scorings, and work that has no steps, keep a line of their own."""
 
     def __init__(self, shown: bool) -> None:
@@ -39,9 +40,6 @@ class Display:
         elif stays or now - self._printed > SECONDS_BETWEEN_LINES:
             print(line, file=sys.stderr, flush=True)
             self._printed = now
-
-    def __enter__(self) -> "Display":
-        return self
 
     def __exit__(self, *_: object) -> None:
         if self._shown and sys.stderr.isatty():

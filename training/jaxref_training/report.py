@@ -93,8 +93,7 @@ def _verdict(base: float, trained: float, written: float, evaluations: list[Eval
     else:
         verdict = f"Nothing beat the base once written: {change}. Try --export-type float32."
     # Below this, the difference is the rounding of two programs that compute the same.
-    worse = [each.name for each in evaluations if each.after > each.before + 1e-5]
-    if worse:
+    if worse := [each.name for each in evaluations if each.after > each.before + 1e-5]:
         verdict += f" It is worse than the base on {', '.join(worse)}."
     if broken := [each.name for each in evaluations if not math.isfinite(each.before + each.after)]:
         verdict += f" The loss is not finite on {', '.join(broken)}: the weights hold NaN, or a value overflowed."

@@ -106,19 +106,13 @@ class Settings:
 
     def binding(self) -> dict[str, Any]:
         """The settings that decide what training gives, and so cannot change within a bake."""
-        return {
-            each.name: getattr(self, each.name)
-            for each in fields(self)
-            if not each.metadata["free"] and each.metadata["only"] in ("", self.recipe)
-        }
+        read = (each for each in fields(self) if each.metadata["only"] in ("", self.recipe))
+        return {each.name: getattr(self, each.name) for each in read if not each.metadata["free"]}
 
     def unread(self) -> list[str]:
         """The flags that were set, but belong to the other recipe."""
-        return [
-            flag(each.name)
-            for each in fields(self)
-            if each.metadata["only"] not in ("", self.recipe) and getattr(self, each.name) != each.default
-        ]
+        others = (each for each in fields(self) if each.metadata["only"] not in ("", self.recipe))
+        return [flag(each.name) for each in others if getattr(self, each.name) != each.default]
 
 
 def flag(name: str) -> str:

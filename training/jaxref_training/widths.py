@@ -18,9 +18,8 @@ Part = tuple[int, str]  # a layer, and the prefix of one of its sets of neurons
 
 
 def widths_of(spec: Spec) -> dict[Part, int]:
-    return {
-        (layer, part): shape[-1] for layer in range(spec.layers) for part, shape in neuron_shapes(spec, layer).items()
-    }
+    layers = range(spec.layers)
+    return {(layer, part): shape[-1] for layer in layers for part, shape in neuron_shapes(spec, layer).items()}
 
 
 def own_settings(checkpoint: Checkpoint, keys: tuple[str, ...]) -> dict[str, Any]:

@@ -2,10 +2,8 @@
 
 from dataclasses import replace
 
-from jaxref.architectures import parts
+from jaxref.architectures import Family, Settings, parts
 from jaxref.architectures.families import deepseek_v3
-from jaxref.architectures.family import Family
-from jaxref.architectures.settings import Settings
 from jaxref.spec import Experts, Spec
 
 
@@ -13,7 +11,7 @@ def _experts(settings: Settings, layer: int) -> Experts:
     settings.expect("scoring_func", "softmax")
     settings.ignore("n_group", "topk_group")
     if settings.flag("norm_topk_prob"):
-        settings.notes.append("norm_topk_prob is not applied: transformers ignores it in DeepSeek-V2")
+        settings.note("norm_topk_prob is not applied: transformers ignores it in DeepSeek-V2")
     routed = replace(deepseek_v3.with_shared(settings, layer), normalise=False)
     if routed.shared:
         routed = replace(routed, shared=replace(routed.shared, bias=settings.flag("mlp_bias")))
@@ -22,9 +20,7 @@ def _experts(settings: Settings, layer: int) -> Experts:
 
 
 def describe(settings: Settings) -> Spec:
-    blocks = deepseek_v3.blocks(
-        settings, deepseek_v3.latent_attention(settings), lambda layer: _experts(settings, layer)
-    )
+    blocks = deepseek_v3.blocks(settings, deepseek_v3.latent_attention(settings), _experts)
     return parts.decoder(settings, "deepseek_v2", blocks)
 
 

@@ -1,15 +1,13 @@
 """DeepSeek-V3: latent attention, and sigmoid routing with groups and a selection bias. In GGUF, V2 is here too."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
-from jaxref.architectures import parts
-from jaxref.architectures.family import Family
+from jaxref.architectures import Family, Settings, parts
 from jaxref.architectures.rope_settings import Pairing, read_rope, rope_parameters, yarn_gain
-from jaxref.architectures.settings import Settings
-from jaxref.spec import Attention, Block, Experts, LatentAttention, Norm, Rope, Spec, YarnScaling
+from jaxref.layers.declaration import Layer
+from jaxref.spec import Block, Experts, LatentAttention, Norm, Rope, Spec, YarnScaling
 
-GGUF_SOFTMAX, GGUF_SIGMOID = 1, 2
+GGUF_SCORINGS = GGUF_SOFTMAX, GGUF_SIGMOID = 1, 2
 
 
 def _rope_and_gain(settings: Settings, pairing: Pairing) -> tuple[Rope, float]:
@@ -24,7 +22,7 @@ def _rope_and_gain(settings: Settings, pairing: Pairing) -> tuple[Rope, float]:
     strength = 10 * settings.number("rope.scaling.yarn_log_multiplier", 0.0, zero=True)  # stored times 0.1
     if not isinstance(rope.scaling, YarnScaling) or not strength:
         return rope, 1.0
-    settings.notes.append("GGUF stores one YaRN multiplier; mscale is taken to equal mscale_all_dim, as in llama.cpp")
+    settings.note("GGUF stores one YaRN multiplier; mscale is taken to equal mscale_all_dim, as in llama.cpp")
     factor = rope.scaling.factor
     return replace(rope, gain=rope.gain / yarn_gain(factor)), yarn_gain(factor, strength)
 
@@ -65,10 +63,8 @@ def with_shared(settings: Settings, layer: int) -> Experts:
 def biased_experts(settings: Settings, layer: int, gguf_scoring: int = GGUF_SOFTMAX) -> Experts:
     settings.expect("scoring_func", "sigmoid")
     settings.expect("topk_method", "noaux_tc")
-    sigmoid = (
-        not settings.gguf
-        or settings.choice("expert_gating_func", (GGUF_SOFTMAX, GGUF_SIGMOID), gguf_scoring) == GGUF_SIGMOID
-    )
+    scoring = settings.choice("expert_gating_func", GGUF_SCORINGS, gguf_scoring) if settings.gguf else GGUF_SIGMOID
+    sigmoid = scoring == GGUF_SIGMOID
     routed = replace(
         with_shared(settings, layer),
         scoring="sigmoid" if sigmoid else "softmax",
@@ -77,20 +73,18 @@ def biased_experts(settings: Settings, layer: int, gguf_scoring: int = GGUF_SOFT
     )
     routed = parts.with_groups(settings, routed, scored_by=2)
     if routed.groups and not sigmoid:
-        settings.notes.append("GGUF does not say how a group of experts is scored; by its best two, as in llama.cpp")
+        settings.note("GGUF does not say how a group of experts is scored; by its best two, as in llama.cpp")
     return routed
 
 
-def blocks(settings: Settings, mixer: Attention | LatentAttention, experts: Callable[[int], Experts]) -> list[Block]:
+def blocks(settings: Settings, mixer: Layer, experts: parts.OfLayer) -> list[Block]:
     """The first few layers are dense."""
     settings.expect("moe_layer_freq", 1)
     settings.ignore("intermediate_size")
     leading, norm = settings.whole("first_k_dense_replace", 0, least=0), parts.norm(settings)
-    routed = [experts(layer) for layer in settings.layers]
-    return [
-        Block(mixer, parts.dense(settings, layer) if layer < leading else routed[layer], norm)
-        for layer in settings.layers
-    ]
+    routed = [experts(settings, layer) for layer in settings.layers]
+    dense = [parts.dense(settings, layer) for layer in settings.layers[:leading]]
+    return [Block(mixer, feed_forward, norm) for feed_forward in (*dense, *routed[leading:])]
 
 
 def describe(settings: Settings) -> Spec:
@@ -98,7 +92,7 @@ def describe(settings: Settings) -> Spec:
     if "exp_probs_b.bias" in settings.block_tensors and not settings.given("expert_gating_func"):
         raise settings.invalid("expert_gating_func", "given, since llama.cpp guesses it from the size of such a model")
     version_2 = settings.gguf and settings.raw("expert_gating_func") != GGUF_SIGMOID
-    described = blocks(settings, mixer, lambda layer: biased_experts(settings, layer))
+    described = blocks(settings, mixer, biased_experts)
     return parts.decoder(settings, "deepseek_v2" if version_2 else "deepseek_v3", described)
 
 

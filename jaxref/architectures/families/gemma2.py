@@ -3,16 +3,14 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from jaxref.architectures import parts
-from jaxref.architectures.family import Family
-from jaxref.architectures.settings import Settings
+from jaxref.architectures import Family, Settings, parts
 from jaxref.spec import Attention, Block, FeedForward, Spec
 
 
 def query_scale(settings: Settings, layers_of_27b: int) -> float:
     if not settings.gguf:
         return settings.number("query_pre_attn_scalar") ** -0.5
-    settings.notes.append("GGUF does not store the attention scale; it is chosen by the model's size, as in llama.cpp")
+    settings.note("GGUF does not store the attention scale; it is chosen by the model's size, as in llama.cpp")
     if len(settings.layers) == layers_of_27b:
         return (settings.whole("hidden_size") / settings.whole("num_attention_heads")) ** -0.5
     return parts.head_dim(settings) ** -0.5
@@ -33,8 +31,8 @@ def decoder(settings: Settings, family: str, mixers: Iterable[Attention], softca
 def _softcap(settings: Settings, key: str) -> float | None:
     if not settings.gguf or settings.given(key):
         return settings.optional_number(key)
-    settings.notes.append(f"the file has no {key}; it is {DEFAULTS[key]}, as in llama.cpp")
-    return DEFAULTS[key]
+    settings.note(f"the file has no {key}; it is {SOFTCAPS[key]}, as in llama.cpp")
+    return SOFTCAPS[key]
 
 
 def describe(settings: Settings) -> Spec:
@@ -59,10 +57,6 @@ COMMON_DEFAULTS = {
     "sliding_window": 4096,
     "tie_word_embeddings": True,
 }
-DEFAULTS = COMMON_DEFAULTS | {
-    "vocab_size": 256000,
-    "max_position_embeddings": 8192,
-    "attn_logit_softcapping": 50.0,
-    "final_logit_softcapping": 30.0,
-}
+SOFTCAPS = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
+DEFAULTS = COMMON_DEFAULTS | SOFTCAPS | {"vocab_size": 256000, "max_position_embeddings": 8192}
 FAMILY = Family("gemma2", describe, ("gemma2",), ("gemma2",), DEFAULTS)

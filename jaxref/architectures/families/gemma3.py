@@ -3,11 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from jaxref.architectures import parts
+from jaxref.architectures import Family, Settings, parts
 from jaxref.architectures.families import gemma2
-from jaxref.architectures.family import Family
 from jaxref.architectures.rope_settings import merged_rope, read_rope
-from jaxref.architectures.settings import Settings
 from jaxref.spec import Rope, Spec
 
 
@@ -33,7 +31,7 @@ def _ropes(settings: Settings) -> tuple[Rope, Rope]:
 
 def describe(settings: Settings) -> Spec:
     if settings.optional_number("attn_logit_softcapping"):
-        settings.notes.append("attn_logit_softcapping is not applied: transformers and llama.cpp ignore it in Gemma 3")
+        settings.note("attn_logit_softcapping is not applied: transformers and llama.cpp ignore it in Gemma 3")
     full, sliding = _ropes(settings)
     mixer = parts.attention(settings, full, scale=gemma2.query_scale(settings, 62), qk_norm="head")
     settings.ignore("_sliding_window_pattern")  # what transformers derived; it reads layer_types instead
@@ -44,7 +42,7 @@ def describe(settings: Settings) -> Spec:
     mixers = (replace(mixer, window=window, rope=sliding) if window else mixer for window in windows)
     softcap = settings.optional_number("final_logit_softcapping")
     if softcap and settings.prefix == "text_config.":
-        settings.notes.append("final_logit_softcapping is not applied: transformers' multimodal Gemma 3 ignores it")
+        settings.note("final_logit_softcapping is not applied: transformers' multimodal Gemma 3 ignores it")
         softcap = None
     return gemma2.decoder(settings, "gemma3", mixers, softcap)
 

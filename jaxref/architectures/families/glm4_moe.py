@@ -1,10 +1,9 @@
 """GLM-4.5: DeepSeek-V3's experts behind ordinary attention with partial rope."""
 
-from jaxref.architectures import parts
+from functools import partial
+
+from jaxref.architectures import Family, Settings, parts, read_rope
 from jaxref.architectures.families import deepseek_v3
-from jaxref.architectures.family import Family
-from jaxref.architectures.rope_settings import read_rope
-from jaxref.architectures.settings import Settings
 from jaxref.spec import Spec
 
 
@@ -12,10 +11,8 @@ def describe(settings: Settings) -> Spec:
     rope = read_rope(settings, parts.head_dim(settings), fraction=0.5)
     qk_norm = "head" if parts.has(settings, "use_qk_norm", "attn_q_norm.weight") else None
     mixer = parts.attention(settings, rope, qk_norm=qk_norm, output_bias=False)
-    blocks = deepseek_v3.blocks(
-        settings, mixer, lambda layer: deepseek_v3.biased_experts(settings, layer, deepseek_v3.GGUF_SIGMOID)
-    )
-    return parts.decoder(settings, "glm4_moe", blocks)
+    experts = partial(deepseek_v3.biased_experts, gguf_scoring=deepseek_v3.GGUF_SIGMOID)
+    return parts.decoder(settings, "glm4_moe", deepseek_v3.blocks(settings, mixer, experts))
 
 
 DEFAULTS = {

@@ -2,10 +2,8 @@
 
 from dataclasses import replace
 
-from jaxref.architectures import names, parts
-from jaxref.architectures.family import Family, Names, Stored
+from jaxref.architectures import Family, Names, Settings, Stored, names, parts
 from jaxref.architectures.rope_settings import merged_rope, read_rope
-from jaxref.architectures.settings import Settings
 from jaxref.spec import Block, ClampedSwiglu, Experts, FeedForward, Spec
 
 DEFAULT_YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}

@@ -2,10 +2,8 @@
 
 from dataclasses import replace
 
-from jaxref.architectures import names, parts
+from jaxref.architectures import Family, Names, Settings, names, parts
 from jaxref.architectures.families import llama
-from jaxref.architectures.family import Family, Names
-from jaxref.architectures.settings import Settings
 from jaxref.spec import Block, Spec
 
 
@@ -20,10 +18,8 @@ def describe(settings: Settings) -> Spec:
         settings.expect("shared_expert_intermediate_size", 0)
         settings.expect("rope.scaling.finetuned", True)  # false switches rope off
     mixer, norm = replace(mixer, scale=scale or mixer.scale), parts.norm(settings)
-    blocks = (
-        Block(mixer, parts.experts(settings, layer, "intermediate_size"), norm, residual_scale=residual or 1.0)
-        for layer in settings.layers
-    )
+    experts = (parts.experts(settings, layer, "intermediate_size") for layer in settings.layers)
+    blocks = (Block(mixer, routed, norm, residual_scale=residual or 1.0) for routed in experts)
     return parts.decoder(settings, "granitemoe", blocks, embedding or 1.0, divisor=divisor or 1.0)
 
 

@@ -1,9 +1,6 @@
 """Llama 1 to 3, and models of its shape. In GGUF, Mistral and Mixtral are llama too."""
 
-from jaxref.architectures import parts
-from jaxref.architectures.family import Family
-from jaxref.architectures.rope_settings import read_rope
-from jaxref.architectures.settings import Settings
+from jaxref.architectures import Family, Settings, parts, read_rope
 from jaxref.spec import Attention, Block, Spec
 
 
@@ -17,19 +14,13 @@ def describe(settings: Settings) -> Spec:
     settings.ignore("is_llama_config")
     settings.expect("rope_interleaved", False)
     if settings.gguf and settings.optional_whole("sliding_window"):
-        settings.notes.append(
-            "the file's sliding window is not applied, since llama.cpp ignores it on this architecture"
-        )
+        settings.note("the file's sliding window is not applied, since llama.cpp ignores it on this architecture")
     if settings.gguf:
         settings.expect("rope.dimension_count", parts.head_dim(settings))  # llama.cpp refuses any other
     routed = settings.gguf and settings.optional_whole("expert_count")
     mixer, norm = attention(settings), parts.norm(settings)
-    blocks = (
-        Block(
-            mixer, parts.experts(settings, layer, "intermediate_size") if routed else parts.dense(settings, layer), norm
-        )
-        for layer in settings.layers
-    )
+    feed_forward = parts.experts if routed else parts.dense
+    blocks = (Block(mixer, feed_forward(settings, layer, "intermediate_size"), norm) for layer in settings.layers)
     return parts.decoder(settings, "mixtral" if routed else "llama", blocks)
 
 

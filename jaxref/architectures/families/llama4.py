@@ -2,10 +2,7 @@
 
 from dataclasses import replace
 
-from jaxref.architectures import names, parts
-from jaxref.architectures.family import Family, Names, Stored
-from jaxref.architectures.rope_settings import read_rope
-from jaxref.architectures.settings import Settings
+from jaxref.architectures import Family, Names, Settings, Stored, names, parts, read_rope
 from jaxref.spec import Attention, Block, Experts, FeedForward, Spec, Temperature
 
 CHUNKED = "chunked_attention"
@@ -19,7 +16,7 @@ def _mixers(settings: Settings) -> list[Attention]:
         unsaid = "the chunk size, the temperature, the layers without rope or the q and k norm"
         if settings.given("attention.chunk_size") and settings.given("use_qk_norm"):
             unsaid = "the temperature or the layers without rope"
-        settings.notes.append(f"GGUF does not store {unsaid}; they are those of the released models, as in llama.cpp")
+        settings.note(f"GGUF does not store {unsaid}; they are those of the released models, as in llama.cpp")
         # Only Ollama writes these two.
         chunk = settings.whole("attention.chunk_size", 8192, least=0)
         normed = settings.flag("use_qk_norm", parts.expert_count(settings) != 128)
@@ -48,24 +45,19 @@ def _mixers(settings: Settings) -> list[Attention]:
     ]
 
 
-def describe(settings: Settings) -> Spec:
+def _feed_forward(settings: Settings, layer: int) -> FeedForward | Experts:
     step, listed = settings.whole("interleave_moe_layer_step", 1), settings.wholes("moe_layers")
-    dense_key, expert_key = (
-        ("intermediate_size", "moe_intermediate_size")
-        if settings.gguf
-        else ("intermediate_size_mlp", "intermediate_size")
-    )
+    dense_key = "intermediate_size" if settings.gguf else "intermediate_size_mlp"
+    expert_key = "moe_intermediate_size" if settings.gguf else "intermediate_size"
     settings.ignore(dense_key)
+    routed = parts.experts(settings, layer, expert_key, scoring="sigmoid", normalise=False, weigh_input=True)
+    is_routed = (layer + 1) % step == 0 if listed is None else layer in listed
+    return replace(routed, shared=routed.expert) if is_routed else parts.dense(settings, layer, dense_key)
 
-    def feed_forward(layer: int) -> FeedForward | Experts:
-        routed = parts.experts(settings, layer, expert_key, scoring="sigmoid", normalise=False, weigh_input=True)
-        is_routed = (layer + 1) % step == 0 if listed is None else layer in listed
-        return replace(routed, shared=routed.expert) if is_routed else parts.dense(settings, layer, dense_key)
 
-    norm = parts.norm(settings)
-    return parts.decoder(
-        settings, "llama4", (Block(mixer, feed_forward(layer), norm) for layer, mixer in enumerate(_mixers(settings)))
-    )
+def describe(settings: Settings) -> Spec:
+    blocks = parts.blocks(settings, _mixers(settings), _feed_forward, parts.norm(settings))
+    return parts.decoder(settings, "llama4", blocks)
 
 
 def tensor_names(block: Block) -> Names:
@@ -86,6 +78,5 @@ DEFAULTS = {
     "attention_chunk_size": 8192,
     "num_experts_per_tok": 1,
 }
-FAMILY = Family(
-    "llama4", describe, ("llama4_text", "llama4"), ("llama4",), DEFAULTS, tensor_names, wrapper_owns_head=False
-)
+MODEL_TYPES = ("llama4_text", "llama4")
+FAMILY = Family("llama4", describe, MODEL_TYPES, ("llama4",), DEFAULTS, tensor_names, wrapper_owns_head=False)

@@ -1,10 +1,7 @@
 """MiniMax-M2: q and k normed across all heads, and sigmoid routing with a selection bias."""
 
-from jaxref.architectures import parts
+from jaxref.architectures import Family, Settings, parts, read_rope
 from jaxref.architectures.families import deepseek_v3, mixtral
-from jaxref.architectures.family import Family
-from jaxref.architectures.rope_settings import read_rope
-from jaxref.architectures.settings import Settings
 from jaxref.spec import Block, Rope, Spec
 
 
@@ -30,11 +27,8 @@ def describe(settings: Settings) -> Spec:
     settings.expect("qk_norm_type", "per_layer")
     mixer, norm = parts.attention(settings, _rope(settings), qk_norm="projection"), parts.norm(settings)
     size_key = "moe_intermediate_size" if settings.gguf else "intermediate_size"
-    blocks = (
-        Block(mixer, parts.experts(settings, layer, size_key, scoring="sigmoid", selection_bias=True), norm)
-        for layer in settings.layers
-    )
-    return parts.decoder(settings, "minimax_m2", blocks)
+    experts = (parts.experts(settings, at, size_key, scoring="sigmoid", selection_bias=True) for at in settings.layers)
+    return parts.decoder(settings, "minimax_m2", (Block(mixer, routed, norm) for routed in experts))
 
 
 DEFAULTS = {

@@ -1,9 +1,6 @@
 """Mixtral: Mistral with routed experts."""
 
-from jaxref.architectures import names, parts
-from jaxref.architectures.family import Family, Names
-from jaxref.architectures.rope_settings import read_rope
-from jaxref.architectures.settings import Settings
+from jaxref.architectures import Family, Names, Settings, names, parts, read_rope
 from jaxref.spec import Block, Spec
 
 

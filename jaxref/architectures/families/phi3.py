@@ -1,9 +1,9 @@
 """Phi-3 and Phi-4: fused projections, and LongRope."""
 
-from jaxref.architectures import names, parts
-from jaxref.architectures.family import Family
+from functools import partial
+
+from jaxref.architectures import Family, Settings, names, parts
 from jaxref.architectures.rope_settings import read_rope, rope_parameters
-from jaxref.architectures.settings import Settings
 from jaxref.spec import Block, Rope, Spec
 
 
@@ -20,19 +20,12 @@ def describe(settings: Settings) -> Spec:
         settings.expect(key, unchanged)
     mixer = parts.attention(settings, _rope(settings), window=settings.optional_whole("sliding_window"))
     if settings.gguf and mixer.window and mixer.window < settings.whole("max_position_embeddings"):
-        settings.notes.append(
-            "the file's sliding window is applied, although llama.cpp ignores it on this architecture"
-        )
+        settings.note("the file's sliding window is applied, although llama.cpp ignores it on this architecture")
     blocks = (Block(mixer, parts.dense(settings, layer), parts.norm(settings)) for layer in settings.layers)
     return parts.decoder(settings, "phi3", blocks)
 
 
-FAMILY = Family(
-    "phi3",
-    describe,
-    ("phi3",),
-    ("phi3",),
-    {"rms_norm_eps": 1e-5, "max_position_embeddings": 4096, "original_max_position_embeddings": 4096},
-    names=lambda block: names.fused_gate_up("mlp.gate_up_proj.weight", block),
-    gguf_names=lambda block: names.fused_gate_up("ffn_up.weight", block),
-)
+DEFAULTS = {"rms_norm_eps": 1e-5, "max_position_embeddings": 4096, "original_max_position_embeddings": 4096}
+tensor_names = partial(names.fused_gate_up, "mlp.gate_up_proj.weight")
+gguf_names = partial(names.fused_gate_up, "ffn_up.weight")
+FAMILY = Family("phi3", describe, ("phi3",), ("phi3",), DEFAULTS, tensor_names, gguf_names)

@@ -1,18 +1,15 @@
 """Qwen2 and Qwen2.5: biases on q, k and v."""
 
+import operator
 from collections.abc import Callable
 from dataclasses import replace
 
-from jaxref.architectures import parts
-from jaxref.architectures.family import Family
-from jaxref.architectures.settings import Settings
-from jaxref.spec import Block, Spec
+from jaxref.architectures import Family, Settings, parts
+from jaxref.spec import Attention, Spec
 
 
-def windows(
-    settings: Settings, slides: Callable[[int, int], bool] = lambda layer, limit: layer >= limit
-) -> list[int | None]:
-    """Each layer's window. `slides` takes a layer and `max_window_layers`. A window that is switched off is none."""
+def windowed(settings: Settings, mixer: Attention, slides: Callable[[int, int], bool] = operator.ge) -> list[Attention]:
+    """Each layer's mixer. `slides` takes a layer and `max_window_layers`. A window that is switched off is none."""
     limit = settings.whole("max_window_layers", 28, least=0)
     window = settings.optional_whole("sliding_window") if settings.flag("use_sliding_window") else None
     settings.ignore("sliding_window")
@@ -20,26 +17,21 @@ def windows(
         (parts.SLIDING, parts.FULL), lambda layer: parts.SLIDING if window and slides(layer, limit) else parts.FULL
     )
     if parts.SLIDING in types and window is None:
-        raise settings.invalid(
-            "use_sliding_window", "true, with a sliding_window, since layer_types has sliding layers"
-        )
-    return [window if kind == parts.SLIDING else None for kind in types]
+        expected = "true, with a sliding_window, since layer_types has sliding layers"
+        raise settings.invalid("use_sliding_window", expected)
+    return [replace(mixer, window=window if kind == parts.SLIDING else None) for kind in types]
 
 
 def note_dual_chunks(settings: Settings) -> None:
     if settings.section("dual_chunk_attention_config"):
-        settings.notes.append("dual_chunk_attention_config is not applied: transformers ignores it")
+        settings.note("dual_chunk_attention_config is not applied: transformers ignores it")
 
 
 def describe(settings: Settings) -> Spec:
     note_dual_chunks(settings)
     settings.expect("use_mrope", False)
-    mixer, norm = parts.attention(settings, qkv_bias=True, output_bias=False), parts.norm(settings)
-    blocks = (
-        Block(replace(mixer, window=window), parts.dense(settings, layer), norm)
-        for layer, window in enumerate(windows(settings))
-    )
-    return parts.decoder(settings, "qwen2", blocks)
+    mixers = windowed(settings, parts.attention(settings, qkv_bias=True, output_bias=False))
+    return parts.decoder(settings, "qwen2", parts.blocks(settings, mixers, parts.dense, parts.norm(settings)))
 
 
 DEFAULTS = {"rms_norm_eps": 1e-6, "sliding_window": 4096, "num_key_value_heads": 32, "max_position_embeddings": 32768}

@@ -1,15 +1,16 @@
 """Qwen2's mixtures of experts, with a gated shared expert."""
 
 from dataclasses import replace
+from functools import partial
 
-from jaxref.architectures import parts
+from jaxref.architectures import Family, Settings, parts
 from jaxref.architectures.families import qwen2
-from jaxref.architectures.family import Family
-from jaxref.architectures.settings import Settings
-from jaxref.spec import Block, Experts, FeedForward, Spec
+from jaxref.spec import Experts, FeedForward, Spec
 
 
-def feed_forward(settings: Settings, layer: int, *, shared: bool, normalise: bool) -> FeedForward | Experts:
+def feed_forward(
+    settings: Settings, layer: int, *, shared: bool = True, normalise: bool = True
+) -> FeedForward | Experts:
     """`normalise` is the default of `norm_topk_prob`, and what llama.cpp does for the family."""
     step, dense_layers = settings.whole("decoder_sparse_step", 1), settings.wholes("mlp_only_layers") or []
     routed = parts.experts(settings, layer, normalise=settings.flag("norm_topk_prob", normalise))
@@ -22,16 +23,11 @@ def feed_forward(settings: Settings, layer: int, *, shared: bool, normalise: boo
 
 def describe(settings: Settings) -> Spec:
     qkv_bias = parts.has(settings, "qkv_bias", *parts.QKV_BIASES)
-    mixer, norm = parts.attention(settings, qkv_bias=qkv_bias, output_bias=False), parts.norm(settings)
-    windows = qwen2.windows(settings, lambda layer, limit: layer % 2 == 0 and layer < limit)
+    mixer = parts.attention(settings, qkv_bias=qkv_bias, output_bias=False)
+    mixers = qwen2.windowed(settings, mixer, lambda layer, limit: layer % 2 == 0 and layer < limit)
     if settings.gguf and not settings.given("norm_topk_prob"):
-        settings.notes.append(
-            "GGUF does not say whether routing weights are renormalised; they are not, as in llama.cpp"
-        )
-    blocks = (
-        Block(replace(mixer, window=window), feed_forward(settings, layer, shared=True, normalise=False), norm)
-        for layer, window in enumerate(windows)
-    )
+        settings.note("GGUF does not say whether routing weights are renormalised; they are not, as in llama.cpp")
+    blocks = parts.blocks(settings, mixers, partial(feed_forward, normalise=False), parts.norm(settings))
     return parts.decoder(settings, "qwen2_moe", blocks)
 
 

@@ -1,10 +1,9 @@
 """Qwen3.5: gated-delta layers, with gated attention in every few."""
 
-from jaxref.architectures import parts
-from jaxref.architectures.family import Family
-from jaxref.architectures.rope_settings import read_rope
-from jaxref.architectures.settings import Settings
-from jaxref.spec import Attention, Block, GatedDelta, Spec
+from dataclasses import replace
+
+from jaxref.architectures import Family, Settings, parts, read_rope
+from jaxref.spec import Attention, GatedDelta, Spec
 
 LINEAR = "linear_attention"
 MOST_TAPS = 64
@@ -21,19 +20,11 @@ def gated_delta(settings: Settings, *, tiled_in_gguf: bool = True) -> GatedDelta
         raise settings.invalid("linear_num_value_heads", f"a multiple of the {key_heads} key heads")
     if settings.gguf and settings.whole("ssm.inner_size") % value_heads:
         raise settings.invalid("ssm.inner_size", f"a multiple of the {value_heads} value heads")
-    value_dim = (
-        settings.whole("ssm.inner_size") // value_heads if settings.gguf else settings.whole("linear_value_head_dim")
-    )
-    return GatedDelta(
-        key_heads,
-        value_heads,
-        settings.whole("linear_key_head_dim"),
-        value_dim,
-        settings.whole("linear_conv_kernel_dim", most=MOST_TAPS),
-        parts.activation(settings),
-        head_order="tiled" if tiled else "grouped",
-        log_decay_rate=not settings.gguf,  # GGUF stores -exp(A_log)
-    )
+    size = settings.whole("ssm.inner_size") // value_heads if settings.gguf else settings.whole("linear_value_head_dim")
+    key_dim, taps = settings.whole("linear_key_head_dim"), settings.whole("linear_conv_kernel_dim", most=MOST_TAPS)
+    delta = GatedDelta(key_heads, value_heads, key_dim, size, taps, parts.activation(settings))
+    # GGUF stores -exp(A_log).
+    return replace(delta, head_order="tiled" if tiled else "grouped", log_decay_rate=not settings.gguf)
 
 
 def mixers(
@@ -58,10 +49,7 @@ def describe(settings: Settings) -> Spec:
     settings.expect("mlp_only_layers", [])
     settings.expect("output_gate_type", "silu", "swish")
     norm = parts.norm(settings, zero_centred=True)
-    blocks = (
-        Block(mixer, parts.dense(settings, layer), norm)
-        for layer, mixer in enumerate(mixers(settings, gated_delta(settings)))
-    )
+    blocks = parts.blocks(settings, mixers(settings, gated_delta(settings)), parts.dense, norm)
     return parts.decoder(settings, "qwen3_5", blocks)
 
 

@@ -1,10 +1,8 @@
 """Qwen3.5's mixtures of experts."""
 
-from jaxref.architectures import parts
+from jaxref.architectures import Family, Settings, parts
 from jaxref.architectures.families import qwen2_moe, qwen3_5
-from jaxref.architectures.family import Family
-from jaxref.architectures.settings import Settings
-from jaxref.spec import Block, Spec
+from jaxref.spec import Spec
 
 
 def describe(settings: Settings) -> Spec:
@@ -13,11 +11,8 @@ def describe(settings: Settings) -> Spec:
     if not settings.gguf:
         settings.expect("norm_topk_prob", True)
     settings.expect("output_gate_type", "silu", "swish")
-    norm = parts.norm(settings, zero_centred=True)
-    blocks = (
-        Block(mixer, qwen2_moe.feed_forward(settings, layer, shared=True, normalise=True), norm)
-        for layer, mixer in enumerate(qwen3_5.mixers(settings, qwen3_5.gated_delta(settings)))
-    )
+    mixers = qwen3_5.mixers(settings, qwen3_5.gated_delta(settings))
+    blocks = parts.blocks(settings, mixers, qwen2_moe.feed_forward, parts.norm(settings, zero_centred=True))
     return parts.decoder(settings, "qwen3_5_moe", blocks)
 
 

@@ -1,9 +1,9 @@
 """Qwen3's mixtures of experts."""
 
-from jaxref.architectures import parts
+from functools import partial
+
+from jaxref.architectures import Family, Settings, parts
 from jaxref.architectures.families import qwen2, qwen2_moe
-from jaxref.architectures.family import Family
-from jaxref.architectures.settings import Settings
 from jaxref.spec import Block, Spec
 
 
@@ -17,12 +17,10 @@ def describe(settings: Settings) -> Spec:
     settings.expect("qkv_bias", False)
     qwen2.note_dual_chunks(settings)
     if settings.gguf and not settings.given("norm_topk_prob"):
-        settings.notes.append("GGUF does not say whether routing weights are renormalised; they are, as in llama.cpp")
+        settings.note("GGUF does not say whether routing weights are renormalised; they are, as in llama.cpp")
     mixer, norm = parts.attention(settings, qk_norm="head", window=window), parts.norm(settings)
-    blocks = (
-        Block(mixer, qwen2_moe.feed_forward(settings, layer, shared=False, normalise=settings.gguf), norm)
-        for layer in settings.layers
-    )
+    routed = partial(qwen2_moe.feed_forward, shared=False, normalise=settings.gguf)
+    blocks = (Block(mixer, routed(settings, layer), norm) for layer in settings.layers)
     return parts.decoder(settings, "qwen3_moe", blocks)
 
 

@@ -1,19 +1,13 @@
 """Qwen3-Next: the hybrid of Qwen3.5 with fused projections, whose value heads stay grouped in GGUF too."""
 
-from jaxref.architectures import parts
+from jaxref.architectures import Family, Settings, parts
 from jaxref.architectures.families import qwen2_moe, qwen3_5
-from jaxref.architectures.family import Family
-from jaxref.architectures.settings import Settings
-from jaxref.spec import Block, Spec
+from jaxref.spec import Spec
 
 
 def describe(settings: Settings) -> Spec:
-    delta = qwen3_5.gated_delta(settings, tiled_in_gguf=False)
-    norm = parts.norm(settings, zero_centred=True)
-    blocks = (
-        Block(mixer, qwen2_moe.feed_forward(settings, layer, shared=True, normalise=True), norm)
-        for layer, mixer in enumerate(qwen3_5.mixers(settings, delta))
-    )
+    mixers = qwen3_5.mixers(settings, qwen3_5.gated_delta(settings, tiled_in_gguf=False))
+    blocks = parts.blocks(settings, mixers, qwen2_moe.feed_forward, parts.norm(settings, zero_centred=True))
     return parts.decoder(settings, "qwen3_next", blocks)
 
 

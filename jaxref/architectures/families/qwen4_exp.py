@@ -2,10 +2,8 @@
 
 from dataclasses import replace
 
-from jaxref.architectures import names, parts
+from jaxref.architectures import Family, Names, Settings, Stored, names, parts
 from jaxref.architectures.families import qwen2_moe, qwen3_5
-from jaxref.architectures.family import Family, Names, Stored
-from jaxref.architectures.settings import Settings
 from jaxref.spec import Attention, Block, HyperConnections, Indexer, NgramEmbedding, Spec
 
 
@@ -52,16 +50,11 @@ def describe(settings: Settings) -> Spec:
     with_ngrams = [number - 1 for number in settings.wholes("ple_layer_ids") or []]
     if any(layer not in settings.layers for layer in with_ngrams):
         raise settings.invalid("ple_layer_ids", f"layer numbers from 1 to {len(settings.layers)}")
-    blocks = (
-        Block(
-            _indexed(settings, mixer) if isinstance(mixer, Attention) else mixer,
-            qwen2_moe.feed_forward(settings, layer, shared=True, normalise=True),
-            parts.norm(settings, zero_centred=True),
-            hyper=hyper,
-            ngram=_ngram(settings) if layer in with_ngrams else None,
-        )
-        for layer, mixer in enumerate(qwen3_5.mixers(settings, delta, (parts.FULL, "indexed_attention"), fraction=1.0))
-    )
+    mixers = qwen3_5.mixers(settings, delta, (parts.FULL, "indexed_attention"), fraction=1.0)
+    mixers = [_indexed(settings, mixer) if isinstance(mixer, Attention) else mixer for mixer in mixers]
+    blocks = parts.blocks(settings, mixers, qwen2_moe.feed_forward, parts.norm(settings, zero_centred=True))
+    for layer, block in enumerate(blocks):
+        blocks[layer] = replace(block, hyper=hyper, ngram=_ngram(settings) if layer in with_ngrams else None)
     return parts.decoder(settings, "qwen4_exp", blocks, hyper=hyper)
 
 
