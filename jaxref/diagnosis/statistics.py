@@ -25,25 +25,44 @@ def difference(values: np.ndarray, exact: np.ndarray, stored: Values) -> np.ndar
     return error if stored.known is None else np.where(known, error, 0)
 
 
-def floor_of(deviations: Iterable[np.ndarray], stored: Values) -> np.ndarray:
-    """Each element's root mean square deviation in noisy runs.
+class Floor:
+    """Each element's root mean square deviation in noisy runs, which are added one at a time.
 
     A few runs estimate one element badly, so half of its variance is taken from those of its position and its channel.
     Where the runs disagree on a whole position, one direction rules its error, and its floor is raised for the doubt.
     """
-    total, sizes = np.zeros(stored.array.shape, np.float32), []
+
+    def __init__(self, stored: Values) -> None:
+        self._stored, self._total, self._sizes = stored, np.zeros(stored.array.shape, np.float32), list[np.ndarray]()
+
+    def add(self, deviation: np.ndarray) -> None:
+        """Overwrites `deviation`."""
+        self._total += np.square(deviation, out=deviation)
+        self._sizes.append(np.sqrt(deviation.sum(axis=1, keepdims=True)))
+
+    def measured(self) -> np.ndarray:
+        stored, total, sizes = self._stored, self._total, self._sizes
+        doubt = 1 + (DOUBT * np.std(sizes, axis=0) / (np.mean(sizes, axis=0) + TINY)) ** 2
+        known = np.ones_like(total[:1], bool) if stored.known is None else stored.known
+        by_position = total.sum(axis=1, keepdims=True) / known.sum(axis=1, keepdims=True).clip(1) + TINY
+        by_channel = (total / by_position).sum(axis=0) / np.broadcast_to(known, total.shape).sum(axis=0).clip(1)
+        variance = (total + by_position * by_channel) * (doubt / (2 * len(sizes)))
+        variance += np.square(stored.unit * np.nan_to_num(stored.array, posinf=0, neginf=0)) / 5
+        if stored.step is not None:
+            variance += stored.step[:, None] ** 2 / 9
+        return np.sqrt(variance + TINY, dtype=np.float32)
+
+
+def floor_of(deviations: Iterable[np.ndarray], stored: Values) -> np.ndarray:
+    floor = Floor(stored)
     for deviation in deviations:
-        total += np.square(deviation, out=deviation)
-        sizes.append(np.sqrt(deviation.sum(axis=1, keepdims=True)))
-    doubt = 1 + (DOUBT * np.std(sizes, axis=0) / (np.mean(sizes, axis=0) + TINY)) ** 2
-    known = np.ones_like(total[:1], bool) if stored.known is None else stored.known
-    by_position = total.sum(axis=1, keepdims=True) / known.sum(axis=1, keepdims=True).clip(1) + TINY
-    by_channel = (total / by_position).sum(axis=0) / np.broadcast_to(known, total.shape).sum(axis=0).clip(1)
-    variance = (total + by_position * by_channel) * (doubt / (2 * len(sizes)))
-    variance += np.square(stored.unit * np.nan_to_num(stored.array, posinf=0, neginf=0)) / 5
-    if stored.step is not None:
-        variance += stored.step[:, None] ** 2 / 9
-    return np.sqrt(variance + TINY, dtype=np.float32)
+        floor.add(deviation)
+    return floor.measured()
+
+
+def slice_limit(slices: int, terms: np.ndarray | int) -> np.ndarray:
+    """The limit for the worst of some `slices`, each a root mean square of so many `terms`. Its figures are fitted."""
+    return 1.8 + 2.5 * np.sqrt(2 * math.log(slices + 1) / terms)
 
 
 @dataclass(frozen=True)
@@ -84,7 +103,7 @@ class Scores:
 
     @functools.cached_property
     def channel_limits(self) -> np.ndarray:
-        return 1.8 + 2.5 * np.sqrt(2 * math.log(len(self.channels) * self.peers + 1) / self.channel_rows)
+        return slice_limit(len(self.channels) * self.peers, self.channel_rows)
 
     @functools.cached_property
     def shares(self) -> dict[str, float]:
