@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from jaxref import ops as ops, testing as testing
     from jaxref.checkpoint.source import MemorySource as MemorySource, Source as Source
     from jaxref.diagnosis.checking import check as check
+    from jaxref.diagnosis.functions.checking import check_function as check_function
+    from jaxref.diagnosis.functions.report import FunctionReport as FunctionReport
     from jaxref.diagnosis.report import Report as Report
     from jaxref.errors import (
         CapacityError as CapacityError,

@@ -1,0 +1,131 @@
+"""Holds one array of any shape against its floor: a kernel's result, or the gradient of one tensor."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxref.diagnosis.dumps import Values
+from jaxref.diagnosis.places import Extent, locate
+from jaxref.diagnosis.statistics import TINY, Floor, Scores, difference, slice_limit
+from jaxref.diagnosis.trends import Trend, root_mean_square
+
+ONE_ROUNDING = 0.43  # its root mean square, in units of the type
+MOSTLY = 0.5  # a scale or a bias is named if it makes up this share of the error's square, or is the only thing wrong
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """The verdict on one array. docs/kernels.md defines the attributes."""
+
+    faulty: bool
+    failed_tests: tuple[str, ...]
+    share_of_limit: float
+    error_over_floor: float
+    relative_error: float | None
+    smallest_fault: float | None
+    smallest_scale: float | None
+    factor: float | None = None
+    bias: float | None = None
+    non_finite: int = 0
+    where: str = ""
+    extents: tuple[Extent, ...] = ()
+
+    def __str__(self) -> str:
+        where = f" in {self.where}" if self.where else " throughout" if self.faulty else ""
+        if self.non_finite:
+            return f"{self.non_finite} of its values {'is' if self.non_finite == 1 else 'are'} not finite,{where}"
+        off = "not zero" if self.relative_error is None else f"{percent(self.relative_error)} off"
+        words = f"{off}, {self.error_over_floor:.3g} times the floor" + f", wrong{where}" * self.faulty
+        if self.factor is not None:
+            digits = 3 + max(0, -math.floor(math.log10(abs(self.factor - 1))))
+            words += ". It is zero" if abs(self.factor) < 1e-6 else f". It is scaled by {self.factor:.{digits}g}"
+        return words + ("" if self.bias is None else f". It has a bias of {self.bias:+.3g}")
+
+
+class Gauge:
+    """Gathers noisy runs of one array, and then judges what the user's code gave for it.
+
+    `stored` is the unit of the type in which that came. It counts where it is larger than the arithmetic's `unit`.
+    """
+
+    def __init__(self, exact: np.ndarray, unit: float, stored: float = 0.0) -> None:
+        self._shape, self._unit = exact.shape, max(unit, stored)
+        self._rows = (-1, next((size for size in reversed(exact.shape) if size > 1), 1))
+        self._exact = exact.reshape(self._rows)
+        finite = np.nan_to_num(self._exact, posinf=0, neginf=0)
+        # The statistics are in float32, so they see the array in a measure near its largest value.
+        self._measure = 2.0 ** np.frexp(np.abs(finite).max())[1]
+        self._values = Values((finite / self._measure).astype(np.float32), stored * (stored > unit))
+        self._floor, self._trends = Floor(self._values), list[Trend]()
+
+    def add(self, noisy: np.ndarray) -> None:
+        deviation = np.nan_to_num(self.error_of(noisy), copy=False)
+        if stored := self._values.unit:
+            jolts = np.random.default_rng(len(self._trends)).standard_normal(deviation.shape, np.float32)
+            deviation += ONE_ROUNDING * stored * self._values.array * jolts
+        self._trends.append(Trend.of(deviation, self._values.array))
+        self._floor.add(deviation)
+
+    def error_of(self, values: np.ndarray) -> np.ndarray:
+        values = np.asarray(values, np.float64).reshape(self._rows)
+        error = difference(values / self._measure, self._exact / self._measure, self._values)
+        error[values == self._exact] = 0  # equal infinities
+        return error
+
+    def finding(self, given: np.ndarray, peers: int, axes: Sequence[str], margin: float = 1.0) -> Finding:
+        """`peers` counts the arrays judged, any of which could be worst. `margin` widens every limit."""
+        exact, floor, error = self._values.array, self._floor.measured(), self.error_of(given)
+        error = np.nan_to_num(error, nan=1e15, copy=False)
+        norm, trend = root_mean_square(exact), Trend.of(error, exact)
+        limits = Trend.limits(self._trends, peers, ONE_ROUNDING * self._unit * norm + math.sqrt(TINY))
+        scores, ratios = Scores.of(error, floor, self._values, peers), (error / floor).reshape(self._shape)
+        shares = {
+            **{test: abs(figure) / limit for test, figure, limit in zip(Trend._fields, trend, limits, strict=True)},
+            **{ROW_TESTS[test]: share for test, share in scores.shares.items()},
+            "slice": self._worst_slice(scores),
+            "element": float(np.abs(ratios).max() / slice_limit(ratios.size * peers, 1)),
+        }
+        failed = tuple(test for test, share in shares.items() if share > margin)
+        non_finite = int((~np.isfinite(given) & (ratios != 0)).sum())
+        extents = locate(ratios, axes) if failed else ()
+
+        def named(test: str, figure: float) -> bool:
+            rules = figure**2 > MOSTLY * trend.size**2 or (not extents and set(failed) <= {"scale", "bias"})
+            return test in failed and rules and not non_finite
+
+        # Where the values share a sign, a scale is also a bias. The one that explains more is named.
+        is_scale = named("scale", trend.scale) and not (named("bias", trend.bias) and abs(trend.bias) > abs(trend.scale))
+        typical = math.sqrt(np.mean([each.size**2 for each in self._trends]) + TINY)
+        unseen = math.sqrt((margin * limits.size) ** 2 - min(trend.size, typical) ** 2)
+        return Finding(
+            faulty=bool(failed),
+            failed_tests=failed,
+            share_of_limit=float(max(shares.values()) / margin),
+            error_over_floor=trend.size / typical,
+            relative_error=trend.size / norm if norm else None,
+            smallest_fault=unseen / norm if norm else None,
+            smallest_scale=float(min(unseen, margin * limits.scale) / norm) if norm else None,
+            factor=1 + trend.scale / norm if is_scale else None,
+            bias=float(trend.bias * self._measure) if named("bias", trend.bias) and not is_scale else None,
+            non_finite=non_finite,
+            where=", ".join(map(str, extents)),
+            extents=extents,
+        )
+
+    def _worst_slice(self, scores: Scores) -> float:
+        """As a share of its limit. A slice is the rows that have one index of a leading axis, such as one head's."""
+        leading = [size for size in self._shape if size > 1][:-1]
+        squares, worst = np.square(scores.positions).reshape(leading), 0.0
+        for axis, size in enumerate(leading if len(leading) > 1 else ()):
+            profile = np.sqrt(np.moveaxis(squares, axis, 0).reshape(size, -1).mean(axis=1))
+            worst = max(worst, float(profile.max() / slice_limit(size * scores.peers, squares.size // size)))
+        return worst
+
+
+ROW_TESTS = {"median": "median row", "run": "run of rows", "position": "row", "channel": "column"}
+
+
+def percent(share: float) -> str:
+    return f"{100 * share:.2g}%" if share < 0.995 else f"{100 * share:.0f}%" if share < 100 else f"{share:.2g} times"

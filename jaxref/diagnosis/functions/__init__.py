@@ -1,0 +1,1 @@
+"""Verdicts for kernels: any function written in JAX, and its gradients."""

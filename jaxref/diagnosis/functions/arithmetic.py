@@ -1,0 +1,44 @@
+"""The precisions in which a kernel can compute."""
+
+import math
+from dataclasses import dataclass
+from enum import StrEnum
+
+from jaxref.hooks import grids
+from jaxref.hooks.grids import Grid
+
+TENSOR_FLOAT = Grid(11, -136, grids.float32.largest)
+FLOAT8 = Grid(4, -129, math.inf)  # E4M3's digits. Its range is left open, since operands come with scales
+PROMOTED_EVERY = 128  # terms, after which a careful FP8 product moves its sum to float32
+
+
+class KernelPrecision(StrEnum):
+    F32 = "f32"
+    TF32 = "tf32"
+    F16 = "f16"
+    BF16 = "bf16"
+    FP8 = "fp8"
+
+
+@dataclass(frozen=True)
+class KernelArithmetic:
+    precision: KernelPrecision
+    fused: bool
+    truncates: bool = False  # cuts a product's operands short instead of rounding them, as Triton does for TF32
+
+    def __str__(self) -> str:
+        return "fused " * self.fused + self.precision + " with truncated operands" * self.truncates
+
+    @property
+    def stored(self) -> Grid:
+        """The type of operands and results."""
+        return {"f16": grids.float16, "bf16": grids.bfloat16}.get(self.precision, grids.float32)
+
+    @property
+    def intermediate(self) -> Grid:
+        return grids.float32 if self.fused else self.stored
+
+    @property
+    def multiplied(self) -> Grid:
+        """The type that a product reads."""
+        return {"tf32": TENSOR_FLOAT, "fp8": FLOAT8}.get(self.precision, self.stored)

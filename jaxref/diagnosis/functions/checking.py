@@ -1,0 +1,192 @@
+"""From a function and a kernel's results to a report."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.extend.core import Jaxpr, jaxprs_in_params
+
+from jaxref.diagnosis.dumps import UNITS
+from jaxref.diagnosis.findings import Finding, Gauge
+from jaxref.diagnosis.functions.arithmetic import KernelArithmetic, KernelPrecision
+from jaxref.diagnosis.functions.errors import Errors
+from jaxref.diagnosis.functions.report import FunctionReport
+from jaxref.diagnosis.functions.tracing import Program, real_array, trace
+from jaxref.diagnosis.functions.walking import Value, Walker
+from jaxref.diagnosis.judging import SAMPLES
+from jaxref.errors import InputError
+from jaxref.hooks import grids
+from jaxref.hooks.grids import Grid
+from jaxref.hooks.modes import as_mode
+from jaxref.precision import in_x64
+
+MOST_SAMPLES = 48
+SAMPLED_ELEMENTS = 1 << 29  # that all the noisy runs together compute, if that allows more runs than the fewest
+FAR_BELOW = 0.45  # times the floor
+
+Axes = Sequence[str] | Mapping[str, Sequence[str]]
+
+
+def check_function(
+    function: Callable[..., Any],
+    operands: Mapping[str, Any],
+    results: Mapping[str, Any],
+    *,
+    precision: str,
+    out_grad: Any = None,
+    fused: bool = False,
+    axes: Axes = (),
+) -> FunctionReport:
+    """Whether a kernel's `results` differ from `function(**operands)` by more than rounding in `precision` would.
+
+    `function` is written in JAX, and returns an array or a dict of them. `results` holds "output", or that dict's keys,
+    and with `out_grad`, "NAME_grad" for any operand NAME. `fused` declares that the kernel keeps its intermediate values
+    and sums in float32, which gives a finer floor. `axes` names the results' axes in the report.
+
+    >>> report = jaxref.check_function(lambda a, b: a @ b, {"a": a, "b": b}, {"output": out}, precision="bf16")
+    >>> report.faulty_results, report.results["output"].where
+    (['output'], 'rows 128 to 159')
+    """
+    for name, arrays in (("operands", operands), ("results", results)):
+        if not isinstance(arrays, Mapping) or not arrays:
+            raise InputError(f"{name} must be a dict of arrays by name, and not empty")
+    return Examiner(function, operands, list(results), precision, out_grad, fused).report(results, axes)
+
+
+class Examiner:
+    """A function on its operands. It keeps the floors that it has measured, for several kernels' results."""
+
+    @in_x64
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        operands: Mapping[str, Any],
+        wanted: list[str],
+        precision: str,
+        out_grad: Any,
+        fused: bool,
+    ) -> None:
+        if not callable(function):
+            raise InputError(f"function must be a function written in JAX, not a {type(function).__name__}")
+        self._arithmetic = KernelArithmetic(as_mode(KernelPrecision, precision, "precision"), bool(fused))
+        self._program = trace(function, operands, wanted, out_grad)
+        self._gauges = functools.cache(functools.partial(_measure, self._program))
+
+    @in_x64
+    def report(self, results: Mapping[str, Any], axes: Axes = ()) -> FunctionReport:
+        program, arithmetic = self._program, self._arithmetic
+        given = {name: real_array(name, results[name]) for name in program.results}
+        for (name, array), expected in zip(given.items(), program.jaxpr.out_avals, strict=True):
+            if array.shape != expected.shape:
+                raise InputError(f"{name} has the shape {array.shape}, but the function's has {expected.shape}")
+            if not array.size:
+                raise InputError(f"{name} is empty, so there is nothing to judge")
+        names = {name: _axis_names(name, array.shape, axes, program) for name, array in given.items()}
+        # A kernel may write some results in float32, as attention does its log-sum-exp.
+        written = tuple(arithmetic.stored if _holds(arithmetic.stored, x) else grids.float32 for x in given.values())
+        units = tuple(UNITS.get(array.dtype.name, 0.0) for array in given.values())
+
+        def judged(arithmetic: KernelArithmetic) -> dict[str, Finding]:
+            gauges = self._gauges(arithmetic, written, units)
+            return {name: gauges[name].finding(array, len(given), names[name]) for name, array in given.items()}
+
+        findings = judged(arithmetic)
+        if arithmetic.precision == KernelPrecision.TF32 and _shrunk(findings):
+            lenient = judged(truncating := replace(arithmetic, truncates=True))
+            if not any(each.faulty for each in lenient.values()):
+                arithmetic, findings = truncating, lenient
+        faulty = [name for name, finding in findings.items() if finding.faulty]
+        return FunctionReport(
+            verdict="fault" if faulty else "rounding",
+            precision=str(arithmetic.precision),
+            judged_as=str(arithmetic),
+            faulty_results=faulty,
+            results=findings,
+            notes=tuple(_notes(program, arithmetic, findings)),
+        )
+
+
+def _measure(
+    program: Program, arithmetic: KernelArithmetic, written: Sequence[Grid], units: Sequence[float]
+) -> dict[str, Gauge]:
+    """Each result is `written` on a grid, and came in a type of these `units`."""
+    run, gauges = _compiled(program, arithmetic, written), {}
+    for name, exact, grid, unit in zip(program.results, run(0), written, units, strict=True):
+        if np.isnan(exact).any():
+            raise InputError(f"the function's own {name} holds NaN on these operands, so nothing can be judged")
+        gauges[name] = Gauge(exact, 2.0**-grid.significant_bits, unit)
+    for seed in range(int(np.clip(SAMPLED_ELEMENTS // _elements(program.jaxpr.jaxpr), SAMPLES, MOST_SAMPLES))):
+        for gauge, noisy in zip(gauges.values(), run(seed + 1), strict=True):
+            gauge.add(noisy)
+    return gauges
+
+
+def _compiled(program: Program, arithmetic: KernelArithmetic, written: Sequence[Grid]) -> Callable[[int], list[np.ndarray]]:
+    """From a seed to the results."""
+    held = [_holds(arithmetic.stored, x) for x in program.inputs.values()]
+    narrow = [_holds(arithmetic.multiplied, x) for x in program.inputs.values()]
+
+    @jax.jit
+    def run(constants: list[Array], inputs: list[Array], seed: Array) -> list[Array]:
+        errors = Errors(arithmetic, seed)
+        values = [Value(x, is_narrow, not is_held) for x, is_narrow, is_held in zip(inputs, narrow, held, strict=True)]
+        if not any(held):  # the kernel cannot be taking all its operands in float32, so it rounds them first
+            values = [errors.rounded_operand(value) for value in values]
+        results = Walker(errors, errors.constant).run(program.jaxpr.jaxpr, [*map(errors.constant, constants), *values])
+        return [errors.result(value, grid) for value, grid in zip(results, written, strict=True)]
+
+    arguments = jax.device_put([list(program.jaxpr.consts), list(program.inputs.values())])
+    return lambda seed: [np.asarray(result, np.float64) for result in run(*arguments, np.uint32(seed))]
+
+
+def _holds(grid: Grid, array: np.ndarray) -> bool:
+    """Whether the values need no more digits than the grid's, whatever type they came in."""
+    steps = np.ldexp(np.frexp(array[np.isfinite(array)].astype(np.float64))[0], grid.significant_bits)
+    return bool((steps == np.rint(steps)).all())
+
+
+def _shrunk(findings: dict[str, Finding]) -> bool:
+    return any(each.faulty for each in findings.values()) and any((each.factor or 1) < 1 for each in findings.values())
+
+
+def _equations(jaxpr: Jaxpr, times: int = 1) -> Iterator[tuple[Any, int]]:
+    for equation in jaxpr.eqns:
+        yield equation, times
+        for inner in jaxprs_in_params(equation.params):
+            yield from _equations(inner, times * equation.params.get("length", 1))
+
+
+def _elements(jaxpr: Jaxpr) -> int:
+    """A measure of one run's cost."""
+    return 1 + sum(times * getattr(var.aval, "size", 0) for each, times in _equations(jaxpr) for var in each.outvars)
+
+
+def _axis_names(name: str, shape: tuple[int, ...], axes: Axes, program: Program) -> Sequence[str]:
+    if isinstance(axes, Mapping) and name in axes:
+        if isinstance(axes[name], str) or len(axes[name]) != len(shape):
+            raise InputError(f"axes gives {axes[name]!r} for {name}, which needs a list of {len(shape)} names")
+        return axes[name]
+    if not isinstance(axes, Mapping | str) and len(axes) == len(shape):
+        return axes
+    convolves = any(each.primitive.name == "conv_general_dilated" for each, _ in _equations(program.jaxpr.jaxpr))
+    if len(shape) > 4 or (convolves and len(shape) > 2):
+        return [f"axis {axis} index" for axis in range(len(shape))]
+    if len(shape) == 4:  # attention has two layouts, and nearly always more rows than heads
+        return ["batch", *(("row", "head") if shape[1] >= shape[2] else ("head", "row")), "channel"]
+    return ["element"] if len(shape) == 1 else ["batch", "row", "column"][3 - len(shape) :]
+
+
+def _notes(program: Program, arithmetic: KernelArithmetic, findings: dict[str, Finding]) -> Iterator[str]:
+    grid = arithmetic.multiplied if arithmetic.precision == KernelPrecision.FP8 else arithmetic.stored
+    if wide := [name.strip() for name, array in program.inputs.items() if not _holds(grid, array)]:
+        yield (
+            f"{arithmetic.precision} cannot hold the values of {', '.join(wide)}. If the kernel was given rounded ones, "
+            "pass those, for a finer floor."
+        )
+    if max(finding.error_over_floor for finding in findings.values()) < FAR_BELOW and not arithmetic.fused:
+        if arithmetic.precision not in (KernelPrecision.F32, KernelPrecision.TF32):
+            yield "The error is far below this floor. If the kernel keeps its values in float32, fused=True sees more."

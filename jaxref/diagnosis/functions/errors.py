@@ -1,0 +1,199 @@
+"""Puts random errors of an engine's size into each primitive of a program."""
+
+import itertools
+import math
+from dataclasses import replace
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.extend.core import JaxprEqn, Literal
+
+from jaxref.diagnosis.functions import primitives
+from jaxref.diagnosis.functions.arithmetic import PROMOTED_EVERY, KernelArithmetic, KernelPrecision
+from jaxref.diagnosis.functions.walking import Value, evaluate, is_float
+from jaxref.diagnosis.noise import FLOAT32_FUNCTIONS
+from jaxref.diagnosis.noise import _uniform as uniform
+from jaxref.diagnosis.precisions import F32_UNIT
+from jaxref.errors import UnsupportedError
+from jaxref.hooks import grids
+from jaxref.hooks.grids import Grid
+
+FLUSHED = 2.0**-126  # float32's smallest normal number, below which a kernel may give zero
+IN_ORDER = 0.75  # units for each root of a term, which is the error of a sum that is taken one term after another
+# Tensor cores align the terms of a sum to the largest, and cut each short. These three are fitted to an H100.
+CUT_EVERY_TERM = 0.1 * F32_UNIT
+FP8_SCATTER, FP8_LOSS = 0.46 * 2.0**-14, 0.07 * 2.0**-14
+GRIDS = {"float32": grids.float32, "float16": grids.float16, "bfloat16": grids.bfloat16}
+
+
+class Errors:
+    """One trace of a program. A seed of 0 gives the exact run, so one compilation serves them all."""
+
+    def __init__(self, arithmetic: KernelArithmetic, seed: Array) -> None:
+        self._arithmetic, self._seed, self._draws = arithmetic, seed, itertools.count(1)
+
+    def constant(self, array: Any) -> Value:
+        array = jnp.asarray(array)
+        return Value(jnp.asarray(array, jnp.float64) if is_float(array.dtype) else array, table=True)
+
+    def rounded_operand(self, value: Value) -> Value:
+        stored = self._arithmetic.stored
+        return Value(self._held(value, stored).array, stored is self._arithmetic.multiplied)
+
+    def result(self, value: Value, grid: Grid) -> Array:
+        """As the kernel writes it out."""
+        if not is_float(value.array.dtype) or (value.narrow and grid is self._arithmetic.stored):
+            return value.array
+        return self._moved(value.array, _half_step(value.array, grid) * self._draw(value.array))
+
+    def __call__(self, equation: JaxprEqn, given: list[Value]) -> list[Value]:
+        name, outputs = equation.primitive.name, [each.aval for each in equation.outvars]
+        if name not in primitives.KNOWN:
+            raise UnsupportedError(f"the function uses JAX's primitive {name!r}, whose rounding error is not known")
+        floats = [value for value in given if is_float(value.array.dtype)]
+        table = all(value.table for value in floats)
+        if name in primitives.CASTS and is_float(outputs[0].dtype):
+            return [self._cast(equation, given[0])]
+        if name in primitives.EXACT or not is_float(outputs[0].dtype):
+            results = evaluate(equation, *(value.array for value in given))
+            narrow = all(value.narrow or (value.table and not value.array.ndim) for value in floats) and not table
+            if equation.primitive.multiple_results:
+                return [Value(result, narrow, table) for result in results]
+            return [Value(results, narrow, table, _carried_drift(equation, given, results))]
+        if name in primitives.PRODUCTS and not (table and _terms(equation) == 1):
+            return [self._product(equation, given)]
+        if not table:
+            given = [self._held(value, self._arithmetic.intermediate) if value.table else value for value in given]
+        return [self._sum(equation, given, table) if name in primitives.SUMS else self._plain(equation, given, table)]
+
+    def _plain(self, equation: JaxprEqn, given: list[Value], table: bool) -> Value:
+        name, arrays = equation.primitive.name, [value.array for value in given]
+        result, grid = evaluate(equation, *arrays), grids.float32 if table else self._arithmetic.intermediate
+        drift = _carried_drift(equation, given, result)
+        # FP8 operands come with scales, which a kernel applies to the product and not to them.
+        scaled = self._arithmetic.precision == KernelPrecision.FP8 or any(map(_is_power_of_two, equation.invars))
+        narrow = name in primitives.SCALINGS and scaled and any(v.narrow and v.array.size > 1 for v in given)
+        if name in primitives.SCALINGS and _is_power_of_two(equation.invars[1]):
+            return Value(result, narrow, table, drift)
+        size = _half_step(result, grid)
+        if name in primitives.ADDITIONS:  # no more is lost than the smaller term
+            size = jnp.minimum(size, 2 * jnp.minimum(jnp.abs(arrays[0]), jnp.abs(arrays[1])))
+        elif name in primitives.FUNCTIONS:
+            reach = jnp.maximum(jnp.abs(result), 0.5 * (name in primitives.BOUNDED))
+            if name in primitives.EXPONENTIALS:
+                reach *= 1 + jnp.minimum(jnp.abs(arrays[0]), 100) / FLOAT32_FUNCTIONS
+            size = jnp.maximum(size, FLOAT32_FUNCTIONS * F32_UNIT * reach)
+        narrow |= grid is self._arithmetic.multiplied
+        return Value(self._moved(result, size * self._draw(result)), narrow, table, drift)
+
+    def _sum(self, equation: JaxprEqn, given: list[Value], table: bool) -> Value:
+        def summed(change: Any) -> Array:
+            return evaluate(equation, *(change(v.array) if is_float(v.array.dtype) else v.array for v in given))
+
+        result = evaluate(equation, *(value.array for value in given))
+        if equation.primitive.name == "select_and_scatter_add":  # its second operand only says where the terms go
+            return self._accumulated(result, result**2, 1, table)
+        if equation.primitive.name == "reduce_sum":
+            terms = given[0].array.size // max(result.size, 1)
+            if given[0].drift is not None:
+                result += evaluate(equation, given[0].drift)
+            if terms == 1:
+                return replace(given[0], array=result, drift=None)
+            return self._accumulated(result, summed(jnp.square), terms, table)
+        return self._accumulated(result, summed(jnp.square), summed(lambda x: (x != 0).astype(x.dtype)), table)
+
+    def _product(self, equation: JaxprEqn, given: list[Value]) -> Value:
+        arithmetic, terms = self._arithmetic, _terms(equation)
+        left, right = (self._held(value, arithmetic.multiplied).array for value in given)
+        result = evaluate(equation, left, right)
+        if equation.primitive.name == "triangular_solve":
+            return self._accumulated(result, jnp.mean(result**2, axis=(-2, -1), keepdims=True), terms, False)
+        # A fused backward pass takes Σ p × dp as Σ out × out_grad, from values that were rounded apart. What cancels
+        # exactly in the formula then does not. So a sum over this product meets another evaluation of it.
+        drift = sum(
+            evaluate(equation, *pair)
+            for pair in ((self._jolt(left, arithmetic.stored), right), (left, self._jolt(right, arithmetic.stored)))
+        )
+        in_float32 = arithmetic.intermediate is grids.float32
+        squares = evaluate(equation, left**2, right**2) if in_float32 else result**2
+        if arithmetic.precision == KernelPrecision.FP8:
+            share = min(PROMOTED_EVERY / terms, 1) if arithmetic.fused else 1
+            partial = jnp.sqrt(squares * share * (1 / 2 - share / 3) + (result * share) ** 2 / 3)
+            # Each term is cut towards zero, and more of them are, the larger the sum has grown.
+            loss = FP8_LOSS * min(math.sqrt(terms * share / PROMOTED_EVERY), 10)
+            signs = evaluate(equation, jnp.sign(left), jnp.sign(right))
+            scatter = FP8_SCATTER * (0.65 if arithmetic.fused else 1) * math.sqrt(3 * terms) * self._draw(result)
+            result = self._moved(result, partial * (scatter - loss * signs))
+        elif arithmetic.precision != KernelPrecision.F32:
+            result = self._moved(result, -CUT_EVERY_TERM * terms * result)
+        return replace(self._accumulated(result, squares, terms, False), drift=drift)
+
+    def _accumulated(self, result: Array, squares: Array, terms: Array | int, table: bool) -> Value:
+        """A sum is taken in float32, where its partial sums are as large as its terms allow even if it cancels."""
+        grid = grids.float32 if table else self._arithmetic.intermediate
+        summing = (IN_ORDER * F32_UNIT) ** 2 * terms * (squares / 6 + result**2 / 3)
+        size = jnp.sqrt(summing + _half_step(result, grid) ** 2)
+        return Value(self._moved(result, size * self._draw(result)), grid is self._arithmetic.multiplied, table)
+
+    def _cast(self, equation: JaxprEqn, value: Value) -> Value:
+        result, (before,), (after,) = evaluate(equation, value.array), equation.invars, equation.outvars
+        if not is_float(before.aval.dtype):
+            return Value(result, table=True)
+        if after.aval.dtype.itemsize >= before.aval.dtype.itemsize or before.aval.dtype == after.aval.dtype:
+            return replace(value, array=result)
+        if (grid := GRIDS.get(after.aval.dtype.name)) is None:
+            raise UnsupportedError(f"the function casts to {after.aval.dtype}: pass the rounded values as an operand")
+        if value.narrow and grid.significant_bits >= self._arithmetic.multiplied.significant_bits:
+            return replace(value, array=result)
+        return Value(self._moved(result, self._jolt(result, grid)), grid is self._arithmetic.multiplied, value.table)
+
+    def _held(self, value: Value, grid: Grid) -> Value:
+        """`value` as an operation reads it, in a type that may not hold it."""
+        x = value.array
+        if value.narrow or not is_float(x.dtype):
+            return value
+        steps, spacing = grid.in_steps(x)
+        if self._arithmetic.truncates and grid is self._arithmetic.multiplied:
+            return replace(value, array=self._moved(x, -jnp.sign(x) * spacing * (1 + self._draw(x)) / 2))
+        # The engine rounds the very same number, so the size of its error is known, and is zero if the type holds it.
+        return replace(value, array=self._moved(x, (jnp.round(steps) - steps) * spacing * jnp.sign(self._draw(x))))
+
+    def _jolt(self, x: Array, grid: Grid) -> Array:
+        return _half_step(x, grid) * self._draw(x)
+
+    def _draw(self, x: Array) -> Array:
+        return uniform(x, self._seed * np.uint32(0x01000193) + np.uint32(next(self._draws)))
+
+    def _moved(self, x: Array, error: Array) -> Array:
+        return x + jnp.where((self._seed != 0) & jnp.isfinite(error), error, 0)
+
+
+def _half_step(x: Array, grid: Grid) -> Array:
+    """The largest error of rounding x. What lies below the finest step is lost, and errs by no more than itself."""
+    return jnp.minimum(jnp.maximum(grid.in_steps(x)[1] / 2, FLUSHED), 2 * jnp.abs(x))
+
+
+def _carried_drift(equation: JaxprEqn, given: list[Value], result: Array) -> Array | None:
+    name = equation.primitive.name
+    linear = name in primitives.MOVES | primitives.ADDITIONS | primitives.SCALINGS
+    if not linear or all(value.drift is None for value in given):
+        return None
+    return evaluate(equation, *(v.array if v.drift is None else v.array + v.drift for v in given)) - result
+
+
+def _is_power_of_two(atom: Any) -> bool:
+    return isinstance(atom, Literal) and np.ndim(atom.val) == 0 and abs(math.frexp(float(atom.val))[0]) == 0.5
+
+
+def _terms(equation: JaxprEqn) -> int:
+    """How many terms each element of a product sums."""
+    left, right = (each.aval.shape for each in equation.invars)
+    match equation.primitive.name:
+        case "dot_general":
+            return math.prod(left[axis] for axis in equation.params["dimension_numbers"][0][0])
+        case "conv_general_dilated":
+            taps = math.prod(right) // max(right[equation.params["dimension_numbers"].rhs_spec[0]], 1)
+            return max(taps // math.prod(equation.params["lhs_dilation"]), 1)
+    return left[-1]

@@ -1,0 +1,41 @@
+"""What `check_function` found, as attributes, as JSON and as text."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from jaxref.diagnosis.findings import Finding, percent
+from jaxref.diagnosis.report import as_text
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class FunctionReport:
+    """docs/kernels.md defines the attributes."""
+
+    verdict: Literal["rounding", "fault"]
+    precision: str
+    judged_as: str
+    faulty_results: list[str]
+    results: dict[str, Finding]
+    notes: tuple[str, ...] = ()
+
+    def as_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __repr__(self) -> str:
+        headline = f"rounding: {self.judged_as} explains the difference from float64"
+        if self.faulty_results:
+            headline = f"fault in {', '.join(self.faulty_results)}: {self.judged_as} cannot explain it"
+        results = [f"{name}: {finding}." for name, finding in self.results.items()]
+        rows = [("verdict", headline), *(("" if number else "results", text) for number, text in enumerate(results))]
+        return as_text(rows + sensitivity_rows(self.results) + [("note", note) for note in self.notes])
+
+
+def sensitivity_rows(findings: dict[str, Finding]) -> list[tuple[str, str]]:
+    sizes = [(each.smallest_fault, each.smallest_scale) for each in findings.values() if each.smallest_fault]
+    if not sizes:
+        return []
+    fault, scale = (
+        " to ".join(dict.fromkeys([percent(min(column)), percent(max(column))])) for column in zip(*sizes, strict=True)
+    )
+    text = f"A bug that changed an array by {fault}, or its scale by {scale}, would have been caught."
+    return [("sensitivity", f"{text} Smaller ones can hide in the rounding.")]
