@@ -27,7 +27,9 @@ def error(found: torch.Tensor, exact: torch.Tensor) -> float:
     return float((found.double() - exact).norm())
 
 
-def trials(case: Case, sound: Results, exact: Results, rounding: dict[str, float]) -> Iterator[tuple[str, Results, set]]:
+def trials(
+    case: Case, sound: Results, exact: Results, rounding: dict[str, float]
+) -> Iterator[tuple[str, Results, set]]:
     """Each with the results that its fault touches."""
     for fault in case.kernel.faults:
         change = {name: x - exact[name] for name, x in case.plain(fault, torch.float64).items()}
@@ -43,7 +45,9 @@ def other_rules(results: Results, exact: Results, plain: Results) -> tuple[bool,
         close = True
     except AssertionError:
         close = False
-    return not close, any((x - exact[k]).abs().max() > 2 * (plain[k] - exact[k]).abs().max() for k, x in results.items())
+    return not close, any(
+        (x - exact[k]).abs().max() > 2 * (plain[k] - exact[k]).abs().max() for k, x in results.items()
+    )
 
 
 def outcomes(name: str, precision: str, fused: bool, seed: int) -> Iterator[tuple[str, tuple[bool, ...]]]:

@@ -24,6 +24,7 @@ class Finding:
     share_of_limit: float
     error_over_floor: float
     relative_error: float | None
+    scale_error: float
     smallest_fault: float | None
     smallest_scale: float | None
     factor: float | None = None
@@ -96,7 +97,9 @@ class Gauge:
             return test in failed and rules and not non_finite
 
         # Where the values share a sign, a scale is also a bias. The one that explains more is named.
-        is_scale = named("scale", trend.scale) and not (named("bias", trend.bias) and abs(trend.bias) > abs(trend.scale))
+        is_scale = named("scale", trend.scale) and not (
+            named("bias", trend.bias) and abs(trend.bias) > abs(trend.scale)
+        )
         typical = math.sqrt(np.mean([each.size**2 for each in self._trends]) + TINY)
         unseen = math.sqrt((margin * limits.size) ** 2 - min(trend.size, typical) ** 2)
         return Finding(
@@ -105,6 +108,7 @@ class Gauge:
             share_of_limit=float(max(shares.values()) / margin),
             error_over_floor=trend.size / typical,
             relative_error=trend.size / norm if norm else None,
+            scale_error=trend.scale / norm if norm else 0.0,
             smallest_fault=unseen / norm if norm else None,
             smallest_scale=float(min(unseen, margin * limits.scale) / norm) if norm else None,
             factor=1 + trend.scale / norm if is_scale else None,

@@ -2,6 +2,7 @@
 
 Channels come last: input is [batch, *space, in], weight [out, *kernel, in / groups], and output [batch, *space, out].
 The options are `stride=1`, `padding=0` and `dilation=1`, each an int or one a spatial dimension, and `groups=1`.
+A dimension's padding may be a pair, (before, after). `channels_first=True` puts the channels on axis 1, as torch does.
 """
 
 from collections.abc import Sequence
@@ -10,10 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from jaxref.errors import InputError
 from jaxref.ops import pure
 from jaxref.ops.convolution_inputs import BackwardData, BackwardWeight, Forward
-from jaxref.ops.operands import to_numpy
+from jaxref.ops.operands import refuse_dtype, to_numpy
 from jaxref.precision import in_x64
 
 
@@ -45,14 +45,13 @@ def conv_backward_weight(
 
 
 @in_x64
-def conv_backward_bias(out_grad: ArrayLike) -> NDArray[np.float64]:
+def conv_backward_bias(out_grad: ArrayLike, *, channels_first: bool = False) -> NDArray[np.float64]:
     """The gradient of sum(output * out_grad) for the bias: out_grad summed over batch and space."""
-    return to_numpy(pure.conv_backward_bias(out_grad))
+    return to_numpy(pure.conv_backward_bias(out_grad, channels_first=channels_first))
 
 
 @in_x64
 def convolve(inputs: Forward | BackwardData | BackwardWeight, **options: Any) -> NDArray[np.float64]:
     """Runs the operation that `inputs` carries the operands of."""
-    if "dtype" in options:
-        raise InputError("jaxref.ops always computes in float64; dtype is an option of jaxref.ops.pure")
+    refuse_dtype(options)
     return to_numpy(pure.convolve(inputs, **options))

@@ -1,5 +1,8 @@
 """The attention core and the gated delta rule, in NumPy float64."""
 
+from typing import Any
+
+import jax
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
@@ -19,11 +22,25 @@ def attention(
     chunk: int | None = None,
     softcap: float | None = None,
     sinks: ArrayLike | None = None,
-) -> NDArray[np.float64]:
-    """Causal softmax(scale q kᵀ) v over [batch, time, heads, dim]. The queries stand at the last keys' positions."""
-    return to_numpy(
-        pure.attention(queries, keys, values, scale=scale, window=window, chunk=chunk, softcap=softcap, sinks=sinks)
+    causal: bool = True,
+    mask: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    lengths: ArrayLike | None = None,
+    key_lengths: ArrayLike | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """softmax(softcap(scale q kᵀ) + bias) v over [batch, time, heads, dim]. The queries stand at the last keys.
+
+    `mask` is true where a query may see a key; it and `bias` broadcast to [batch, heads, time, keys]. `lengths` cuts
+    the time axis into packed sequences, and `key_lengths` the keys, if they differ. With `return_lse` the result is
+    the output and the scores' log-sum-exp, [batch, heads, time].
+    """
+    scoring: dict[str, Any] = {"scale": scale, "softcap": softcap, "sinks": sinks, "bias": bias}
+    seeing: dict[str, Any] = {"causal": causal, "window": window, "chunk": chunk, "mask": mask}
+    results = pure.attention(
+        queries, keys, values, **scoring, **seeing, lengths=lengths, key_lengths=key_lengths, return_lse=return_lse
     )
+    return jax.tree.map(to_numpy, results)
 
 
 @in_x64

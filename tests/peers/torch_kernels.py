@@ -158,7 +158,9 @@ class Case:
             return torch.tensor(random.normal(mean, spread, shape)).to(TYPES[precision])
 
         shapes = kernel.shapes(random)
-        operands = {key: draw(shape, random.choice([1, 1, 2]), random.choice([0, 0, 1])) for key, shape in shapes.items()}
+        operands = {
+            key: draw(shape, random.choice([1, 1, 2]), random.choice([0, 0, 1])) for key, shape in shapes.items()
+        }
         return cls(kernel, operands, draw(kernel.fused(**operands).shape))
 
     def run(self, implementation, dtype=None):

@@ -24,10 +24,12 @@ class KernelPrecision(StrEnum):
 class KernelArithmetic:
     precision: KernelPrecision
     fused: bool
-    truncates: bool = False  # cuts a product's operands short instead of rounding them, as Triton does for TF32
+    # Tensor cores cut values short instead of rounding them. That shrinks a product where Triton hands them float32 as
+    # TF32, and where a float32 product is made of three in TF32.
+    truncates: bool = False
 
     def __str__(self) -> str:
-        return "fused " * self.fused + self.precision + " with truncated operands" * self.truncates
+        return "fused " * self.fused + self.precision + " on tensor cores that truncate" * self.truncates
 
     @property
     def stored(self) -> Grid:

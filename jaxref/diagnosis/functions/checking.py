@@ -95,7 +95,7 @@ class Examiner:
             return {name: gauges[name].finding(array, len(given), names[name]) for name, array in given.items()}
 
         findings = judged(arithmetic)
-        if arithmetic.precision == KernelPrecision.TF32 and _shrunk(findings):
+        if arithmetic.precision in (KernelPrecision.F32, KernelPrecision.TF32) and _shrunk(findings):
             lenient = judged(truncating := replace(arithmetic, truncates=True))
             if not any(each.faulty for each in lenient.values()):
                 arithmetic, findings = truncating, lenient
@@ -125,7 +125,9 @@ def _measure(
     return gauges
 
 
-def _compiled(program: Program, arithmetic: KernelArithmetic, written: Sequence[Grid]) -> Callable[[int], list[np.ndarray]]:
+def _compiled(
+    program: Program, arithmetic: KernelArithmetic, written: Sequence[Grid]
+) -> Callable[[int], list[np.ndarray]]:
     """From a seed to the results."""
     held = [_holds(arithmetic.stored, x) for x in program.inputs.values()]
     narrow = [_holds(arithmetic.multiplied, x) for x in program.inputs.values()]
@@ -150,7 +152,7 @@ def _holds(grid: Grid, array: np.ndarray) -> bool:
 
 
 def _shrunk(findings: dict[str, Finding]) -> bool:
-    return any(each.faulty for each in findings.values()) and any((each.factor or 1) < 1 for each in findings.values())
+    return any("scale" in each.failed_tests and each.scale_error < 0 for each in findings.values())
 
 
 def _equations(jaxpr: Jaxpr, times: int = 1) -> Iterator[tuple[Any, int]]:

@@ -11,7 +11,7 @@ from jax import Array
 from jax.extend.core import JaxprEqn, Literal
 
 from jaxref.diagnosis.functions import primitives
-from jaxref.diagnosis.functions.arithmetic import PROMOTED_EVERY, KernelArithmetic, KernelPrecision
+from jaxref.diagnosis.functions.arithmetic import PROMOTED_EVERY, TENSOR_FLOAT, KernelArithmetic, KernelPrecision
 from jaxref.diagnosis.functions.walking import Value, evaluate, is_float
 from jaxref.diagnosis.noise import FLOAT32_FUNCTIONS
 from jaxref.diagnosis.noise import _uniform as uniform
@@ -22,8 +22,8 @@ from jaxref.hooks.grids import Grid
 
 FLUSHED = 2.0**-126  # float32's smallest normal number, below which a kernel may give zero
 IN_ORDER = 0.75  # units for each root of a term, which is the error of a sum that is taken one term after another
-# Tensor cores align the terms of a sum to the largest, and cut each short. These three are fitted to an H100.
-CUT_EVERY_TERM = 0.1 * F32_UNIT
+# Tensor cores align the terms of a sum to the largest, and cut each short. These figures are fitted to an H100.
+CUT_EVERY_TERM, IN_THREE_PARTS = 0.1 * F32_UNIT, 2 * F32_UNIT
 FP8_SCATTER, FP8_LOSS = 0.46 * 2.0**-14, 0.07 * 2.0**-14
 GRIDS = {"float32": grids.float32, "float16": grids.float16, "bfloat16": grids.bfloat16}
 
@@ -128,6 +128,9 @@ class Errors:
             result = self._moved(result, partial * (scatter - loss * signs))
         elif arithmetic.precision != KernelPrecision.F32:
             result = self._moved(result, -CUT_EVERY_TERM * terms * result)
+        elif arithmetic.truncates:
+            lost = (IN_THREE_PARTS + 2 * CUT_EVERY_TERM * terms) * result
+            result = self._moved(result, IN_THREE_PARTS * jnp.sqrt(squares) * self._draw(result) - lost)
         return replace(self._accumulated(result, squares, terms, False), drift=drift)
 
     def _accumulated(self, result: Array, squares: Array, terms: Array | int, table: bool) -> Value:
@@ -155,7 +158,7 @@ class Errors:
         if value.narrow or not is_float(x.dtype):
             return value
         steps, spacing = grid.in_steps(x)
-        if self._arithmetic.truncates and grid is self._arithmetic.multiplied:
+        if self._arithmetic.truncates and grid is TENSOR_FLOAT:
             return replace(value, array=self._moved(x, -jnp.sign(x) * spacing * (1 + self._draw(x)) / 2))
         # The engine rounds the very same number, so the size of its error is known, and is zero if the type holds it.
         return replace(value, array=self._moved(x, (jnp.round(steps) - steps) * spacing * jnp.sign(self._draw(x))))

@@ -11,8 +11,12 @@ from jaxref.ops.pure.convolution import (
     conv_forward,
     convolve,
 )
+from jaxref.ops.pure.feed_forward import experts, gated_activation
+from jaxref.ops.pure.losses import cross_entropy
 from jaxref.ops.pure.mixers import attention, gated_delta_rule
+from jaxref.ops.pure.norms import l2_norm, layer_norm, rms_norm
 from jaxref.ops.pure.product import mul
+from jaxref.ops.pure.rotary import rope
 
 __all__ = [
     "attention",
@@ -21,6 +25,13 @@ __all__ = [
     "conv_backward_weight",
     "conv_forward",
     "convolve",
+    "cross_entropy",
+    "experts",
+    "gated_activation",
     "gated_delta_rule",
+    "l2_norm",
+    "layer_norm",
     "mul",
+    "rms_norm",
+    "rope",
 ]

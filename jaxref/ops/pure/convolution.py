@@ -1,11 +1,10 @@
-"""Convolution, channels last. It is linear in each operand, so each backward pass is the forward one transposed."""
+"""Convolution. It is linear in each operand, so each backward pass is the forward one transposed."""
 
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
@@ -28,7 +27,7 @@ def conv_forward(
         return output
     bias = operand("bias", bias, dtype)
     geometry.check_bias(bias.shape)
-    return output + jnp.broadcast_to(bias, output.shape)
+    return output + _spread(bias, output.shape, geometry.channels_first)
 
 
 def conv_backward_data(
@@ -51,13 +50,14 @@ def conv_backward_weight(
     return _weight_grad(input, out_grad, geometry)
 
 
-def conv_backward_bias(out_grad: ArrayLike, *, dtype: Any = np.float64) -> Array:
+def conv_backward_bias(out_grad: ArrayLike, *, channels_first: bool = False, dtype: Any = np.float64) -> Array:
     """As `jaxref.ops.conv_backward_bias`."""
     out_grad = operand("out_grad", out_grad, dtype)
     shape = out_grad.shape
     if not 3 <= len(shape) <= 5:
         raise InputError(f"out_grad has shape {shape}; expected [batch, *space, out] with 1 to 3 spatial dimensions")
-    return _transposed(lambda bias: jnp.broadcast_to(bias, shape), shape[-1:], out_grad)
+    channels = shape[1 if channels_first else -1]
+    return _transposed(lambda bias: _spread(bias, shape, channels_first), (channels,), out_grad)
 
 
 def convolve(inputs: Forward | BackwardData | BackwardWeight, *, dtype: Any = np.float64, **options: Any) -> Array:
@@ -75,13 +75,14 @@ def convolve(inputs: Forward | BackwardData | BackwardWeight, *, dtype: Any = np
 @functools.partial(jax.jit, static_argnames="geometry")
 def _correlate(input: Array, weight: Array, geometry: Geometry) -> Array:
     space = "DHW"[-len(geometry.stride) :]
+    images, taps = (f"NC{space}", f"OI{space}") if geometry.channels_first else (f"N{space}C", f"O{space}I")
     return jax.lax.conv_general_dilated(
         input,
         weight,
         window_strides=geometry.stride,
-        padding=[(pad, pad) for pad in geometry.padding],
+        padding=geometry.padding,
         rhs_dilation=geometry.dilation,
-        dimension_numbers=(f"N{space}C", f"O{space}I", f"N{space}C"),
+        dimension_numbers=(images, taps, images),
         feature_group_count=geometry.groups,
         precision=HIGHEST,
     )
@@ -95,6 +96,10 @@ def _input_grad(out_grad: Array, weight: Array, geometry: Geometry) -> Array:
 @functools.partial(jax.jit, static_argnames="geometry")
 def _weight_grad(input: Array, out_grad: Array, geometry: Geometry) -> Array:
     return _transposed(lambda weight: _correlate(input, weight, geometry), geometry.weight_shape, out_grad)
+
+
+def _spread(bias: Array, shape: Shape, channels_first: bool) -> Array:
+    return jax.lax.broadcast_in_dim(bias, shape, [1 if channels_first else len(shape) - 1])
 
 
 def _transposed(linear: Callable[[Array], Array], argument_shape: Shape, out_grad: Array) -> Array:
