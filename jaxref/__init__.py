@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from jaxref import ops as ops, testing as testing
     from jaxref.checkpoint.source import MemorySource as MemorySource, Source as Source
+    from jaxref.diagnosis.backward.checking import check_grads as check_grads
+    from jaxref.diagnosis.backward.report import GradientReport as GradientReport
     from jaxref.diagnosis.checking import check as check
     from jaxref.diagnosis.functions.checking import check_function as check_function
     from jaxref.diagnosis.functions.report import FunctionReport as FunctionReport

@@ -8,11 +8,13 @@ import numpy as np
 
 from jaxref.diagnosis.dumps import Values
 from jaxref.diagnosis.places import Extent, locate
-from jaxref.diagnosis.statistics import TINY, Floor, Scores, difference, slice_limit
+from jaxref.diagnosis.statistics import TINY, Floor, Scores, slice_limit
 from jaxref.diagnosis.trends import Trend, root_mean_square
 
 ONE_ROUNDING = 0.43  # its root mean square, in units of the type
+LARGEST = 1e15  # its square is still a float32
 MOSTLY = 0.5  # a scale or a bias is named if it makes up this share of the error's square, or is the only thing wrong
+ROW_TESTS = {"median": "median row", "run": "run of rows", "position": "row", "channel": "column"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,8 +42,7 @@ class Finding:
         off = "not zero" if self.relative_error is None else f"{percent(self.relative_error)} off"
         words = f"{off}, {self.error_over_floor:.3g} times the floor" + f", wrong{where}" * self.faulty
         if self.factor is not None:
-            digits = 3 + max(0, -math.floor(math.log10(abs(self.factor - 1))))
-            words += ". It is zero" if abs(self.factor) < 1e-6 else f". It is scaled by {self.factor:.{digits}g}"
+            words += ". It is zero" if abs(self.factor) < 1e-6 else f". It is scaled by {factor_in_words(self.factor)}"
         return words + ("" if self.bias is None else f". It has a bias of {self.bias:+.3g}")
 
 
@@ -54,31 +55,47 @@ class Gauge:
     def __init__(self, exact: np.ndarray, unit: float, stored: float = 0.0) -> None:
         self._shape, self._unit = exact.shape, max(unit, stored)
         self._rows = (-1, next((size for size in reversed(exact.shape) if size > 1), 1))
-        self._exact = exact.reshape(self._rows)
-        finite = np.nan_to_num(self._exact, posinf=0, neginf=0)
+        self.exact = exact
+        finite = np.nan_to_num(exact.reshape(self._rows), posinf=0, neginf=0)
         # The statistics are in float32, so they see the array in a measure near its largest value.
         self._measure = 2.0 ** np.frexp(np.abs(finite).max())[1]
         self._values = Values((finite / self._measure).astype(np.float32), stored * (stored > unit))
         self._floor, self._trends = Floor(self._values), list[Trend]()
 
     def add(self, noisy: np.ndarray) -> None:
-        deviation = np.nan_to_num(self.error_of(noisy), copy=False)
+        deviation = self._error_of(noisy, if_nan=0.0)
         if stored := self._values.unit:
             jolts = np.random.default_rng(len(self._trends)).standard_normal(deviation.shape, np.float32)
             deviation += ONE_ROUNDING * stored * self._values.array * jolts
         self._trends.append(Trend.of(deviation, self._values.array))
         self._floor.add(deviation)
 
-    def error_of(self, values: np.ndarray) -> np.ndarray:
-        values = np.asarray(values, np.float64).reshape(self._rows)
-        error = difference(values / self._measure, self._exact / self._measure, self._values)
-        error[values == self._exact] = 0  # equal infinities
+    def over_floor(self, error: np.ndarray) -> float:
+        return root_mean_square(error) / self._measure / self._typical
+
+    @property
+    def _typical(self) -> float:
+        return math.sqrt(np.mean([each.size**2 for each in self._trends]) + TINY)
+
+    def _error_of(self, values: np.ndarray, if_nan: float) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            error = np.subtract(values, self.exact, dtype=np.float64).reshape(self._rows)
+            error = np.multiply(error, 1 / self._measure, out=np.empty(error.shape, np.float32))
+        if not np.abs(error).max() < LARGEST:
+            error[np.reshape(values == self.exact, self._rows)] = 0  # equal infinities
+            error = np.nan_to_num(error, nan=if_nan).clip(-LARGEST, LARGEST)
         return error
 
-    def finding(self, given: np.ndarray, peers: int, axes: Sequence[str], margin: float = 1.0) -> Finding:
-        """`peers` counts the arrays judged, any of which could be worst. `margin` widens every limit."""
-        exact, floor, error = self._values.array, self._floor.measured(), self.error_of(given)
-        error = np.nan_to_num(error, nan=1e15, copy=False)
+    def finding(
+        self,
+        given: np.ndarray,
+        peers: int,
+        axes: Sequence[str],
+        margin: float = 1.0,
+        tests: Sequence[str] | None = None,
+    ) -> Finding:
+        """`peers` counts the arrays judged, any of which could be worst. `margin` widens the limits of the `tests`."""
+        exact, floor, error = self._values.array, self._floor.measured(), self._error_of(given, if_nan=LARGEST)
         norm, trend = root_mean_square(exact), Trend.of(error, exact)
         limits = Trend.limits(self._trends, peers, ONE_ROUNDING * self._unit * norm + math.sqrt(TINY))
         scores, ratios = Scores.of(error, floor, self._values, peers), (error / floor).reshape(self._shape)
@@ -88,6 +105,7 @@ class Gauge:
             "slice": self._worst_slice(scores),
             "element": float(np.abs(ratios).max() / slice_limit(ratios.size * peers, 1)),
         }
+        shares = {test: shares[test] for test in tests or shares}
         failed = tuple(test for test, share in shares.items() if share > margin)
         non_finite = int((~np.isfinite(given) & (ratios != 0)).sum())
         extents = locate(ratios, axes) if failed else ()
@@ -97,10 +115,8 @@ class Gauge:
             return test in failed and rules and not non_finite
 
         # Where the values share a sign, a scale is also a bias. The one that explains more is named.
-        is_scale = named("scale", trend.scale) and not (
-            named("bias", trend.bias) and abs(trend.bias) > abs(trend.scale)
-        )
-        typical = math.sqrt(np.mean([each.size**2 for each in self._trends]) + TINY)
+        is_bias, typical = named("bias", trend.bias), self._typical
+        is_scale = named("scale", trend.scale) and not (is_bias and abs(trend.bias) > abs(trend.scale))
         unseen = math.sqrt((margin * limits.size) ** 2 - min(trend.size, typical) ** 2)
         return Finding(
             faulty=bool(failed),
@@ -112,7 +128,7 @@ class Gauge:
             smallest_fault=unseen / norm if norm else None,
             smallest_scale=float(min(unseen, margin * limits.scale) / norm) if norm else None,
             factor=1 + trend.scale / norm if is_scale else None,
-            bias=float(trend.bias * self._measure) if named("bias", trend.bias) and not is_scale else None,
+            bias=float(trend.bias * self._measure) if is_bias and not is_scale else None,
             non_finite=non_finite,
             where=", ".join(map(str, extents)),
             extents=extents,
@@ -128,8 +144,21 @@ class Gauge:
         return worst
 
 
-ROW_TESTS = {"median": "median row", "run": "run of rows", "position": "row", "channel": "column"}
-
-
 def percent(share: float) -> str:
     return f"{100 * share:.2g}%" if share < 0.995 else f"{100 * share:.0f}%" if share < 100 else f"{share:.2g} times"
+
+
+def factor_in_words(factor: float) -> str:
+    """With three digits of its distance from 1."""
+    return f"{factor:.{3 + max(0, -math.floor(math.log10(abs(factor - 1) or 1)))}g}"
+
+
+def sensitivity_rows(findings: dict[str, Finding]) -> list[tuple[str, str]]:
+    sizes = [(each.smallest_fault, each.smallest_scale) for each in findings.values() if each.smallest_fault]
+    if not sizes:
+        return []
+    fault, scale = (
+        " to ".join(dict.fromkeys([percent(min(column)), percent(max(column))])) for column in zip(*sizes, strict=True)
+    )
+    text = f"A bug that changed an array by {fault}, or its scale by {scale}, would have been caught."
+    return [("sensitivity", f"{text} Smaller ones can hide in the rounding.")]

@@ -10,6 +10,7 @@ from jaxref.diagnosis.statistics import NOTICEABLE
 LOUDEST = 30.0  # times the floor, so that one wild element does not outweigh a whole tile
 CONTRAST = 2.0  # by which the wrong indices must stand out from the others
 LISTED_STRETCHES = 4
+PLURALS = {"batch": "batches", "class": "classes", "index": "indices", "matrix": "matrices", "query": "queries"}
 
 
 @dataclass(frozen=True)
@@ -22,8 +23,8 @@ class Extent:
 
     def __str__(self) -> str:
         count = sum(last - first + 1 for first, last in self.stretches)
-        plural = self.name.replace("index", "indices") if "index" in self.name else self.name + "s"
-        plural = plural.replace("chs", "ches").replace("rys", "ries")
+        *start, noun = self.name.split(" ")
+        plural = " ".join([*start, PLURALS.get(noun, noun + "s")])
         if len(self.stretches) > LISTED_STRETCHES:
             return f"{count} {plural} from {self.stretches[0][0]} to {self.stretches[-1][1]}"
         words = [str(first) if first == last else f"{first} to {last}" for first, last in self.stretches]

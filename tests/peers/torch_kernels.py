@@ -123,7 +123,7 @@ KERNELS = {
     "convolution": Kernel(
         lambda input, weight: pure.conv_forward(input, weight, padding=1),
         convolution_shapes,
-        lambda input, weight: plain_convolution(None, input, weight),
+        lambda input, weight: plain_convolution(None, input.float(), weight.float()).to(input.dtype),
         plain_convolution,
         ("scale", "dropped tail", "flipped weight", "transposed weight"),
     ),

@@ -44,8 +44,8 @@ def check_function(
     """Whether a kernel's `results` differ from `function(**operands)` by more than rounding in `precision` would.
 
     `function` is written in JAX, and returns an array or a dict of them. `results` holds "output", or that dict's keys,
-    and with `out_grad`, "NAME_grad" for any operand NAME. `fused` declares that the kernel keeps its intermediate values
-    and sums in float32, which gives a finer floor. `axes` names the results' axes in the report.
+    and with `out_grad`, "NAME_grad" for any operand NAME. `fused` declares that the kernel keeps its intermediate
+    values and sums in float32, which gives a finer floor. `axes` names the results' axes in the report.
 
     >>> report = jaxref.check_function(lambda a, b: a @ b, {"a": a, "b": b}, {"output": out}, precision="bf16")
     >>> report.faulty_results, report.results["output"].where
@@ -186,9 +186,9 @@ def _notes(program: Program, arithmetic: KernelArithmetic, findings: dict[str, F
     grid = arithmetic.multiplied if arithmetic.precision == KernelPrecision.FP8 else arithmetic.stored
     if wide := [name.strip() for name, array in program.inputs.items() if not _holds(grid, array)]:
         yield (
-            f"{arithmetic.precision} cannot hold the values of {', '.join(wide)}. If the kernel was given rounded ones, "
-            "pass those, for a finer floor."
+            f"{arithmetic.precision} cannot hold the values of {', '.join(wide)}. "
+            "If the kernel was given rounded ones, pass those, for a finer floor."
         )
-    if max(finding.error_over_floor for finding in findings.values()) < FAR_BELOW and not arithmetic.fused:
-        if arithmetic.precision not in (KernelPrecision.F32, KernelPrecision.TF32):
-            yield "The error is far below this floor. If the kernel keeps its values in float32, fused=True sees more."
+    coarse = not arithmetic.fused and arithmetic.precision not in (KernelPrecision.F32, KernelPrecision.TF32)
+    if coarse and min(finding.error_over_floor for finding in findings.values()) < FAR_BELOW:
+        yield "Some errors are far below this floor. If the kernel keeps its values in float32, fused=True sees more."

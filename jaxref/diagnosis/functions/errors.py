@@ -61,7 +61,7 @@ class Errors:
             narrow = all(value.narrow or (value.table and not value.array.ndim) for value in floats) and not table
             if equation.primitive.multiple_results:
                 return [Value(result, narrow, table) for result in results]
-            return [Value(results, narrow, table, _carried_drift(equation, given, results))]
+            return [Value(results, narrow, table, _carried_drift(equation, given, results), flipped=name == "rev")]
         if name in primitives.PRODUCTS and not (table and _terms(equation) == 1):
             return [self._product(equation, given)]
         if not table:
@@ -110,12 +110,15 @@ class Errors:
         result = evaluate(equation, left, right)
         if equation.primitive.name == "triangular_solve":
             return self._accumulated(result, jnp.mean(result**2, axis=(-2, -1), keepdims=True), terms, False)
-        # A fused backward pass takes Σ p × dp as Σ out × out_grad, from values that were rounded apart. What cancels
+        # A fused backward pass takes Σ p dp as Σ out * out_grad, from values that were rounded apart. What cancels
         # exactly in the formula then does not. So a sum over this product meets another evaluation of it.
         drift = sum(
             evaluate(equation, *pair)
             for pair in ((self._jolt(left, arithmetic.stored), right), (left, self._jolt(right, arithmetic.stored)))
         )
+        if not arithmetic.fused and (pieces := _pieces(equation, given[1])) > 1:
+            partial = jnp.sqrt(evaluate(equation, left**2, right**2) / 6 + result**2 / 3)
+            result = self._moved(result, math.sqrt(pieces) * self._jolt(partial, arithmetic.intermediate))
         in_float32 = arithmetic.intermediate is grids.float32
         squares = evaluate(equation, left**2, right**2) if in_float32 else result**2
         if arithmetic.precision == KernelPrecision.FP8:
@@ -200,3 +203,14 @@ def _terms(equation: JaxprEqn) -> int:
             taps = math.prod(right) // max(right[equation.params["dimension_numbers"].rhs_spec[0]], 1)
             return max(taps // math.prod(equation.params["lhs_dilation"]), 1)
     return left[-1]
+
+
+def _pieces(equation: JaxprEqn, right: Value) -> int:
+    """A convolution's backward pass may add up rounded products, as torch's does on a CPU. This is how many."""
+    if equation.primitive.name != "conv_general_dilated":
+        return 1
+    layout, shape = equation.params["dimension_numbers"], right.array.shape
+    if right.flipped:  # the input's gradient, with a product for each tap
+        return math.prod(shape[axis] for axis in layout.rhs_spec[2:]) // math.prod(equation.params["lhs_dilation"])
+    # The weight's gradient sums over the first axis, with a product for each image.
+    return shape[0] if layout.lhs_spec[1] == layout.rhs_spec[1] == 0 else 1

@@ -2,17 +2,17 @@
 
 # They move, pick or negate their operands' values.
 MOVES = frozenset({
-    "broadcast_in_dim", "concatenate", "copy", "copy_p", "device_put", "dynamic_slice", "dynamic_update_slice", "gather",
-    "name", "neg", "optimization_barrier", "pad", "reshape", "rev", "scatter", "select_n", "sharding_constraint", "slice",
-    "split", "squeeze", "stack", "stop_gradient", "tile", "transpose", "unstack",
+    "broadcast_in_dim", "concatenate", "copy", "copy_p", "device_put", "dynamic_slice", "dynamic_update_slice",
+    "gather", "name", "neg", "optimization_barrier", "pad", "reshape", "rev", "scatter", "select_n",
+    "sharding_constraint", "slice", "split", "squeeze", "stack", "stop_gradient", "tile", "transpose", "unstack",
 })  # fmt: skip
 # They compare, count or round to whole numbers, which is exact too.
 EXACT = MOVES | {
-    "abs", "and", "argmax", "argmin", "ceil", "clamp", "clz", "cummax", "cummin", "empty", "empty2", "eq", "eq_to", "floor",
-    "ge", "gt", "iota", "is_finite", "le", "le_to", "lt", "lt_to", "max", "min", "ne", "not", "or", "population_count",
-    "reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_window_max", "reduce_window_min", "reduce_xor", "rem",
-    "round", "scatter-max", "scatter-min", "select_and_gather_add", "shift_left", "shift_right_arithmetic",
-    "shift_right_logical", "sign", "sort", "top_k", "xor",
+    "abs", "and", "argmax", "argmin", "ceil", "clamp", "clz", "cummax", "cummin", "empty", "empty2", "eq", "eq_to",
+    "floor", "ge", "gt", "iota", "is_finite", "le", "le_to", "lt", "lt_to", "max", "min", "ne", "not", "or",
+    "population_count", "reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_window_max", "reduce_window_min",
+    "reduce_xor", "rem", "round", "scatter-max", "scatter-min", "select_and_gather_add", "shift_left",
+    "shift_right_arithmetic", "shift_right_logical", "sign", "sort", "top_k", "xor",
 }  # fmt: skip
 ADDITIONS = frozenset({"add", "add_any", "sub"})
 SCALINGS = frozenset({"mul", "div"})
@@ -20,8 +20,9 @@ SCALINGS = frozenset({"mul", "div"})
 ARITHMETIC = ADDITIONS | SCALINGS | {"integer_pow", "sqrt", "square"}
 # Their argument is scaled by log2(e), and rounded, on its way to the hardware's exp2.
 EXPONENTIALS = frozenset({"exp", "expm1", "logistic"})
-# Approximated to a few units of float32. These ones err by as much where their value is near zero as where it is near one.
+# They err by as much where their value is near zero as where it is near one.
 BOUNDED = frozenset({"cos", "erf", "erfc", "sin", "tanh"})
+# Approximated to a few units of float32.
 FUNCTIONS = EXPONENTIALS | BOUNDED | {
     "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cbrt", "cosh", "cumlogsumexp", "cumprod", "digamma",
     "erf_inv", "exp2", "lgamma", "log", "log1p", "pow", "reduce_prod", "rsqrt", "sinh", "tan",

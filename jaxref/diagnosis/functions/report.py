@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from jaxref.diagnosis.findings import Finding, percent
+from jaxref.diagnosis.findings import Finding, sensitivity_rows
 from jaxref.diagnosis.report import as_text
 
 
@@ -28,14 +28,3 @@ class FunctionReport:
         results = [f"{name}: {finding}." for name, finding in self.results.items()]
         rows = [("verdict", headline), *(("" if number else "results", text) for number, text in enumerate(results))]
         return as_text(rows + sensitivity_rows(self.results) + [("note", note) for note in self.notes])
-
-
-def sensitivity_rows(findings: dict[str, Finding]) -> list[tuple[str, str]]:
-    sizes = [(each.smallest_fault, each.smallest_scale) for each in findings.values() if each.smallest_fault]
-    if not sizes:
-        return []
-    fault, scale = (
-        " to ".join(dict.fromkeys([percent(min(column)), percent(max(column))])) for column in zip(*sizes, strict=True)
-    )
-    text = f"A bug that changed an array by {fault}, or its scale by {scale}, would have been caught."
-    return [("sensitivity", f"{text} Smaller ones can hide in the rounding.")]

@@ -17,10 +17,9 @@ class Value:
 
     array: Array
     narrow: bool = False  # the engine's type holds it exactly
-    table: bool = (
-        False  # it is made of constants and of operands that the engine takes in float32, as rope's angles are
-    )
+    table: bool = False  # it is made only of constants and float32 operands, as rope's angles are
     drift: Array | None = None  # how far a second evaluation of the product that it comes from would differ
+    flipped: bool = False  # it is an array reversed, as the weight is in a convolution's backward pass
 
 
 Rule = Callable[[JaxprEqn, list[Value]], list[Value]]

@@ -1,0 +1,1 @@
+"""Verdicts for the gradients of a model."""

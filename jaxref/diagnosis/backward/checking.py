@@ -1,0 +1,92 @@
+"""From a model's gradients to a report."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from jaxref.arrays import as_numpy
+from jaxref.diagnosis.backward.causes import find_cause
+from jaxref.diagnosis.backward.judging import judge
+from jaxref.diagnosis.backward.passes import Differentiator
+from jaxref.diagnosis.backward.report import GradientReport
+from jaxref.diagnosis.backward.targets import targets_of
+from jaxref.diagnosis.noise import Profile
+from jaxref.diagnosis.precisions import Precision
+from jaxref.diagnosis.report import TakenRoute
+from jaxref.diagnosis.simulator import OnRun
+from jaxref.errors import InputError, UnsupportedError
+from jaxref.hooks.modes import as_mode
+from jaxref.model import Model
+from jaxref.precision import in_x64
+from jaxref.running.executor import Executor
+from jaxref.running.residence import Residence
+from jaxref.tokens import as_sequence
+
+CROWDED_NOTE = (
+    "Rounding could reroute too many tokens to follow, so the floor includes that, and only whole tensors are tested. "
+    "Fewer tokens, or a dump with logits and layers, give a sharper verdict."
+)
+
+
+def check_grads(
+    model: Model,
+    tokens: Any,
+    grads: Mapping[Any, Any],
+    *,
+    precision: Precision | str,
+    mask: Any = None,
+    cause: bool = True,
+) -> GradientReport:
+    """Whether an engine's gradients of the mean next-token loss differ from float64 by more than rounding would.
+
+    `grads` holds any of the checkpoint's tensor names, each with its gradient, or layers' numbers with an `AttnGrads`.
+    `mask` is that of `jaxref.loss`.
+
+    >>> report = jaxref.check_grads(model, tokens, {n: p.grad for n, p in engine.named_parameters()}, precision="bf16")
+    >>> report.verdict, report.first_layer
+    ('fault', 11)
+    """
+    if not isinstance(model, Model):
+        raise InputError(f"check_grads needs a Model, as from jaxref.load; got a {type(model).__name__}")
+    return report_on(model, tokens, grads, precision, mask, cause)
+
+
+@in_x64
+def report_on(
+    model: Model,
+    tokens: Any,
+    grads: Mapping[Any, Any],
+    precision: Precision | str,
+    mask: Any,
+    cause: bool,
+    known_routes: Sequence[TakenRoute] = (),
+    on_run: OnRun = lambda share: None,
+) -> GradientReport:
+    if (precision := as_mode(Precision, precision, "precision")) == Precision.LLAMA_CPP:
+        raise UnsupportedError("llama.cpp's arithmetic is not modelled for gradients: declare f32, f16 or bf16")
+    targets = targets_of(model.layout, grads)
+    tokens = as_sequence(_one_row("tokens", tokens), model.spec.vocab)
+    mask = None if mask is None else _one_row("mask", mask)
+    differentiator = Differentiator(Executor(Residence.of(model)), tokens, mask, Profile(precision), on_run)
+    judgement, taken = judge(differentiator, targets, known_routes)
+    report = GradientReport(
+        verdict="fault" if judgement.faulty else "rounding",
+        precision=str(precision),
+        tokens=len(tokens),
+        first_layer=next((target.place for target in judgement.faulty if target.place is not None), None),
+        faulty_tensors=[target.name for target in judgement.faulty],
+        tensors=judgement.findings,
+        routing_calls=tuple(taken),
+        notes=(CROWDED_NOTE,) * judgement.routes_free,
+    )
+    if not (cause and judgement.faulty):
+        return report
+    if (found := find_cause(differentiator, judgement)) is None:
+        return replace(report, explanation="Neither a wrong scale nor a missing path fits.")
+    return replace(report, cause=found.name, factor=found.factor, explanation=found.sentence)
+
+
+def _one_row(name: str, given: Any) -> Any:
+    """torch's callers have a batch of one."""
+    array = as_numpy(name, given)
+    return array[0] if array.ndim == 2 and len(array) == 1 else array

@@ -1,0 +1,56 @@
+"""The hook that puts an engine's errors into both passes, and can cut the backward pass at a site."""
+
+import functools
+import zlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Float
+
+from jaxref.diagnosis.noise import Noise, uniform
+from jaxref.hooks.scope import Hook, Scope
+from jaxref.hooks.sites import Holds, Site
+
+
+class BothWays(Hook):
+    """An engine rounds the gradient at a site much as it rounds the value there."""
+
+    noise: Noise
+    passes: Float[np.ndarray, " sites"]  # 1 where the gradient goes through, and 0 where it is cut
+
+    def wants(self, site: Site) -> bool:
+        return self.noise.wants(site) or site.holds in (Holds.VALUES, Holds.VARIANCE)
+
+    def __call__(self, site: Site, value: Array, at: Scope, **context: Any) -> Array:
+        noise, number, held = self.noise, list(at.sites).index(site.name), lax.stop_gradient(value)
+        if noise.wants(site):
+            value += lax.stop_gradient(noise(site, held, at, **context) - held)
+        # The gradient of what a matrix reads is a sum over its rows.
+        terms = context["weight"].rows if site.holds is Holds.OPERAND else 0
+        sizes = jnp.array([self.passes[number], noise.at_site[number], noise.summing, noise.smallest_normal])
+        return _on_the_way_back(terms, value, sizes, noise.seed + np.uint32(zlib.crc32(site.name.encode())))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _on_the_way_back(terms: int, value: Array, sizes: Array, seed: Array) -> Array:
+    return value
+
+
+def _disturbed(terms: int, saved: tuple[Array, Array], gradient: Array) -> tuple[Array, None, None]:
+    (passes, *sizes), seed = saved
+    return passes * with_errors(gradient, terms, *sizes, seed), None, None
+
+
+_on_the_way_back.defvjp(lambda terms, value, sizes, seed: (value, (sizes, seed)), _disturbed)
+
+
+def with_errors(gradient: Array, terms: Any, unit: Any, summing: Any, smallest_normal: Any, seed: Any) -> Array:
+    """As an engine would give a sum of so many `terms`. What underflows errs by no more than itself."""
+    size = jnp.abs(gradient)
+    variance = jnp.minimum(unit * jnp.maximum(size, smallest_normal), 2 * size) ** 2
+    if not isinstance(terms, int) or terms:
+        variance += summing**2 * terms * (size**2 + jnp.mean(size**2, axis=-1, keepdims=True))
+    return gradient + jnp.sqrt(variance) * uniform(gradient, seed)

@@ -1,0 +1,52 @@
+"""What `check_grads` found, as attributes, as JSON and as text."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from jaxref.diagnosis.findings import Finding, sensitivity_rows
+from jaxref.diagnosis.report import TakenRoute, as_text
+
+LISTED = 4
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class GradientReport:
+    """docs/gradients.md defines the attributes."""
+
+    verdict: Literal["rounding", "fault"]
+    precision: str
+    tokens: int
+    first_layer: int | None
+    faulty_tensors: list[str]
+    tensors: dict[str, Finding]
+    cause: str | None = None
+    factor: float | None = None
+    explanation: str | None = None
+    routing_calls: tuple[TakenRoute, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    def as_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def rows(self, label: str = "verdict") -> list[tuple[str, str]]:
+        count, faulty = f"{len(self.tensors)} gradient{'s' * (len(self.tensors) > 1)}", self.faulty_tensors
+        headline = f"rounding: {self.precision} explains the difference from float64, in {count}"
+        if faulty:
+            place = "" if self.first_layer is None else f", from layer {self.first_layer} down"
+            headline = f"fault in {len(faulty)} of {count}{place}: {self.precision} cannot explain it"
+        shown = faulty or [max(self.tensors, key=lambda name: self.tensors[name].share_of_limit)]
+        rows = [(label, headline)]
+        rows += _listed("wrong" if faulty else "worst", [f"{name}: {self.tensors[name]}." for name in shown])
+        rows += sensitivity_rows(self.tensors) + _listed("rerouted", list(map(str, self.routing_calls)))
+        rows += [("note", note) for note in self.notes]
+        if self.explanation:
+            rows.append(("cause", f"{self.cause}. {self.explanation}" if self.cause else self.explanation))
+        return rows
+
+    def __repr__(self) -> str:
+        return as_text(self.rows())
+
+
+def _listed(label: str, lines: list[str]) -> list[tuple[str, str]]:
+    lines = lines[:LISTED] + [f"and {len(lines) - LISTED} more"] * (len(lines) > LISTED)
+    return [("" if number else label, line) for number, line in enumerate(lines)]
