@@ -26,7 +26,7 @@ class DeltaInputs(NamedTuple):
     queries: Float[Array, "batch time heads key_dim"]
     keys: Float[Array, "batch time heads key_dim"]
     values: Float[Array, "batch time heads value_dim"]
-    log_decay: Float[Array, "batch time heads"]
+    log_decay: Float[Array, "batch time heads *key_dim"]  # only `by_token` takes one for each channel
     beta: Float[Array, "batch time heads"]
 
 
@@ -37,7 +37,7 @@ def by_token(
 
     def step(memory: Memory, token: DeltaInputs) -> tuple[Memory, tuple[Array, Memory]]:
         query, key, value, log_decay, beta = token
-        memory = memory * jnp.exp(log_decay)[..., None, None]
+        memory = memory * jnp.exp(log_decay).reshape(*memory.shape[:2], -1, 1)
         correction = beta[..., None] * (value - (memory * key[..., None]).sum(axis=-2))
         memory = memory + key[..., None] * correction[..., None, :]
         return (stored := store(memory)), ((memory * query[..., None]).sum(axis=-2), stored)

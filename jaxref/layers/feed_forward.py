@@ -1,9 +1,11 @@
 """The gated feed-forward layer: down(activation(gate x) * up x)."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from jaxref.layers.activations import ACTIVATIONS, Activation
 from jaxref.layers.declaration import Declarations, Holds, Layer, Scope, Vectors, Weight, site
@@ -18,6 +20,13 @@ class ClampedSwiglu:
     limit: float
 
 
+def gated(gate: Array, up: Array, activation: Activation | ClampedSwiglu, at: Callable[..., Array]) -> Array:
+    if isinstance(clamp := activation, ClampedSwiglu):
+        gate, up = jnp.minimum(gate, clamp.limit), jnp.clip(up, -clamp.limit, clamp.limit) + 1
+        return at("activated", gate * jax.nn.sigmoid(clamp.alpha * gate)) * up
+    return at("activated", ACTIVATIONS[clamp](gate)) * up
+
+
 @dataclass(frozen=True)
 class FeedForward(Layer):
     hidden: int
@@ -25,13 +34,7 @@ class FeedForward(Layer):
     bias: bool = False
 
     def apply(self, x: Vectors, state: None, at: Scope) -> tuple[Vectors, None]:
-        gate, up = linear(x, "gate", at), linear(x, "up", at)
-        if isinstance(clamp := self.activation, ClampedSwiglu):
-            gate, up = jnp.minimum(gate, clamp.limit), jnp.clip(up, -clamp.limit, clamp.limit) + 1
-            activated = gate * jax.nn.sigmoid(clamp.alpha * gate)
-        else:
-            activated = ACTIVATIONS[clamp](gate)
-        hidden = at("activated", activated) * up
+        hidden = gated(linear(x, "gate", at), linear(x, "up", at), self.activation, at)
         if "neuron_scale" in at.weights:  # a bake's mask
             hidden *= at.weights["neuron_scale"].astype(hidden.dtype)
         return linear(at("hidden", hidden), "down", at), None

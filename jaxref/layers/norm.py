@@ -1,6 +1,7 @@
 """Normalisations."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax.numpy as jnp
@@ -17,7 +18,7 @@ class Norm:
     offset: float = 0.0
 
     def __call__(self, x: Array, role: str, at: Scope) -> Array:
-        x *= lax.rsqrt(at(f"{role}.variance", jnp.mean(x * x, axis=-1))[..., None] + self.epsilon)
+        x = rms_norm(x, self.epsilon, lambda variance: at(f"{role}.variance", variance))
         if role not in at.weights:
             return x
         return x * (self.offset + at.weights[role].astype(x.dtype)).reshape(-1, x.shape[-1])
@@ -30,6 +31,10 @@ class Norm:
 
 
 BLOCKS_NORM = Norm(math.inf)  # stands for the norm of whichever block the layer is in
+
+
+def rms_norm(x: Array, epsilon: float, watch: Callable[[Array], Array] = lambda variance: variance) -> Array:
+    return x * lax.rsqrt(watch(jnp.mean(x * x, axis=-1))[..., None] + epsilon)
 
 
 def l2_norm(x: Array, epsilon: float = 1e-6) -> Array:

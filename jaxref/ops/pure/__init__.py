@@ -4,6 +4,7 @@ Each computes in its `dtype` argument, float64 by default, and raises if that ne
 operands' own types cannot decide this: with x64 off, `jit` narrows float64 arguments before a function sees them.
 """
 
+from jaxref.ops.pure.attending import attention
 from jaxref.ops.pure.convolution import (
     conv_backward_bias,
     conv_backward_data,
@@ -11,9 +12,9 @@ from jaxref.ops.pure.convolution import (
     conv_forward,
     convolve,
 )
+from jaxref.ops.pure.delta_rule import gated_delta_rule
 from jaxref.ops.pure.feed_forward import experts, gated_activation
 from jaxref.ops.pure.losses import cross_entropy
-from jaxref.ops.pure.mixers import attention, gated_delta_rule
 from jaxref.ops.pure.norms import l2_norm, layer_norm, rms_norm
 from jaxref.ops.pure.product import mul
 from jaxref.ops.pure.rotary import rope
