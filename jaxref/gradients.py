@@ -115,7 +115,7 @@ def _backpropagate(
 ) -> float:
     """Hands each wanted gradient to `collect`, on the host, and returns the loss."""
     batch = loss_inputs(model.spec, as_sequence(tokens, model.spec.vocab), mask, None, FLOAT64)
-    variables = {place: _Widened(tuple(role for at, role in keys if at == place)) for place, _ in keys}
+    variables = {place: Widened(tuple(role for at, role in keys if at == place)) for place, _ in keys}
     room = default_budget() // 4 if budget is None else parse_bytes(budget)
     with ThreadPoolExecutor(COPYING_THREADS) as pool:
         copies: deque[tuple[Key, Future[np.ndarray]]] = deque()
@@ -136,7 +136,7 @@ def _backpropagate(
     return float(loss)
 
 
-class _Widened(struct.PyTreeNode):
+class Widened(struct.PyTreeNode):
     """Weights are widened within each program that needs them, so that no float64 copy of the model is held."""
 
     roles: tuple[str, ...] = struct.field(pytree_node=False)

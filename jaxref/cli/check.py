@@ -11,6 +11,7 @@ from jaxref.cli.output import print_json, printable, progress, say
 from jaxref.cli.process import FAULT, computing
 from jaxref.diagnosis.precisions import Precision
 from jaxref.diagnosis.report import as_text
+from jaxref.errors import InputError
 from jaxref.hooks.modes import EXACT, Arithmetic
 from jaxref.writing import atomically, writable
 
@@ -46,6 +47,7 @@ def command(
     if html is not None:
         writable(html)
     with computing():
+        from jaxref.diagnosis.backward.dumps import read_gradients
         from jaxref.diagnosis.checking import Inquiry
         from jaxref.diagnosis.dump_files import TOKENS_SUFFIX, read_dump
         from jaxref.diagnosis.page import as_html
@@ -55,6 +57,15 @@ def command(
         dump_files = [dump, f"{stem}.bin", stem + TOKENS_SUFFIX] if stem != dump else [dump]
         named.protect([html] if html else [], others=dump_files)
         subject = named.open()
+        if (gradients := read_gradients(dump)) and not gradients.has_logits:
+            if html or context or arithmetic != EXACT:
+                raise InputError(
+                    "--html, --context and declared roundings need logits, and the dump has only gradients"
+                )
+            with progress("forward passes", None) as advance:
+                found = gradients.report(subject, precision, not no_cause, advance)
+            print_json(found.as_dict()) if as_json else say(str(found))
+            raise Exit(FAULT if found.verdict == "fault" else 0)
         given = read_dump(dump, subject.spec, lambda: subject.bos)
         stated = {name: change for name, change in subject.changes().items() if change}
         if is_base_file(dump):  # no other dump leaves its first token to the reader
@@ -63,9 +74,10 @@ def command(
         inquiry = Inquiry(subject.weights, given, precision, arithmetic, context)
         with progress("forward passes", None) as advance:
             report = inquiry.verdict(advance)
+            report = gradients.added_to(report, subject, not no_cause, advance) if gradients else report
         notes = [f"The model was read with {change}." for change in reports.changes_of(subject.changes())]
         report = replace(report, model=named.model, notes=(*report.notes, *notes))
-        searching = report.verdict == "fault" and not no_cause
+        searching = report.verdict == "fault" and not (no_cause or report.gradients)
         if searching or not as_json:
             say(as_text(report.verdict_rows()), aside=as_json)
         if searching:

@@ -1,5 +1,6 @@
 """Reads a dump from npz, safetensors, or any of llama.cpp's three files."""
 
+import functools
 import os
 import re
 import zipfile
@@ -41,7 +42,7 @@ def read_dump(name: str | os.PathLike[str], spec: Spec, bos: Callable[[], int | 
     if (tokens := path.with_name(path.stem + TOKENS_SUFFIX)).exists() and path.suffix == ".bin":
         return as_dump(spec, _bare(LocalFile(tokens), "<i4"), _bare(file, "<f4"))
     if head.startswith(b"PK"):
-        return _from_npz(path, spec)
+        return as_dump(spec, **from_npz(path, functools.partial(_named, path)))
     if head.startswith(MAGIC):
         return _from_base_file(BaseReader(str(path)), spec, bos())
     if head.startswith(b"GGUF"):
@@ -76,7 +77,8 @@ def _named(path: Path, names: Iterable[str], read: Callable[[str], np.ndarray]) 
     return arrays
 
 
-def _from_npz(path: Path, spec: Spec) -> Dump:
+def from_npz(path: Path, take: Callable[[Iterable[str], Callable[[str], np.ndarray]], Any]) -> Any:
+    """What `take` makes of the arrays' names, and of a function that reads one."""
     try:
         with open(path, "rb") as file, np.load(file, allow_pickle=False) as archive:
             if (size := sum(member.file_size for member in archive.zip.infolist())) > LARGEST_DUMP:
@@ -84,12 +86,11 @@ def _from_npz(path: Path, spec: Spec) -> Dump:
                 raise InputError(f"{path} unpacks to {size} bytes, and the limit is {LARGEST_DUMP}: {advice}")
             if "format_version" in archive and not np.array_equal(archive["format_version"], DUMP_VERSION):
                 raise UnsupportedError(f"{path} has format version {archive['format_version']}: upgrade jaxref")
-            arrays = _named(path, archive.files, archive.__getitem__)
+            return take(archive.files, archive.__getitem__)
     except InputError:
         raise
     except (ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"{path} cannot be read as an npz file: {error}") from None
-    return as_dump(spec, **arrays)
 
 
 def _bare(file: LocalFile, dtype: str) -> np.ndarray:

@@ -118,7 +118,7 @@ class Noise(Hook):
                 value += self.jitter
         # The matrices that read one vector meet the same error in it.
         salt = zlib.crc32(site.name.rpartition(".")[2].encode())
-        return value + jnp.sqrt(variance) * _uniform(hashed, self.seed + np.uint32(salt))
+        return value + jnp.sqrt(variance) * uniform(hashed, self.seed + np.uint32(salt))
 
     def _narrowing(self, size: Array, weight: Matrix | Routed) -> Array:
         kind = "F32" if weight.kind == "F64" else weight.kind if weight.kind in FLOAT_KINDS else "quantised"
@@ -149,7 +149,7 @@ def _ggml_halves(site: Site) -> float:
     return F16_UNIT * (site.holds in (Holds.QUERY, Holds.CACHED, Holds.ATTENDED))
 
 
-def _uniform(values: Array, seed: Array | np.uint32) -> Array:
+def uniform(values: Array, seed: Array | np.uint32) -> Array:
     """From -1 to 1, by a hash of each value: as in a real rounding, equal values err alike, however they are tiled."""
     bits = lax.bitcast_convert_type(values.astype(jnp.float32), jnp.uint32) ^ (seed * np.uint32(0x9E3779B1))
     for multiplier in (0x85EBCA6B, 0xC2B2AE35):

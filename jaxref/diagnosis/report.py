@@ -2,7 +2,10 @@
 
 import textwrap
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from jaxref.diagnosis.backward.report import GradientReport
 
 LISTED_CALLS = 5
 
@@ -66,6 +69,7 @@ class Report:
     explanation: str | None = None
     notes: tuple[str, ...] = ()
     stages: tuple[StageScores, ...] = ()
+    gradients: "GradientReport | None" = None
     model: str | None = None
     family: str
     activations: str
@@ -92,7 +96,8 @@ class Report:
             rows.append(("" if number else "rerouted", str(call)))
         if len(self.routing_calls) > LISTED_CALLS:
             rows.append(("", f"and {len(self.routing_calls) - LISTED_CALLS} more"))
-        return rows + [("note", note) for note in self.notes]
+        rows += [("note", note) for note in self.notes]
+        return rows + (self.gradients.rows("gradients") if self.gradients else [])
 
     def cause_rows(self) -> list[tuple[str, str]]:
         if self.explanation is None:
@@ -102,6 +107,8 @@ class Report:
     def _headline(self) -> str:
         if self.verdict == "rounding":
             return f"rounding: {self.judged_as} explains the difference from float64, over {self.tokens} tokens"
+        if self.gradients:
+            return f"fault in the backward pass: {self.judged_as} explains the logits, but not the gradients"
         if bad := self.non_finite:
             array = f"layer {bad.layer}" if bad.array == "layers" else f"the {bad.array}"
             return f"fault: {bad.value} in {array}, at position {bad.position}, channel {bad.channel}"

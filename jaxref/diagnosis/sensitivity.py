@@ -1,6 +1,6 @@
 """What a report says besides its verdict: the error, what could have been seen, and the routes taken."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from jaxref.diagnosis.judging import Judgement, differ
 from jaxref.diagnosis.report import Report, StageScores, TakenRoute
 from jaxref.diagnosis.simulator import Simulator, Stage, Trial
+from jaxref.hooks.routing import RoutingMargins
 
 FAR_BELOW = 0.2  # times the floor
 
@@ -56,6 +57,10 @@ def _taken_routes(simulator: Simulator, judgements: Sequence[Judgement]) -> Iter
         blocks = replace(last, layers=range(last.layers.stop), end="stream", input=None)
         trial = Trial(routes={layer: each.routes for layer, each in routings.items()})
         routings = simulator.run(blocks, trial).routings
+    return taken_routes(routings)
+
+
+def taken_routes(routings: Mapping[int, RoutingMargins]) -> Iterator[TakenRoute]:
     for layer, routing in routings.items():
         for position in np.flatnonzero(differ(routing.routes, routing.preferred)):
             expected, taken = (tuple(sorted(each[position].tolist())) for each in (routing.preferred, routing.routes))

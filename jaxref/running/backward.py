@@ -11,7 +11,7 @@ from jax import Array
 from jax.sharding import Mesh
 from jaxtyping import Float, Int
 
-from jaxref.hooks.scope import Scope
+from jaxref.hooks.scope import Hook, Scope
 from jaxref.kernels.likelihood import with_slopes
 from jaxref.layers.block import Block
 from jaxref.layers.head import Ends
@@ -51,14 +51,17 @@ def backward(
     budget: float = np.inf,
     anchor: tuple[float, Array] | None = None,
     on_block: Callable[[], None] = lambda: None,
+    hooks: Mapping[Place, tuple[Hook, ...]] | None = None,
 ) -> Array:
     """Hands each place's gradient to `collect`, the highest layer first, and returns the loss.
 
     Nothing below the lowest variable is differentiated. Blocks whose saved activations would pass `budget` bytes are
     computed again. `anchor` adds a multiple of KL(base ‖ model), given the base's last stream; the head is then frozen.
+    `hooks` act in both passes. Those at the ends need variables there, even if these select no weight.
     """
     spec, mesh, residence, span = executor.spec, executor.mesh, executor.residence, batch.span
-    outer, options = variables.get(None), Options(span.tokens.shape[1], batch.shares.dtype)
+    outer, options = variables.get(None), Options(span.tokens.shape[1], batch.shares.dtype, hooks=hooks or {})
+    at_ends = Held(residence.outer, options.hooks_at(spec, None))
     to_embedding = outer is not None and "embedding" in jax.eval_shape(outer.values, residence.outer)
     lowest = 0 if to_embedding else min((place for place in variables if place is not None), default=spec.layers)
     current, layers = executor.embed(span, None, options), range(lowest, spec.layers)
@@ -67,7 +70,8 @@ def backward(
         on_block()
 
     def linearised(layer: int, flow: Flow) -> tuple[Flow, _Pullback]:
-        return _linearised(spec.blocks[layer], mesh, variables.get(layer), residence.blocks[layer], flow, span)
+        held = Held(residence.blocks[layer], options.hooks_at(spec, layer))
+        return _linearised(spec.blocks[layer], mesh, variables.get(layer), held, flow, span)
 
     flow, tape = current.flow, list[Any]()  # for each block, its saved activations, or only its input
     for layer in layers:  # by the same program whatever the budget, so that it changes no bit
@@ -81,7 +85,7 @@ def backward(
         losses, slope = _frozen_head((spec.ends, strength), mesh, residence.outer, (flow.stream, base, batch))
         loss, from_head = losses.sum(), Arrays()
     else:
-        loss, (from_head, slope) = _head(spec.ends, mesh, outer, residence.outer, flow.stream, batch)
+        loss, (from_head, slope) = _head(spec.ends, mesh, outer, at_ends, flow.stream, batch)
     cotangent = Flow(slope, jax.tree.map(jnp.zeros_like, flow.shared))
     for layer in reversed(layers):
         pullback = entry if isinstance(entry := tape.pop(), _Pullback) else linearised(layer, entry)[1]
@@ -91,9 +95,7 @@ def backward(
     if outer is not None:
         collect(
             None,
-            _embedding(spec.ends, outer, residence.outer, span, cotangent.stream, from_head)
-            if to_embedding
-            else from_head,
+            _embedding(spec.ends, outer, at_ends, span, cotangent.stream, from_head) if to_embedding else from_head,
         )
     return loss
 
@@ -111,10 +113,12 @@ class _Pullback(struct.PyTreeNode):
 
 @compiled_with("block", "mesh")
 def _linearised(
-    block: Block, mesh: Mesh | None, variables: Variables | None, weights: Weights, flow: Flow, span: Span
+    block: Block, mesh: Mesh | None, variables: Variables | None, given: Held, flow: Flow, span: Span
 ) -> tuple[Flow, _Pullback]:
+    weights = given.weights
+
     def run(values: Arrays, flow: Flow) -> Flow:
-        held = Held(variables.substituted(weights, values) if variables else weights)
+        held = Held(variables.substituted(weights, values) if variables else weights, given.hooks)
         return by_rows(
             mesh, lambda held, rows: programs.through_blocks((block,), [held], rows)[0], held, (flow, span, [None])
         )
@@ -151,20 +155,22 @@ def _frozen_head(
 
 @compiled_with("ends", "mesh")
 def _head(
-    ends: Ends, mesh: Mesh | None, variables: Variables, weights: Weights, stream: Array, batch: Batch
+    ends: Ends, mesh: Mesh | None, variables: Variables, given: Held, stream: Array, batch: Batch
 ) -> tuple[Array, tuple[Arrays, Array]]:
     def loss(values: Arrays, stream: Array) -> Array:
-        held, rows = Held(variables.substituted(weights, values)), (stream, batch.span, batch.targets)
+        held, rows = (
+            Held(variables.substituted(given.weights, values), given.hooks),
+            (stream, batch.span, batch.targets),
+        )
         return (programs.likelihood(ends, mesh, held, rows).loss * batch.shares).sum()
 
-    return jax.value_and_grad(loss, argnums=(0, 1))(variables.values(weights), stream)
+    return jax.value_and_grad(loss, argnums=(0, 1))(variables.values(given.weights), stream)
 
 
 @compiled_with("ends")
-def _embedding(
-    ends: Ends, variables: Variables, weights: Weights, span: Span, slope: Array, from_head: Arrays
-) -> Arrays:
+def _embedding(ends: Ends, variables: Variables, given: Held, span: Span, slope: Array, from_head: Arrays) -> Arrays:
     def embed(values: Arrays) -> Array:
-        return ends.embed(slope.dtype, Scope(variables.substituted(weights, values), span))
+        held = Held(variables.substituted(given.weights, values), given.hooks)
+        return ends.embed(slope.dtype, programs.scope_of(ends, ends.width, held, span)[1])
 
-    return jax.tree.map(jnp.add, from_head, *jax.vjp(embed, variables.values(weights))[1](slope))
+    return jax.tree.map(jnp.add, from_head, *jax.vjp(embed, variables.values(given.weights))[1](slope))

@@ -13,12 +13,16 @@ from jaxtyping import Float
 from jaxref.diagnosis.noise import Noise, uniform
 from jaxref.hooks.scope import Hook, Scope
 from jaxref.hooks.sites import Holds, Site
+from jaxref.kernels.delta_rule import CHUNK
+
+TINY = 1e-300
 
 
 class BothWays(Hook):
     """An engine rounds the gradient at a site much as it rounds the value there."""
 
     noise: Noise
+    unit: float  # of the engine's type, or 0 for no noise
     passes: Float[np.ndarray, " sites"]  # 1 where the gradient goes through, and 0 where it is cut
 
     def wants(self, site: Site) -> bool:
@@ -31,7 +35,10 @@ class BothWays(Hook):
         # The gradient of what a matrix reads is a sum over its rows.
         terms = context["weight"].rows if site.holds is Holds.OPERAND else 0
         sizes = jnp.array([self.passes[number], noise.at_site[number], noise.summing, noise.smallest_normal])
-        return _on_the_way_back(terms, value, sizes, noise.seed + np.uint32(zlib.crc32(site.name.encode())))
+        seed = noise.seed + np.uint32(zlib.crc32(site.name.encode()))
+        if site.holds is Holds.LOG_DECAY:
+            value = _as_running_sum(value, jnp.asarray(self.unit), seed)
+        return _on_the_way_back(terms, value, sizes, seed)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -45,6 +52,22 @@ def _disturbed(terms: int, saved: tuple[Array, Array], gradient: Array) -> tuple
 
 
 _on_the_way_back.defvjp(lambda terms, value, sizes, seed: (value, (sizes, seed)), _disturbed)
+
+
+@jax.custom_vjp
+def _as_running_sum(log_decay: Array, unit: Array, seed: Array) -> Array:
+    """A chunked kernel takes a decay's gradient as a running sum of terms that cancel, and that have not decayed."""
+    return log_decay
+
+
+def _cancelled(saved: tuple[Array, Array, Array], gradient: Array) -> tuple[Array, None, None]:
+    log_decay, unit, seed = saved
+    decays = jnp.exp(2 * log_decay).mean(axis=1, keepdims=True) + TINY
+    terms = jnp.sqrt(CHUNK / 2 * (gradient**2).mean(axis=1, keepdims=True) / decays)
+    return gradient + jnp.where(gradient == 0, 0, unit * terms * uniform(log_decay, seed)), None, None
+
+
+_as_running_sum.defvjp(lambda log_decay, unit, seed: (log_decay, (log_decay, unit, seed)), _cancelled)
 
 
 def with_errors(gradient: Array, terms: Any, unit: Any, summing: Any, smallest_normal: Any, seed: Any) -> Array:

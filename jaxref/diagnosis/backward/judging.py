@@ -1,5 +1,6 @@
 """Holds gradients against their floors, allowing for the routes that a sound engine could have taken."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -75,8 +76,9 @@ def _measure(
         gauges[target.name] = Gauge(exact, model.profile.unit, UNITS[target.given.dtype.name])
 
     model.run(targets, Pass(routes=routes), start)
-    weights = sum(np.prod(placement.shape) for _, _, placement in model.executor.residence.layout)
-    cost = int(weights) * len(model.tokens)
+    spec = model.spec
+    weights = (weight for place in (None, *range(spec.layers)) for weight in spec.weights_of(place).values())
+    cost = sum(math.prod(weight.shape) for weight in weights) * len(model.tokens)
     for seed in range(1, int(np.clip(SAMPLED_PRODUCTS // cost, SAMPLES, MOST_SAMPLES)) + 1):
         how = Pass(seed, held, free.jitter(seed, JITTERS[0]) if free else {})
         model.run(targets, how, lambda target, noisy: gauges[target.name].add(noisy))

@@ -67,13 +67,14 @@ class Differentiator:
         spec, time = self.spec, self.batch.targets.shape[1]
         seed = how.seed * (spec.layers + 1) + (spec.layers if place is None else place)
         noise = Noise.of(self.profile if how.seed else None, spec, place, seed)
+        unit = self.profile.unit if how.seed else 0.0
         passes = np.array([how.cut != (place, name) for name in spec.sites_of(place)], np.float64)
         if place is None or not (router := spec.routers.get(place)):
-            return (BothWays(noise, passes),)
+            return (BothWays(noise, unit, passes),)
         jitter = how.jitter.get(place, np.zeros((time, router.setting)))
         forced = how.routes.get(place, np.full((time, router.axes[-1][1] or 0), -1, np.int32))
         noise = noise.replace(jitter=pad_time(jitter[None], time))
-        return BothWays(noise, passes), Rerouter(False, None, pad_time(forced[None], time, -1))
+        return BothWays(noise, unit, passes), Rerouter(False, None, pad_time(forced[None], time, -1))
 
 
 _summed = jax.jit(with_errors)

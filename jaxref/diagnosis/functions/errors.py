@@ -13,8 +13,7 @@ from jax.extend.core import JaxprEqn, Literal
 from jaxref.diagnosis.functions import primitives
 from jaxref.diagnosis.functions.arithmetic import PROMOTED_EVERY, TENSOR_FLOAT, KernelArithmetic, KernelPrecision
 from jaxref.diagnosis.functions.walking import Value, evaluate, is_float
-from jaxref.diagnosis.noise import FLOAT32_FUNCTIONS
-from jaxref.diagnosis.noise import _uniform as uniform
+from jaxref.diagnosis.noise import FLOAT32_FUNCTIONS, uniform
 from jaxref.diagnosis.precisions import F32_UNIT
 from jaxref.errors import UnsupportedError
 from jaxref.hooks import grids
