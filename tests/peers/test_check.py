@@ -69,7 +69,7 @@ def test_the_files_of_llama_cpp_pass(llama_cpp, smollm2_gguf, tmp_path, tool):
 
 def test_the_manuals_example_for_transformers(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (example,) = [block for block in blocks("python").values() if "import torch" in block]
+    (example,) = [block for block in blocks("python").values() if "import torch" in block and "def test" not in block]
     exec(example, {})
     assert result("check", smollm2.folder(), "dump.safetensors", "--precision", "bf16")["has_layers"]
 

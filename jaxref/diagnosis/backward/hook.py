@@ -15,6 +15,7 @@ from jaxref.hooks.scope import Hook, Scope
 from jaxref.hooks.sites import Holds, Site
 from jaxref.kernels.delta_rule import CHUNK
 
+CANCELLING = 0.5  # units for each root of a term. It is fitted
 TINY = 1e-300
 
 
@@ -64,7 +65,7 @@ def _cancelled(saved: tuple[Array, Array, Array], gradient: Array) -> tuple[Arra
     log_decay, unit, seed = saved
     decays = jnp.exp(2 * log_decay).mean(axis=1, keepdims=True) + TINY
     terms = jnp.sqrt(CHUNK / 2 * (gradient**2).mean(axis=1, keepdims=True) / decays)
-    return gradient + jnp.where(gradient == 0, 0, unit * terms * uniform(log_decay, seed)), None, None
+    return gradient + jnp.where(gradient == 0, 0, CANCELLING * unit * terms * uniform(log_decay, seed)), None, None
 
 
 _as_running_sum.defvjp(lambda log_decay, unit, seed: (log_decay, (log_decay, unit, seed)), _cancelled)

@@ -1,0 +1,64 @@
+"""`check_grads`, and `jaxref check` on gradients, with float64 gradients rounded to float32 as the engine's."""
+
+import functools
+import json
+
+import numpy as np
+import pytest
+
+import jaxref
+from tests.cases import checkpoint, random_tokens
+from tests.evaluation.tiny import run
+from tests.tiny import model_of
+
+pytestmark = pytest.mark.usefixtures("quick_compiling")
+
+TOKENS, MASK = random_tokens(16), np.arange(16) >= 4
+EMBEDDING, ATTENTION = "model.embed_tokens.weight", ["*.self_attn.?_proj.weight", "*layernorm.weight"]
+
+
+@functools.cache
+def sound():
+    grads = jaxref.grads(model_of("llama"), TOKENS, [*ATTENTION, EMBEDDING], mask=MASK)
+    return {name: gradient.astype(np.float32) for name, gradient in grads.items()}
+
+
+def checked(grads, **options):
+    return jaxref.check_grads(model_of("llama"), TOKENS, grads, precision="f32", mask=MASK, **options)
+
+
+def test_sound_gradients_pass_and_the_highest_wrong_layer_is_named():
+    assert checked(sound()).verdict == "rounding"
+    wrong = [f"model.layers.{layer}.self_attn.o_proj.weight" for layer in (1, 0)]
+    report = checked(sound() | {name: np.roll(sound()[name], 1, 0) for name in wrong}, cause=False)
+    assert (report.verdict, report.first_layer, report.faulty_tensors) == ("fault", 1, wrong)
+
+
+def test_a_mean_over_the_wrong_count_is_named_with_its_factor():
+    report = checked({name: gradient * np.float32(12 / 15) for name, gradient in sound().items()})
+    assert report.cause == "scale" and abs(report.factor - 0.8) < 1e-6 and "all 15 next tokens" in report.explanation
+
+
+def test_a_command_judges_a_dumps_gradients_with_or_without_logits(tmp_path):
+    arrays = {f"grad/{name}": x * np.float32(1 + ("layers.0" in name)) for name, x in sound().items()}
+    logits = jaxref.Reference.load(checkpoint("llama")).step_every(TOKENS).astype(np.float32)
+    for more in ({}, {"logits": logits}):
+        np.savez(tmp_path / "dump.npz", tokens=TOKENS, mask=MASK, **arrays, **more)
+        done = run("check", checkpoint("llama"), tmp_path / "dump.npz", "--precision", "f32", "--json", "--no-cause")
+        found = json.loads(done.out)
+        assert (done.status, found["verdict"], found["first_layer"]) == (1, "fault", 0)
+
+
+@pytest.mark.parametrize(
+    ("grads", "message"),
+    [
+        ({}, "must be a dict"),
+        ({"model.norm.weigth": np.ones(64)}, "such as 'model.norm.weight'"),
+        ({"model.norm.weight": np.ones(3)}, r"\(3,\).*\(64,\)"),
+        ({"model.norm.weight": None}, "is None"),
+        ({9: jaxref.AttnGrads(*[np.ones(1)] * 5)}, "layer's number"),
+    ],
+)
+def test_gradients_that_do_not_fit_are_refused(grads, message):
+    with pytest.raises(jaxref.InputError, match=message):
+        checked(grads)

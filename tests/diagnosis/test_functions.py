@@ -1,0 +1,157 @@
+"""`check_function`, on kernels that NumPy computes and rounds."""
+
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from ml_dtypes import bfloat16, float8_e4m3fn
+
+import jaxref
+from jaxref.diagnosis.functions.checking import Examiner
+
+pytestmark = pytest.mark.usefixtures("quick_compiling")
+
+
+def draw(*shape, seed=0, dtype=bfloat16):
+    return np.random.default_rng([seed, *shape]).normal(size=shape).astype(dtype)
+
+
+def wide(array):
+    return array.astype(np.float64)
+
+
+def product(a, b):
+    return a @ b
+
+
+@pytest.fixture(scope="module")
+def heads():
+    """A product with the layout of attention's output, and its exact results."""
+    a, b, out_grad = draw(1, 200, 4, 24), draw(24, 32), draw(1, 200, 4, 32)
+    exact = {"output": wide(a) @ wide(b), "a_grad": wide(out_grad) @ wide(b).T}
+    return Examiner(product, {"a": a, "b": b}, list(exact), "bf16", out_grad, fused=False), exact
+
+
+def judged(heads, change):
+    examiner, exact = heads
+    results = {name: array.copy() for name, array in exact.items()}
+    results["output"] = change(results["output"])
+    return examiner.report({name: array.astype(bfloat16) for name, array in results.items()})
+
+
+def test_a_sound_kernel_lies_at_the_floor_and_the_stated_sensitivity_is_true(heads):
+    report = judged(heads, lambda output: output)
+    finding = report.results["output"]
+    assert report.verdict == "rounding" and 0.9 < finding.error_over_floor < 1.1
+    assert json.loads(json.dumps(report.as_dict()))["faulty_results"] == []
+    jolts = draw(1, 200, 4, 32, seed=1, dtype=float)
+    for share, verdict in ((0.6, "rounding"), (1.2, "fault")):
+        assert judged(heads, lambda x, k=share: x + k * finding.smallest_fault * x.std() * jolts).verdict == verdict
+        assert judged(heads, lambda x, k=share: x * (1 + k * finding.smallest_scale)).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("index", "words"),
+    [
+        (np.s_[0, 128:160, 3], "rows 128 to 159, head 3"),
+        (np.s_[0, 192:], "rows 192 to 199"),
+        (np.s_[0, :, :, 31], "channel 31"),
+        (np.s_[0, 7, 1, 5], "row 7, head 1, channel 5"),
+    ],
+)
+def test_a_local_fault_is_placed_along_each_axis(heads, index, words):
+    def spoilt(output):
+        output[index] += 0.5
+        return output
+
+    report = judged(heads, spoilt)
+    assert report.faulty_results == ["output"] and report.results["output"].where == words and words in repr(report)
+
+
+def test_a_scale_and_a_bias_show_before_any_element_does(heads):
+    scaled = judged(heads, lambda output: output * 1.002).results["output"]
+    assert abs(scaled.factor - 1.002) < 1e-4 and scaled.bias is None and "element" not in scaled.failed_tests
+    shifted = judged(heads, lambda output: output + 0.007).results["output"]
+    assert abs(shifted.bias - 0.007) < 5e-4 and shifted.factor is None and "element" not in shifted.failed_tests
+
+
+def test_values_that_are_not_finite_are_a_fault(heads):
+    finding = judged(heads, lambda output: np.where(np.arange(200)[:, None, None] == 9, np.nan, output))
+    assert (finding.results["output"].non_finite, finding.results["output"].where) == (128, "row 9")
+
+
+def test_fused_tells_one_rounding_from_several():
+    x = draw(64, 64)
+    stepwise = {"output": ((x * x + x) * x + x) * x}
+    arguments = lambda x: ((x * x + x) * x + x) * x, {"x": x}, stepwise  # noqa: E731
+    assert jaxref.testing.assert_function_matches(*arguments, precision="bf16").verdict == "rounding"
+    with pytest.raises(AssertionError, match="fault in output: fused bf16 cannot"):
+        jaxref.testing.assert_function_matches(*arguments, precision="bf16", fused=True)
+
+
+def test_errors_are_put_inside_loops_branches_and_custom_derivatives():
+    @jax.custom_vjp
+    def cube(x):
+        return x * x * x
+
+    cube.defvjp(lambda x: (cube(x), x), lambda x, grad: (3 * x * x * grad,))
+
+    def function(x):
+        def step(total, row):
+            return lax.cond(row[0] > -9, lambda: total + jax.jit(cube)(jax.nn.relu(row) - jax.nn.relu(-row)), lambda: total), None
+
+        total = lax.scan(step, jnp.zeros_like(x[0]), x)[0]
+        return {"total": total, "doubled": lax.while_loop(lambda y: y[0] < 3, lambda y: 2 * y, jnp.ones(2, x.dtype))}
+
+    x, out_grad = draw(64, 256), draw(256)
+    total, pull_back = jax.vjp(lambda x: function(x)["total"], jnp.asarray(x))
+    results = {"total": total, "doubled": np.full(2, 4.0), "x_grad": pull_back(jnp.asarray(out_grad))[0]}
+    report = jaxref.check_function(function, {"x": x}, results, precision="bf16", out_grad={"total": out_grad})
+    assert report.verdict == "rounding" and report.results["total"].relative_error > 2**-8
+
+
+def test_tf32_is_allowed_where_it_is_declared_whether_it_rounds_or_truncates():
+    a, b = draw(48, 64, dtype=np.float32), draw(64, 48, dtype=np.float32)
+    tf32, f32 = (Examiner(product, {"a": a, "b": b}, ["output"], each, None, False) for each in ("tf32", "f32"))
+    for half, judged_as in ((0x1000, "tf32"), (0, "tf32 on tensor cores that truncate")):
+        left, right = (((x.view(np.int32) + half) & ~0x1FFF).view(np.float32) for x in (a, b))
+        report = tf32.report({"output": left @ right})
+        assert (report.verdict, report.judged_as) == ("rounding", judged_as)
+        assert f32.report({"output": left @ right}).verdict == "fault"
+    assert f32.report({"output": a @ b}).verdict == "rounding"
+
+
+def test_the_scales_of_fp8_operands_do_not_widen_the_floor():
+    a, b = draw(32, 256, dtype=float8_e4m3fn), draw(256, 32, dtype=float8_e4m3fn)
+    examiner = Examiner(lambda a, b: (a * 0.3) @ b, {"a": a, "b": b}, ["output"], "fp8", None, False)
+    exact = 0.3 * wide(a) @ wide(b)
+    assert examiner.report({"output": exact.astype(bfloat16)}).verdict == "rounding"
+    assert examiner.report({"output": (1.002 * exact).astype(np.float32)}).verdict == "fault"
+
+
+def test_ropes_angles_are_taken_in_float32():
+    x, positions = draw(1, 16, 2, 32), np.arange(3000, 3016)
+    examiner = Examiner(jaxref.ops.pure.rope, {"input": x, "positions": positions}, ["output"], "bf16", None, False)
+    for shift, verdict in ((0, "rounding"), (1, "fault")):
+        assert examiner.report({"output": jaxref.ops.rope(x, positions + shift).astype(bfloat16)}).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("function", "results", "options", "error", "message"),
+    [
+        (lambda x: jnp.linalg.cholesky(x), {"output": np.eye(3)}, {}, jaxref.UnsupportedError, "'cholesky'"),
+        (lambda x: x, {"y_grad": np.eye(3)}, {}, jaxref.InputError, "'y_grad'.*output, x_grad"),
+        (lambda x: x, {"x_grad": np.eye(3)}, {}, jaxref.InputError, "needs out_grad"),
+        (lambda x: x, {"x_grad": np.eye(3)}, {"out_grad": np.eye(2)}, jaxref.InputError, r"\(2, 2\).*\(3, 3\)"),
+        (lambda x: x, {"output": np.eye(2)}, {}, jaxref.InputError, r"\(2, 2\).*\(3, 3\)"),
+        (lambda x: x, {}, {}, jaxref.InputError, "results must be"),
+        (lambda x: x / x, {"output": np.eye(3)}, {}, jaxref.InputError, "own output holds NaN"),
+        (lambda x: x, {"output": np.eye(3)}, {"precision": "int4"}, jaxref.InputError, "tf32"),
+    ],
+)
+def test_what_cannot_be_judged_is_named(function, results, options, error, message):
+    with pytest.raises(error, match=message):
+        jaxref.check_function(function, {"x": np.eye(3)}, results, **{"precision": "f32"} | options)
