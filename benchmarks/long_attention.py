@@ -1,4 +1,4 @@
-"""Time and memory to judge attention of [1, 2048, 8, 64], forward and backward: `python -m benchmarks.long_attention`."""
+"""The cost of judging attention of [1, 2048, 8, 64], with gradients: `python -m benchmarks.long_attention`."""
 
 import argparse
 import resource

@@ -13,7 +13,12 @@ from safetensors.torch import load_file
 import jaxref
 from jaxref.ops import pure
 
-FUNCTIONS = {"attention": pure.attention, "conv": pure.conv_forward, "matmul": lambda a, b: a @ b, "rms_norm": pure.rms_norm}
+FUNCTIONS = {
+    "attention": pure.attention,
+    "conv": pure.conv_forward,
+    "matmul": lambda a, b: a @ b,
+    "rms_norm": pure.rms_norm,
+}
 
 
 def main() -> None:

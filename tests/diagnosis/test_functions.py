@@ -86,7 +86,7 @@ def test_values_that_are_not_finite_are_a_fault(heads):
 def test_fused_tells_one_rounding_from_several():
     x = draw(64, 64)
     stepwise = {"output": ((x * x + x) * x + x) * x}
-    arguments = lambda x: ((x * x + x) * x + x) * x, {"x": x}, stepwise  # noqa: E731
+    arguments = lambda x: ((x * x + x) * x + x) * x, {"x": x}, stepwise
     assert jaxref.testing.assert_function_matches(*arguments, precision="bf16").verdict == "rounding"
     with pytest.raises(AssertionError, match="fault in output: fused bf16 cannot"):
         jaxref.testing.assert_function_matches(*arguments, precision="bf16", fused=True)
@@ -101,7 +101,9 @@ def test_errors_are_put_inside_loops_branches_and_custom_derivatives():
 
     def function(x):
         def step(total, row):
-            return lax.cond(row[0] > -9, lambda: total + jax.jit(cube)(jax.nn.relu(row) - jax.nn.relu(-row)), lambda: total), None
+            return lax.cond(
+                row[0] > -9, lambda: total + jax.jit(cube)(jax.nn.relu(row) - jax.nn.relu(-row)), lambda: total
+            ), None
 
         total = lax.scan(step, jnp.zeros_like(x[0]), x)[0]
         return {"total": total, "doubled": lax.while_loop(lambda y: y[0] < 3, lambda y: 2 * y, jnp.ones(2, x.dtype))}
@@ -147,6 +149,7 @@ def test_ropes_angles_are_taken_in_float32():
         (lambda x: x, {"x_grad": np.eye(3)}, {}, jaxref.InputError, "needs out_grad"),
         (lambda x: x, {"x_grad": np.eye(3)}, {"out_grad": np.eye(2)}, jaxref.InputError, r"\(2, 2\).*\(3, 3\)"),
         (lambda x: x, {"output": np.eye(2)}, {}, jaxref.InputError, r"\(2, 2\).*\(3, 3\)"),
+        (lambda x: np.exp(x), {"output": np.eye(3)}, {}, jaxref.InputError, "jax.jit can trace"),
         (lambda x: x, {}, {}, jaxref.InputError, "results must be"),
         (lambda x: x / x, {"output": np.eye(3)}, {}, jaxref.InputError, "own output holds NaN"),
         (lambda x: x, {"output": np.eye(3)}, {"precision": "int4"}, jaxref.InputError, "tf32"),

@@ -184,7 +184,7 @@ def _axis_names(name: str, shape: tuple[int, ...], axes: Axes, program: Program)
 
 def _notes(program: Program, arithmetic: KernelArithmetic, findings: dict[str, Finding]) -> Iterator[str]:
     grid = arithmetic.multiplied if arithmetic.precision == KernelPrecision.FP8 else arithmetic.stored
-    if wide := [name.strip() for name, array in program.inputs.items() if not _holds(grid, array)]:
+    if wide := [name for name, array in program.inputs.items() if not _holds(grid, array)]:
         yield (
             f"{arithmetic.precision} cannot hold the values of {', '.join(wide)}. "
             "If the kernel was given rounded ones, pass those, for a finer floor."

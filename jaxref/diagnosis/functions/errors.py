@@ -43,7 +43,7 @@ class Errors:
 
     def result(self, value: Value, grid: Grid) -> Array:
         """As the kernel writes it out."""
-        if not is_float(value.array.dtype) or (value.narrow and grid is self._arithmetic.stored):
+        if not is_float(value.array.dtype) or (value.narrow and grid is self._arithmetic.multiplied):
             return value.array
         return self._moved(value.array, _half_step(value.array, grid) * self._draw(value.array))
 
@@ -57,7 +57,8 @@ class Errors:
             return [self._cast(equation, given[0])]
         if name in primitives.EXACT or not is_float(outputs[0].dtype):
             results = evaluate(equation, *(value.array for value in given))
-            narrow = all(value.narrow or (value.table and not value.array.ndim) for value in floats) and not table
+            kept = floats[:1] if name == "pad" else floats
+            narrow = all(value.narrow for value in kept) and not table
             if equation.primitive.multiple_results:
                 return [Value(result, narrow, table) for result in results]
             return [Value(results, narrow, table, _carried_drift(equation, given, results), flipped=name == "rev")]
@@ -71,10 +72,12 @@ class Errors:
         name, arrays = equation.primitive.name, [value.array for value in given]
         result, grid = evaluate(equation, *arrays), grids.float32 if table else self._arithmetic.intermediate
         drift = _carried_drift(equation, given, result)
+        factors = {"mul": equation.invars, "div": equation.invars[1:]}.get(name, ())
+        exact = any(map(_is_power_of_two, factors))
         # FP8 operands come with scales, which a kernel applies to the product and not to them.
-        scaled = self._arithmetic.precision == KernelPrecision.FP8 or any(map(_is_power_of_two, equation.invars))
-        narrow = name in primitives.SCALINGS and scaled and any(v.narrow and v.array.size > 1 for v in given)
-        if name in primitives.SCALINGS and _is_power_of_two(equation.invars[1]):
+        scaled = exact or (bool(factors) and self._arithmetic.precision == KernelPrecision.FP8)
+        narrow = scaled and any(value.narrow and value.array.size > 1 for value in given)
+        if exact:
             return Value(result, narrow, table, drift)
         size = _half_step(result, grid)
         if name in primitives.ADDITIONS:  # no more is lost than the smaller term

@@ -31,7 +31,11 @@ def trace(function: Callable[..., Any], operands: Mapping[str, Any], wanted: Ite
     def forward(arrays: Mapping[str, Array]) -> dict[str, Array]:
         return _by_name(function(**arrays, **fixed))
 
-    outputs = jax.eval_shape(forward, floats)
+    try:
+        outputs = jax.eval_shape(forward, floats)
+    except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
+        hint = "with jax.numpy or jaxref.ops.pure, and without Python branches on its operands' values"
+        raise InputError(f"the function must be one that jax.jit can trace: write it {hint}") from error
     varied = [name for name in floats if name + GRAD in wanted and name + GRAD not in outputs]
     if unknown := [name for name in wanted if name not in outputs and name not in [each + GRAD for each in varied]]:
         known = ", ".join([*outputs, *(name + GRAD for name in floats)])
@@ -54,7 +58,7 @@ def trace(function: Callable[..., Any], operands: Mapping[str, Any], wanted: Ite
         results |= {name + GRAD: grad for name, grad in grads.items()}
         return [results[name] for name in wanted]
 
-    inputs = floats | {f"out_grad[{name!r}]" if len(outputs) > 1 else "out_grad ": x for name, x in cotangents.items()}
+    inputs = floats | {f"the out_grad of {name}": x for name, x in cotangents.items()}
     return Program(jax.make_jaxpr(whole)(*inputs.values()), inputs, wanted)
 
 
@@ -69,7 +73,7 @@ def _sorted_operands(operands: Mapping[str, Any]) -> tuple[dict[str, np.ndarray]
     """The arrays of floats, and what is passed as it is: options, indices and masks."""
     floats, fixed = {}, dict[str, Any]()
     for name, operand in operands.items():
-        is_list = isinstance(operand, list) and operand and np.asarray(operand, object).ravel()[0].__class__ is float
+        is_list = isinstance(operand, list) and any(isinstance(leaf, float) for leaf in jax.tree.leaves(operand))
         if not (hasattr(operand, "dtype") and hasattr(operand, "shape")) and not is_list:
             fixed[name] = operand
         elif is_float((array := real_array(name, operand)).dtype):
