@@ -25,6 +25,7 @@ KINDS = ("F32", "F16", "BF16", "quantised")
 FLOAT32_FUNCTIONS = 2.0  # exp, rsqrt and the like are not correctly rounded
 SUMMING = 0.5  # units for each root of a term, in a sum that is taken in order
 HEAD_SUMMING = 1.0  # a few huge channels of a trained model cancel in each logit
+LOST_TERMS = 0.007  # units that a softmax's total loses for each term in it. It is fitted to torch on a CPU
 ANGLE_UNITS = 3.0
 BLAS_LEAST = 32  # llama.cpp keeps a product with any side shorter than this from BLAS
 INT8_HALF_STEP = 1.15 / 254  # of a block's largest value, with the same allowance as a unit has

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from jaxref.diagnosis.judging import Judgement, differ
 from jaxref.diagnosis.report import Report, StageScores, TakenRoute
 from jaxref.diagnosis.simulator import Simulator, Stage, Trial
-from jaxref.hooks.routing import RoutingMargins
 
 FAR_BELOW = 0.2  # times the floor
 
@@ -60,7 +60,7 @@ def _taken_routes(simulator: Simulator, judgements: Sequence[Judgement]) -> Iter
     return taken_routes(routings)
 
 
-def taken_routes(routings: Mapping[int, RoutingMargins]) -> Iterator[TakenRoute]:
+def taken_routes(routings: Mapping[int, Any]) -> Iterator[TakenRoute]:
     for layer, routing in routings.items():
         for position in np.flatnonzero(differ(routing.routes, routing.preferred)):
             expected, taken = (tuple(sorted(each[position].tolist())) for each in (routing.preferred, routing.routes))

@@ -133,7 +133,7 @@ def test_a_bias_is_never_broadcast(shape):
     ("name", "value"),
     [
         *[("stride", value) for value in (0, 1.0, True, (1, 1), None)],
-        *[("padding", value) for value in (-1, "same", [(1, 1)])],
+        *[("padding", value) for value in (-1, "same", [(1, 1, 1)], [(1, -1)])],
         *[("groups", value) for value in (0, (1,))],
         ("dilation", 0),
         ("strides", 1),

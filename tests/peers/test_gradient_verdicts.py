@@ -15,6 +15,7 @@ TOKENS = random_tokens(1, 48)
 
 def gradients(folder, precision, plant=lambda engine: None):
     engine = AutoModelForCausalLM.from_pretrained(folder, dtype=TYPES[precision], experts_implementation="eager")
+    engine.model.embed_tokens.padding_idx = None  # torch would leave that token's row out
     plant(engine)
     engine(torch.tensor(TOKENS), labels=torch.tensor(TOKENS)).loss.backward()
     return {name: weight.grad for name, weight in engine.named_parameters()}

@@ -2,7 +2,7 @@
 
 import functools
 import zlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,15 +19,23 @@ CANCELLING = 0.5  # units for each root of a term. It is fitted
 TINY = 1e-300
 
 
+class Totals(NamedTuple):
+    """The softmax of the loss sums a whole vocabulary in float32, and loses its smallest terms."""
+
+    lost: Float[np.ndarray, "batch time"]  # the share of each token's sum
+    shares: Float[Array, "batch time"]  # of the mean loss
+
+
 class BothWays(Hook):
     """An engine rounds the gradient at a site much as it rounds the value there."""
 
     noise: Noise
     unit: float  # of the engine's type, or 0 for no noise
     passes: Float[np.ndarray, " sites"]  # 1 where the gradient goes through, and 0 where it is cut
+    totals: Totals | None = None  # at the head
 
     def wants(self, site: Site) -> bool:
-        return self.noise.wants(site) or site.holds in (Holds.VALUES, Holds.VARIANCE)
+        return self.noise.wants(site) or site.holds in (Holds.VALUES, Holds.VARIANCE, Holds.LOGITS)
 
     def __call__(self, site: Site, value: Array, at: Scope, **context: Any) -> Array:
         noise, number, held = self.noise, list(at.sites).index(site.name), lax.stop_gradient(value)
@@ -39,7 +47,8 @@ class BothWays(Hook):
         seed = noise.seed + np.uint32(zlib.crc32(site.name.encode()))
         if site.holds is Holds.LOG_DECAY:
             value = _as_running_sum(value, jnp.asarray(self.unit), seed)
-        return _on_the_way_back(terms, value, sizes, seed)
+        value = _on_the_way_back(terms, value, sizes, seed)
+        return _with_short_total(value, self.totals) if site.holds is Holds.LOGITS else value
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -48,8 +57,8 @@ def _on_the_way_back(terms: int, value: Array, sizes: Array, seed: Array) -> Arr
 
 
 def _disturbed(terms: int, saved: tuple[Array, Array], gradient: Array) -> tuple[Array, None, None]:
-    (passes, *sizes), seed = saved
-    return passes * with_errors(gradient, terms, *sizes, seed), None, None
+    (passes, unit, summing, smallest_normal), seed = saved
+    return passes * with_errors(gradient, terms, unit, summing, smallest_normal, seed), None, None
 
 
 _on_the_way_back.defvjp(lambda terms, value, sizes, seed: (value, (sizes, seed)), _disturbed)
@@ -69,6 +78,20 @@ def _cancelled(saved: tuple[Array, Array, Array], gradient: Array) -> tuple[Arra
 
 
 _as_running_sum.defvjp(lambda log_decay, unit, seed: (log_decay, (log_decay, unit, seed)), _cancelled)
+
+
+@jax.custom_vjp
+def _with_short_total(logits: Array, totals: Totals | None) -> Array:
+    return logits
+
+
+def _overstated(totals: Totals, gradient: Array) -> tuple[Array, None]:
+    """The gradient is share * (probability - 1) at the target, and share * probability elsewhere."""
+    probabilities = gradient + jnp.where(gradient < 0, totals.shares[..., None], 0)
+    return gradient + totals.lost[..., None] * probabilities, None
+
+
+_with_short_total.defvjp(lambda logits, totals: (logits, totals), _overstated)
 
 
 def with_errors(gradient: Array, terms: Any, unit: Any, summing: Any, smallest_normal: Any, seed: Any) -> Array:

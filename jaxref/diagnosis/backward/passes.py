@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxref.diagnosis.backward.hook import BothWays, with_errors
+from jaxref.diagnosis.backward.hook import BothWays, Totals, with_errors
 from jaxref.diagnosis.backward.targets import Target
-from jaxref.diagnosis.noise import SUMMING, Noise, Profile
+from jaxref.diagnosis.noise import LOST_TERMS, SUMMING, Noise, Profile
 from jaxref.diagnosis.precisions import F16_SMALLEST_NORMAL, F32_UNIT, Precision
 from jaxref.diagnosis.simulator import OnRun, Routes
 from jaxref.gradients import FLOAT64, Widened
@@ -69,7 +69,12 @@ class Differentiator:
         noise = Noise.of(self.profile if how.seed else None, spec, place, seed)
         unit = self.profile.unit if how.seed else 0.0
         passes = np.array([how.cut != (place, name) for name in spec.sites_of(place)], np.float64)
-        if place is None or not (router := spec.routers.get(place)):
+        if place is None:
+            lost = np.random.default_rng(seed).exponential(
+                LOST_TERMS * F32_UNIT * spec.vocab * bool(how.seed), (1, time)
+            )
+            return (BothWays(noise, unit, passes, Totals(lost, self.batch.shares)),)
+        if not (router := spec.routers.get(place)):
             return (BothWays(noise, unit, passes),)
         jitter = how.jitter.get(place, np.zeros((time, router.setting)))
         forced = how.routes.get(place, np.full((time, router.axes[-1][1] or 0), -1, np.int32))

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +14,7 @@ from jax.extend.core import JaxprEqn, Literal
 from jaxref.diagnosis.functions import primitives
 from jaxref.diagnosis.functions.arithmetic import PROMOTED_EVERY, TENSOR_FLOAT, KernelArithmetic, KernelPrecision
 from jaxref.diagnosis.functions.walking import Value, evaluate, is_float
-from jaxref.diagnosis.noise import FLOAT32_FUNCTIONS, uniform
+from jaxref.diagnosis.noise import FLOAT32_FUNCTIONS, LOST_TERMS, uniform
 from jaxref.diagnosis.precisions import F32_UNIT
 from jaxref.errors import UnsupportedError
 from jaxref.hooks import grids
@@ -21,6 +22,7 @@ from jaxref.hooks.grids import Grid
 
 FLUSHED = 2.0**-126  # float32's smallest normal number, below which a kernel may give zero
 IN_ORDER = 0.75  # units for each root of a term, which is the error of a sum that is taken one term after another
+LONG_SUM = 4096
 # Tensor cores align the terms of a sum to the largest, and cut each short. These figures are fitted to an H100.
 CUT_EVERY_TERM, IN_THREE_PARTS = 0.1 * F32_UNIT, 2 * F32_UNIT
 FP8_SCATTER, FP8_LOSS = 0.46 * 2.0**-14, 0.07 * 2.0**-14
@@ -48,7 +50,7 @@ class Errors:
         return self._moved(value.array, _half_step(value.array, grid) * self._draw(value.array))
 
     def __call__(self, equation: JaxprEqn, given: list[Value]) -> list[Value]:
-        name, outputs = equation.primitive.name, [each.aval for each in equation.outvars]
+        name, outputs = equation.primitive.name, _types(equation.outvars)
         if name not in primitives.KNOWN:
             raise UnsupportedError(f"the function uses JAX's primitive {name!r}, whose rounding error is not known")
         floats = [value for value in given if is_float(value.array.dtype)]
@@ -103,7 +105,13 @@ class Errors:
                 result += evaluate(equation, given[0].drift)
             if terms == 1:
                 return replace(given[0], array=result, drift=None)
-            return self._accumulated(result, summed(jnp.square), terms, table)
+            squares = summed(jnp.square)
+            if (
+                terms > LONG_SUM
+            ):  # of positive terms, where a few large ones swamp the rest, as in a vocabulary's softmax
+                swamping = jnp.where(summed(lambda x: jnp.minimum(x, 0)) == 0, jnp.sqrt(squares), 0)
+                result = self._moved(result, -2 * LOST_TERMS * F32_UNIT * terms * swamping * (1 + self._draw(result)))
+            return self._accumulated(result, squares, terms, table)
         return self._accumulated(result, summed(jnp.square), summed(lambda x: (x != 0).astype(x.dtype)), table)
 
     def _product(self, equation: JaxprEqn, given: list[Value]) -> Value:
@@ -114,10 +122,8 @@ class Errors:
             return self._accumulated(result, jnp.mean(result**2, axis=(-2, -1), keepdims=True), terms, False)
         # A fused backward pass takes Σ p dp as Σ out * out_grad, from values that were rounded apart. What cancels
         # exactly in the formula then does not. So a sum over this product meets another evaluation of it.
-        drift = sum(
-            evaluate(equation, *pair)
-            for pair in ((self._jolt(left, arithmetic.stored), right), (left, self._jolt(right, arithmetic.stored)))
-        )
+        drift = evaluate(equation, self._jolt(left, arithmetic.stored), right)
+        drift += evaluate(equation, left, self._jolt(right, arithmetic.stored))
         if not arithmetic.fused and (pieces := _pieces(equation, given[1])) > 1:
             partial = jnp.sqrt(evaluate(equation, left**2, right**2) / 6 + result**2 / 3)
             result = self._moved(result, math.sqrt(pieces) * self._jolt(partial, arithmetic.intermediate))
@@ -146,13 +152,13 @@ class Errors:
         return Value(self._moved(result, size * self._draw(result)), grid is self._arithmetic.multiplied, table)
 
     def _cast(self, equation: JaxprEqn, value: Value) -> Value:
-        result, (before,), (after,) = evaluate(equation, value.array), equation.invars, equation.outvars
-        if not is_float(before.aval.dtype):
+        result, (before, after) = evaluate(equation, value.array), _types([*equation.invars, *equation.outvars])
+        if not is_float(before.dtype):
             return Value(result, table=True)
-        if after.aval.dtype.itemsize >= before.aval.dtype.itemsize or before.aval.dtype == after.aval.dtype:
+        if after.dtype.itemsize >= before.dtype.itemsize or before.dtype == after.dtype:
             return replace(value, array=result)
-        if (grid := GRIDS.get(after.aval.dtype.name)) is None:
-            raise UnsupportedError(f"the function casts to {after.aval.dtype}: pass the rounded values as an operand")
+        if (grid := GRIDS.get(after.dtype.name)) is None:
+            raise UnsupportedError(f"the function casts to {after.dtype}: pass the rounded values as an operand")
         if value.narrow and grid.significant_bits >= self._arithmetic.multiplied.significant_bits:
             return replace(value, array=result)
         return Value(self._moved(result, self._jolt(result, grid)), grid is self._arithmetic.multiplied, value.table)
@@ -191,13 +197,17 @@ def _carried_drift(equation: JaxprEqn, given: list[Value], result: Array) -> Arr
     return evaluate(equation, *(v.array if v.drift is None else v.array + v.drift for v in given)) - result
 
 
+def _types(atoms: Sequence[Any]) -> list[Any]:
+    return [atom.aval for atom in atoms]
+
+
 def _is_power_of_two(atom: Any) -> bool:
     return isinstance(atom, Literal) and np.ndim(atom.val) == 0 and abs(math.frexp(float(atom.val))[0]) == 0.5
 
 
 def _terms(equation: JaxprEqn) -> int:
     """How many terms each element of a product sums."""
-    left, right = (each.aval.shape for each in equation.invars)
+    left, right = (each.shape for each in _types(equation.invars))
     match equation.primitive.name:
         case "dot_general":
             return math.prod(left[axis] for axis in equation.params["dimension_numbers"][0][0])

@@ -37,7 +37,8 @@ class Walker:
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*map(self.constant, constants), *arguments], strict=True))
 
         def read(atom: Any) -> Value:
-            return self.constant(jnp.asarray(atom.val, atom.aval.dtype)) if isinstance(atom, Literal) else values[atom]
+            aval = atom.aval
+            return self.constant(jnp.asarray(atom.val, aval.dtype)) if isinstance(atom, Literal) else values[atom]
 
         for equation in jaxpr.eqns:
             values.update(zip(equation.outvars, self._apply(equation, list(map(read, equation.invars))), strict=True))
@@ -51,7 +52,7 @@ class Walker:
             counts = params["const_lengths"]
             first = counts.matvec + counts.vecmat
             return self.run(params["jaxprs"].solve, given[first : first + counts.solve] + given[sum(counts) :])
-        control = {"scan": self._scan, "cond": self._cond, "while": self._while}.get(name)
+        control: Any = {"scan": self._scan, "cond": self._cond, "while": self._while}.get(name)
         return self.rule(equation, given) if control is None else list(map(Value, control(given, **params)))
 
     def _arrays(self, program: ClosedJaxpr, fixed: Sequence[Value], changing: Sequence[Array] = ()) -> list[Array]:

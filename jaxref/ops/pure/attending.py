@@ -11,8 +11,7 @@ from jaxtyping import Int
 from jaxref.arrays import as_numpy
 from jaxref.errors import InputError
 from jaxref.hooks.scope import unwatched
-from jaxref.kernels import attention as written
-from jaxref.kernels import tiled_attention
+from jaxref.kernels import attention as written, tiled_attention
 from jaxref.kernels.attention import UNLIMITED, Visibility
 from jaxref.kernels.cache import KVCache
 from jaxref.ops.operands import broadcasts, by_heads, cap_of, operand, require
@@ -95,8 +94,9 @@ def _in_blocks(
 
     @jax.checkpoint
     def block(rows: Array) -> tuple[Array, Array]:
-        own = jax.tree.map(lambda each: each if each.shape[2] == 1 else each[:, :, rows], (mask, bias))
-        return _plain(queries[:, rows], keys, values, sinks, *own, jax.tree.map(lambda x: x[rows], places), options)
+        own_mask, own_bias = jax.tree.map(lambda each: each if each.shape[2] == 1 else each[:, :, rows], (mask, bias))
+        own_places = jax.tree.map(lambda each: each[rows], places)
+        return _plain(queries[:, rows], keys, values, sinks, own_mask, own_bias, own_places, options)
 
     rows = jnp.minimum(jnp.arange(time + -time % blocks, dtype=jnp.int32), time - 1)
     outputs, log_totals = lax.map(block, rows.reshape(blocks, -1))
@@ -108,7 +108,7 @@ def _plain(
     queries: Array, keys: Array, values: Array, sinks: Any, mask: Any, bias: Any, places: _Places, options: _Options
 ) -> tuple[Array, Array]:
     """The output and the log-sum-exp. A query that sees no key gives zeros, and a log-sum-exp of -inf."""
-    sees, found = _sees(places, keys.shape[2], options)[None, None], {}
+    sees, found = _sees(places, keys.shape[2], options)[None, None], dict[str, Array]()
 
     def at(name: str, value: Array, **_: Any) -> Array:
         if name != "scores":
