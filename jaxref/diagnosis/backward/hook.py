@@ -1,8 +1,8 @@
-"""The hook that puts an engine's errors into both passes, and can cut the backward pass at a site."""
+"""The hooks that put an engine's errors into both passes, and can cut the backward pass at a site."""
 
 import functools
 import zlib
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -92,6 +92,38 @@ def _overstated(totals: Totals, gradient: Array) -> tuple[Array, None]:
 
 
 _with_short_total.defvjp(lambda logits, totals: (logits, totals), _overstated)
+
+
+class RowTerms(Hook):
+    """A fused attention takes the softmax's row term, Σ p dp, from its rounded output.
+
+    Where one key has nearly all the weight, the term then fails to cancel. This needs the whole pattern.
+    """
+
+    by_tile: ClassVar[bool] = False
+    unit: float
+    seed: np.uint32
+
+    def wants(self, site: Site) -> bool:
+        return site.name.endswith(".pattern")
+
+    def __call__(self, site: Site, value: Array, at: Scope, **_: Any) -> Array:
+        scores = at.passed[site.name.removesuffix("pattern") + "scores"]
+        return _with_row_errors(value, scores, jnp.asarray(self.unit), jnp.asarray(self.seed))
+
+
+@jax.custom_vjp
+def _with_row_errors(pattern: Array, scores: Array, unit: Array, seed: Array) -> Array:
+    return pattern
+
+
+def _uncancelled(saved: tuple[Array, Array, Array], gradient: Array) -> tuple[Array, Array, None, None]:
+    pattern, unit, seed = saved
+    size = jnp.sqrt((pattern * gradient**2).sum(axis=-1, keepdims=True))
+    return gradient, pattern * unit * size * uniform(size, seed), None, None
+
+
+_with_row_errors.defvjp(lambda pattern, scores, unit, seed: (pattern, (pattern, unit, seed)), _uncancelled)
 
 
 def with_errors(gradient: Array, terms: Any, unit: Any, summing: Any, smallest_normal: Any, seed: Any) -> Array:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxref.diagnosis.backward.hook import BothWays, Totals, with_errors
+from jaxref.diagnosis.backward.hook import BothWays, RowTerms, Totals, with_errors
 from jaxref.diagnosis.backward.targets import Target
 from jaxref.diagnosis.noise import LOST_TERMS, SUMMING, Noise, Profile
 from jaxref.diagnosis.precisions import F16_SMALLEST_NORMAL, F32_UNIT, Precision
@@ -22,6 +22,8 @@ from jaxref.running.executor import Executor
 from jaxref.span import pad_time
 from jaxref.spec import Place
 
+ROW_TERM_UNITS = 6.0  # of float32, in which the term is two sums over a head's channels. It is fitted
+MOST_WHOLE_PATTERN = 2048  # tokens. Past this a pattern is too large to hold, and the floor goes without its row terms
 PASSES = 3  # forward passes that one backward pass costs
 
 
@@ -74,12 +76,14 @@ class Differentiator:
                 LOST_TERMS * F32_UNIT * spec.vocab * bool(how.seed), (1, time)
             )
             return (BothWays(noise, unit, passes, Totals(lost, self.batch.shares)),)
+        row_unit = max(unit, ROW_TERM_UNITS * F32_UNIT * bool(how.seed))
+        row_terms = (RowTerms(row_unit, np.uint32(seed)),) * (time <= MOST_WHOLE_PATTERN)
         if not (router := spec.routers.get(place)):
-            return (BothWays(noise, unit, passes),)
+            return BothWays(noise, unit, passes), *row_terms
         jitter = how.jitter.get(place, np.zeros((time, router.setting)))
         forced = how.routes.get(place, np.full((time, router.axes[-1][1] or 0), -1, np.int32))
         noise = noise.replace(jitter=pad_time(jitter[None], time))
-        return BothWays(noise, unit, passes), Rerouter(False, None, pad_time(forced[None], time, -1))
+        return BothWays(noise, unit, passes), *row_terms, Rerouter(False, None, pad_time(forced[None], time, -1))
 
 
 _summed = jax.jit(with_errors)
