@@ -118,7 +118,7 @@ def widened(weight: Matrix | Array, dtype: np.dtype) -> Array:
 
 
 def with_values(weight: Matrix | Array, values: Array) -> Matrix | Array:
-    return weight.replace(data=values) if isinstance(weight, Matrix) else values
+    return weight.with_values(values) if isinstance(weight, Matrix) else values
 
 
 def _label(key: Key) -> str:

@@ -113,7 +113,7 @@ def flip_table(model: Model, calls: Iterable[Call] = (), arithmetic: Arithmetic 
     """Flips as an array for `forward`, where they hold for every row. Each must name a decision of `arithmetic`."""
     calls = list(calls)
     for call in calls:
-        check_flip(model.spec, lambda layer, role: model.weights_of(layer)[role].kind, arithmetic, call)
+        check_flip(model.spec, lambda layer, role: model.weights_of(layer)[role], arithmetic, call)
     return table_of(calls)
 
 

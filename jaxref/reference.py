@@ -158,7 +158,7 @@ class Reference:
 
     def flip(self, call: Call) -> None:
         """Takes a decision the other way whenever the run next passes it: usually after `reset`."""
-        check_flip(self.spec, self._weights.kind_of, self._arithmetic, call)
+        check_flip(self.spec, self._weights.info_of, self._arithmetic, call)
         if self._declared_context is not None and call.position >= self._declared_context:
             raise InputError(f"cannot flip {call}: the declared context is {self._declared_context} tokens")
         self._flips |= {call}

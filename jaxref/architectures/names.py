@@ -149,6 +149,11 @@ def safetensors_names(block: Block) -> Names:
         feed_forward("mlp.experts.{expert}.{}_proj.weight", "expert_"),
         fused_gate_up("mlp.experts.gate_up_proj", block, "expert_"),
         {"expert_down": ["mlp.experts.down_proj"]},
+        # mlx-lm stacks the experts, and splits latent attention's kv_b_proj by head.
+        feed_forward("mlp.switch_mlp.{}_proj.weight", "expert_"),
+        feed_forward("block_sparse_moe.switch_mlp.{}_proj.weight", "expert_"),
+        feed_forward("mlp.experts.{}_proj.weight", "expert_"),
+        weights(key_up="self_attn.embed_q", value_up="self_attn.unembed_out"),
     )
 
 

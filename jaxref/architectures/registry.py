@@ -11,6 +11,7 @@ from jaxref.architectures import families
 from jaxref.architectures.family import Family
 from jaxref.architectures.gguf_settings import architecture_settings
 from jaxref.architectures.settings import Reading, Settings
+from jaxref.checkpoint.quantised.methods import CONFIG_KEYS
 from jaxref.checkpoint.source import TensorInfo
 from jaxref.errors import UnsupportedError
 from jaxref.spec import Spec
@@ -45,7 +46,7 @@ def spec_from_config(config: Mapping[str, Any], origin: str = "config.json", rea
     else:
         settings = Settings(config, origin, defaults=family.defaults, reading=outer.reading)
     for section in (outer, settings):
-        section.ignore("quantization_config")  # the source has dealt with it
+        section.ignore(*CONFIG_KEYS)  # the source has dealt with them
         section.expect("is_causal", True)
     return _described(family, settings)
 

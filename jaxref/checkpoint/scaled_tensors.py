@@ -1,41 +1,16 @@
-"""Quantised safetensors keep codes and scales in separate tensors. This joins each pair into one packed tensor."""
+"""Block-scaled FP8 and gpt-oss's MXFP4 keep codes and scales apart. This joins each pair into one packed tensor."""
 
 import math
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
 from jaxref.checkpoint.source import Source, TensorInfo
-from jaxref.errors import CheckpointError, UnsupportedError
+from jaxref.errors import CheckpointError
 from jaxref.weights.packing import FP8_PREFIX
+from jaxref.weights.schemes import Asks
 
 FP8_SCALE_TYPES = ("F32", "BF16", "F16", "F8_E8M0")
-
-
-def fp8_block_shape(quantization: Any) -> tuple[int, int] | None:
-    """Checks a config's `quantization_config`, and gives the rows and columns that share an FP8 scale."""
-    if quantization is None:
-        return None
-    if not isinstance(quantization, dict):
-        raise CheckpointError(f"quantization_config should be an object, not {quantization!r}")
-    bitsandbytes = quantization.get("load_in_4bit") or quantization.get("load_in_8bit")
-    method = quantization.get("quant_method") or ("bitsandbytes" if bitsandbytes else None)
-    match method, quantization.get("weight_block_size"):
-        case "mxfp4", _:
-            return None
-        case "fp8", [int(rows), int(columns)] if 0 < rows < 1 << 20 and 0 < columns < 1 << 20:
-            return rows, columns
-        case "fp8", size:
-            raise UnsupportedError(f"FP8 is handled only with block scales, and weight_block_size is {size!r}")
-        case None, _ if {"bits", "group_size"} <= quantization.keys():
-            raise UnsupportedError("quantization_config has bits and no quant_method: MLX's weights are not handled")
-        case None, _:
-            raise UnsupportedError("quantization_config has no quant_method, so its weights cannot be read")
-    known = {"gptq": "GPTQ", "awq": "AWQ"}.get(str(method), "")
-    raise UnsupportedError(
-        f"quantization_config has the quant_method {method!r}: {known or method} weights are not handled. "
-        "Block-scaled FP8, MXFP4 and GGUF are"
-    )
 
 
 class ScaledSource(Source):
@@ -61,7 +36,7 @@ class ScaledSource(Source):
         grid = (*stack, -(-rows // block_rows), -(-columns // block_columns))
         self._require(f"{name}_scale_inv", grid, FP8_SCALE_TYPES)
         size = min(block_columns, columns)
-        return TensorInfo(codes.shape, f"{FP8_PREFIX}{size}", math.prod(stack) * rows * grid[-1] * (size + 4))
+        return replace(codes, kind=f"{FP8_PREFIX}{size}", nbytes=math.prod(stack) * rows * grid[-1] * (size + 4))
 
     def _mxfp4_info(self, name: str, codes: TensorInfo) -> TensorInfo:
         if len(codes.shape) < 3 or codes.shape[-1] != 16:
@@ -69,7 +44,7 @@ class ScaledSource(Source):
                 f"the tensor {name!r} should hold blocks of 16 bytes, but has the shape {codes.shape}"
             )
         self._require(name.removesuffix("blocks") + "scales", codes.shape[:-1], ("U8",))
-        return TensorInfo((*codes.shape[:-2], 32 * codes.shape[-2]), "MXFP4", codes.nbytes // 16 * 17)
+        return TensorInfo((*codes.shape[:-2], 32 * codes.shape[-2]), "MXFP4", codes.nbytes // 16 * 17, asks=Asks())
 
     def _require(self, name: str, shape: tuple[int, ...], kinds: tuple[str, ...]) -> None:
         found = self._inner.info(name)

@@ -4,7 +4,7 @@ import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any
 
@@ -15,7 +15,9 @@ import numpy as np
 from jaxref.checkpoint.files import File, require_bytes
 from jaxref.errors import CheckpointError, InputError, UnsupportedError
 from jaxref.weights.matrix import LowRank
-from jaxref.weights.packing import FP8_PREFIX, block_format
+from jaxref.weights.packing import FP8_PREFIX, stays_packed
+from jaxref.weights.scaled_rows import row_format
+from jaxref.weights.schemes import Asks
 
 # Types whose elements stand alone, under safetensors' names, which GGUF's agree with.
 PLAIN_TYPES: dict[str, Any] = {
@@ -33,11 +35,19 @@ class TensorInfo:
     shape: tuple[int, ...]
     kind: str
     nbytes: int
+    # Of a quantised module, as in `Matrix`. Each shared array is given as the function that reads it.
+    asks: Asks | None = field(default=None, repr=False, kw_only=True)
+    shared: Mapping[str, Callable[[], np.ndarray]] = field(
+        default_factory=dict, repr=False, compare=False, kw_only=True
+    )
+
+    def read_shared(self) -> dict[str, np.ndarray]:
+        return {name: read() for name, read in self.shared.items()}
 
     @property
     def held_bytes(self) -> int:
         """The size in memory: a block type that cannot stay packed is held as float32."""
-        return self.nbytes if self.kind in PLAIN_TYPES or block_format(self.kind) else 4 * math.prod(self.shape)
+        return self.nbytes if self.kind in PLAIN_TYPES or stays_packed(self.kind) else 4 * math.prod(self.shape)
 
 
 class Source(ABC):
@@ -53,7 +63,9 @@ class Source(ABC):
     def values(self, name: str, start: int = 0, stop: int | None = None) -> np.ndarray:
         """The same as float64."""
         info = self.info(name)
-        return decode(self.read(name, start, stop), info.kind, info.shape[-1] if info.shape else 1).astype(np.float64)
+        shared = {key: array[start:stop] if array.ndim > 1 else array for key, array in info.read_shared().items()}
+        columns = info.shape[-1] if info.shape else 1
+        return decode(self.read(name, start, stop), info.kind, columns, shared).astype(np.float64)
 
     def info(self, name: str) -> TensorInfo:
         if name not in self.tensors:
@@ -61,10 +73,12 @@ class Source(ABC):
         return self.tensors[name]
 
 
-def decode(stored: np.ndarray, kind: str, columns: int) -> np.ndarray:
+def decode(stored: np.ndarray, kind: str, columns: int, shared: Mapping[str, Any] | None = None) -> np.ndarray:
     """Stored values as floats, on the host."""
     if kind in PLAIN_TYPES:
         return stored
+    if scaled := row_format(kind):
+        return scaled.unpack(np.ascontiguousarray(stored), columns, np.float64, shared or {})
     if kind.startswith(FP8_PREFIX):
         blocks = stored.reshape(*stored.shape[:-1], -1, int(kind.removeprefix(FP8_PREFIX)) + 4)
         scales = blocks[..., :4].copy().view(np.float32).astype(np.float64)
@@ -80,7 +94,7 @@ def decode(stored: np.ndarray, kind: str, columns: int) -> np.ndarray:
 @functools.cache
 def can_decode(kind: str) -> bool:
     """gguf has no public list of the types that it decodes, so it is tried on one block."""
-    if kind in PLAIN_TYPES or block_format(kind):
+    if kind in PLAIN_TYPES or stays_packed(kind):
         return True
     size, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
     try:

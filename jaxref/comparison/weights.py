@@ -67,7 +67,8 @@ def _values(store: WeightStore, key: Key, at: Placement) -> Iterator[np.ndarray]
         added: Any = 0
         if isinstance(values, Matrix):
             added = values.low_rank.up.astype(np.float64) @ values.low_rank.down if values.low_rank else 0
-            values = decode(np.asarray(values.data), values.kind, values.columns) if values.packed else values.data
+            stored = np.asarray(values.data)
+            values = decode(stored, values.kind, values.columns, values.shared) if values.packed else stored
         values = values.astype(np.float64) + added + (at.declared.offset or 0)
         yield owners[0].layer.in_common_form(role, values) if owners else values
 

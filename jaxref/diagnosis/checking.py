@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxref.diagnosis.asked_roundings import notes_on_roundings
 from jaxref.diagnosis.causes import find_cause
 from jaxref.diagnosis.dumps import Dump, as_dump, first_non_finite
 from jaxref.diagnosis.judging import Judgement
@@ -65,6 +66,7 @@ class Inquiry:
     def __init__(
         self, weights: Model | WeightStore, dump: Dump, precision: str, arithmetic: Arithmetic, context: int | None
     ) -> None:
+        dump = replace(dump, notes=(*dump.notes, *notes_on_roundings(weights, arithmetic)))
         self._dump, self._arithmetic = dump, arithmetic
         self._profile = Profile(as_mode(Precision, precision, "precision"), narrows=arithmetic.activations == "exact")
         if context is not None and len(dump.tokens) > context:

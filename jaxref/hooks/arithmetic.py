@@ -11,10 +11,13 @@ from jaxtyping import Float
 from jaxref.hooks import grids
 from jaxref.hooks.calls import EXPERT_HIDDEN, SITES, FlipTable, flipped_elements
 from jaxref.hooks.modes import Activations, Arithmetic, StateStorage
-from jaxref.hooks.roundings import CACHE_ROUNDINGS, Rounded, Rounding, activation_rounding, straight_through
+from jaxref.hooks.roundings import Rounded, Rounding, straight_through
+from jaxref.hooks.scaled_roundings import cache_rounding, keeper_of_cache, operand_rounding
 from jaxref.hooks.scope import Hook, Scope
 from jaxref.hooks.sites import Holds, Site
+from jaxref.kernels.dispatch import Routed
 from jaxref.kernels.product import minimums_product
+from jaxref.weights.schemes import CACHE_SCALES, OPERAND_SCALE
 
 
 class RoundingMargins(struct.PyTreeNode):
@@ -40,12 +43,15 @@ class Rounder(Hook):
         match site.holds:
             case Holds.MEMORY:
                 return straight_through(value, grids.bfloat16(grids.float32(value)))
-            case Holds.CACHED if rounding := CACHE_ROUNDINGS[self.arithmetic.kv]:
+            case Holds.CACHED if rounding := self._of_cache(site, at):
                 rows = value.reshape(*value.shape[:2], -1)  # all the heads of a token are one row
                 return self._round(rounding, site, rows, at).values.reshape(value.shape)
-            case Holds.OPERAND if rounding := activation_rounding(self.arithmetic.activations, weight.kind):
+            case Holds.OPERAND if rounding := operand_rounding(self.arithmetic, weight):
+                if rounding.scheme and rounding.scheme.is_stored:
+                    at.memo["sum error"] = None
+                    return self._under_own_scale(site, value, at, weight)
                 # A vector is rounded once, however many matrices read it. It is kept so that its id stays its own.
-                if (key := (id(value), rounding)) not in at.memo:
+                if (key := (id(value), rounding.scheme or rounding)) not in at.memo:
                     routes = weight.routes if site.call == EXPERT_HIDDEN else None
                     at.memo[key] = value, self._round(rounding, site, value, at, routes)
                 at.memo["sum error"] = at.memo[key][1].sum_error
@@ -57,18 +63,42 @@ class Rounder(Hook):
                 return value + weight.through(minimums_product, sum_error)
         return value
 
+    def _of_cache(self, site: Site, at: Scope) -> Rounding | None:
+        keeper = keeper_of_cache(at.weights.values())
+        return cache_rounding(self.arithmetic, keeper, keeper and keeper.shared.get(CACHE_SCALES[str(site.call)]))
+
+    def _under_own_scale(self, site: Site, value: Array, at: Scope, weight: Any) -> Array:
+        """Each matrix stores a scale for what it reads. So does each expert, and a token is rounded for each route."""
+        scale, routes, factor = weight.shared[OPERAND_SCALE], None, None
+        if isinstance(weight, Routed):
+            scale = scale[weight.routes]
+            if site.call == EXPERT_HIDDEN:
+                routes = weight.routes
+            else:
+                value, factor = jnp.repeat(value[:, :, None], weight.routes.shape[-1], axis=2), weight.factor
+        rounding = operand_rounding(self.arithmetic, weight, scale)
+        assert rounding
+        rounded = self._round(rounding, site, value, at, routes).values
+        return rounded if factor is None else rounded * factor[..., None]
+
     def _round(self, rounding: Rounding, site: Site, rows: Array, at: Scope, routes: Array | None = None) -> Rounded:
+        for_each_route = rows.ndim == 4 and routes is None  # copies of one vector, which has one set of calls
+
         def flipped(word: int) -> Array | None:
             if self.flips is None or at.layer is None:
                 return None
             number, positions = SITES.index(site.call), at.span.positions
             if routes is not None:
                 number, positions = number + routes, jnp.where(routes < 0, -1, positions[..., None])  # type: ignore[assignment]
-            return flipped_elements(jnp.asarray(self.flips), at.layer, number, word, positions, rows.shape[-1])
+            found = flipped_elements(jnp.asarray(self.flips), at.layer, number, word, positions, rows.shape[-1])
+            return jnp.broadcast_to(found[:, :, None], rows.shape) if for_each_route else found
 
         rounded = rounding.round(lax.stop_gradient(rows), flipped)
         if rounding.words and self.records:
             margin = jnp.stack([rounded.margins[word] for word in rounding.words], axis=-1)
-            margins = RoundingMargins(str(site.call), rounding.words, margin, rounded.step)
-            at.record.setdefault(f"{site.call} {rounding.round.__name__}", margins)
+            margin = margin.min(axis=2) if for_each_route else margin
+            name = f"{site.call} {rounding.scheme or rounding.round.__name__}"
+            if name in at.record:  # another matrix has read this vector, perhaps under another scale
+                margin = jnp.minimum(margin, at.record[name].margin)
+            at.record[name] = RoundingMargins(str(site.call), rounding.words, margin, rounded.step)
         return replace(rounded, values=straight_through(rows, rounded.values))

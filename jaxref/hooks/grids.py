@@ -15,6 +15,11 @@ def _power_of_two(exponent: Array) -> Array:
     return lax.bitcast_convert_type((exponent + 1023) << 52, jnp.float64)
 
 
+def power_of_two_below(x: Array) -> Array:
+    """The largest that is at most |x|, or 0."""
+    return lax.bitcast_convert_type(lax.bitcast_convert_type(x, jnp.int64) & (0x7FF << 52), jnp.float64)
+
+
 @dataclass(frozen=True)
 class Grid:
     significant_bits: int

@@ -12,6 +12,7 @@ class Activations(StrEnum):
     INT8 = "int8"
     INT8_TWO_PASS = "int8_two_pass"
     GGML = "ggml"
+    CHECKPOINT = "checkpoint"
 
 
 class KVStorage(StrEnum):
@@ -19,6 +20,7 @@ class KVStorage(StrEnum):
     F16 = "f16"
     BF16 = "bf16"
     Q8_0 = "q8_0"
+    CHECKPOINT = "checkpoint"
 
 
 class StateStorage(StrEnum):

@@ -16,6 +16,7 @@ from jaxref.errors import UnsupportedError
 from jaxref.hooks.grids import Grid, bfloat16, float16, float32 as f32
 from jaxref.hooks.modes import Activations, KVStorage
 from jaxref.weights.matrix import FLOAT_KINDS
+from jaxref.weights.schemes import Scheme
 
 HIGH_WORD, LOW_WORD, CACHE_WORD = 0, 1, 2
 
@@ -51,7 +52,7 @@ def _largest(blocks: Array) -> Array:
     return jnp.abs(blocks).max(axis=-1, keepdims=True)
 
 
-def _choose(quotient: Array, flipped: Array | None) -> Array:
+def choose(quotient: Array, flipped: Array | None) -> Array:
     """The nearest whole number, halves to even, or the other neighbour where flipped."""
     nearest, below = jnp.round(quotient), jnp.floor(quotient)
     if flipped is None:
@@ -62,7 +63,7 @@ def _choose(quotient: Array, flipped: Array | None) -> Array:
 def _word(quotient: Array, flipped: Array | None) -> tuple[Array, Array]:
     """An int8 code for each quotient in [..., blocks, size], and its margin in [..., width]."""
     margin = jnp.abs(f32(f32(quotient - jnp.floor(quotient)) - 0.5))
-    return jnp.clip(_choose(quotient, flipped), -128, 127), margin.reshape(*quotient.shape[:-2], -1)
+    return jnp.clip(choose(quotient, flipped), -128, 127), margin.reshape(*quotient.shape[:-2], -1)
 
 
 def int8(row: Array, flipped: Flipped) -> Rounded:
@@ -122,13 +123,14 @@ def _cache_row(grid: Grid, row: Array, flipped: Flipped) -> Rounded:
     step = spacing / (_largest(row) / 127)
     fraction = steps - jnp.floor(steps)
     margin = jnp.where(fraction == 0, jnp.inf, jnp.abs(fraction - 0.5) * step)
-    return Rounded(grid.overflow(_choose(steps, flipped(CACHE_WORD)) * spacing), {CACHE_WORD: margin}, step)
+    return Rounded(grid.overflow(choose(steps, flipped(CACHE_WORD)) * spacing), {CACHE_WORD: margin}, step)
 
 
 @dataclass(frozen=True)
 class Rounding:
     round: Callable[[Array, Flipped], Rounded]
     words: tuple[int, ...]  # those that can be near, or flipped
+    scheme: Scheme | None = None  # of one that is made under a scale
 
 
 INT8 = Rounding(int8, (HIGH_WORD,))

@@ -130,7 +130,8 @@ def _placement(place: Stored, weight: Weight, source: Source, check: bool) -> Pl
     if place.transposed:
         stored[-2:] = stored[-1], stored[-2]
     if place.depthwise:
-        stored.insert(1, 1)
+        in_mlx_order = place.name in source.tensors and source.tensors[place.name].shape == (*stored, 1)
+        stored.insert(2 if in_mlx_order and place.name.endswith("linear_attn.conv1d.weight") else 1, 1)
     expected = place.shape or tuple(stored)
     if place.squeezable and place.name in source.tensors and len(source.tensors[place.name].shape) < len(expected):
         expected = expected[1:]
@@ -145,6 +146,7 @@ def _placement(place: Stored, weight: Weight, source: Source, check: bool) -> Pl
         for name, stored_shape in zip(names, shapes, strict=True):
             require_tensor(source, name, stored_shape)
         placement.kind(source)
+        placement.asks(source)
     return placement
 
 

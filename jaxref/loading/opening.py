@@ -10,13 +10,16 @@ from jaxref.checkpoint.files import CONFIG_LIMIT, read_json
 from jaxref.checkpoint.folders import Folder
 from jaxref.checkpoint.gguf_file import open_gguf
 from jaxref.checkpoint.locate import Location, ModelName, at_revision, locate
+from jaxref.checkpoint.quantised.methods import method_beside, method_of, notes_on
+from jaxref.checkpoint.quantised.module import Method
+from jaxref.checkpoint.quantised.source import joined
 from jaxref.checkpoint.safetensors_file import open_safetensors
-from jaxref.checkpoint.scaled_tensors import ScaledSource, fp8_block_shape
 from jaxref.checkpoint.source import Source
 from jaxref.errors import CheckpointError, InputError, UnsupportedError
 from jaxref.loading.adapter import with_adapter
 from jaxref.loading.checkpoint import Checkpoint
 from jaxref.loading.layout import Layout, lay_out, refuse_surplus
+from jaxref.loading.mlx_gains import with_mlx_gains
 from jaxref.loading.overrides import Overrides
 from jaxref.loading.peft_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_adapter_config
 from jaxref.loading.skill import with_skill
@@ -79,8 +82,11 @@ def _from_gguf(location: Location, changes: Overrides) -> tuple[dict[str, Any], 
 
 
 def _from_safetensors(location: Location, changes: Overrides) -> tuple[dict[str, Any], Spec, Source]:
-    config, spec, fp8_block = read_config(location, changes)
-    source = ScaledSource(open_safetensors(location.folder, location.file), fp8_block)
+    config, spec, method = read_config(location, changes)
+    stored = open_safetensors(location.folder, location.file)
+    method = method or method_beside(location.folder, stored)
+    source = joined(stored, method)
+    spec = with_mlx_gains(replace(spec, notes=(*spec.notes, *notes_on(method))), source)
     if (tied := head_is_tied(config, spec, source)) != spec.head.tied:
         note = (
             f"the outer {TIED} and text_config's are at odds; as in transformers, the head is "
@@ -91,8 +97,8 @@ def _from_safetensors(location: Location, changes: Overrides) -> tuple[dict[str,
     return config, spec, source
 
 
-def read_config(location: Location, changes: Overrides) -> tuple[dict[str, Any], Spec, tuple[int, int] | None]:
-    """The config, its spec and its FP8 block shape: all that can refuse a model before any weights are fetched."""
+def read_config(location: Location, changes: Overrides) -> tuple[dict[str, Any], Spec, Method | None]:
+    """The config, its spec and its quantisation: all that can refuse a model before any weights are fetched."""
     file = location.folder.find(location.config_name)
     if file is None:
         raise CheckpointError(
@@ -101,11 +107,8 @@ def read_config(location: Location, changes: Overrides) -> tuple[dict[str, Any],
         )
     stored = read_json(file, limit=CONFIG_LIMIT)
     config = changes.applied(stored, file.name, nested=True)
-    inner = config.get("text_config")
-    nested = inner.get("quantization_config") if isinstance(inner, dict) else None
-    fp8_block = fp8_block_shape(config.get("quantization_config") or nested)
-    spec = changes.described(stored, file.name, spec_from_config, nested=True)
-    return config, spec, fp8_block
+    method = method_of(config)
+    return config, changes.described(stored, file.name, spec_from_config, nested=True), method
 
 
 def open(

@@ -14,7 +14,9 @@ from jaxref.spec import Spec
 
 DEEPEST_KEY = 8
 # The tokenizer and the source of tensors read these, and no family does.
-READ_ELSEWHERE = re.compile(r"(text_config\.)?((bos|eos)_token_id|quantization_config(\..+)?)|tokenizer\.ggml\..+")
+READ_ELSEWHERE = re.compile(
+    r"(text_config\.)?((bos|eos)_token_id|expert_dtype|quantization(_config)?(\..+)?)|tokenizer\.ggml\..+"
+)
 OTHER_SPELLING = {"rope_scaling": "rope_parameters", "rope_parameters": "rope_scaling"}
 REMOVED = object()
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
@@ -13,7 +14,9 @@ from jaxref.checkpoint.source import PLAIN_TYPES, Source, decode
 from jaxref.errors import UnsupportedError
 from jaxref.layers.declaration import Weight
 from jaxref.weights.matrix import Matrix, Weights
-from jaxref.weights.packing import FP8_PREFIX, block_format
+from jaxref.weights.packing import FP8_PREFIX, row_bytes, stays_packed
+from jaxref.weights.scaled_rows import row_format
+from jaxref.weights.schemes import Asks
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,29 @@ class Placement:
             raise UnsupportedError(f"{self.names[0]!r} and its like mix the types {', '.join(sorted(kinds))}")
         return kinds.pop()
 
+    def asks(self, source: Source) -> Asks | None:
+        asks = {source.info(name).asks for name in self.names}
+        if len(asks) > 1:
+            raise UnsupportedError(f"{self.names[0]!r} and its like ask for different roundings")
+        return asks.pop()
+
+    def shared(self, source: Source, chosen: Sequence[int] | np.ndarray | None = None) -> dict[str, Any]:
+        """A matrix's `shared` arrays, on the host."""
+        if not (first := source.info(self.names[0])).shared:
+            return {}
+        if self.sharded:
+            raise UnsupportedError(f"{self.names[0]!r} is a shard of a table, and cannot have a group index or scales")
+        members = range(self.shape[0]) if chosen is None else chosen
+        if self.per_member:
+            each = [source.info(self.names[member]).read_shared() for member in members]
+            return {name: np.stack([own[name] for own in each]) for name in first.shared}
+        if len(self.shape) == 2:
+            return first.read_shared()
+        return {
+            name: np.broadcast_to(array, (self.shape[0], array.shape[-1]))[np.asarray(members)]
+            for name, array in first.read_shared().items()
+        }
+
     def held_bytes(self, source: Source) -> int:
         if self._must_decode(self.kind(source)):
             return 8 * math.prod(self.shape)
@@ -56,21 +82,24 @@ class Placement:
 
     def stays_stored(self, source: Source) -> bool:
         kind = self.kind(source)
-        return kind in PLAIN_TYPES or (block_format(kind) is not None and not self._must_decode(kind))
+        return kind in PLAIN_TYPES or (stays_packed(kind) and not self._must_decode(kind))
 
     def held(self, source: Source) -> jax.ShapeDtypeStruct:
         """The shape and type of what `read` gives."""
         if (kind := self.kind(source)) in PLAIN_TYPES:
             return jax.ShapeDtypeStruct(self.shape, PLAIN_TYPES[kind])
-        if self.stays_stored(source) and (blocks := block_format(kind)):
-            return jax.ShapeDtypeStruct((*self.shape[:-1], -(-self.shape[-1] // blocks.size) * blocks.bytes), np.uint8)
-        return jax.ShapeDtypeStruct(self.shape, np.float64 if kind.startswith(FP8_PREFIX) else np.float32)
+        if self.stays_stored(source):
+            return jax.ShapeDtypeStruct((*self.shape[:-1], row_bytes(kind, self.shape[-1])), np.uint8)
+        is_ggml = not (kind.startswith(FP8_PREFIX) or row_format(kind))
+        return jax.ShapeDtypeStruct(self.shape, np.float32 if is_ggml else np.float64)
 
     def read(self, source: Source, chosen: Sequence[int] | np.ndarray | None = None) -> Matrix | np.ndarray:
         """The weight, on the host. `chosen` picks along the first axis: members of a stack, or rows of a table."""
         kind, stays = self.kind(source), self.stays_stored(source)
 
         def piece(name: str, start: int = 0, stop: int | None = None) -> np.ndarray:
+            if not stays and row_format(kind):
+                return source.values(name, start, stop)
             stored = source.read(name, start, stop)
             return stored if stays else decode(stored, kind, source.info(name).shape[-1])
 
@@ -84,7 +113,11 @@ class Placement:
         data = self._arranged(data, self.shape[0] if chosen is None else len(chosen))
         if (low_rank := source.low_rank.get(self.key)) and chosen is not None:
             low_rank = low_rank.select(lambda factor: factor[np.asarray(chosen)])
-        return Matrix(data, kind, self.shape[-1], low_rank) if self.is_matrix else data  # type: ignore[arg-type]
+        if not self.is_matrix:
+            return data
+        shared, asks = self.shared(source, chosen), source.info(self.names[0]).asks
+        matrix = Matrix(data, kind, self.shape[-1], low_rank, shared=shared, asks=asks)  # type: ignore[arg-type]
+        return matrix if stays else matrix.with_values(matrix.data)
 
     def _runs(self, chosen: np.ndarray) -> list[tuple[str, int, int]]:
         """The chosen entries as (tensor, start, stop), neighbours together."""

@@ -22,7 +22,7 @@ from safetensors.numpy import save
 from jaxref.architectures.registry import spec_from_config, spec_from_gguf
 from jaxref.checkpoint.files import LocalFile, read_json
 from jaxref.checkpoint.safetensors_file import read_extents
-from jaxref.checkpoint.source import PLAIN_TYPES, FileSource, Source, TensorInfo
+from jaxref.checkpoint.source import PLAIN_TYPES, FileSource, Source
 from jaxref.errors import CheckpointError, JaxrefError, UnsupportedError
 from jaxref.loading.checkpoint import Checkpoint
 from jaxref.loading.layout import Layout, lay_out
@@ -51,6 +51,8 @@ class Fingerprint:
             step = max(1, HASHED_AT_ONCE * (rows or 1) // max(info.nbytes, 1))
             for start in range(0, rows or 1, step):
                 digest.update(checkpoint.source.read(name, start, rows and start + step).tobytes())
+            for _, array in sorted(info.read_shared().items()):
+                digest.update(array.tobytes())
         if checkpoint.location.is_gguf:
             own = ("general.architecture", f"{settings['general.architecture']}.")
             settings = {key: value for key, value in settings.items() if key.startswith(own)}
@@ -181,7 +183,7 @@ class SkillSource(Source):
         transposed = (name for name, edits in self._edits.items() if edits[0].placement.transposed)
         self._decoded = self.trained | {name for name in transposed if base.info(name).kind not in PLAIN_TYPES}
         self.tensors = {
-            name: TensorInfo(info.shape, "F32", 4 * math.prod(info.shape)) if name in self._decoded else info
+            name: replace(info, kind="F32", nbytes=4 * math.prod(info.shape)) if name in self._decoded else info
             for name, info in base.tensors.items()
         }
 

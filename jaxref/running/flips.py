@@ -1,19 +1,20 @@
 """Checks, before it is run, that a flip names a decision which the model makes under the given modes."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from jaxref.errors import InputError
 from jaxref.hooks.calls import EXPERT_HIDDEN, Call, RoundingCall, RoutingCall, site_number
 from jaxref.hooks.modes import Arithmetic
-from jaxref.hooks.roundings import CACHE_ROUNDINGS, activation_rounding
+from jaxref.hooks.scaled_roundings import cache_rounding, keeper_of_cache, operand_rounding
 from jaxref.hooks.sites import Holds, Site
 from jaxref.spec import Place, Spec
 
 
-def check_flip(spec: Spec, kind_of: Callable[[Place, str], str], arithmetic: Arithmetic, call: Call) -> None:
-    """`kind_of` gives the stored type of a weight, from its place and its role."""
+def check_flip(spec: Spec, weight_of: Callable[[Place, str], Any], arithmetic: Arithmetic, call: Call) -> None:
+    """`weight_of` gives a weight, or its `TensorInfo`, from its place and its role."""
     if not isinstance(call, RoundingCall | RoutingCall):
         raise InputError(f"only a RoundingCall or a RoutingCall can be flipped, not {call!r}")
 
@@ -41,9 +42,10 @@ def check_flip(spec: Spec, kind_of: Callable[[Place, str], str], arithmetic: Ari
 
     def words_of(site: Site) -> tuple[int, ...]:
         if site.holds is Holds.CACHED:
-            rounding = CACHE_ROUNDINGS[arithmetic.kv]
+            roles = spec.weights_of(place)
+            rounding = cache_rounding(arithmetic, keeper_of_cache(weight_of(place, role) for role in roles))
         else:
-            rounding = activation_rounding(arithmetic.activations, kind_of(place, str(site.role)))
+            rounding = operand_rounding(arithmetic, weight_of(place, str(site.role)))
         return rounding.words if rounding else ()
 
     if call.word not in (words := sorted({word for site in sites for word in words_of(site)})):

@@ -70,7 +70,8 @@ def read_into_memory(
         return Residence(spec, read(None), tuple(map(read, range(spec.layers))), mesh, waits)
 
     def kind_of(at: Placement) -> tuple:
-        return at.kind(source), at.stays_stored(source), jax.tree.map(np.shape, source.low_rank.get(at.key))
+        low_rank = jax.tree.map(np.shape, source.low_rank.get(at.key))
+        return at.kind(source), at.stays_stored(source), at.asks(source), low_rank
 
     kinds = [[kind_of(at) for at in block.values()] for block in layout.blocks]
     stretches = stretches_of([(block, *kind) for block, kind in zip(spec.blocks, kinds, strict=True)])

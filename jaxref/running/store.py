@@ -3,7 +3,7 @@
 import functools
 from dataclasses import dataclass
 
-from jaxref.checkpoint.source import Source
+from jaxref.checkpoint.source import Source, TensorInfo
 from jaxref.loading.layout import Layout
 from jaxref.precision import in_x64
 from jaxref.running.budget import default_budget, model_bytes
@@ -30,5 +30,5 @@ class WeightStore:
             return Executor(read_into_memory(self.spec, self.layout, self.source))
         return Executor(Streaming(self.spec, self.layout, self.source, budget))
 
-    def kind_of(self, layer: int | None, role: str) -> str:
-        return self.layout.of(layer)[role].kind(self.source)
+    def info_of(self, layer: int | None, role: str) -> TensorInfo:
+        return self.source.info(self.layout.of(layer)[role].names[0])

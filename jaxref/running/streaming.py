@@ -51,10 +51,11 @@ class Unread(Matrix):
         sent = jax.ShapeDtypeStruct(*(((*shape, 2), np.uint32) if dtype == np.float64 else (shape, dtype)))
         data = jax.pure_callback(_fetch, sent, self.data, ids.clip(0, self.shape[0] - 1).astype(jnp.int32))
         low_rank = self.low_rank and self.low_rank.select(lambda factor: jnp.take(factor, ids, axis=0, mode="clip"))
-        return Matrix(lax.bitcast_convert_type(data, dtype), self.kind, self.columns, low_rank)
+        data = lax.bitcast_convert_type(data, dtype)
+        return Matrix(data, self.kind, self.columns, low_rank, shared=self.shared, asks=self.asks)
 
     def member(self, index: Array) -> Matrix:
-        return self.take(index)
+        return self.take(index).replace(shared={name: array[index] for name, array in self.shared.items()})
 
     def tile(self, first: Array, size: int) -> Matrix:
         return self.take(first + jnp.arange(size, dtype=jnp.int32))
@@ -129,6 +130,7 @@ class Streaming(Residence):
             numbers: Any = np.array([self._number, self._keys.index((place, role))], np.int32)
             most_rows = max(self._plan.slice_bytes * at.shape[0] // at.held_bytes(self._source), FEWEST_ROWS)
             low_rank = self._source.low_rank.get(at.key)
-            return Unread(numbers, at.kind(self._source), at.shape[-1], low_rank, at.held(self._source), most_rows)
+            unread = Unread(numbers, at.kind(self._source), at.shape[-1], low_rank, at.held(self._source), most_rows)
+            return unread.replace(shared=at.shared(self._source), asks=at.asks(self._source))
 
         return self._kept.get(place) or {role: weight(role) for role in self._layout.of(place)}

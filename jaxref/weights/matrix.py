@@ -13,6 +13,8 @@ from jaxtyping import Float, Int
 
 from jaxref.errors import InputError, UnsupportedError
 from jaxref.weights.packing import block_minimums, unpack
+from jaxref.weights.scaled_rows import CODE_LEVELS, GROUP_INDEX
+from jaxref.weights.schemes import Asks
 
 FLOAT_KINDS = ("F64", "F32", "F16", "BF16")
 
@@ -38,13 +40,16 @@ class Matrix(struct.PyTreeNode):
     """[*stack, rows, columns]. `data` holds floats of any width, or each row's packed blocks as bytes.
 
     `kind` is the type in the checkpoint, such as "BF16" or "Q4_K". It outlives widening, since it decides how an engine
-    rounds what this matrix reads.
+    rounds what this matrix reads. `asks` is what a quantisation config says of that. `shared` has the arrays that
+    belong to no one row, each [*stack, n]: a group index, the levels of the codes, and the scales for `asks`.
     """
 
     data: Array
     kind: str = struct.field(pytree_node=False)
     columns: int = struct.field(pytree_node=False)
     low_rank: LowRank | None = None
+    shared: dict[str, Array] = struct.field(default_factory=dict, kw_only=True)
+    asks: Asks | None = struct.field(pytree_node=False, default=None, kw_only=True)
 
     @property
     def rows(self) -> int:
@@ -70,12 +75,17 @@ class Matrix(struct.PyTreeNode):
     def values(self, dtype: Any) -> Float[Array, "*stack rows columns"]:
         """The stored values, without the low-rank term."""
         if self.packed:
-            return unpack(self.data, self.kind, self.columns, np.dtype(dtype))
+            return unpack(self.data, self.kind, self.columns, np.dtype(dtype), self.shared)
         if self.data.shape[-1] != self.columns:
             raise InputError(
                 f"the packed bytes of a {self.kind} matrix were cast to {self.data.dtype}: use Model.widen"
             )
         return self.data.astype(dtype)
+
+    def with_values(self, values: Float[Array, "*stack rows columns"]) -> "Matrix":
+        """The matrix with floats in place of its codes, and without what only those needed."""
+        shared = {name: array for name, array in self.shared.items() if name not in (GROUP_INDEX, CODE_LEVELS)}
+        return self.replace(data=values, shared=shared)
 
     def minimums(self, dtype: Any) -> Float[Array, "*stack rows blocks"]:
         """The constant that Q4_1 and Q5_1 add to each block."""

@@ -4,12 +4,14 @@ A decoder takes blocks of bytes, [..., block bytes], to their values, [..., bloc
 float32 result. Every product below is exact in float32, so only a final sum can round: `_as_float32` does that.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+
+from jaxref.weights.scaled_rows import row_format
 
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 FP4_HALVES = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
@@ -79,6 +81,18 @@ def _q5_1(blocks: Array, dtype: np.dtype) -> Array:
     return _as_float32(_half(blocks, 0, dtype) * _five_bits(blocks[..., 4:]).astype(dtype) + _half(blocks, 2, dtype))
 
 
+def _q2_k(blocks: Array, dtype: np.dtype) -> Array:
+    scales, minimums = (blocks[..., :16] & 15).astype(dtype), (blocks[..., :16] >> 4).astype(dtype)
+    scaled = _each_group(_half(blocks, 80, dtype) * scales) * _fields(blocks[..., 16:80], 2, 32).astype(dtype)
+    return _as_float32(scaled - _each_group(_half(blocks, 82, dtype) * minimums))
+
+
+def _q3_k(blocks: Array, dtype: np.dtype) -> Array:
+    codes = _fields(blocks[..., 32:96], 2, 32) | (_fields(blocks[..., :32], 1, 32) << 2)
+    scales = _fields(blocks[..., 96:104], 4, 8) | (_fields(blocks[..., 104:108], 2, 4) << 4)
+    return _each_group(_half(blocks, 108, dtype) * (scales.astype(dtype) - 32)) * (codes.astype(dtype) - 4)
+
+
 def _scale_k_codes(blocks: Array, codes: Array, dtype: np.dtype) -> Array:
     """Q4_K and Q5_K: eight groups, each with a 6-bit scale and a 6-bit minimum, in 12 bytes."""
     first, second, third = blocks[..., 4:8], blocks[..., 8:12], blocks[..., 12:16]
@@ -131,6 +145,8 @@ GGML_FORMATS = {
     "Q4_1": BlockFormat(32, 20, _q4_1),
     "Q5_0": BlockFormat(32, 22, _q5_0),
     "Q5_1": BlockFormat(32, 24, _q5_1),
+    "Q2_K": BlockFormat(256, 84, _q2_k),
+    "Q3_K": BlockFormat(256, 110, _q3_k),
     "Q4_K": BlockFormat(256, 144, _q4_k),
     "Q5_K": BlockFormat(256, 176, _q5_k),
     "Q6_K": BlockFormat(256, 210, _q6_k),
@@ -148,8 +164,22 @@ def block_format(kind: str) -> BlockFormat | None:
     return GGML_FORMATS.get(kind)
 
 
-def unpack(rows: Array, kind: str, columns: int, dtype: np.dtype) -> Array:
+def stays_packed(kind: str) -> bool:
+    return bool(block_format(kind) or row_format(kind))
+
+
+def row_bytes(kind: str, columns: int) -> int:
+    if scaled := row_format(kind):
+        return sum(scaled.sizes(columns))
+    layout = block_format(kind)
+    assert layout is not None
+    return -(-columns // layout.size) * layout.bytes
+
+
+def unpack(rows: Array, kind: str, columns: int, dtype: np.dtype, shared: Mapping[str, Array] | None = None) -> Array:
     """[..., row bytes] to [..., columns]."""
+    if scaled := row_format(kind):
+        return scaled.unpack(jnp.asarray(rows), columns, dtype, {k: jnp.asarray(v) for k, v in (shared or {}).items()})
     layout = block_format(kind)
     assert layout is not None
     values = layout.decode(rows.reshape(*rows.shape[:-1], -1, layout.bytes), dtype)

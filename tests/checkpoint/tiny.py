@@ -70,7 +70,7 @@ def altered_gguf(path, original=LLAMA_GGUF, keys=None, tensors=None):
 
 def as_float64(weight):
     if isinstance(weight, Matrix):
-        weight = decode(weight.data, weight.kind, weight.columns) if weight.packed else weight.data
+        weight = decode(weight.data, weight.kind, weight.columns, weight.shared) if weight.packed else weight.data
     return weight.astype(np.float64)
 
 

@@ -84,7 +84,7 @@ class Export(Source):
         self._moves = self._plan_moves(skill)
         self.tensors = {name: self._info(name) for name in kept | self._moves}
         if any(map(self._must_unpack, base.source.tensors)):
-            self.notes.append("The base's FP8 or MXFP4 tensors are written as plain floats.")
+            self.notes.append("The base's quantised tensors are written as plain floats.")
 
     def _draft_tensors(self) -> set[str]:
         spec, source = self._base.spec, self._base.source

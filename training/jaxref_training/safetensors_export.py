@@ -6,6 +6,7 @@ from typing import Any
 
 from safetensors.numpy import save
 
+from jaxref.checkpoint.quantised.methods import CONFIG_KEYS
 from jaxref.checkpoint.safetensors_file import INDEX, SINGLE
 from jaxref.input_files import COMPANIONS
 from jaxref.loading.opening import Checkpoint
@@ -53,7 +54,7 @@ def _config(base: Checkpoint, export: Export) -> dict[str, Any]:
     dtype = "float64" if "F64" in kinds else {"F16": "float16", "BF16": "bfloat16"}.get("+".join(kinds), "float32")
 
     def edited(config: dict[str, Any]) -> dict[str, Any]:
-        config = {key: value for key, value in config.items() if key != "quantization_config"}
+        config = {key: value for key, value in config.items() if key not in CONFIG_KEYS}
         keys = [key for key in ("dtype", "torch_dtype") if key in config] or ["dtype"]
         return config | dict.fromkeys(keys, dtype) if retyped else config
 

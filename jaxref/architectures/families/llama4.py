@@ -67,6 +67,10 @@ def tensor_names(block: Block) -> Names:
         names.feed_forward("feed_forward.shared_expert.{}_proj.weight", "shared_"),
         names.fused_gate_up("feed_forward.experts.gate_up_proj", block, "expert_", transposed=True),
         {"expert_down": [Stored("feed_forward.experts.down_proj", transposed=True)]},
+        # Quantised checkpoints have each expert apart, or stacks that are not transposed.
+        names.feed_forward("feed_forward.experts.{expert}.{}_proj.weight", "expert_"),
+        names.feed_forward("feed_forward.experts.{}_proj.weight", "expert_"),
+        names.fused_gate_up("feed_forward.experts.gate_up_proj.weight", block, "expert_"),
     )
 
 

@@ -1,0 +1,1 @@
+"""Quantised safetensors. Each library's format is one file, which says how a module's tensors make a weight."""
