@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 
 import jaxref
+from benchmarks.four_bits import write_four_bits
 from benchmarks.measuring import ROOT, Contestant, in_turns, print_rows, whole_process
 from benchmarks.models import CONFIGS, active_weights, forward_operations, write_checkpoint
 
@@ -120,6 +121,12 @@ def against_ourselves(folder: Path, sizes: dict, rounds: int) -> Iterator[dict]:
     yield row("Q4_K_M, against 16 bits", quantised, exact)
     yield row("int8 and an f16 cache, against exact", rounded, quantised)
     yield row(f"attn_grads on 256 tokens (peak {peak / 1e9:.2f} GB), against scoring", gradient, forward)
+    four_bits = write_four_bits(folder.with_name("four_bits"), folder)
+    with Contestant("jaxref", four_bits) as packed, Contestant("jaxref", folder) as plain:
+        peaks = [contestant.do("score", *size)["peak"] / 1e9 for contestant in (packed, plain)]
+        times = in_turns(rounds, *(functools.partial(seconds, each, "score", *size) for each in (packed, plain)))
+    yield row("scoring in 4 bits (W4A16), against 16 bits", times[0], times[1])
+    yield row("its peak memory, against 16 bits", peaks[0], peaks[1], "GB")
 
 
 def main() -> None:

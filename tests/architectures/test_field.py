@@ -23,10 +23,6 @@ def configs():
 
 def reason_to_refuse(config):
     """What the refusal must name, or None for a config that must open."""
-    if quantization := config.get("quantization_config") or config.get("text_config", {}).get("quantization_config"):
-        method = quantization.get("quant_method")
-        if method != "mxfp4" and not (method == "fp8" and quantization.get("weight_block_size")):
-            return "quant_method|block scales"
     if config.get("model_type") not in MODEL_TYPES:
         return "model_type"
     return "is_causal" if config.get("is_causal") is False else None

@@ -97,23 +97,6 @@ def test_fp8_without_fitting_scales_is_refused(tmp_path, scales, message):
         jaxref.open(altered_folder(tmp_path, "llama", config, tensors))
 
 
-@pytest.mark.parametrize(
-    ("quantization", "name"),
-    [
-        ({"quant_method": "gptq", "bits": 4}, "GPTQ"),
-        ({"quant_method": "awq", "bits": 4}, "AWQ"),
-        ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "bitsandbytes"),
-        ({"load_in_8bit": True}, "bitsandbytes"),
-        ({"quant_method": "compressed-tensors"}, "compressed-tensors"),
-        ({"quant_method": "fp8"}, "only with block scales"),
-        ({"bits": 4, "group_size": 64}, "no quant_method"),
-    ],
-)
-def test_other_schemes_are_refused_by_name(tmp_path, quantization, name):
-    with pytest.raises(jaxref.UnsupportedError, match=name):
-        jaxref.open(altered_folder(tmp_path, "llama", {"quantization_config": quantization}))
-
-
 @pytest.mark.parametrize("file", ["pytorch_model.bin", "consolidated.00.pth"])
 def test_pickles_are_refused_by_name(tmp_path, file):
     (altered_folder(tmp_path, "llama") / "model.safetensors").rename(tmp_path / file)

@@ -57,7 +57,7 @@ def weights_of(checkpoint):
     def values(placement):
         weight = placement.read(checkpoint.source)
         if isinstance(weight, Matrix):
-            weight = decode(weight.data, weight.kind, weight.columns) if weight.packed else weight.data
+            weight = decode(weight.data, weight.kind, weight.columns, weight.shared) if weight.packed else weight.data
         return weight.astype(np.float64)
 
     return {(layer, role): values(at) for layer, role, at in lay_out(checkpoint.spec, checkpoint.source)}

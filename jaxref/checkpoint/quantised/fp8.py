@@ -17,7 +17,7 @@ HARMLESS = (
 class Fp8(Method):
     """With `expert_dtype` "fp4", as in DeepSeek-V4, the routed experts are E2M1 with a scale for each 32 columns."""
 
-    rounds_operands = True
+    rounds_operands = cache_scales_optional = True
 
     def __init__(self, fields: Fields, *, mixed: bool = False) -> None:
         """In a `mixed` checkpoint, ModelOpt reads the rest of the fields."""
@@ -52,7 +52,7 @@ class Fp8(Method):
             return None
         shape, stored = module.shape("weight", 2, 3), module.first("input_scale", "activation_scale")
         if self._operand == Scheme("E4M3", Scale.STORED) and not module.has(stored):
-            module.reads(Unhandled(f"a static activation_scheme without the tensor {module.tensor(stored)!r}"))
+            module.reads(Unhandled("a static activation_scheme, but stores no input_scale"))
         else:
             module.reads(self._operand, stored, shape[:-2])
         if is_fp4:

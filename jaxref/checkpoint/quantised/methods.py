@@ -12,7 +12,7 @@ from jaxref.checkpoint.quantised.fields import Fields
 from jaxref.checkpoint.quantised.fp8 import FbgemmFp8, Fp8
 from jaxref.checkpoint.quantised.gptq import Gptq
 from jaxref.checkpoint.quantised.mlx import Mlx
-from jaxref.checkpoint.quantised.modelopt import ModelOpt
+from jaxref.checkpoint.quantised.modelopt import MIXED, ModelOpt
 from jaxref.checkpoint.quantised.module import Method
 from jaxref.checkpoint.source import Source
 
@@ -20,12 +20,17 @@ from jaxref.checkpoint.source import Source
 CONFIG_KEYS = ("quantization_config", "quantization", "expert_dtype")
 MODELOPT_FILE, GPTQ_FILE = "hf_quant_config.json", "quantize_config.json"
 
+
+def _fp8(fields: Fields) -> Method:
+    return ModelOpt(fields, Fp8(fields, mixed=True)) if fields.values.get("quant_algo") == MIXED else Fp8(fields)
+
+
 METHODS: dict[str, Callable[[Fields], Method | None]] = {
     "awq": Awq,
     "bitsandbytes": BitsAndBytes,
     "compressed-tensors": CompressedTensors,
     "fbgemm_fp8": FbgemmFp8,
-    "fp8": lambda fields: ModelOpt(fields, Fp8(fields, mixed=True)) if fields.get("quant_algo") else Fp8(fields),
+    "fp8": _fp8,
     "gptq": Gptq,
     "modelopt": ModelOpt,
     "mxfp4": lambda _: None,  # `ScaledSource` knows its tensors by their names
