@@ -18,6 +18,7 @@ from compressed_tensors.quantization.utils import calculate_qparams
 from safetensors.torch import load_file, save_file
 
 import jaxref
+from jaxref.architectures.registry import spec_from_config
 from jaxref.checkpoint.quantised.compressed_tensors import Numbers
 from jaxref.checkpoint.quantised.fields import Fields
 from jaxref.hooks.scaled_roundings import scaled
@@ -27,6 +28,7 @@ from tests.peers import smollm2, transformers_runs
 from tests.peers.test_check import tokens_of
 from tests.quantised import writers
 from tests.quantised.writers import FP8, MXFP4, NVFP4, ct as ct_config, fp8, save, twins
+from tests.tiny import random_tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 SLIPPED = "model.layers.11.mlp.down_proj"
@@ -84,6 +86,27 @@ def test_mlx_passes_until_its_zero_points_slip(tmp_path):
     assert verdict(folder, tokens, mlx_logits(model, tokens), "f32") == "fault"
 
 
+def original_for_mlx(folder, case):
+    """A conformance case in float32, without the settings that mlx-lm computes in a way of its own."""
+    original = mxfp4_twins(folder)[0] if case == "gpt_oss" else DATA / case
+    config, stored = json.loads((original / "config.json").read_text()), load_file(original / "model.safetensors")
+    tensors = {name: (each.float() if each.is_floating_point() else each).numpy() for name, each in stored.items()}
+    config |= {
+        "gemma3": {"hidden_size": 64},  # it rounds the root of this to bfloat16
+        "gpt_oss": {"rope_scaling": None},  # it always truncates YaRN's ramp
+        "phi3": {"rope_scaling": None},  # it always takes the long factors
+        "llama4": {"hidden_size": 64},
+        "minimax_m2": {"shared_intermediate_size": 0},
+        "qwen3_5": {"model_type": "qwen3_5"},
+    }.get(case, {})
+    if case in ("gemma3", "llama4"):
+        tensors = {name: np.float32(each) for name, each in random_tensors(spec_from_config(config)).items()}
+    if case == "llama4":
+        config = {"model_type": "llama4", "text_config": config}
+        tensors = {f"language_model.{name}": each for name, each in tensors.items()}
+    return save(folder / "original", config, tensors)
+
+
 AFFINE = ("deepseek_v3", "gemma3", "granitemoe", "llama4", "minimax_m2", "phi3", "qwen3_5", "qwen3_next")
 
 
@@ -92,14 +115,7 @@ AFFINE = ("deepseek_v3", "gemma3", "granitemoe", "llama4", "minimax_m2", "phi3",
     [*((case, "affine") for case in AFFINE), ("gpt_oss", "mxfp4"), ("qwen3_moe", "nvfp4"), ("mistral", "mxfp8")],
 )
 def test_mlxs_conventions_for_a_family_give_its_logits(tmp_path, case, mode):
-    original = mxfp4_twins(tmp_path)[0] if case == "gpt_oss" else DATA / case
-    needed = {"minimax_m2": {"shared_intermediate_size": 0}, "qwen3_5": {"model_type": "qwen3_5"}}.get(case, {})
-    tensors = {
-        name: each.float() if each.is_floating_point() else each
-        for name, each in load_file(original / "model.safetensors").items()
-    }
-    original = save(tmp_path / "original", json.loads((original / "config.json").read_text()) | needed, tensors)
-    model, config = mlx_lm.utils.load_model(original)
+    model, config = mlx_lm.utils.load_model(original_for_mlx(tmp_path, case))
     model, config = mlx_lm.utils.quantize_model(model, config, 16 if mode == "nvfp4" else 32, None, mode)
     mlx_lm.utils.save_model(folder := tmp_path / "mlx", model)
     mlx_lm.utils.save_config(config, folder / "config.json")
@@ -178,6 +194,7 @@ def test_the_checkpoints_roundings_give_the_logits_of_compressed_tensors(tmp_pat
     source = jaxref.open(folder)[1]  # the library unpacks some formats to 16 bits, which is a rounding of its own
     for name, module in engine.named_modules():
         if hasattr(module, "weight_scale"):
+            del module.weight  # or the new values would be copied into the old type
             module.weight = torch.nn.Parameter(torch.tensor(source.values(f"{name}.weight"), dtype=torch.float32))
     logits = transformers_runs.dump(engine, tokens)[0][0].numpy()
     exact = jaxref.Reference.load(folder)

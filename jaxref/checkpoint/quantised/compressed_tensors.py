@@ -98,7 +98,7 @@ class CompressedTensors(Method):
         fields.choice("format", FORMATS)
         fields.expect("quantization_status", "compressed", "frozen")
         fields.within("sparsity_config").expect("format", "dense")
-        targets = {}
+        targets: dict[str, Group] = {}
         for section in fields.sections("config_groups").values():
             targets |= dict.fromkeys(section.names("targets"), Group.of(section))
         if not targets:
