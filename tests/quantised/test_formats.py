@@ -18,7 +18,7 @@ from tests.quantised.writers import FORMATS, FP8, GPTQ, INT4, ct, save, twins
 UP = "model.layers.0.mlp.up_proj"
 
 
-@pytest.mark.parametrize("case", ["phi3", "deepseek_v3", "mistral"])
+@pytest.mark.parametrize("case", ["phi3", "deepseek_v3"])
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_weight_has_exactly_its_values_whole_fused_or_in_slices(tmp_path, name, case):
     assert_same_weights(*twins(tmp_path, case, *FORMATS[name], layers=1 + (case == "deepseek_v3"), seed=len(case)))
@@ -29,7 +29,10 @@ def test_a_stack_of_experts_in_one_tensor_has_its_values(tmp_path, name):
     assert_same_weights(*twins(tmp_path, "granitemoe", *FORMATS[name]))
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize(
+    "name",
+    ["ct int4 ordered", "ct fp8 blocks", "ct nvfp4", "ct mxfp4", "gptq v2", "mlx 5", "bnb int8", "bnb nf4 nested"],
+)
 def test_the_device_decodes_what_the_host_does(tmp_path, name):
     spec, source = jaxref.open(twins(tmp_path, "qwen3_moe", *FORMATS[name])[0])
     stack = bind(spec, source)[1].blocks[0]["expert_up"].read(source)

@@ -8,7 +8,7 @@ import numpy as np
 from jaxref.checkpoint.quantised.module import Method, Module, Packed
 from jaxref.checkpoint.scaled_tensors import ScaledSource
 from jaxref.checkpoint.source import Source, TensorInfo
-from jaxref.weights.schemes import CACHE_SCALES, Asks, Scheme
+from jaxref.weights.schemes import CACHE_SCALES, Asks, Scheme, Unhandled
 
 CODES = ("weight", "weight_packed", "qweight")
 KEY_MAKERS = ("self_attn.k_proj", "self_attn.qkv_proj", "self_attn.kv_a_proj_with_mqa")
@@ -61,13 +61,16 @@ def _modules(source: Source) -> list[Module]:
 def _add_cache(module: Module, method: Method) -> None:
     """The cache's scales lie in the attention module, or in its projections. The matrix of the keys carries them."""
     attention = Module(module.name.rpartition(".")[0], module.source, used=module.used)
-    module.asks = replace(module.asks or Asks(), cache=method.cache)
-    for letter, scale in zip("kv", CACHE_SCALES.values(), strict=True):
-        own = f"{module.name.rpartition('.')[2]}.{letter}_scale"
-        part = attention.first(f"{letter}_scale", f"{letter}_proj.{letter}_scale", own, "kv_scale")
-        if not isinstance(method.cache, Scheme):
-            attention.pass_over(part, f"{letter}_zero_point")
-        elif attention.has(part) or not method.cache_scales_optional:
-            module.shared[scale] = attention.positive(part)
-        else:
-            module.shared[scale] = lambda: np.ones(1, np.float32)
+    own, cache = module.name.rpartition(".")[2], method.cache
+    parts = {
+        scale: attention.first(f"{letter}_scale", f"{letter}_proj.{letter}_scale", f"{own}.{letter}_scale", "kv_scale")
+        for letter, scale in zip("kv", CACHE_SCALES.values(), strict=True)
+    }
+    if isinstance(cache, Scheme) and not (method.cache_scales_optional or all(map(attention.has, parts.values()))):
+        cache = Unhandled("a static scale for the cache, but stores no k_scale and v_scale")
+    module.asks = replace(module.asks or Asks(), cache=cache)
+    if not isinstance(cache, Scheme):
+        attention.pass_over(*parts.values(), "k_zero_point", "v_zero_point")
+        return
+    for scale, part in parts.items():
+        module.shared[scale] = attention.positive(part) if attention.has(part) else lambda: np.ones(1, np.float32)
