@@ -93,7 +93,7 @@ def original_for_mlx(folder, case):
     tensors = {name: (each.float() if each.is_floating_point() else each).numpy() for name, each in stored.items()}
     config |= {
         "gemma3": {"hidden_size": 64},  # it rounds the root of this to bfloat16
-        "gpt_oss": {"rope_scaling": None},  # it always truncates YaRN's ramp
+        "gpt_oss": {"rope_scaling": {"rope_type": "default"}},  # it always truncates YaRN's ramp
         "phi3": {"rope_scaling": None},  # it always takes the long factors
         "llama4": {"hidden_size": 64},
         "minimax_m2": {"shared_intermediate_size": 0},

@@ -1,7 +1,6 @@
 """A quantised model goes wherever its twin in float64 does, with the same results."""
 
 import dataclasses
-from functools import partial
 
 import jax
 import numpy as np
@@ -13,7 +12,6 @@ from jaxref.loading.opening import open_checkpoint
 from jaxref.loading.skill import Fingerprint
 from tests.cases import assert_close, random_tokens
 from tests.evaluation.tiny import result
-from tests.quantised import writers
 from tests.quantised.writers import FORMATS, twins
 from tests.training.test_export import assert_computes_the_masked_model
 
@@ -53,13 +51,7 @@ def test_a_bake_on_a_quantised_base_is_written_as_floats(tmp_path, name):
 
 
 def test_a_skill_knows_its_base_by_the_group_indices_too(tmp_path):
-    name, write = (
-        "model.layers.0.mlp.up_proj.g_idx",
-        partial(twins, case="mistral", quantization=FORMATS["gptq ordered"][0]),
-    )
-    changes = {}, {name: np.arange(96, dtype=np.int32) // 16}
-    folders = [
-        write(tmp_path / str(len(each)), writer=partial(writers.gptq, bits=8, shuffled=True), changes=each)[0]
-        for each in changes
-    ]
-    assert len({Fingerprint.of(open_checkpoint(folder)).sha256 for folder in folders}) == 2
+    in_order = {"model.layers.0.mlp.up_proj.g_idx": np.arange(96, dtype=np.int32) // 16}
+    first, _ = twins(tmp_path / "first", "mistral", *FORMATS["gptq ordered"])
+    second, _ = twins(tmp_path / "second", "mistral", *FORMATS["gptq ordered"], changes=in_order)
+    assert Fingerprint.of(open_checkpoint(first)).sha256 != Fingerprint.of(open_checkpoint(second)).sha256
