@@ -10,7 +10,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from jaxref import ops as ops, testing as testing
+    from jaxref import ops as ops, plots as plots, testing as testing
     from jaxref.checkpoint.source import MemorySource as MemorySource, Source as Source
     from jaxref.diagnosis.backward.checking import check_grads as check_grads
     from jaxref.diagnosis.backward.report import GradientReport as GradientReport
@@ -34,8 +34,16 @@ if TYPE_CHECKING:
         StateStorage as StateStorage,
     )
     from jaxref.loading.opening import open as open
+    from jaxref.looking import sites as sites
     from jaxref.model import Model as Model, load as load
-    from jaxref.pure import Output as Output, flip_table as flip_table, forward as forward, loss as loss
+    from jaxref.pure import (
+        Output as Output,
+        flip_table as flip_table,
+        forward as forward,
+        log_probs as log_probs,
+        loss as loss,
+        unembed as unembed,
+    )
     from jaxref.reference import Reference as Reference
     from jaxref.spec import Spec as Spec
     from jaxref.state import State as State, init_state as init_state
@@ -50,8 +58,8 @@ _MODULE_OF = {
     if isinstance(node, ast.ImportFrom) and node.module != "typing"
     for alias in node.names
 }
-# `open` is left out, so that `from jaxref import *` does not hide the built-in.
-__all__ = sorted(_MODULE_OF.keys() - {"open"})
+# `open` is left out, so that `from jaxref import *` does not hide the built-in, and `plots` since it needs an extra.
+__all__ = sorted(_MODULE_OF.keys() - {"open", "plots"})
 
 
 def __getattr__(name: str) -> Any:

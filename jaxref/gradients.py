@@ -9,11 +9,11 @@ import jax
 import numpy as np
 from flax import struct
 
+from jaxref.batches import for_loss, with_shares
 from jaxref.errors import InputError, UnsupportedError
 from jaxref.hooks.sites import Holds
 from jaxref.model import Key, Model, Patterns, matching_names, select, widened, with_values
 from jaxref.precision import in_x64
-from jaxref.pure import loss_inputs
 from jaxref.running.backward import Arrays, backward
 from jaxref.running.budget import default_budget, parse_bytes
 from jaxref.running.executor import Executor
@@ -114,7 +114,7 @@ def _backpropagate(
     on_block: Callable[[], None] = lambda: None,
 ) -> float:
     """Hands each wanted gradient to `collect`, on the host, and returns the loss."""
-    batch = loss_inputs(model.spec, as_sequence(tokens, model.spec.vocab), mask, None, FLOAT64)
+    batch = with_shares(for_loss(model.spec, as_sequence(tokens, model.spec.vocab), mask, None, None, FLOAT64)[1])
     variables = {place: Widened(tuple(role for at, role in keys if at == place)) for place, _ in keys}
     room = default_budget() // 4 if budget is None else parse_bytes(budget)
     with ThreadPoolExecutor(COPYING_THREADS) as pool:

@@ -1,6 +1,9 @@
 """A model in memory: its weights as a pytree, and its spec."""
 
+import difflib
 import fnmatch
+import functools
+import html
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -12,6 +15,7 @@ from jax import Array
 
 from jaxref.checkpoint.locate import ModelName
 from jaxref.checkpoint.source import Source
+from jaxref.display import as_html
 from jaxref.errors import InputError
 from jaxref.loading.layout import Layout, check_tied_copy
 from jaxref.loading.opening import bind, open_checkpoint
@@ -51,24 +55,65 @@ class Model(struct.PyTreeNode):
     def weights_of(self, layer: int | None) -> Weights:
         return self.outer if layer is None else self.blocks[layer]
 
-    def parameters(self, pattern: Patterns = "*", dtype: Any = np.float64) -> dict[str, Array]:
-        """The weights whose tensor names match, decoded, under keys such as "3.query". For training, with optax."""
-        dtype = compute_dtype(dtype)
-        return {_label(key): widened(self.weights_of(key[0])[key[1]], dtype) for key in select(self.layout, pattern)}
+    def parameters(
+        self, pattern: Patterns = "*", dtype: Any = np.float64, *, as_stored: bool = False
+    ) -> dict[str, Array]:
+        """The weights that match, decoded, under their roles, such as "3.query". For training, with optax.
 
+        A pattern is matched against the checkpoint's tensor names, and if none fits, against the roles. With
+        `as_stored` the result has the checkpoint's names and layouts, as that of `jaxref.grads` has.
+        """
+        dtype, patterns = compute_dtype(dtype), [pattern] if isinstance(pattern, str) else list(pattern)
+        labels, names = self._labels(), [name for _, _, at in self.layout for name in at.names]
+        by_role = {each: fnmatch.filter(labels, each) for each in patterns if not fnmatch.filter(names, each)}
+        keys = {labels[label] for found in by_role.values() for label in found}
+        wanted = matching_names(self.layout, [each for each in patterns if not by_role.get(each)])
+        if as_stored:
+            wanted.update(name for layer, role in keys for name in self.layout.of(layer)[role].names)
+        chosen = [
+            (layer, role, at) for layer, role, at in self.layout if (layer, role) in keys or wanted & set(at.names)
+        ]
+        if not as_stored:
+            return {_label((layer, role)): widened(self.weights_of(layer)[role], dtype) for layer, role, _ in chosen}
+        tensors: dict[str, np.ndarray] = {}
+        for layer, role, at in chosen:
+            at.write(np.asarray(widened(self.weights_of(layer)[role], dtype)), tensors)
+        return {name: jnp.asarray(tensor) for name, tensor in tensors.items() if name in wanted}
+
+    @in_x64  # or a checkpoint's tensors would be narrowed as they are joined
     def with_parameters(self, parameters: Mapping[str, Array]) -> "Model":
-        """The model with these arrays in place of its own. The keys are those of `parameters`."""
-        keys = {_label((layer, role)): (layer, role) for layer, role, _ in self.layout}
-        outer, blocks = dict(self.outer), [dict(block) for block in self.blocks]
-        for label, values in parameters.items():
-            if label not in keys:
-                raise InputError(f"the model has no parameter {label!r}; its keys look like {list(keys)[-1]!r}")
-            layer, role = keys[label]
-            weights = outer if layer is None else blocks[layer]
-            if values.shape != weights[role].shape:
-                raise InputError(f"the parameter {label!r} has the shape {weights[role].shape}, not {values.shape}")
-            weights[role] = with_values(weights[role], values)
+        """The model with these arrays in place of its own. A key is a role, or a tensor's name in the checkpoint."""
+        labels, outer, blocks = self._labels(), dict(self.outer), [dict(block) for block in self.blocks]
+        shapes = {
+            name: shape for _, _, at in self.layout for name, shape in zip(at.names, at.stored_shapes, strict=True)
+        }
+        shapes |= {label: self.layout.of(layer)[role].shape for label, (layer, role) in labels.items()}
+        for key, values in parameters.items():
+            if key not in shapes:
+                nearest = ", ".join(map(repr, difflib.get_close_matches(str(key), shapes, 3, 0)))
+                raise InputError(f"the model has no parameter {key!r}; the nearest are {nearest}")
+            if values.shape != shapes[key]:
+                raise InputError(f"the parameter {key!r} has the shape {shapes[key]}, not {values.shape}")
+        for layer, role, at in self.layout:
+            weights, label = outer if layer is None else blocks[layer], _label((layer, role))
+            named = [name for name in at.names if name in parameters and name not in labels]
+            if named and label in parameters:
+                raise InputError(f"{label!r} and {named[0]!r} are the same weight: give it once")
+            if named:
+                dtype = np.result_type(np.float32, *(parameters[name].dtype for name in named))
+                weights[role] = with_values(
+                    weights[role], at.joined(parameters, functools.partial(widened, weights[role], dtype))
+                )
+            elif label in parameters:
+                weights[role] = with_values(weights[role], parameters[label])
         return self.replace(outer=outer, blocks=tuple(blocks))
+
+    def _labels(self) -> dict[str, Key]:
+        return {_label((layer, role)): (layer, role) for layer, role, _ in self.layout}
+
+    def _repr_html_(self) -> str:
+        summary = f"<pre>{html.escape(str(self.spec))}</pre>"
+        return summary + as_html({"outer": self.outer, "blocks": self.blocks})
 
     def widen(self, pattern: Patterns = "*", dtype: Any = np.float64) -> "Model":
         """Makes the matching leaves float64, so that `jax.grad` gives them float64 gradients. No value changes."""

@@ -11,11 +11,13 @@ from jax import Array
 from jax.core import Tracer
 from jaxtyping import Float, Int
 
+from jaxref.arrays import as_numpy
+from jaxref.batches import Rows, for_loss, with_shares
 from jaxref.errors import CapacityError, InputError
 from jaxref.hooks.calls import Call, FlipTable, table_of
 from jaxref.hooks.modes import EXACT, Arithmetic
 from jaxref.hooks.near_calls import Margins
-from jaxref.kernels.tiles import bucket
+from jaxref.looking import Captures
 from jaxref.model import Model
 from jaxref.precision import compute_dtype
 from jaxref.running.advancing import advanced
@@ -24,19 +26,21 @@ from jaxref.running.executor import Executor
 from jaxref.running.flips import check_flip
 from jaxref.running.options import Options
 from jaxref.running.residence import Residence
-from jaxref.span import Span, pad_time
+from jaxref.running.watching import Capture, Hooks, Watch, named_sites
+from jaxref.span import Span
 from jaxref.spec import Spec
 from jaxref.state import State, check_state, require_room
-from jaxref.tokens import check_range, whole_numbers
+from jaxref.tokens import whole_numbers
 
 
 class Output(struct.PyTreeNode):
-    """At padding, logits and residuals are 0. `margins` has an entry for each block, and one for the head."""
+    """At padding, logits, residuals and captures are 0. `margins` has an entry for each block, and one for the head."""
 
     logits: Float[Array, "batch time vocab"]
     state: State
     residuals: Float[Array, "layers batch time width"] | None = None
     margins: tuple[tuple[Margins, ...], ...] | None = None
+    captured: Captures = struct.field(default_factory=Captures)
 
 
 def forward(
@@ -50,44 +54,47 @@ def forward(
     flips: FlipTable | None = None,
     routes: Mapping[int, Int[Array, "batch time chosen"]] | None = None,
     margins: bool = False,
+    attention_mask: Any = None,
+    capture: Capture | None = None,
+    hooks: Hooks | None = None,
 ) -> Output:
     """Reads `tokens` after those in `state`, and gives the logits at each, with the next state.
 
-    Row i is its first `lengths[i]` tokens, then padding. `residuals` asks for the stream after each block. `arithmetic`
-    rounds as an engine does, `flips` comes from `flip_table`, `routes` forces the experts of some layers, and `margins`
-    asks how close each decision was.
+    Row i is its first `lengths[i]` tokens, then padding; or its tokens are where `attention_mask` has 1.
+
+    `capture` names the sites to return in `captured`, by a shell-style pattern or a list of them. `hooks` maps names or
+    patterns to functions, each of which takes a site's value and returns the one to go on with. `residuals` asks for
+    the stream after each block. `arithmetic` rounds as an engine does, `flips` comes from `flip_table`, `routes` forces
+    the experts of some layers, and `margins` asks how close each decision was.
 
     A token out of range or a full cache raises. Under jit, where nothing can, that row's logits are NaN.
 
     >>> with jax.enable_x64(True):
     ...     out = jaxref.forward(model, jaxref.init_state(model.spec, batch=2), [[5, 6, 7], [8, 9, 0]], lengths=[3, 2])
     """
-    dtype = compute_dtype(state.dtype)
-    check_state(model.spec, state)
-    span = checked_span(model.spec, tokens, lengths, state.position)
-    time = span.tokens.shape[1]
-    state, span, room = _with_context(model.spec, state, span)
+    spec, dtype, watch = model.spec, compute_dtype(state.dtype), Watch.of(model.spec, hooks, capture)
+    check_state(spec, state)
+    rows = Rows.of(spec, tokens, lengths, attention_mask, state.position, exact=bool(watch.patches))
+    state, span, room = _with_context(spec, state, rows.span)
     if flips is not None and (np.ndim(flips) != 2 or np.shape(flips)[1] != 5):
         raise InputError("flips must be a table made by jaxref.flip_table")
-
-    # Under the caller's jit each length is a program of its own, so padding would buy nothing.
-    padded = time if isinstance(span.tokens, Tracer) else bucket(time)
-    span = span.replace(tokens=pad_time(span.tokens, padded, 0))
-    routes = {
-        layer: pad_time(forced, padded, -1) for layer, forced in _checked_routes(model.spec, routes, tokens).items()
-    }
-    options = Options(state.capacity, dtype, arithmetic, flips, routes, record=margins, residuals=residuals)
+    routes = {layer: rows.packed(forced, -1) for layer, forced in _checked_routes(spec, routes, tokens).items()}
+    options = Options(
+        state.capacity, dtype, arithmetic, flips, routes, margins, residuals, watch=watch.through(spec, rows.view)
+    )
     executor = Executor(Residence.of(model))
     finished = executor.run(span, state, options)
-    logits, *streams = _trimmed(
-        [executor.logits(finished.stream, span, options), *finished.residuals], span, room, time
-    )
-    records = tuple(tuple(record.values()) for record in finished.records)
+
+    def shown(array: Array, axis: int = 1) -> Array:
+        return rows.unpacked(_blanked(array, span, room, axis), axis)
+
+    logits, sites = shown(executor.all_logits(finished)), named_sites(spec) if watch else {}
     return Output(
         logits,
         advanced(finished),
-        jnp.stack(streams) if residuals else None,
-        jax.tree.map(lambda array: array[:, :time], records) if margins else None,
+        jnp.stack(list(map(shown, finished.residuals))) if residuals else None,
+        jax.tree.map(rows.unpacked, tuple(tuple(each.values()) for each in finished.records)) if margins else None,
+        Captures((name, shown(finished.captured[name], sites[name][1].time_axis)) for name in watch.captures),
     )
 
 
@@ -98,15 +105,63 @@ def loss(
     lengths: Int[Array, " batch"] | Any = None,
     *,
     dtype: Any = np.float64,
+    attention_mask: Any = None,
+    hooks: Hooks | None = None,
 ) -> Float[Array, ""]:
     """The mean next-token loss in nats: -Σ mask[t] log p(tokens[t] | tokens[:t]) / Σ mask[t], over t from 1.
+
+    `lengths`, `attention_mask` and `hooks` are as in `forward`. It never holds all the logits.
 
     >>> trained = model.parameters("*.mlp.*")
     >>> gradient = jax.grad(lambda trained: jaxref.loss(model.with_parameters(trained), tokens))(trained)
     """
-    span, targets, shares = loss_inputs(model.spec, tokens, mask, lengths, compute_dtype(dtype))
-    executor, options = Executor(Residence.of(model)), Options(span.tokens.shape[1], shares.dtype)
-    return (executor.likelihood(executor.run(span, None, options), targets, options).loss * shares).sum()
+    rows, batch = for_loss(model.spec, tokens, mask, lengths, attention_mask, compute_dtype(dtype), exact=bool(hooks))
+    batch = with_shares(batch)
+    return (_losses(model, rows, batch, hooks) * batch.shares).sum()
+
+
+def log_probs(
+    model: Model,
+    tokens: Int[Array, "*batch time"] | Any,
+    lengths: Int[Array, " batch"] | Any = None,
+    *,
+    dtype: Any = np.float64,
+    attention_mask: Any = None,
+    hooks: Hooks | None = None,
+) -> Float[Array, "*batch time-1"]:
+    """Entry t is log p(tokens[t + 1] | the tokens before it), or 0 if that is padding or its row's first token.
+
+    `lengths`, `attention_mask` and `hooks` are as in `forward`. It never holds all the logits.
+
+    >>> jaxref.log_probs(model, [[5, 6, 7, 8]]).shape
+    (1, 3)
+    """
+    rows, batch = for_loss(model.spec, tokens, None, lengths, attention_mask, compute_dtype(dtype), exact=bool(hooks))
+    scores = jnp.where(batch.targets < 0, jnp.nan, -_losses(model, rows, batch, hooks))
+    by_token = rows.unpacked(jnp.roll(jnp.where(batch.shares > 0, scores, 0), 1, axis=1))[:, 1:]
+    return by_token[0] if np.ndim(tokens) == 1 else by_token
+
+
+def unembed(
+    model: Model, stream: Float[Array, "*shape width"] | Any, *, dtype: Any = np.float64
+) -> Float[Array, "*shape vocab"]:
+    """The logits that the model's own final norm, head, scale and softcap make of a residual stream: the logit lens.
+
+    >>> jaxref.unembed(model, out.captured["20.out"]).argmax(axis=-1)
+    """
+    dtype, width = compute_dtype(dtype), model.spec.width * model.spec.streams
+    stream = jnp.asarray(stream if isinstance(stream, Array) else as_numpy("the stream", stream), dtype)
+    if stream.shape[-1:] != (width,) or not stream.size:
+        raise InputError(f"the stream must be [..., {width}] and not empty, but has the shape {stream.shape}")
+    vectors = stream.reshape(1, -1, width)
+    span = jax.device_put(Span.of([], vectors.shape[1]))  # nothing in the head depends on the tokens
+    return Executor(Residence.of(model)).logits(vectors, span, Options(0, dtype)).reshape(*stream.shape[:-1], -1)
+
+
+def _losses(model: Model, rows: Rows, batch: Batch, hooks: Hooks | None) -> Array:
+    watch = Watch.of(model.spec, hooks).through(model.spec, rows.view)
+    executor, options = Executor(Residence.of(model)), Options(rows.time, batch.shares.dtype, watch=watch)
+    return executor.likelihood(executor.run(batch.span, None, options), batch.targets, options).loss
 
 
 def flip_table(model: Model, calls: Iterable[Call] = (), arithmetic: Arithmetic = EXACT) -> np.ndarray:
@@ -115,62 +170,6 @@ def flip_table(model: Model, calls: Iterable[Call] = (), arithmetic: Arithmetic 
     for call in calls:
         check_flip(model.spec, lambda layer, role: model.weights_of(layer)[role], arithmetic, call)
     return table_of(calls)
-
-
-def checked_span(spec: Spec, tokens: Any, lengths: Any, start: Array | None = None) -> Span:
-    """Checks what the host can see, and puts token 0 in the place of padding. Each row's context is its length."""
-    tokens = tokens if isinstance(tokens, Tracer) else whole_numbers("tokens", tokens)
-    if (
-        tokens.ndim != 2
-        or not tokens.size
-        or tokens.dtype.kind not in "iu"
-        or (start is not None and len(tokens) != len(start))
-    ):
-        batch = "batch" if start is None else len(start)
-        raise InputError(f"tokens must be whole numbers of shape ({batch}, time), not {tokens.dtype} {tokens.shape}")
-    batch, time = tokens.shape
-    if lengths is None:
-        lengths = np.full(batch, time)
-    elif not isinstance(lengths, Tracer):
-        lengths = whole_numbers("lengths", lengths)
-        if not 0 <= lengths.min() <= lengths.max() <= time:
-            raise InputError(f"lengths must lie between 0 and the {time} tokens of a row, not {lengths.tolist()}")
-    if lengths.shape != (batch,) or lengths.dtype.kind not in "iu":
-        raise InputError(f"lengths must be whole numbers of shape {(batch,)}, not {lengths.dtype} {lengths.shape}")
-
-    if isinstance(tokens, Tracer) or isinstance(lengths, Tracer):
-        # Checked before narrowing to int32, which could wrap a bad id into range. Token -1 reads as NaN.
-        wide = jnp.asarray(tokens).astype(int)
-        ids = jnp.where((wide >= 0) & (wide < spec.vocab), wide, -1)
-        sound = (lengths >= 0) & (lengths <= time)
-        lengths = jnp.where(sound, lengths, time).astype(jnp.int32)
-        tokens = jnp.where(jnp.arange(time, dtype=jnp.int32) < lengths[:, None], jnp.where(sound[:, None], ids, -1), 0)
-    else:
-        tokens = np.where(np.arange(time) < lengths[:, None], tokens, 0)
-        check_range(tokens, spec.vocab)
-    start = jnp.zeros(batch, jnp.int32) if start is None else start
-    return Span(tokens.astype(np.int32), start, *[lengths.astype(np.int32)] * 2)
-
-
-def loss_inputs(spec: Spec, tokens: Any, mask: Any, lengths: Any, dtype: np.dtype) -> Batch:
-    tokens = tokens if isinstance(tokens, Tracer) else whole_numbers("tokens", tokens)
-    if tokens.ndim == 0 or tokens.shape[-1] < 2:
-        raise InputError(
-            f"a next-token loss needs at least 2 tokens, not {tokens.size and np.atleast_1d(tokens).shape[-1]}"
-        )
-    span = checked_span(spec, tokens[None] if tokens.ndim == 1 else tokens, lengths)
-    if mask is not None and np.shape(mask) != tokens.shape:
-        raise InputError(f"the mask has the shape {np.shape(mask)}, and the tokens {tokens.shape}")
-    counted = span.valid.astype(dtype)
-    if mask is not None:
-        counted *= jnp.asarray(mask, dtype).reshape(counted.shape)
-    counted = counted[:, 1:]
-    if not isinstance(counted, Tracer) and not (counted.min() >= 0 and 0 < counted.sum() < np.inf):
-        raise InputError("the mask must be finite, not negative, and count some token after the first")
-    time = span.tokens.shape[1]
-    padded = time if isinstance(span.tokens, Tracer) else bucket(time)
-    targets, shares = pad_time(span.tokens[:, 1:], padded, 0), pad_time(counted / counted.sum(), padded, 0)
-    return Batch(span.replace(tokens=pad_time(span.tokens, padded, 0)), targets, shares)
 
 
 def _with_context(spec: Spec, state: State, span: Span) -> tuple[State, Span, Any]:
@@ -214,7 +213,10 @@ def _checked_routes(spec: Spec, routes: Mapping[int, Any] | None, tokens: Any) -
     return checked
 
 
-@jax.jit(static_argnames="time")
-def _trimmed(arrays: list[Array], span: Span, room: Any, time: int) -> list[Array]:
-    fits = (span.start + span.lengths <= room)[:, None, None]
-    return [jnp.where(span.valid[..., None], jnp.where(fits, array, jnp.nan), 0)[:, :time] for array in arrays]
+@jax.jit(static_argnames="axis")
+def _blanked(array: Array, span: Span, room: Any, axis: int) -> Array:
+    """0 at padding, and NaN in a row that had no room."""
+    shape = [array.shape[each] if each in (0, axis) else 1 for each in range(array.ndim)]
+    if jnp.issubdtype(array.dtype, jnp.floating):
+        array = jnp.where((span.start + span.lengths <= room).reshape(-1, *[1] * (array.ndim - 1)), array, jnp.nan)
+    return jnp.where(span.valid.reshape(shape), array, 0)

@@ -1,29 +1,35 @@
 """The stateful reference: one sequence, read a call at a time."""
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxref.checkpoint.locate import ModelName
 from jaxref.checkpoint.source import Source
-from jaxref.errors import InputError
+from jaxref.errors import InputError, UnsupportedError
 from jaxref.hooks.calls import Call, RoutingCall, table_of
 from jaxref.hooks.modes import EXACT, Activations, Arithmetic, KVStorage, StateStorage
 from jaxref.hooks.near_calls import ROW, NearCalls, closest_cut, tabulate
+from jaxref.hooks.patches import Patch
+from jaxref.hooks.sites import Site
 from jaxref.loading.opening import bind, open_checkpoint
+from jaxref.looking import Captures
 from jaxref.precision import in_x64
 from jaxref.running.budget import parse_bytes
+from jaxref.running.executor import Pass
 from jaxref.running.flips import check_flip
 from jaxref.running.options import Options
 from jaxref.running.reader import Reader
 from jaxref.running.store import WeightStore
+from jaxref.running.watching import Capture, Hooks, Watch
 from jaxref.spec import Spec
-from jaxref.state import require_room
+from jaxref.state import State, check_state, init_state, require_room
 from jaxref.tokens import as_sequence, positive
 
 REPLAY_CHUNK = 128  # margins are several arrays the size of every activation
@@ -43,6 +49,7 @@ class Reference:
         self._arithmetic = EXACT
         self._declared_context: int | None = None
         self._flips: frozenset[Call] = frozenset()
+        self._watch = Watch()
         self.reset()
 
     @classmethod
@@ -73,23 +80,39 @@ class Reference:
     @property
     def position(self) -> int:
         """How many tokens have been read."""
-        return len(self._tokens)
+        return self._position
+
+    @property
+    @in_x64
+    def state(self) -> State:
+        """A copy of the state, as `forward` takes it: a batch of one. Its memories are the transposes of `memory`."""
+        own = self._current_run().state if self._position or self._origin else None
+        state = init_state(self.spec, 1, own.capacity if own else None, context=self._declared_context)
+        if own is None:
+            return state
+        state = state.replace(position=jnp.copy(own.position), blocks=jax.tree.map(jnp.copy, tuple(own.blocks)))
+        if self.spec.short_context is None or self._declared_context is not None:
+            return state
+        return state.replace(context=None, first_call=jnp.full(1, self._context or 0, jnp.int32))
 
     def reset(self) -> None:
-        """Forgets the tokens and their calls. Flips stay."""
-        self._tokens: list[int] = []
+        """Forgets the tokens and their calls. Flips and hooks stay."""
+        self._origin: State | None = None  # that the run began with
+        self._reads: list[np.ndarray] = []  # the tokens of each call since then
+        self._position = 0
         self._context = self._declared_context
         self._passed_flips: frozenset[Call] = frozenset()  # those in force when the run passed them
         self._run: Reader | None = None
-        self._replay: Reader | None = None
+        self._replay: tuple[Reader, int] | None = None  # and how many reads it has had
         self._calls = np.zeros(0, ROW)
 
     @in_x64
     def fork(self) -> "Reference":
         """A Reference at the same position, which goes on by itself. It shares the weights and copies the state."""
         fork = self._variant()
-        fork._tokens, fork._context, fork._passed_flips = list(self._tokens), self._context, self._passed_flips
-        fork._run = self._current_run().fork() if self._tokens else None
+        fork._origin, fork._reads, fork._position = self._origin, list(self._reads), self._position
+        fork._context, fork._passed_flips = self._context, self._passed_flips
+        fork._run = self._current_run().fork() if self._reads else None
         return fork
 
     def __copy__(self) -> "Reference":
@@ -100,11 +123,19 @@ class Reference:
 
     def step(self, tokens: Any) -> np.ndarray:
         """Reads one token or several, and gives the logits after the last: [vocab]."""
-        return self._read(tokens, every=False)[-1]
+        return self._read(tokens, self._watch, every=False)[0][-1]
 
     def step_every(self, tokens: Any) -> np.ndarray:
         """Reads the tokens, and gives the logits after each: [tokens, vocab]."""
-        return self._read(tokens, every=True)
+        return self._read(tokens, self._watch, every=True)[0]
+
+    def capture(self, tokens: Any, pattern: Capture) -> Captures:
+        """Reads the tokens, as `step` does, and gives the values at the sites that match, each as a batch of one.
+
+        >>> ref.capture([504, 3575, 282], "*.mixer.pattern")["3.mixer.pattern"].shape
+        (1, 9, 3, 3)
+        """
+        return self._read(tokens, self._watch.then(Watch.of(self.spec, capture=pattern)), every=False)[1]
 
     def cached(self, layer: int) -> tuple[np.ndarray, np.ndarray]:
         """The keys and the values, each [positions, width]. Empty where the layer has none."""
@@ -119,7 +150,10 @@ class Reference:
         return rows("keys"), rows("values")
 
     def memory(self, layer: int) -> np.ndarray:
-        """A gated-delta memory, [value heads, value dim, key dim]. Empty for other layers."""
+        """A gated-delta memory, [value heads, value dim, key dim]. Empty for other layers.
+
+        A `State` and the `memory` site hold its transpose. With square heads, nothing but the values tells them apart.
+        """
         memory = self._state_array(layer, "memory")
         return np.zeros((0, 0, 0)) if memory is None else memory.swapaxes(1, 2).copy()
 
@@ -148,6 +182,25 @@ class Reference:
         """Declares how long the run may grow. LongRope chooses its factors by this."""
         return self._variant(_declared_context=positive("the context", length))
 
+    def with_hooks(self, hooks: Hooks) -> "Reference":
+        """Applies these functions, as in `forward`, to every call, after any hooks that it has already."""
+        return self._variant(_watch=self._watch.then(Watch.of(self.spec, hooks)))
+
+    @in_x64
+    def with_state(self, state: State) -> "Reference":
+        """Goes on from a copy of this state, which must be one row in float64."""
+        if not isinstance(state, State) or np.shape(state.position) != (1,) or state.dtype != np.float64:
+            raise InputError("with_state takes a State of one row in float64, as from Reference.state or forward")
+        check_state(self.spec, state)
+        if not 0 <= (position := int(state.position[0])) <= state.capacity:
+            raise InputError(f"the state's position, {position}, does not lie within its capacity of {state.capacity}")
+        declared = self._declared_context if self.spec.short_context is None else state.context
+        variant = self._variant(_declared_context=declared)
+        variant._origin, variant._position = jax.tree.map(jnp.array, state), position
+        if declared is None and position:
+            variant._context = position if state.first_call is None else int(state.first_call[0])
+        return variant
+
     def near_calls(self) -> NearCalls:
         """The decisions so far that a slightly different run could make the other way, in order."""
         return NearCalls(self._all_calls())
@@ -175,29 +228,50 @@ class Reference:
         variant.reset()
         return variant
 
-    def _options(self, context: int, flips: frozenset[Call], *, record: bool = False) -> Options:
-        return Options(context, arithmetic=self._arithmetic, flips=_on_device(flips), record=record)
+    def _options(
+        self, context: int, flips: frozenset[Call], watch: Watch, end: int, *, record: bool = False
+    ) -> Options:
+        """For a call that ends at the position `end`."""
+        watch = watch.through(self.spec, functools.partial(_with_keys_up_to, end)) if watch.patches else watch
+        return Options(context, arithmetic=self._arithmetic, flips=_on_device(flips), record=record, watch=watch)
 
     @in_x64
-    def _read(self, tokens: Any, *, every: bool) -> np.ndarray:
+    def _read(self, tokens: Any, watch: Watch, *, every: bool) -> tuple[np.ndarray, Captures]:
         tokens = as_sequence(tokens, self.spec.vocab)
-        start, end, context = self.position, self.position + len(tokens), self._context or len(tokens)
+        start, end, context = self._position, self._position + len(tokens), self._context or len(tokens)
         require_room(self.spec, self._declared_context, context, end, "with_context({})")
-        options, run = self._options(context, self._flips), self._current_run()
-        logits = np.empty((len(tokens), self.spec.vocab)) if every else run.next_logits([tokens], options)
-        for offset, finished in run.read([tokens], options) if every else ():
-            part = logits[offset : offset + finished.stream.shape[1]]
-            part[:] = np.asarray(run.executor.logits(finished.stream, finished.span, options))[0, : len(part)]
-        self._context = context
+        options, run, passes = self._options(context, self._flips, watch, end), self._current_run(), list[Pass]()
+        if every or watch.reaches_head:
+            logits = np.empty((len(tokens), self.spec.vocab))
+            for offset, finished in run.read([tokens], options):
+                part, passes = logits[offset : offset + finished.stream.shape[1]], [finished]
+                part[:] = np.asarray(run.executor.all_logits(finished))[0, : len(part)]
+        else:
+            logits = run.next_logits([tokens], options, passes.append if watch else None)
+        captures = Captures(watch.trimmed(self.spec, passes[0].captured, len(tokens), end) if watch else {})
+        self._context, self._position = context, end
         self._passed_flips |= {call for call in self._flips if start <= call.position < end}
-        self._tokens += tokens.tolist()
-        return logits
+        self._reads.append(tokens)
+        return logits, captures
+
+    def _new_run(self) -> Reader:
+        run = Reader(self._weights.executor)
+        if self._origin is not None:
+            run.start_from(self._origin)
+        return run
+
+    def _replayed(self, run: Reader, reads: list[np.ndarray], *, record: bool = False) -> Iterator[Pass]:
+        """Hooks must see the same calls again. Otherwise they are one."""
+        for tokens in reads if self._watch or not reads else [np.concatenate(reads)]:
+            end = int(run.positions.max()) + len(tokens)
+            options = self._options(self._context or 0, self._passed_flips, self._watch, end, record=record)
+            yield from (finished for _, finished in run.read([tokens], options, REPLAY_CHUNK if record else None))
 
     def _current_run(self) -> Reader:
-        if self._run is None or not self._run.intact or self._run.positions.max() != self.position:
-            run = Reader(self._weights.executor)
-            if self._context and self._tokens:  # an interrupt cost the buffers, and the tokens bring them back
-                run.next_logits([np.array(self._tokens, np.int32)], self._options(self._context, self._passed_flips))
+        if self._run is None or not self._run.intact or self._run.positions.max() != self._position:
+            run = self._new_run()
+            for _ in self._replayed(run, self._reads):  # an interrupt cost the buffers, and the tokens bring them back
+                pass
             self._run = run
         return self._run
 
@@ -206,7 +280,7 @@ class Reference:
         """A field of the mixer's state, without the batch's axis."""
         if isinstance(layer, bool) or not isinstance(layer, int | np.integer) or not 0 <= layer < self.spec.layers:
             raise InputError(f"there is no layer {layer!r}: the model has layers 0 to {self.spec.layers - 1}")
-        block, state = self.spec.blocks[layer], self._current_run().state if self._tokens else None
+        block, state = self.spec.blocks[layer], self._current_run().state if self._position or self._origin else None
         own = state.blocks[layer] if state else block.init_state(self.spec.width, 1, 0, np.dtype(np.float64))
         array = getattr(own.part(block.mixer), name, None)
         return None if array is None else np.asarray(array)[0]
@@ -214,24 +288,31 @@ class Reference:
     @in_x64
     def _all_calls(self) -> np.ndarray:
         """Stepping records nothing. The tokens that have no margins yet are run again, here."""
-        if self._context is None or not self._tokens:
+        if not self._reads:
             return self._calls
-        replay, self._replay = self._replay, None
-        if replay is None:
-            replay, self._calls = Reader(self._weights.executor), self._calls[:0]
-        options = self._options(self._context, self._passed_flips, record=True)
+        (run, done), self._replay = self._replay or (self._new_run(), 0), None
         tables = [
             tabulate((record.values() for record in each.records), int(each.span.start[0]), int(each.span.lengths[0]))
-            for _, each in replay.read(
-                [np.array(self._tokens[replay.positions.max() :], np.int32)], options, REPLAY_CHUNK
-            )
+            for each in self._replayed(run, self._reads[done:], record=True)
         ]
-        self._calls, self._replay = np.concatenate([self._calls, *tables]), replay
+        self._calls, self._replay = (
+            np.concatenate([self._calls[: None if done else 0], *tables]),
+            (run, len(self._reads)),
+        )
         return self._calls
+
+
+def _with_keys_up_to(end: int, site: Site, patch: Patch, value: Array) -> Array:
+    """A hook sees the keys that have been read, as a capture does, and not the cache's empty rows."""
+    shape = site.shape(1, value.shape[site.time_axis], end)
+    read = tuple(map(slice, shape))
+    return patch(value) if shape == value.shape else value.at[read].set(patch(value[read]))
 
 
 def setting_of(reference: Reference) -> tuple[WeightStore, Arithmetic, int | None]:
     """Its weights, its roundings and its declared context, for `check`."""
+    if reference._watch:
+        raise UnsupportedError("check holds an engine to the model itself, so it takes no Reference that has hooks")
     return reference._weights, reference._arithmetic, reference._declared_context
 
 

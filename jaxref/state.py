@@ -11,6 +11,7 @@ from flax import struct
 from jax import Array
 from jaxtyping import Int
 
+from jaxref.display import as_html
 from jaxref.errors import CapacityError, InputError
 from jaxref.layers.block import BlockState
 from jaxref.precision import compute_dtype
@@ -22,6 +23,7 @@ class State(struct.PyTreeNode):
     """`position` counts the tokens that each row has read. `context` is the declared length of the run.
 
     A model with LongRope whose context was not declared has None there, and each row's `first_call` stands for it.
+    A delta memory here is [batch, value heads, key dim, value dim], the transpose of what `Reference.memory` gives.
     """
 
     position: Int[Array, " batch"]
@@ -30,6 +32,9 @@ class State(struct.PyTreeNode):
     context: int | None = struct.field(pytree_node=False)
     dtype: np.dtype = struct.field(pytree_node=False)
     first_call: Int[Array, " batch"] | None = None  # how many tokens it had
+
+    def _repr_html_(self) -> str:
+        return as_html(vars(self))
 
     def __repr__(self) -> str:
         caches = sum(block.cache is not None for block in self.blocks)

@@ -16,6 +16,7 @@ def command(
         int, Option("--window", min=1, help="The length of the run that memory is counted for.")
     ] = DEFAULT_WINDOW,
     tensors: Annotated[bool, Option("--tensors", help="List every tensor.")] = False,
+    sites: Annotated[bool, Option("--sites", help="List every value that can be captured or hooked.")] = False,
     skill: options.SkillOption = None,
     adapter: options.AdapterOption = None,
     assignments: options.SetOption = None,
@@ -29,6 +30,7 @@ def command(
       jaxref inspect HuggingFaceTB/SmolLM2-135M-Instruct --tensors
     """
     with computing():
+        from jaxref import looking
         from jaxref.inventory import inventory
         from jaxref.loading.implied import open_or_imply
         from jaxref.loading.opening import open_checkpoint
@@ -41,9 +43,10 @@ def command(
                 model, headers_only=True, overrides=overrides, ignore_keys=ignored, skill=skill, adapter=adapter
             )
         changes = {"overrides": checkpoint.overrides, "ignored_keys": sorted(checkpoint.ignored_keys)}
-        result: dict[str, Any] = {"model": model, "adapter": checkpoint.adapter, **changes} | inventory(
-            checkpoint.spec, checkpoint.source, window
-        )
+        result: dict[str, Any] = {"model": model, "adapter": checkpoint.adapter, **changes}
+        result |= inventory(checkpoint.spec, checkpoint.source, window)
+        named = looking.sites(checkpoint.spec) if sites else {}
+        result |= {"sites": {name: vars(site) for name, site in named.items()}} if sites else {}
         if as_json:
             print_json(result)
             return
@@ -63,6 +66,9 @@ def command(
         )
         for note in result["notes"]:
             say(f"note: {note}")
+        if sites:
+            say()
+            print_table((name, repr(site)) for name, site in named.items())
         if tensors:
             say()
             listed = result["tensors"]

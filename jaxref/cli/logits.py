@@ -17,6 +17,10 @@ def command(
     text: options.TextArgument,
     out: Annotated[Path, Option("--out", metavar="FILE.npz", help="Where to write tokens and logits.")],
     layers: Annotated[bool, Option("--layers", help="Also write the residual stream after each block.")] = False,
+    capture: Annotated[
+        list[str] | None,
+        Option("--capture", metavar="PATTERN", help="Also write the sites that match. May be repeated."),
+    ] = None,
     arithmetic: Arithmetic = EXACT,
     dtype: options.DtypeOption = None,
     encoding: options.EncodingOption = None,
@@ -34,12 +38,19 @@ def command(
         from jaxref.diagnosis.dump_writing import compute_dump, non_finite, write_dump
         from jaxref.running.devices import choose_dtype, computing_in
         from jaxref.running.options import Options
+        from jaxref.running.watching import Watch
         from jaxref.text.files import read_text
 
         named.protect([out], texts=[text])
         document, subject = read_text(text, encoding, raw=raw), named.open()
         tokens = subject.sequence(document)
-        run = Options(len(tokens), choose_dtype(dtype), arithmetic, residuals=layers)
+        run = Options(
+            len(tokens),
+            choose_dtype(dtype),
+            arithmetic,
+            residuals=layers,
+            watch=Watch.of(subject.spec, capture=capture),
+        )
         with computing_in(run.dtype), progress("computing", len(tokens)) as advance:
             arrays = compute_dump(subject.executor, tokens, run, advance)
         write_dump(out, arrays, subject.changes())

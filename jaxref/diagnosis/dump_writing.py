@@ -27,8 +27,10 @@ def compute_dump(
         arrays["layers"] = np.empty((spec.layers, len(tokens), spec.width * spec.streams), options.dtype)
     for start, finished in Reader(executor).read([tokens], options, final=True):
         length = int(finished.span.lengths[0])
-        logits = executor.logits(finished.stream, finished.span, options)
-        arrays["logits"][start : start + length] = np.asarray(logits)[0, :length]
+        arrays["logits"][start : start + length] = np.asarray(executor.all_logits(finished))[0, :length]
+        arrays |= {
+            name: value[0] for name, value in options.watch.trimmed(spec, finished.captured, length, length).items()
+        }
         for layer, stream in enumerate(finished.residuals):
             arrays["layers"][layer, start : start + length] = np.asarray(stream)[0, :length]
         advance(length)

@@ -19,7 +19,7 @@ class Holds(Enum):
     WINDOW = auto()  # the setting is the model's own
     SCORES = auto()  # the setting is the softcap
     ATTENDED = auto()  # a sum over the keys
-    INDEX_SCORES = auto()
+    INDEX_SCORES = auto()  # the setting is the size of a group
     CONVOLVED = auto()
     LOG_DECAY = auto()
     MEMORY = auto()  # of a recurrence, after each token
@@ -46,6 +46,15 @@ class Site:
     error: float | None = None
     call: str | None = None  # the name under which its roundings are listed and flipped
     role: str | None = None  # of the matrix that reads an operand
+
+    def shape(self, batch: int, time: int, keys: int) -> tuple[int, ...]:
+        """In a call whose queries can meet so many `keys`. An axis of groups has its `setting` keys in each."""
+        sizes = {"batch": batch, "time": time, "keys": keys}
+        return tuple(size or sizes.get(name) or -(-keys // self.setting) for name, size in self.axes)
+
+    @property
+    def time_axis(self) -> int:
+        return [name for name, _ in self.axes].index("time")
 
     @property
     def width(self) -> int:

@@ -30,19 +30,26 @@ class DeltaInputs(NamedTuple):
     beta: Float[Array, "batch time heads"]
 
 
+def step(memory: Memory, token: DeltaInputs) -> tuple[Memory, Array]:
+    """The rule as written, for one token of each row."""
+    query, key, value, log_decay, beta = token
+    memory = memory * jnp.exp(log_decay).reshape(*beta.shape, -1, 1)
+    correction = beta[..., None] * (value - (memory * key[..., None]).sum(axis=-2))
+    memory = memory + key[..., None] * correction[..., None, :]
+    return memory, (memory * query[..., None]).sum(axis=-2)
+
+
 def by_token(
-    inputs: DeltaInputs, memory: Memory, store: Callable[[Memory], Memory] = lambda memory: memory
+    inputs: DeltaInputs, memory: Memory, store: Callable[[Memory, Array], Memory] = lambda memory, _: memory
 ) -> tuple[Array, Memory, Float[Array, "batch time heads key_dim value_dim"]]:
-    """The rule as written: the outputs, the last memory and every memory. Each goes through `store` once it is read."""
+    """The outputs, the last memory and every memory. Each goes through `store`, with its index, once it is read."""
 
-    def step(memory: Memory, token: DeltaInputs) -> tuple[Memory, tuple[Array, Memory]]:
-        query, key, value, log_decay, beta = token
-        memory = memory * jnp.exp(log_decay).reshape(*memory.shape[:2], -1, 1)
-        correction = beta[..., None] * (value - (memory * key[..., None]).sum(axis=-2))
-        memory = memory + key[..., None] * correction[..., None, :]
-        return (stored := store(memory)), ((memory * query[..., None]).sum(axis=-2), stored)
+    def advance(memory: Memory, own: tuple[DeltaInputs, Array]) -> tuple[Memory, tuple[Array, Memory]]:
+        memory, out = step(memory, own[0])
+        return (stored := store(memory, own[1])), (out, stored)
 
-    last, results = lax.scan(step, memory, jax.tree.map(lambda x: x.swapaxes(0, 1), inputs))
+    tokens = jax.tree.map(lambda x: x.swapaxes(0, 1), inputs), jnp.arange(inputs.beta.shape[1], dtype=jnp.int32)
+    last, results = lax.scan(advance, memory, tokens)
     return results[0].swapaxes(0, 1), last, results[1].swapaxes(0, 1)
 
 

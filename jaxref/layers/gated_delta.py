@@ -21,7 +21,7 @@ from jaxref.layers.norm import BLOCKS_NORM, Norm, l2_norm
 
 
 class DeltaState(struct.PyTreeNode):
-    memory: Float[Array, "batch value_heads key_dim value_dim"]
+    memory: Float[Array, "batch value_heads key_dim value_dim"]  # `Reference.memory` gives its transpose
     ring: Float[Array, "batch taps-1 channels"]  # the convolution's last inputs, oldest first
 
 
@@ -120,5 +120,23 @@ def _recall(inputs: DeltaInputs, memory: Memory, at: Scope) -> tuple[Array, Memo
     """Only the rule as written has the memory after each token."""
     if inputs.beta.shape[1] > 1 and not at.watched("memory"):
         return delta_rule.by_chunk(inputs, memory)
-    recalled, memory, memories = delta_rule.by_token(inputs, memory, lambda memory: at.by_tile("memory", memory))
-    return recalled, at.whole("memory", memories)[:, -1] if at.whole.watched("memory") else memory
+    recalled, last, memories = delta_rule.by_token(inputs, memory, lambda memory, _: at.by_tile("memory", memory))
+    if not at.whole.watched("memory"):
+        return recalled, last
+
+    def carried_on(before: Array, after: Array) -> Array:
+        """An element that a hook changed takes its new value. The rest follow from the rule, and from such changes."""
+
+        def store(memory: Memory, index: Array) -> Memory:
+            old, new = before[:, index], after[:, index]
+            # Where nothing changed, new - old is 0, but it carries the gradient with respect to the site.
+            return jnp.where(
+                (new != old) & at.span.valid[:, index, None, None, None],
+                new,
+                at.by_tile("memory", memory) + (new - old) * (new == old),
+            )
+
+        return delta_rule.by_token(inputs, memory, store)[2]
+
+    memories = at.whole("memory", memories, carried_on=carried_on)
+    return delta_rule.step(jnp.concatenate([memory[:, None], memories[:, :-1]], axis=1), inputs)[1], memories[:, -1]

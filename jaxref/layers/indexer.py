@@ -66,4 +66,4 @@ class Indexer:
         yield from norm.declare("query_norm", self.head_dim, heads=self.heads)
         yield Weight("key_norm", (self.head_dim,), Use.GAIN, offset=norm.offset)
         # Far more than rounding, so that a floor holds each near choice of keys taken both ways.
-        yield site("scores", "the indexer's, for each group of keys", Holds.INDEX_SCORES, error=20.0, groups=None)
+        yield site("scores", "for each group of keys", Holds.INDEX_SCORES, self.group_size, error=20.0, groups=None)

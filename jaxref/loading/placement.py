@@ -1,11 +1,12 @@
 """How a checkpoint's tensors become the weight that a layer reads, and how values go back."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxref.architectures.family import Rows
@@ -110,7 +111,7 @@ class Placement:
             data = _joined([piece(name) for name in self.names])
         else:
             data = _joined([piece(*run) for run in self._runs(np.asarray(chosen))])
-        data = self._arranged(data, self.shape[0] if chosen is None else len(chosen))
+        data = np.ascontiguousarray(self._arranged(data, self.shape[0] if chosen is None else len(chosen)))
         if (low_rank := source.low_rank.get(self.key)) and chosen is not None:
             low_rank = low_rank.select(lambda factor: factor[np.asarray(chosen)])
         if not self.is_matrix:
@@ -138,7 +139,21 @@ class Placement:
         if self.transposed_by_head:
             data = data.reshape(count, self.shape[2], self.shape[1]).swapaxes(1, 2)
         shape = (count, *self.shape[1:])
-        return np.ascontiguousarray(data.reshape(*shape[:-1], -1) if self.is_matrix else data.reshape(shape))
+        return data.reshape(*shape[:-1], -1) if self.is_matrix else data.reshape(shape)
+
+    def joined(self, tensors: Mapping[str, Any], weight: Callable[[], Any]) -> Any:
+        """As `read`, from plain values that may be traced. Where some of the tensors are absent, `weight()` stands."""
+        if len(self.names) == 1 and not self.per_member:
+            return self._arranged(tensors[self.names[0]], self.shape[0])
+        ends = np.cumsum([1 if self.per_member else shape[0] for shape in self.stored_shapes])
+        own = None if tensors.keys() >= set(self.names) else weight()
+        pieces = [
+            self._arranged(tensors[name][None] if self.per_member else tensors[name], end - start)
+            if name in tensors
+            else own[start:end]  # type: ignore[index]
+            for name, start, end in zip(self.names, [0, *ends], ends, strict=False)
+        ]
+        return jnp.concatenate(pieces)
 
     def write(self, values: np.ndarray, tensors: dict[str, np.ndarray]) -> None:
         """The inverse of `read`, for plain values. Rows of a fused tensor that no weight has written are zero."""

@@ -35,6 +35,11 @@ def _empty(settings: tuple, *_: None) -> State:
     return state.replace(blocks=_stacked(stretches, state.blocks)) if stretches else state
 
 
+def laid_out(executor: Executor, state: State) -> State:
+    weights = executor.residence.blocks
+    return state.replace(blocks=_stacked(weights.stretches, state.blocks)) if isinstance(weights, Stacked) else state
+
+
 def advanced(finished: Pass, mesh: Mesh | None = None, *, in_place: bool = False) -> State:
     """The next state. `in_place` takes over the old state's KV buffers, and writes only beyond its positions."""
     state, updates = finished.state, finished.updates

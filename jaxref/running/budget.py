@@ -34,13 +34,17 @@ def parse_bytes(size: int | str) -> int:
 
 
 def default_budget() -> int:
+    return min(DEFAULT_BUDGET, usable_memory())
+
+
+def usable_memory() -> int:
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
     container = Path("/sys/fs/cgroup/memory.max")
     if os.access(container, os.R_OK) and (limit := container.read_text().strip()).isdecimal():
         limits.append(int(limit))
     if device_limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
         limits.append(device_limit)
-    return min(DEFAULT_BUDGET, int(SHARE_OF_MEMORY * min(limits)))
+    return int(SHARE_OF_MEMORY * min(limits))
 
 
 def held_bytes(placements: Mapping[str, Placement], source: Source) -> int:

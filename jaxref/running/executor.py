@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from jax import Array
 
+from jaxref.hooks.patches import Captured
 from jaxref.hooks.scope import Record
 from jaxref.kernels.likelihood import Likelihood
 from jaxref.kernels.tiles import tiles
@@ -29,9 +30,17 @@ class Pass:
     span: Span
     state: State | None
     flow: Flow
+    options: Options | None = None  # with the user's hooks, as they were traced for this call
     updates: Any = ()  # a BlockState for each block
     records: list[Record] = field(default_factory=list)
     residuals: list[Array] = field(default_factory=list)
+    captured: dict[str, Array] = field(default_factory=dict)
+
+    def take(self, place: Place, record: Record) -> Record:
+        """Keeps what a record has captured, and gives the rest."""
+        for name in [name for name, entry in record.items() if isinstance(entry, Captured)]:
+            self.captured[name if place is None else f"{place}.{name}"] = record.pop(name).value
+        return record
 
     @property
     def stream(self) -> Array:
@@ -43,6 +52,8 @@ class Executor:
         self.residence, self.spec, self.mesh = residence, residence.spec, residence.mesh
 
     def run(self, span: Span, state: State | None, options: Options) -> Pass:
+        batch, time = span.tokens.shape
+        options = options.for_call(self.spec, batch, time, state.capacity if state else time)
         current = self.embed(span, state, options)
         uniform = not (options.routes or options.hooks or options.record or options.residuals)
         if uniform and isinstance(self.residence.blocks, Stacked):
@@ -50,15 +61,16 @@ class Executor:
         else:
             self.run_blocks(current, options, range(self.spec.layers))
         if options.record:
-            current.records.append(
-                self._at_ends(programs.head_record, self.spec.ends, options, current.stream, current.span)
-            )
+            record = self._at_ends(programs.head_record, self.spec.ends, options, current.stream, current.span)
+            current.records.append(current.take(None, record))
         return current
 
     def embed(self, span: Span, state: State | None, options: Options) -> Pass:
         span, held = split_by_rows(span, self.mesh), self._held(None, self.residence.outer, options)
-        stream, _ = self.call(programs.embedding, (self.spec.ends, options.dtype), held, span)
-        return Pass(span, state, Flow(stream, {}))
+        stream, record = self.call(programs.embedding, (self.spec.ends, options.dtype), held, span)
+        current = Pass(span, state, Flow(stream, {}), options)
+        current.take(None, record)
+        return current
 
     def run_blocks(self, current: Pass, options: Options, layers: range) -> None:
         one_token = current.stream.shape[1] == 1 and not (options.residuals or self.residence.waits)
@@ -72,7 +84,7 @@ class Executor:
             current.flow, effects = self.call(programs.blocks, specs, held, (current.flow, current.span, states))
             del held  # or streamed weights would outlive the reading of the next
             current.updates += tuple(state for state, _ in effects)
-            current.records += [record for _, record in effects]
+            current.records += [current.take(layer, record) for layer, (_, record) in zip(group, effects, strict=True)]
             current.residuals += [current.stream] * options.residuals
 
     def _scan(self, current: Pass, options: Options, weights: Stacked) -> None:
@@ -86,11 +98,19 @@ class Executor:
         return self._at_ends(programs.final_norm, self.spec.ends, options, stream, span)
 
     def logits(self, stream: Array, span: Span, options: Options, *, normed: bool = False) -> Array:
-        return self._at_ends(programs.logits, (self.spec.ends, normed), options, stream, span)
+        return self._at_ends(programs.logits, (self.spec.ends, normed), options, stream, span)[0]
+
+    def all_logits(self, finished: Pass) -> Array:
+        """Of a whole pass, which also gets what is captured in the head."""
+        assert finished.options
+        rows = finished.stream, finished.span
+        logits, record = self._at_ends(programs.logits, (self.spec.ends, False), finished.options, *rows)
+        finished.take(None, record)
+        return logits
 
     def likelihood(self, finished: Pass, targets: Any, options: Options) -> Likelihood:
         rows = finished.stream, finished.span, split_by_rows(targets, self.mesh)
-        return self._at_ends(programs.likelihood, self.spec.ends, options, *rows)
+        return self._at_ends(programs.likelihood, self.spec.ends, finished.options or options, *rows)
 
     def window(self, stream: Array, span: Span, first: Any, size: int) -> tuple[Array, Span]:
         """`size` positions of a stream, from each row's own `first` on."""

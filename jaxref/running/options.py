@@ -1,7 +1,7 @@
 """How a run computes, and what it keeps."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from jax import Array
@@ -12,6 +12,7 @@ from jaxref.hooks.calls import FlipTable
 from jaxref.hooks.modes import EXACT, Arithmetic
 from jaxref.hooks.routing import Rerouter
 from jaxref.hooks.scope import Hook
+from jaxref.running.watching import Watch
 from jaxref.spec import Place, Spec
 
 
@@ -25,6 +26,8 @@ class Options:
     record: bool = False  # the margins of every decision
     residuals: bool = False
     hooks: Mapping[Place, tuple[Hook, ...]] = field(default_factory=dict)  # they act before the roundings
+    observers: Mapping[Place, tuple[Hook, ...]] = field(default_factory=dict)  # and these after them
+    watch: Watch = field(default_factory=Watch)  # which becomes hooks and observers once a call's shape is known
     declared: bool = True  # otherwise `context` only bounds a window, whose own length is its context
 
     def __post_init__(self) -> None:
@@ -41,4 +44,12 @@ class Options:
             and (self.record or self.flips is not None or place in self.routes)
         ):
             hooks += (Rerouter(self.record, self.flips, self.routes.get(place)),)
-        return hooks
+        return hooks + self.observers.get(place, ())
+
+    def for_call(self, spec: Spec, batch: int, time: int, keys: int) -> "Options":
+        if not self.watch:
+            return self
+        found = self.watch.hooks(spec, batch, time, keys, self.dtype)
+        hooks = {place: (*self.hooks.get(place, ()), patcher) for place, (patcher, _) in found.items()}
+        observers = {place: (capturer,) for place, (_, capturer) in found.items()}
+        return replace(self, hooks={**self.hooks, **hooks}, observers=observers, watch=Watch())

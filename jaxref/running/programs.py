@@ -99,10 +99,10 @@ def final_norm(ends: Ends, held: Held, rows: tuple[Array, Span]) -> Array:
 
 
 @program
-def logits(part: tuple[Ends, bool], held: Held, rows: tuple[Array, Span]) -> Array:
+def logits(part: tuple[Ends, bool], held: Held, rows: tuple[Array, Span]) -> tuple[Array, Record]:
     """The flag says whether the stream has been through the final norm."""
     ends, at = scope_of(part[0], part[0].width, held, rows[1])
-    return ends.logits(rows[0] if part[1] else ends.normed(rows[0], at), at)
+    return ends.logits(rows[0] if part[1] else ends.normed(rows[0], at), at), at.record
 
 
 @program

@@ -1,7 +1,7 @@
 """Reads sequences side by side, each at its own position, a chunk at a time, with caches that grow as needed."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxref.kernels.tiles import bucket, round_up
-from jaxref.running.advancing import advanced, caches_of, empty_state, grown, with_caches
+from jaxref.running.advancing import advanced, caches_of, empty_state, grown, laid_out, with_caches
 from jaxref.running.batching import chunk_length
 from jaxref.running.executor import Executor, Pass
 from jaxref.running.mesh import filled, on_host
@@ -38,6 +38,8 @@ class Reader:
         executor, chunk, rows = self.executor, chunk or chunk_length(self.executor), filled(rows, self.executor.mesh)
         lengths, state = np.array([len(row) for row in rows], np.int32), None
         contexts = options.context if self._contexts is None else np.resize(self._contexts, len(rows))
+        if options.watch:  # which sees a call whole
+            chunk = int(lengths.max())
         if not final or self.state is not None or lengths.max() > chunk:
             state = self.state = self._with_room(len(rows), int((self.positions + lengths).max()), options.dtype)
         for offset in range(0, lengths.max(), chunk):
@@ -45,7 +47,9 @@ class Reader:
                 [row[offset : offset + chunk] for row in rows],
                 bucket(min(int(lengths.max()) - offset, chunk)),
             )
-            span = Span.of(pieces, time, self.positions + np.minimum(offset, lengths), contexts)
+            span = Span.of(
+                pieces, chunk if options.watch.patches else time, self.positions + np.minimum(offset, lengths), contexts
+            )
             finished = executor.run(span, state, options)
             if self.state is not None:
                 state = advanced(finished, executor.mesh, in_place=True)
@@ -53,15 +57,23 @@ class Reader:
             yield offset, finished
         self.state, self.positions = state, self.positions + lengths
 
-    def next_logits(self, rows: Sequence[np.ndarray], options: Options) -> np.ndarray:
+    def next_logits(
+        self, rows: Sequence[np.ndarray], options: Options, keep: Callable[[Pass], None] | None = None
+    ) -> np.ndarray:
         """Appends to each sequence, and gives the logits after its last new token, or NaN if it had none."""
         executor, last = self.executor, np.array([len(row) for row in filled(rows, self.executor.mesh)]) - 1
         logits = np.full((len(last), executor.spec.vocab), np.nan)
         for offset, finished in self.read(rows, options):
+            if keep:
+                keep(finished)
             if (ending := (offset <= last) & (last < offset + finished.stream.shape[1])).any():
                 at_last = executor.window(finished.stream, finished.span, last - offset, 1)
                 np.copyto(logits, on_host(executor.logits(*at_last, options))[:, 0], where=ending[:, None])
         return logits[: len(rows)]
+
+    def start_from(self, state: State) -> None:
+        """The state itself is left as it is."""
+        self.state, self.positions = laid_out(self.executor, jax.tree.map(jnp.array, state)), np.array(state.position)
 
     def fork(self) -> "Reader":
         fork = copy.copy(self)

@@ -1,0 +1,138 @@
+"""A caller's tokens, lengths and masks, checked, and laid out as the executor reads them."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.core import Tracer
+from jaxtyping import Int
+
+from jaxref.arrays import as_numpy
+from jaxref.errors import InputError
+from jaxref.hooks.patches import Patch
+from jaxref.hooks.sites import Site
+from jaxref.kernels.tiles import bucket
+from jaxref.running.backward import Batch
+from jaxref.span import Span, pad_time
+from jaxref.spec import Spec
+from jaxref.tokens import check_range, whole_numbers
+
+
+class Rows(NamedTuple):
+    """The executor takes each row's tokens first and its padding last. `order` has the caller's column of each."""
+
+    span: Span
+    time: int  # as the caller gave it
+    order: Int[Array, "batch time"] | None
+
+    @classmethod
+    def of(
+        cls,
+        spec: Spec,
+        tokens: Any,
+        lengths: Any,
+        attention_mask: Any,
+        start: Array | None = None,
+        *,
+        exact: bool = False,
+    ) -> "Rows":
+        """Checks what the host can see. Unless the length must stay `exact`, it is padded to one of a few."""
+        tokens = _whole("tokens", tokens)
+        if tokens.ndim != 2 or not tokens.size or (start is not None and len(tokens) != len(start)):
+            batch = "batch" if start is None else len(start)
+            raise InputError(
+                f"tokens must be whole numbers of shape ({batch}, time), not {tokens.dtype} {tokens.shape}"
+            )
+        real, sound = _real(tokens.shape, lengths, attention_mask)
+        if isinstance(tokens, Tracer) or isinstance(real, Tracer):
+            # Checked before narrowing to int32, which could wrap a bad id into range. Token -1 reads as NaN.
+            wide = jnp.asarray(tokens).astype(int)
+            tokens = jnp.where(real, jnp.where((wide >= 0) & (wide < spec.vocab) & sound, wide, -1), 0)
+            exact = True  # under the caller's jit each length is a program of its own, so padding would buy nothing
+        else:
+            check_range(tokens := np.where(real, tokens, 0), spec.vocab)
+        lengths, time = real.sum(axis=1).astype(np.int32), tokens.shape[1]
+        order = None if attention_mask is None else (~real).argsort(axis=1, stable=True)
+        tokens = pad_time(_reordered(tokens.astype(np.int32), order, 1), time if exact else bucket(time))
+        return cls(
+            Span(tokens, jnp.zeros(len(tokens), jnp.int32) if start is None else start, lengths, lengths), time, order
+        )
+
+    def packed(self, array: Any, filling: int = 0) -> Any:
+        """From the caller's columns to the executor's."""
+        return pad_time(_reordered(array, self.order, 1), self.span.tokens.shape[1], filling)
+
+    def unpacked(self, array: Any, axis: int = 1) -> Any:
+        array = array[(slice(None),) * axis + (slice(self.time),)]
+        return array if self.order is None else _reordered(array, self.order.argsort(axis=1), axis)
+
+    def view(self, site: Site, patch: Patch, value: Array) -> Array:
+        """A hook sees the caller's columns."""
+        return _reordered(patch(self.unpacked(value, site.time_axis)), self.order, site.time_axis)
+
+
+def for_loss(
+    spec: Spec, tokens: Any, mask: Any, lengths: Any, attention_mask: Any, dtype: np.dtype, *, exact: bool = False
+) -> tuple[Rows, Batch]:
+    """One sequence counts as a batch of one."""
+    tokens = _whole("tokens", tokens)
+    if tokens.ndim == 0 or tokens.shape[-1] < 2:
+        raise InputError(
+            f"a next-token loss needs at least 2 tokens, not {tokens.size and np.atleast_1d(tokens).shape[-1]}"
+        )
+    mask, attention_mask = (
+        each if each is None or isinstance(each, Tracer) else as_numpy("a mask", each)
+        for each in (mask, attention_mask)
+    )
+    if mask is not None and mask.shape != tokens.shape:
+        raise InputError(f"the mask has the shape {mask.shape}, and the tokens {tokens.shape}")
+    if tokens.ndim == 1:
+        tokens, mask, attention_mask = (each if each is None else each[None] for each in (tokens, mask, attention_mask))
+    rows = Rows.of(spec, tokens, lengths, attention_mask, exact=exact)
+    counted = rows.span.valid.astype(dtype) * (1 if mask is None else rows.packed(mask.astype(dtype)))
+    counted, targets = (pad_time(each[:, 1:], each.shape[1]) for each in (counted, rows.span.tokens))
+    return rows, Batch(rows.span, targets, counted)
+
+
+def with_shares(batch: Batch) -> Batch:
+    """Each position's share of the mean, in place of its weight."""
+    if not isinstance(batch.shares, Tracer) and not (batch.shares.min() >= 0 and 0 < batch.shares.sum() < np.inf):
+        raise InputError("the mask must be finite, not negative, and count some token after the first")
+    return batch._replace(shares=batch.shares / batch.shares.sum())
+
+
+def _whole(name: str, values: Any) -> Any:
+    if isinstance(values, Tracer) and values.dtype.kind not in "iu":
+        raise InputError(f"{name} must be whole numbers, not {values.dtype}")
+    return values if isinstance(values, Tracer) else whole_numbers(name, values)
+
+
+def _real(shape: tuple[int, int], lengths: Any, attention_mask: Any) -> tuple[Any, Any]:
+    """Which columns hold tokens, and whether each row's description was sound, which under jit cannot be refused."""
+    batch, time = shape
+    if attention_mask is not None:
+        if lengths is not None:
+            raise InputError("give lengths or an attention_mask, not both")
+        given = attention_mask if isinstance(attention_mask, Tracer) else as_numpy("attention_mask", attention_mask)
+        if given.shape != shape:
+            raise InputError(f"attention_mask has the shape {given.shape}, but covers just this call's tokens, {shape}")
+        sound = ((given == 0) | (given == 1)).all(axis=1, keepdims=True)
+        if not isinstance(sound, Tracer) and not sound.all():
+            raise InputError("attention_mask must hold 1 for a token and 0 for padding")
+        return given != 0, sound
+    lengths = np.full(batch, time) if lengths is None else _whole("lengths", lengths)
+    if lengths.shape != (batch,):
+        raise InputError(f"lengths must be whole numbers of shape {(batch,)}, not {lengths.dtype} {lengths.shape}")
+    sound = ((lengths >= 0) & (lengths <= time))[:, None]
+    if not isinstance(sound, Tracer) and not sound.all():
+        raise InputError(f"lengths must lie between 0 and the {time} tokens of a row, not {lengths.tolist()}")
+    return (lengths[:, None] > np.arange(time, dtype=np.int32)) | ~sound, sound
+
+
+def _reordered(array: Any, order: Any, axis: int) -> Any:
+    if order is None:
+        return array
+    index = order.reshape(len(order), *[1] * (axis - 1), -1, *[1] * (array.ndim - axis - 1))
+    on_host = isinstance(array, np.ndarray) and isinstance(order, np.ndarray)
+    return (np if on_host else jnp).take_along_axis(array, index, axis)
