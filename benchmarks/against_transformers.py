@@ -1,6 +1,7 @@
-"""jaxref against transformers with `.double()`, on the device that JAX finds. Run it with `make bench`."""
+"""jaxref against transformers with `.double()`, eager and compiled, on the device that JAX finds: `make bench`."""
 
 import argparse
+import contextlib
 import functools
 import importlib.metadata
 import json
@@ -11,23 +12,39 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 import jaxref
 from benchmarks.four_bits import write_four_bits
-from benchmarks.measuring import ROOT, Contestant, in_turns, print_rows, whole_process
+from benchmarks.measuring import ROOT, Contestant, GaveUp, in_turns, print_rows, whole_process
 from benchmarks.models import CONFIGS, active_weights, forward_operations, write_checkpoint
 
 PROMPT, STEPS = 128, 16
-# Batch and length. Gradients are of one sequence.
-CPU_SIZES = {"135M": (1, 512), "hybrid": (1, 512), "experts": (1, 512), "gradient": (1, 256)}
-ACCELERATOR_SIZES = {
-    "135M": (8, 2048),
-    "1B": (2, 2048),
-    "hybrid": (2, 2048),
-    "experts": (4, 2048),
-    "gradient": (1, 2048),
+
+
+class Race(NamedTuple):
+    shape: str
+    work: str  # a method of both contestants
+    label: str
+    on_cpu: tuple[int, int] | None  # batch and length
+    on_accelerator: tuple[int, int] | None
+    passes: int = 1  # its cost in forward passes, where the machine's float64 products bound it
+
+
+RACES = {
+    "135M": Race("135M", "score", "scoring", (1, 512), (8, 2048)),
+    "1B": Race("1B", "score", "scoring", None, (2, 2048)),
+    "hybrid": Race("hybrid", "score", "scoring", (1, 512), (2, 2048)),
+    "experts": Race("experts", "score", "scoring", (1, 512), (4, 2048)),
+    "long": Race("135M", "score", "scoring", None, (1, 8192)),
+    "float32": Race("135M", "score_in_float32", "scoring in float32", None, (8, 2048), 0),
+    "every": Race("135M", "every_step", "step_every", (1, 512), None),
+    "token": Race("135M", "steps", f"one token after {PROMPT}", (1, STEPS), (1, STEPS), 0),
+    "generate": Race("135M", "generate", "a prompt, and as many greedy tokens", (1, 32), (1, PROMPT), 0),
+    "grads": Race("135M", "gradient", "grads", (1, 256), (1, 2048), 3),
+    "jit-grad": Race("135M", "pure_gradient", "jit of jax.grad", None, (1, 2048), 3),
 }
 PEER_EVAL = (
     "import sys, numpy as np; from benchmarks.contestants import Transformers; "
@@ -35,63 +52,58 @@ PEER_EVAL = (
 )
 
 
-def row(work: str, ours: float, theirs: float, unit: str = "s", share: float | None = None) -> dict:
-    return {"work": work, "unit": unit, "jaxref": ours, "peer": theirs, "share_of_machine": share}
+def row(work: str, ours: float, theirs: float, unit: str = "s", share: float | None = None, **more: object) -> dict:
+    return {"work": work, "unit": unit, "jaxref": ours, "peer": theirs, "share_of_machine": share, **more}
 
 
 def seconds(contestant: Contestant, *work: object) -> float:
     return contestant.do(*work)["seconds"]
 
 
-def race(ours: Contestant, peer: Contestant, rounds: int, *work: object) -> list[float]:
-    """Warms both up, gives the peer its faster attention, and checks that they compute the same thing."""
-    value, by_attention = ours.do(*work)["value"], {}
-    peer.do(*work)
-    for attention in ("use_sdpa", "use_eager"):
-        peer.do(attention)
-        answer = peer.do(*work)
-        by_attention[attention] = answer["seconds"]
-        if not math.isclose(value, answer["value"], rel_tol=1e-3):
-            raise SystemExit(f"the contestants disagree on {work}: {value} and {answer['value']}")
-    peer.do(min(by_attention, key=by_attention.get))
-    return in_turns(rounds, lambda: seconds(ours, *work), lambda: seconds(peer, *work))
+def size_of(race: Race, machine: dict) -> tuple[int, int] | None:
+    return race.on_cpu if machine["platform"] == "cpu" else race.on_accelerator
 
 
-def scoring(name: str, folder: Path, sizes: dict, machine: dict, rounds: int) -> Iterator[dict]:
-    spec, size = jaxref.open(folder)[0], sizes[name]
-    label = f"{name}, {size[0]} x {size[1]}"
-    with Contestant("jaxref", folder) as ours, Contestant("transformers", folder) as peer:
-        peaks = [each.do("score", *size)["peak"] / 1e9 for each in (ours, peer)]
-        times = race(ours, peer, rounds, "score", *size)
-        yield row(
-            f"scoring, {label}",
-            *times,
-            share=forward_operations(spec, *size) / times[0] / machine["operations_per_second"],
-        )
-        yield row(f"peak memory, scoring {label}", *peaks, unit="GB")
-        if name != "135M":
-            return
+def run_race(race: Race, folder: Path, machine: dict, rounds: int, compile_limit: float) -> Iterator[dict]:
+    """Warms all three up, gives the peer its faster attention, and checks that they compute the same thing."""
+    size, by_token = size_of(race, machine), race.work == "steps"
 
-        def one_step(contestant: Contestant) -> float:
+    def do(contestant: Contestant, limit: float | None = None) -> dict:
+        if by_token:
             contestant.do("prompt", 1, PROMPT)
-            return seconds(contestant, "steps", 1, STEPS) / STEPS
+        return contestant.do(race.work, *size, limit)
 
-        peer.do("use_sdpa")
-        timers = [functools.partial(one_step, each) for each in (ours, peer)]
-        in_turns(1, *timers)
-        times = in_turns(rounds, *timers)
-        yield row(
-            f"one token after {PROMPT}, 135M",
-            *times,
-            share=2 * active_weights(spec) / times[0] / machine["bytes_per_second"],
-        )
+    def checked(contestant: Contestant, limit: float | None = None) -> dict:
+        if not math.isclose((answer := do(contestant, limit))["value"], first["value"], rel_tol=1e-3):
+            raise SystemExit(f"the contestants disagree on {race.label}: {first['value']} and {answer['value']}")
+        return answer
 
-        size = sizes["gradient"]
-        ways = {"gradient": "grads"} | ({} if machine["platform"] == "cpu" else {"pure_gradient": "jit of jax.grad"})
-        for work, way in ways.items():
-            times = race(ours, peer, rounds, work, *size)
-            share = 3 * forward_operations(spec, *size) / times[0] / machine["operations_per_second"]
-            yield row(f"forward and backward ({way}), 135M, 1 x {size[1]}", *times, share=share)
+    with contextlib.ExitStack() as stack:
+        names = ["jaxref", "transformers", "transformers-compiled"][: 3 if compile_limit else 2]
+        ours, eager, *compiled = (stack.enter_context(Contestant(name, folder)) for name in names)
+        first, peer_peak, by_attention = do(ours), do(eager)["peak"], {}
+        for attention in ("use_sdpa", "use_eager"):
+            eager.do(attention)
+            by_attention[attention] = min(checked(eager)["seconds"] for _ in range(1 + by_token))
+        eager.do(attention := min(by_attention, key=by_attention.get))
+        lack = "not tried"
+        try:
+            for peer in compiled:
+                peer.do(attention)
+                checked(peer, compile_limit), do(peer, compile_limit)
+        except GaveUp as reason:
+            lack = str(reason)
+            compiled.pop().__exit__()
+        timers = [functools.partial(lambda each: do(each)["seconds"], each) for each in (ours, eager, *compiled)]
+        times = [time / (STEPS if by_token else 1) for time in in_turns(rounds, *timers)]
+
+    spec, label = jaxref.open(folder)[0], race.shape if by_token else f"{race.shape}, {size[0]} x {size[1]}"
+    share = race.passes * forward_operations(spec, *size) / machine["operations_per_second"]
+    share = (2 * active_weights(spec) / machine["bytes_per_second"] if by_token else share) / times[0] or None
+    more = {"compiled": times[2] if compiled else lack, "first_call": first["seconds"]}
+    yield row(f"{race.label}, {label}", *times[:2], share=share, **more)
+    if race.work == "score":
+        yield row(f"peak memory, scoring {label}", first["peak"] / 1e9, peer_peak / 1e9, unit="GB")
 
 
 def first_result(folder: Path, rounds: int) -> Iterator[dict]:
@@ -108,9 +120,8 @@ def first_result(folder: Path, rounds: int) -> Iterator[dict]:
     yield row(f"whole process, {PROMPT} tokens, later runs", warm, theirs)
 
 
-def against_ourselves(folder: Path, sizes: dict, rounds: int) -> Iterator[dict]:
+def against_ourselves(folder: Path, size: tuple[int, int], rounds: int) -> Iterator[dict]:
     """Here the peer is jaxref doing the plainer job."""
-    size = sizes["135M"]
     with Contestant("jaxref", folder) as plain, Contestant("jaxref-q4", folder) as packed:
         works = [(plain, "attention_gradient", 1, 256), (plain, "score", 1, 256)]
         works += [(packed, "evaluate_rounded", *size), (packed, "evaluate", *size), (plain, "evaluate", *size)]
@@ -131,26 +142,29 @@ def against_ourselves(folder: Path, sizes: dict, rounds: int) -> Iterator[dict]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=[*CONFIGS, "process", "ourselves"], help="some of the work")
+    parser.add_argument("--only", nargs="+", choices=[*RACES, "process", "ourselves"], help="some of the work")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--compile-limit", type=float, default=600, help="seconds for torch.compile; 0 leaves it out")
     parser.add_argument("--out", type=Path, default=ROOT / "build" / "bench.json")
     arguments = parser.parse_args()
     machine = json.loads(subprocess.check_output([sys.executable, "-m", "benchmarks.machine"], cwd=ROOT))
     machine |= {name: importlib.metadata.version(name) for name in ("torch", "transformers")}
-    sizes, rounds = CPU_SIZES if machine["platform"] == "cpu" else ACCELERATOR_SIZES, arguments.rounds
+    races, rounds = [name for name, race in RACES.items() if size_of(race, machine)], arguments.rounds
+    if missing := set(arguments.only or ()) & set(RACES) - set(races):
+        parser.error(f"{', '.join(missing)} is not measured on this kind of device")
 
     rows = []
     arguments.out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         checkpoint = functools.cache(lambda name: write_checkpoint(Path(scratch, name), CONFIGS[name]))
-        for part in arguments.only or [*(name for name in CONFIGS if name in sizes), "process", "ourselves"]:
+        for part in arguments.only or [*races, "process", "ourselves"]:
             print(f"measuring {part}", file=sys.stderr, flush=True)
             if part == "process":
                 rows += first_result(checkpoint("135M"), rounds)
             elif part == "ourselves":
-                rows += against_ourselves(checkpoint("135M"), sizes, rounds)
+                rows += against_ourselves(checkpoint("135M"), size_of(RACES["135M"], machine), rounds)
             else:
-                rows += scoring(part, checkpoint(part), sizes, machine, rounds)
+                rows += run_race(RACES[part], checkpoint(RACES[part].shape), machine, rounds, arguments.compile_limit)
             arguments.out.write_text(json.dumps({"machine": machine, "rows": rows}, indent=2))
 
     print(
@@ -158,11 +172,15 @@ def main() -> None:
         f"{machine['bytes_per_second'] / 1e9:.0f} GB/s; jax {machine['jax']}, torch {machine['torch']}, "
         f"transformers {machine['transformers']}\n"
     )
-    table = [["work", "jaxref", "peer", "peer / jaxref", "share of the machine"]]
+    table = [["work", "jaxref", "eager", "ratio", "compiled", "ratio", "share of the machine"]]
     for each in rows:
         share = "" if each["share_of_machine"] is None else f"{each['share_of_machine']:.0%}"
         amounts = [f"{each[side]:.3g} {each['unit']}" for side in ("jaxref", "peer")]
-        table.append([each["work"], *amounts, f"{each['peer'] / each['jaxref']:.2f}", share])
+        compiled = each.get("compiled", "")
+        against = (
+            [compiled, ""] if isinstance(compiled, str) else [f"{compiled:.3g} s", f"{compiled / each['jaxref']:.2f}"]
+        )
+        table.append([each["work"], *amounts, f"{each['peer'] / each['jaxref']:.2f}", *against, share])
     print_rows(table)
 
 

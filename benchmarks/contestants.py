@@ -19,7 +19,7 @@ def resident_peak() -> int:
 
 
 class Jaxref:
-    def __init__(self, folder: str, *, quantised: bool = False) -> None:
+    def __init__(self, folder: str, variant: str) -> None:
         import jax
 
         import jaxref
@@ -28,13 +28,32 @@ class Jaxref:
         jax.config.update("jax_enable_x64", True)
         self.jax, self.jaxref = jax, jaxref
         self.spec, source = jaxref.open(folder)
-        self.source = Q4KM(source) if quantised else source
+        self.source = Q4KM(source) if variant == "q4" else source
         self.model = jaxref.Model.from_source(self.spec, self.source)
         self.reference = jaxref.Reference(self.spec, self.source)
-        self.pure = None
+        self.folder, self.pure, self.executor = folder, None, None
 
     def score(self, tokens: np.ndarray) -> float:
         return float(self.jaxref.loss(self.model, tokens))
+
+    def score_in_float32(self, tokens: np.ndarray) -> float:
+        with self.jax.enable_x64(False):
+            return float(self.jaxref.loss(self.model, tokens, dtype=np.float32))
+
+    def every_step(self, tokens: np.ndarray) -> float:
+        self.reference.reset()
+        return float(self.reference.step_every(tokens[0])[-1, 0])
+
+    def generate(self, tokens: np.ndarray) -> float:
+        """As `jaxref generate` does: as many greedy tokens as the prompt has."""
+        from jaxref.generation.rereading import Rereading
+        from jaxref.generation.sampling import Sampler
+        from jaxref.running.options import Options
+        from jaxref.subject import Subject
+
+        self.executor = self.executor or Subject(self.folder).executor
+        choices = Rereading(self.executor).continuation(tokens[0], Options(tokens.size), Sampler(), tokens.size, ())
+        return [choice.token for choice in choices][-1]
 
     def evaluate(self, tokens: np.ndarray, *modes: str) -> float:
         """As `jaxref eval` does."""
@@ -76,7 +95,7 @@ class Jaxref:
 
 
 class Transformers:
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, variant: str = "") -> None:
         import torch
         import transformers
 
@@ -86,6 +105,10 @@ class Transformers:
         # The grouped kernels for experts do not take float64.
         model = transformers.AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager")
         self.model = model.to(self.device).double().eval()
+        self.compiled, self.logits, self.one_token, self.cache = variant == "compiled", self._logits, self.model, None
+        if self.compiled:
+            self.logits, self._loss = torch.compile(self._logits), torch.compile(self._loss)
+            self.one_token = torch.compile(self.model, mode="reduce-overhead" if self.device == "cuda" else None)
 
     def use_sdpa(self, tokens: np.ndarray) -> None:
         self.model.set_attn_implementation("sdpa")
@@ -93,37 +116,59 @@ class Transformers:
     def use_eager(self, tokens: np.ndarray) -> None:
         self.model.set_attn_implementation("eager")
 
-    def _loss(self, tokens: np.ndarray) -> object:
-        ids = self.torch.tensor(tokens, device=self.device, dtype=self.torch.long)
-        logits = self.model(ids, use_cache=False).logits[:, :-1]
+    def _ids(self, tokens: np.ndarray) -> object:
+        return self.torch.tensor(tokens, device=self.device, dtype=self.torch.long)
+
+    def _logits(self, ids: object) -> object:
+        return self.model(ids, use_cache=False).logits
+
+    def _loss(self, ids: object) -> object:
+        logits = self._logits(ids)[:, :-1]
         return (logits.logsumexp(-1) - logits.gather(-1, ids[:, 1:, None])[..., 0]).mean()
 
     def score(self, tokens: np.ndarray) -> float:
-        with self.torch.inference_mode():
-            return self._loss(tokens).item()
+        with self.torch.no_grad():
+            return self._loss(self._ids(tokens)).item()
+
+    def score_in_float32(self, tokens: np.ndarray) -> float:
+        """PyTorch's float32 products are true float32 unless it is told otherwise."""
+        self.model.float()
+        return self.score(tokens)
+
+    def every_step(self, tokens: np.ndarray) -> float:
+        with self.torch.no_grad():
+            return float(self.logits(self._ids(tokens)).cpu().numpy()[0, -1, 0])
 
     def _step(self, tokens: np.ndarray) -> float:
-        import transformers
-
-        self.cache = self.cache or transformers.DynamicCache(config=self.model.config)
-        with self.torch.inference_mode():
-            ids = self.torch.tensor(tokens, device=self.device, dtype=self.torch.long)
-            logits = self.model(ids, logits_to_keep=1, use_cache=True, **{self._cache_argument(): self.cache}).logits
-            return float(logits[0, -1].cpu().numpy()[0])
-
-    def _cache_argument(self) -> str:
-        return "cache" if "cache" in type(self.model).forward.__annotations__ else "past_key_values"
+        with self.torch.no_grad():
+            model = self.one_token if tokens.size == 1 else self.model
+            output = model(self._ids(tokens), logits_to_keep=1, use_cache=True, past_key_values=self.cache)
+            self.logits_on_host = output.logits[0, -1].cpu().numpy()
+            return float(self.logits_on_host[0])
 
     def prompt(self, tokens: np.ndarray) -> float:
-        self.cache = None
+        """The compiled form needs a cache that stays at one address."""
+        import transformers
+
+        if self.compiled:
+            self.cache = self.cache or transformers.StaticCache(self.model.config, max_cache_len=2 * tokens.size)
+            self.cache.reset()
+        else:
+            self.cache = transformers.DynamicCache(config=self.model.config)
         return self._step(tokens)
+
+    def generate(self, tokens: np.ndarray) -> float:
+        self.prompt(tokens)
+        for _ in range(tokens.size - 1):
+            self._step(self.logits_on_host.argmax().reshape(1, 1))
+        return int(self.logits_on_host.argmax())
 
     def steps(self, tokens: np.ndarray) -> float:
         return [self._step(tokens[:, index : index + 1]) for index in range(tokens.shape[1])][-1]
 
     def gradient(self, tokens: np.ndarray) -> float:
         self.model.zero_grad()
-        self._loss(tokens).backward()
+        self._loss(self._ids(tokens)).backward()
         return self.model.model.norm.weight.grad.abs().sum().item()
 
     pure_gradient = gradient
@@ -134,7 +179,8 @@ class Transformers:
 
 def main() -> None:
     name, folder = sys.argv[1:]
-    contestant = Transformers(folder) if name == "transformers" else Jaxref(folder, quantised=name == "jaxref-q4")
+    library, _, variant = name.partition("-")
+    contestant = {"transformers": Transformers, "jaxref": Jaxref}[library](folder, variant)
     for line in sys.stdin:
         work, batch, length = line.split()
         tokens = np.random.default_rng(0).integers(0, 49152, (int(batch), int(length)), np.int32)

@@ -1,7 +1,10 @@
 """Starts contestants, and times them in turns, so that a machine whose speed drifts treats them alike."""
 
+import contextlib
 import json
 import os
+import select
+import signal
 import statistics
 import subprocess
 import sys
@@ -13,6 +16,10 @@ from typing import Self
 ROOT = Path(__file__).parent.parent
 
 
+class GaveUp(Exception):
+    pass
+
+
 class Contestant:
     def __init__(self, name: str, folder: Path) -> None:
         self._process = subprocess.Popen(
@@ -21,6 +28,7 @@ class Contestant:
             stdout=subprocess.PIPE,
             text=True,
             cwd=ROOT,
+            start_new_session=True,  # so that its compilers end with it
             env=os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"},  # the two share one GPU
         )
 
@@ -28,13 +36,16 @@ class Contestant:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._process.kill()
-        self._process.communicate()
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
 
-    def do(self, work: str, batch: int = 1, length: int = 1) -> dict:
+    def do(self, work: str, batch: int = 1, length: int = 1, limit: float | None = None) -> dict:
         print(work, batch, length, file=self._process.stdin, flush=True)
+        if not select.select([self._process.stdout], [], [], limit)[0]:
+            raise GaveUp(f"not compiled in {limit:.0f} s")
         if not (answer := self._process.stdout.readline()):
-            raise SystemExit(f"a contestant died during {work}")
+            raise GaveUp(f"failed during {work}")
         return json.loads(answer)
 
 

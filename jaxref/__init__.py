@@ -25,6 +25,7 @@ if TYPE_CHECKING:
         JaxrefError as JaxrefError,
         UnsupportedError as UnsupportedError,
     )
+    from jaxref.evaluation.from_python import evaluate as evaluate
     from jaxref.gradients import AttnGrads as AttnGrads, attn_grads as attn_grads, grads as grads
     from jaxref.hooks.calls import RoundingCall as RoundingCall, RoutingCall as RoutingCall
     from jaxref.hooks.modes import (

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -15,15 +14,16 @@ from jaxref.hooks.sites import Holds
 from jaxref.model import Key, Model, Patterns, matching_names, select, widened, with_values
 from jaxref.precision import in_x64
 from jaxref.running.backward import Arrays, backward
-from jaxref.running.budget import default_budget, parse_bytes
+from jaxref.running.budget import default_budget, parse_bytes, usable_memory
 from jaxref.running.executor import Executor
 from jaxref.running.residence import Residence
+from jaxref.running.transfers import Homecoming, Parcel
 from jaxref.spec import Place
 from jaxref.tokens import as_sequence
 from jaxref.weights.matrix import Weights
 
 FLOAT64 = np.dtype(np.float64)
-COPYING_THREADS = 4
+BLOCKS_UNDER_WAY = 3  # whose gradients may still be on the device
 
 
 class AttnGrads(struct.PyTreeNode):
@@ -116,23 +116,23 @@ def _backpropagate(
     """Hands each wanted gradient to `collect`, on the host, and returns the loss."""
     batch = with_shares(for_loss(model.spec, as_sequence(tokens, model.spec.vocab), mask, None, None, FLOAT64)[1])
     variables = {place: Widened(tuple(role for at, role in keys if at == place)) for place, _ in keys}
-    room = default_budget() // 4 if budget is None else parse_bytes(budget)
-    with ThreadPoolExecutor(COPYING_THREADS) as pool:
-        copies: deque[tuple[Key, Future[np.ndarray]]] = deque()
+    spare = default_budget() // 4 if jax.default_backend() == "cpu" else usable_memory() // 2
+    room = spare if budget is None else parse_bytes(budget)
+    homecoming, parcels = Homecoming(), deque[tuple[Place, Parcel]]()
 
-        def settle(pending: int) -> None:
-            while len(copies) > pending:
-                key, copy = copies.popleft()
-                collect(key, copy.result())
+    def settle(pending: int) -> None:
+        while len(parcels) > pending:
+            place, parcel = parcels.popleft()
+            for role, gradient in parcel.opened().items():
+                collect((place, role), gradient)
 
-        def bring_home(place: Place, gradients: Arrays) -> None:
-            """Copies to the host while the next blocks are computed."""
-            count = len(gradients)
-            copies.extend(((place, role), pool.submit(np.array, gradients.pop(role))) for role in list(gradients))
-            settle(2 * count)
+    def bring_home(place: Place, gradients: Arrays) -> None:
+        """Copies to the host while the next blocks are computed."""
+        parcels.append((place, homecoming.start(gradients)))
+        settle(BLOCKS_UNDER_WAY)
 
-        loss = backward(Executor(Residence.of(model)), batch, variables, bring_home, budget=room, on_block=on_block)
-        settle(0)
+    loss = backward(Executor(Residence.of(model)), batch, variables, bring_home, budget=room, on_block=on_block)
+    settle(0)
     return float(loss)
 
 

@@ -28,7 +28,7 @@ from jaxref.spec import identity
 from jaxref.text.chat import Chat
 from jaxref.text.files import Text
 from jaxref.text.tokenising import STRETCH, tokenise
-from jaxref.text.tokenizer import Tokenizer, chat_settings, has_tokenizer, load_tokenizer, tokenizer_of
+from jaxref.text.tokenizer import Tokenizer, chat_settings, end_tokens, has_tokenizer, load_tokenizer, tokenizer_of
 from jaxref.tokens import as_sequence
 
 LONGEST_SEQUENCE = 1 << 20  # tokens, where a text is not cut into windows
@@ -77,6 +77,14 @@ class Subject:
         """Runs batches on the chosen devices."""
         return self._devices.executor(self.weights)
 
+    @property
+    def has_own_tokenizer(self) -> bool:
+        return has_tokenizer(self.checkpoint)
+
+    @functools.cached_property
+    def end_tokens(self) -> frozenset[int]:
+        return end_tokens(self.checkpoint)
+
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
         return tokenizer_of(self.checkpoint) if self._tokenizer_name is None else load_tokenizer(self._tokenizer_name)
@@ -84,13 +92,13 @@ class Subject:
     @functools.cached_property
     def optional_tokenizer(self) -> Tokenizer | None:
         """For work on token ids, which a model without a tokenizer can do too."""
-        return self.tokenizer if self._tokenizer_name is not None or has_tokenizer(self.checkpoint) else None
+        return self.tokenizer if self._tokenizer_name is not None or self.has_own_tokenizer else None
 
     @functools.cached_property
     def optional_chat(self) -> Chat | None:
         """With the named tokenizer's template, or else the model's."""
         templates, tokens = chat_settings(self.tokenizer)
-        if not templates and self._tokenizer_name is not None and has_tokenizer(self.checkpoint):
+        if not templates and self._tokenizer_name is not None and self.has_own_tokenizer:
             with contextlib.suppress(UnsupportedError):
                 templates, tokens = chat_settings(tokenizer_of(self.checkpoint))
         now = datetime.datetime.combine(self.today, datetime.time()) if self.today else None
@@ -175,18 +183,24 @@ class Subject:
         overrides, ignored = self.checkpoint.overrides, self.checkpoint.ignored_keys
         return {"overrides": dict(sorted(overrides.items())), "ignored_keys": sorted(set(ignored))}
 
+    def origin(self) -> dict[str, Any]:
+        """What was laid over the checkpoint, and where its weights are."""
+        return {
+            "skill": None if self._skill is None else str(self._skill),
+            "adapter": self.checkpoint.adapter,
+            "devices": len(self._devices.used(self.weights)),
+            "shard_weights": self._devices.shard_weights,
+        }
+
     def describe(self, arithmetic: Arithmetic, dtype: Any = np.float64) -> dict[str, Any]:
         """What lies behind a result."""
         return {
             "model": self.name,
-            "skill": None if self._skill is None else str(self._skill),
-            "adapter": self.checkpoint.adapter,
+            **self.origin(),
             **self.changes(),
             "family": self.spec.family,
             "device": device_name(),
-            "devices": len(self._devices.used(self.weights)),
             "hosts": jax.process_count(),
-            "shard_weights": self._devices.shard_weights,
             "dtype": np.dtype(dtype).name,
             **{name: str(mode) for name, mode in vars(arithmetic).items()},
             "versions": versions(),

@@ -1,6 +1,7 @@
 """`jaxref generate`."""
 
 import contextlib
+import functools
 import os
 import sys
 from collections.abc import Iterator
@@ -56,13 +57,12 @@ def command(
     with computing():
         from jaxref.evaluation.passages import chat_prompt
         from jaxref.generation.rereading import Rereading
-        from jaxref.generation.sampling import Sampler, continue_from
+        from jaxref.generation.sampling import Sampler
         from jaxref.running.devices import choose_dtype, computing_in
         from jaxref.running.options import Options
         from jaxref.state import undeclared_room
         from jaxref.text.contents import Conversation
         from jaxref.text.files import STANDARD_INPUT, Text, read_text
-        from jaxref.text.tokenizer import end_tokens
 
         sampler = Sampler(temperature, top_k, top_p, seed)
         is_file = prompt == STANDARD_INPUT or (
@@ -70,7 +70,7 @@ def command(
         )
         document = read_text(prompt, encoding, raw=raw) if prompt and is_file else Text("the prompt", prompt or "")
         subject, normalised = named.open(), document.normalised
-        ends, sequence = end_tokens(subject.checkpoint), Rereading(subject)
+        ends, sequence = subject.end_tokens, functools.cache(lambda: Rereading(subject.executor))
 
         def answer(tokens: "np.ndarray", bos: int | None) -> str:
             room = context or undeclared_room(subject.spec, len(tokens))
@@ -80,14 +80,13 @@ def command(
             most = max_tokens if room is None else min(max_tokens, room - len(tokens) + 1)
             run = Options(context or len(tokens), choose_dtype(dtype), arithmetic)
             words = subject.optional_tokenizer
-            step = sequence.stepper(tokens, run)
             text_of = words.continuation(tokens) if words else lambda token: f"{token} "
 
             choices, pieces = [], []
             # Without --json, the text itself shows the progress.
             bar = progress("generating", most) if as_json else contextlib.nullcontext(lambda done: None)
             with computing_in(run.dtype), bar as advance:
-                for choice in continue_from(step, tokens, sampler, most, ends):
+                for choice in sequence().continuation(tokens, run, sampler, most, ends):
                     choices.append(choice)
                     pieces.append("" if choice.token in ends else text_of(choice.token))
                     advance(1)

@@ -29,16 +29,17 @@ from jaxref.errors import InputError, JaxrefError, UnsupportedError
 from jaxref.evaluation.scoring import require_finite
 from jaxref.evaluation.shared_context import group_scores, shared_length
 from jaxref.generation.sampling import Sampler
+from jaxref.held import subject_of
 from jaxref.hooks.modes import Arithmetic
 from jaxref.kernels.tiles import bucket
+from jaxref.model import Model
 from jaxref.running.batching import default_batch, rows_that_fit
 from jaxref.running.devices import Devices, choose_dtype, computing_in
 from jaxref.running.mesh import size_of
 from jaxref.running.options import Options
 from jaxref.running.reader import Reader
-from jaxref.subject import Subject
+from jaxref.running.watching import Hooks, Watch
 from jaxref.text.template import TemplateRefusal
-from jaxref.text.tokenizer import end_tokens
 from jaxref.text.windows import Window
 from jaxref.tokens import as_sequence, positive
 
@@ -55,16 +56,17 @@ NEUTRAL_GENERATION = {"num_beams": 1, "repetition_penalty": 1, "min_p": 0}
 class JaxrefLM(TemplateLM):
     """Tokenises, truncates and stops as the harness's `hf` model does. JAX chooses the `device`, so it is not read.
 
-    Nor is `trust_remote_code`: no code from a repository is ever run.
+    Nor is `trust_remote_code`: no code from a repository is ever run. A `Model` needs a `tokenizer`.
 
     >>> lm_eval.simple_evaluate(JaxrefLM("HuggingFaceTB/SmolLM2-135M-Instruct"), tasks=["hellaswag"])
     """
 
     def __init__(
         self,
-        pretrained: str,
+        pretrained: str | Model,
         *,
         tokenizer: str | None = None,
+        hooks: Hooks | None = None,
         skill: str | None = None,
         peft: str | None = None,
         revision: str | None = None,
@@ -96,25 +98,35 @@ class JaxrefLM(TemplateLM):
             raise InputError(
                 f"overrides must map keys to values, not be {overrides!r}: give the model's arguments as JSON"
             )
-        self._subject = Subject(
-            at_revision(pretrained, revision),
-            adapter=peft,
-            tokenizer=tokenizer,
-            budget=cache_budget,
-            skill=None if skill is None else Path(skill),
-            devices=Devices(devices, shard_weights),
-            overrides=overrides,
-            ignore_keys=ignore_keys,
-            bos=None if add_bos_token is None else bool(add_bos_token),
+        self._tokenizer_name = str(tokenizer or pretrained)
+        opening: dict[str, Any] = {
+            "adapter": peft,
+            "budget": cache_budget,
+            "skill": skill and Path(skill),
+            "overrides": overrides,
+        }
+        opening = {name: value for name, value in opening.items() if value is not None}
+        opening |= {"ignore_keys": ignore_keys} if ignore_keys else {}
+        if isinstance(pretrained, Model):
+            opening |= {"revision": revision} if revision else {}
+        else:
+            pretrained = str(at_revision(pretrained, revision))
+        if devices is not None or shard_weights or not (hooks or isinstance(pretrained, Model)):
+            opening["devices"] = Devices(devices, shard_weights)
+        self._subject = subject_of(
+            pretrained, tokenizer, None if add_bos_token is None else bool(add_bos_token), opening
         )
+        self._watch = Watch.of(self._subject.spec, hooks)
+        if self._watch and (devices or 1, shard_weights) != (1, False):
+            raise InputError("hooks see one request at a time, so they run on one device")
         self._arithmetic, self._dtype = Arithmetic(activations, kv, state), choose_dtype(dtype)
         self.max_length = positive("max_length", max_length or self._subject.spec.trained_context or DEFAULT_MAX_LENGTH)
         automatic = batch_size is None or str(batch_size).startswith("auto")
         self._batch = None if automatic else positive("batch_size", int(batch_size or 0))
         self._most, self._seeds = max_batch_size or sys.maxsize, itertools.count(seed)
-        self._text, self._ends = self._subject.tokenizer, end_tokens(self._subject.checkpoint)
+        self._text, self._ends = self._subject.tokenizer, self._subject.end_tokens
         self._bos = self._subject.bos
-        self._tokenizer_name, self._variables = str(tokenizer or pretrained), dict(chat_template_args or {})
+        self._variables = dict(chat_template_args or {})
         self._variables |= {} if enable_thinking is None else {"enable_thinking": enable_thinking}
         self._eos = min(self._ends, default=None) if self._text.eos_token is None else self._text.eos_token
         self._prefix = next(
@@ -160,7 +172,10 @@ class JaxrefLM(TemplateLM):
 
     def get_model_info(self) -> dict[str, Any]:
         """The harness keeps this with its results."""
-        return {"jaxref": self._subject.describe(self._arithmetic, self._dtype) | {"bos": self._bos}}
+        return {
+            "jaxref": self._subject.describe(self._arithmetic, self._dtype)
+            | {"bos": self._bos, "hooks": list(self._watch.patches)}
+        }
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         tokens = self._subject.encode(string).tolist()
@@ -203,7 +218,7 @@ class JaxrefLM(TemplateLM):
                 while waiting:
                     longest = min(len(prompts[waiting[0]]), room) + settings["max_gen_toks"]
                     fitting = min(rows_that_fit(self._subject.spec, 1, 2 * longest), DECODED_AT_ONCE, self._most)
-                    size = (self._batch or fitting) * size_of(self._subject.executor.mesh)
+                    size = 1 if self._watch else (self._batch or fitting) * size_of(self._subject.executor.mesh)
                     batch, waiting = waiting[:size], waiting[size:]
                     rows = [as_sequence(prompts[index][-room:], self._subject.spec.vocab) for index in batch]
                     texts = self._continue(rows, [seeds[index] for index in batch], settings)
@@ -214,7 +229,7 @@ class JaxrefLM(TemplateLM):
         return answers
 
     def _options(self, context: int) -> Options:
-        return Options(context, self._dtype, self._arithmetic)
+        return Options(context, self._dtype, self._arithmetic, watch=self._watch)
 
     def _scores(self, pairs: Sequence[tuple[list[int], list[int]]], quiet: bool) -> list[tuple[float, bool]]:
         """Each continuation's log-probability, and whether it is the greedy one."""

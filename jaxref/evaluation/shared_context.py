@@ -39,6 +39,9 @@ def group_scores(
     executor: Executor, groups: Iterable[Group], options: Options, batch: int | None = None
 ) -> Iterator[Scored]:
     """What `window_scores` gives for the windows of each group in turn. `batch` counts groups."""
+    if options.watch:  # which sees each window whole
+        yield from window_scores(executor, itertools.chain.from_iterable(groups), options)
+        return
     for rows in batched(executor, groups, max(1, options.context - 1), batch):
         lengths = [shared_length(group, executor.spec.short_context) for group in rows]
         alone = [window for group, length in zip(rows, lengths, strict=True) if not length for window in group]

@@ -1,33 +1,36 @@
 """A sequence that is prompted again and again, as in a chat. What a prompt shares with the last is not read twice."""
 
-from collections.abc import Callable
+from collections.abc import Collection, Iterator
 
 import numpy as np
 
+from jaxref.generation import device_loop
+from jaxref.generation.sampling import Choice, Sampler
+from jaxref.running.executor import Executor
 from jaxref.running.options import Options
 from jaxref.running.reader import Reader
-from jaxref.subject import Subject
 
 
 class Rereading:
-    def __init__(self, subject: Subject) -> None:
-        self._subject = subject
-        self._reader: Reader | None = None
+    def __init__(self, executor: Executor) -> None:
+        self._reader, self._is_long = Reader(executor), False
         self._read: list[int] = []
-        self._is_long = False
 
-    def stepper(self, prompt: np.ndarray, options: Options) -> Callable[[np.ndarray], np.ndarray]:
-        """A function that takes the whole prompt, and then each new token, and gives the next logits."""
-        is_long = options.context > (self._subject.spec.short_context or 0)
+    def continuation(
+        self, prompt: np.ndarray, options: Options, sampler: Sampler, most: int, ends: Collection[int]
+    ) -> Iterator[Choice]:
+        """Up to `most` choices. An end token is the last."""
+        executor = self._reader.executor
+        is_long = options.context > (executor.spec.short_context or 0)
         # A template may rewrite earlier turns, and LongRope's factors may have changed.
-        if self._reader is None or is_long != self._is_long or prompt[:-1].tolist()[: len(self._read)] != self._read:
-            self._reader, self._read, self._is_long = Reader(self._subject.executor), [], is_long
-        reader, known = self._reader, len(self._read)
-
-        def step(tokens: np.ndarray) -> np.ndarray:
-            nonlocal known
-            new, known = tokens[known:], 0
-            self._read += new.tolist()
-            return reader.next_logits([new], options)[0]
-
-        return step
+        if is_long != self._is_long or prompt[:-1].tolist()[: len(self._read)] != self._read:
+            self._reader, self._read, self._is_long = Reader(executor), [], is_long
+        reader, unread = self._reader, prompt[len(self._read) :].tolist()
+        while most:
+            if len(unread) == 1 and (stepper := device_loop.stepper_for(reader, sampler, options)):
+                choices = device_loop.choices_after(stepper, reader, unread[0], sampler, options.context, most, ends)
+            else:
+                choices = [sampler.choose(reader.next_logits([np.array(unread)], options)[0])]
+            self._read += unread + [choice.token for choice in choices[:-1]]
+            yield from choices
+            unread, most = [choices[-1].token], 0 if choices[-1].token in ends else most - len(choices)

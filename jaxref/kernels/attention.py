@@ -1,11 +1,11 @@
 """Attention as it is written: softmax(q kᵀ) v, over the keys that each query sees. Its fast form is tiled_attention."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
@@ -45,26 +45,28 @@ def softcap(x: Array, cap: float | Array | None) -> Array:
     return x if cap is None else cap * jnp.tanh(x / cap)
 
 
-@dataclass(frozen=True)
-class Visibility:
+class Visibility(struct.PyTreeNode):
     """Which keys each query sees. All are at or before its own position."""
 
     positions: Int[Array, "batch time"]
-    window: int | Int[Array, "batch time"] = UNLIMITED  # keys that a query sees, its own among them
-    chunk: int | None = None  # it sees only keys of its own chunk
+    window: int = struct.field(pytree_node=False, default=UNLIMITED)  # keys that a query sees, its own among them
+    chunk: int | None = struct.field(pytree_node=False, default=None)  # it sees only keys of its own chunk
     groups: Bool[Array, "batch time groups"] | None = None  # and only those of these groups of neighbours
-    group_size: int = 1
+    group_size: int = struct.field(pytree_node=False, default=1)
+    windows: Int[Array, "batch time"] | None = None  # one for each query, in place of `window`
+
+    def with_window(self, window: int | Array) -> "Visibility":
+        return self.replace(window=window) if isinstance(window, int) else self.replace(windows=window)
 
     @property
     def earliest(self) -> Int[Array, "batch time"]:
-        return jnp.maximum(
-            self.positions - self.window + 1, self.positions - self.positions % (self.chunk or UNLIMITED)
-        )
+        window, chunk = self.window if self.windows is None else self.windows, self.chunk or UNLIMITED
+        return jnp.maximum(self.positions - window + 1, self.positions - self.positions % chunk)
 
     @property
     def reach(self) -> int:
         """How far back any query can see, as far as that is known before the run."""
-        return min(self.window if isinstance(self.window, int) else UNLIMITED, self.chunk or UNLIMITED) - 1
+        return min(self.window, self.chunk or UNLIMITED) - 1
 
     def sees(self, keys: Int[Array, "batch keys"]) -> Bool[Array, "batch time keys"]:
         sees = (keys[:, None] <= self.positions[..., None]) & (keys[:, None] >= self.earliest[..., None])
@@ -73,5 +75,4 @@ class Visibility:
         return sees & jnp.take_along_axis(self.groups, keys[:, None] // self.group_size, axis=-1, mode="clip")
 
     def of_queries(self, index: Any) -> "Visibility":
-        arrays = {name: value for name, value in vars(self).items() if isinstance(value, Array)}
-        return replace(self, **{name: value[:, index] for name, value in arrays.items()})  # type: ignore[arg-type]
+        return jax.tree.map(lambda array: array[:, index], self)

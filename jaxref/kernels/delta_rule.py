@@ -5,6 +5,7 @@
 A token with g = 0 and β = 0 leaves the memory as it is, which is how padding stays out.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,8 +14,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
+from jaxref.kernels import fused_scan
+from jaxref.kernels.fusing import on_gpu
 from jaxref.kernels.tiles import round_up
-from jaxref.precision import einsum
+from jaxref.precision import HIGHEST, einsum
 
 CHUNK = 64
 FORGETS_ALL = -1e6  # a log decay whose exponential is 0, and which a product with 0 does not make NaN
@@ -53,13 +56,33 @@ def by_token(
     return results[0].swapaxes(0, 1), last, results[1].swapaxes(0, 1)
 
 
+class Chunk(NamedTuple):
+    """All that a chunk's step needs and that does not depend on the memory."""
+
+    queries: Float[Array, "... size key_dim"]
+    keys: Float[Array, "... size key_dim"]
+    values: Float[Array, "... size value_dim"]
+    since_start: Float[Array, "... size 1"]  # the decay up to each token
+    until_end: Float[Array, "... size 1"]  # and after it
+    fade: Float[Array, "... 1 1"]  # and over the whole chunk
+    solve: Float[Array, "... size size"]
+    attention: Float[Array, "... size size"]
+
+
+def chunk_step(memory: Memory, chunk: Chunk) -> tuple[Memory, Array]:
+    times = functools.partial(jnp.matmul, precision=HIGHEST)
+    corrections = times(chunk.solve, chunk.values - chunk.since_start * times(chunk.keys, memory))
+    out = chunk.since_start * times(chunk.queries, memory) + times(chunk.attention, corrections)
+    return memory * chunk.fade + times(chunk.keys.mT, corrections * chunk.until_end), out
+
+
 def by_chunk(inputs: DeltaInputs, memory: Memory) -> tuple[Array, Memory]:
     """The same rule as matrix products. Within a chunk, with G the running sum of g, the corrections u solve
 
     u_i + β_i Σ_{j<i} exp(G_i - G_j) (k_i · k_j) u_j = β_i (v_i - exp(G_i) Sᵀk_i).
     """
     batch, time, heads, value_dim = inputs.values.shape
-    size = min(CHUNK, time)
+    size = fused_scan.CHUNK if (fused := fused_scan.handles(memory, time)) else min(CHUNK, time)
 
     def in_chunks(x: Array) -> Float[Array, "chunks batch heads size *dim"]:
         x = jnp.pad(x, [(0, 0), (0, round_up(time, size) - time)] + [(0, 0)] * (x.ndim - 2))
@@ -76,14 +99,12 @@ def by_chunk(inputs: DeltaInputs, memory: Memory) -> tuple[Array, Memory]:
     inverse = lax.linalg.triangular_solve(overlap, identity, left_side=True, lower=True, unit_diagonal=True)
     attention = einsum("...id,...jd->...ij", queries, keys) * decay
 
-    def step(memory: Memory, chunk: tuple[Array, ...]) -> tuple[Memory, Array]:
-        queries, keys, values, since_start, until_end, solve, attention = chunk
-        surprise = values - since_start * einsum("bhik,bhkv->bhiv", keys, memory)
-        corrections = einsum("bhij,bhjv->bhiv", solve, surprise)
-        out = since_start * einsum("bhik,bhkv->bhiv", queries, memory)
-        out += einsum("bhij,bhjv->bhiv", attention, corrections)
-        return memory * since_start[..., -1:, :] + einsum("bhik,bhiv->bhkv", keys, corrections * until_end), out
-
-    chunks = queries, keys, values, since_start, until_end, inverse * beta[..., None, :], attention
-    memory, out = lax.scan(step, memory, chunks)
+    solve, fade = inverse * beta[..., None, :], since_start[..., -1:, :]
+    operands = memory, Chunk(queries, keys, values, since_start, until_end, fade, solve, attention)
+    if fused:
+        memory, out = on_gpu(
+            lambda both: fused_scan.scan(chunk_step, *both), lambda both: lax.scan(chunk_step, *both), operands
+        )
+    else:
+        memory, out = lax.scan(chunk_step, *operands)
     return jnp.moveaxis(out, (0, 3), (1, 2)).reshape(batch, -1, heads, value_dim)[:, :time], memory

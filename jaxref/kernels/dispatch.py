@@ -5,7 +5,8 @@ expert each.
 """
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ from jaxtyping import Float, Int
 
 from jaxref.kernels.tiles import round_up, tiles
 from jaxref.weights.matrix import Matrix
+
+EXPERT_WIDENINGS = 2  # times the elements of one matrix that are widened at once
 
 # Takes some rows and one expert's weights, and treats each row alone.
 Expert = Callable[[Float[Array, "rows columns"], Any], Float[Array, "rows width"]]
@@ -42,31 +45,52 @@ def dispatch(expert: Expert, x: Inputs, stacks: Any, routes: Routes) -> Results:
     rows, visits, tokens = x.reshape(-1, x.shape[-1]), routes.size, routes.size // routes.shape[-1]
     if tokens == 1:
         return plain(expert, x, stacks, routes)
-    count = jax.tree.leaves(stacks, is_leaf=_is_matrix)[0].shape[0]
-    heights = _heights(tokens, visits // count)
+    weights = jax.tree.leaves(stacks, is_leaf=_is_matrix)
+    count, at_once = (
+        weights[0].shape[0],
+        tiles().batches_experts and all(each.in_memory for each in filter(_is_matrix, weights)),
+    )
+    heights = [_one_height(visits // count)] if at_once else _heights(tokens, visits // count)
     order, plan = _plan_tiles(routes.ravel(), count, heights[-1])
+    places = jnp.zeros_like(order).at[order].set(jnp.arange(visits, dtype=jnp.int32), unique_indices=True)
 
     def run_tile(height: int, tile: Tile) -> Array:
         index = jnp.arange(height, dtype=jnp.int32)
         visit = order[tile.first + jnp.where(index < tile.visits, index, 0)]
-        y = expert(rows[visit // (visits // len(rows))], _member(stacks, tile.expert))
+        weights = _member(stacks, tile.expert)
+        # A gather that also widens is slower on a GPU than the two in turn.
+        y = expert(rows[visit // (visits // len(rows))], lax.optimization_barrier(weights) if at_once else weights)
         return jnp.pad(y, [(0, heights[-1] - height), (0, 0)])
 
     branches = [functools.partial(run_tile, height) for height in heights]
-    width = jax.eval_shape(branches[0], jax.tree.map(lambda column: column[0], plan)).shape[-1]
+    if at_once:
+        # An accelerator would wait for the host at each condition, so it computes every tile, many in one product.
+        largest = max(math.prod(weight.shape[1:]) for weight in weights)
+        rounds = -(-len(plan.first) * largest // (EXPERT_WIDENINGS * tiles().weight_elements))
+        filled = jax.tree.map(lambda column: jnp.resize(column, (rounds, -(-len(column) // rounds))), plan)
+        results = lax.map(jax.checkpoint(jax.vmap(branches[0])), filled)
+        tile = jnp.searchsorted(plan.first, places, side="right", method="compare_all").astype(jnp.int32) - 1
+        places = tile * heights[0] + places - plan.first[tile]
+        results = results.reshape(-1, results.shape[-1])
+    else:
+        results = _in_turn(branches, heights, plan, visits)
+    return jnp.where(routes[..., None] < 0, 0, results[places.reshape(routes.shape)])
+
+
+def _in_turn(branches: Sequence[Callable[[Tile], Array]], heights: list[int], plan: Tile, visits: int) -> Array:
+    """The results in the order of the sorted visits. Each tile is computed at the least height that holds it."""
+    tile = jax.eval_shape(branches[0], jax.tree.map(lambda column: column[0], plan))
 
     @jax.checkpoint
-    def results_of(tile: Tile) -> Array:
-        branch = (tile.visits > jnp.array([0, *heights[:-1]], jnp.int32)).sum()
-        return lax.switch(branch, [lambda _: jnp.zeros((heights[-1], width), x.dtype), *branches], tile)
+    def results_of(own: Tile) -> Array:
+        branch = (own.visits > jnp.array([0, *heights[:-1]], jnp.int32)).sum()
+        return lax.switch(branch, [lambda _: jnp.zeros(tile.shape, tile.dtype), *branches], own)
 
-    def add_tile(results: Array, tile: Tile) -> tuple[Array, None]:
+    def add_tile(results: Array, own: Tile) -> tuple[Array, None]:
         """What a tile writes past its visits, the next one writes over."""
-        return lax.dynamic_update_slice_in_dim(results, results_of(tile), tile.first, axis=0), None
+        return lax.dynamic_update_slice_in_dim(results, results_of(own), own.first, axis=0), None
 
-    results, _ = lax.scan(add_tile, jnp.zeros((visits + heights[-1], width), x.dtype), plan)
-    places = jnp.zeros_like(order).at[order].set(jnp.arange(visits, dtype=jnp.int32), unique_indices=True)
-    return jnp.where(routes[..., None] < 0, 0, results[places.reshape(routes.shape)])
+    return lax.scan(add_tile, jnp.zeros((visits + heights[-1], tile.shape[1]), tile.dtype), plan)[0]
 
 
 @dataclass(frozen=True)
@@ -83,6 +107,11 @@ class Routed:
     def through(self, product: Expert, x: Inputs) -> Results:
         y = dispatch(product, x, self.stack, self.routes)
         return y * self.factor[..., None] if self.factor is not None and x.ndim == self.routes.ndim else y
+
+
+def _one_height(mean_load: int) -> int:
+    """Taller tiles waste more rows, and shorter ones widen each expert more often."""
+    return min(round_up(max(mean_load // 4, min(mean_load, 64), 1), 16), tiles().expert_rows)
 
 
 def _heights(tokens: int, mean_load: int) -> list[int]:

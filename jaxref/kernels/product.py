@@ -59,8 +59,9 @@ def _by_tile(vectors: Array, weight: Matrix, widened: Callable[[Matrix, np.dtype
 
 def _of_one_vector(vector: Float[Array, "1 columns"], weight: Matrix) -> Float[Array, "1 rows"]:
     """The product is bound by memory, so the widened matrix must never be written out."""
-    parts = -(-weight.columns // FUSED_COLUMNS) if jax.default_backend() == "cpu" else 1
-    size = -(-weight.columns // parts)
+    if jax.default_backend() != "cpu":
+        return (vector * weight.values(vector.dtype)).sum(axis=-1)[None]
+    size = -(-weight.columns // -(-weight.columns // FUSED_COLUMNS))
     vector, matrix = computed_once(vector), weight.values(vector.dtype)
     spans = [slice(start, start + size) for start in range(0, weight.columns, size)]
     first, *rest = (plain(vector[:, span], matrix[:, span]) for span in spans)

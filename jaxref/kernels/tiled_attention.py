@@ -32,8 +32,8 @@ class RunningSoftmax(NamedTuple):
         return self.weighted / self.total[..., None]
 
 
-# Takes cached rows, their positions as [batch, keys], and which of them exist.
-AddKeys = Callable[[RunningSoftmax, KVCache, Array, Array], RunningSoftmax]
+# Takes cached rows, their positions as [batch, keys], and which of them exist, unless all do.
+AddKeys = Callable[[RunningSoftmax, KVCache, Array, Array | None], RunningSoftmax]
 Arrays = TypeVar("Arrays")
 
 
@@ -53,12 +53,16 @@ def attend(
     fresh, group = KVCache(fresh.keys, fresh.values), heads // key_heads
 
     def key_adder(rows: Float[Array, "batch key_heads rows dim"], visibility: Visibility) -> AddKeys:
-        def add_keys(softmax: RunningSoftmax, cached: KVCache, positions: Array, exists: Array) -> RunningSoftmax:
-            products = einsum("bhrd,bhkd->bhrk", rows, cached.keys)
-            sees = jnp.repeat(exists[:, None] & visibility.sees(positions), group, axis=1)
-            scores = jnp.where(sees[:, None], at("scores", softcap(products, cap), uncapped=products), -jnp.inf)
+        def add_keys(
+            softmax: RunningSoftmax, cached: KVCache, positions: Array, exists: Array | None
+        ) -> RunningSoftmax:
+            products, sees = einsum("bhrd,bhkd->bhrk", rows, cached.keys), visibility.sees(positions)
+            scores = at("scores", softcap(products, cap), uncapped=products)
             values = cached.keys[..., :value_width] if cached.values is None else cached.values
+            if exists is None:
+                return softmax.add(_masked(scores, jnp.repeat(sees, group, axis=1)[:, None]), values)
             # A weight of 0 does not silence a NaN that an abandoned call left beyond the length.
+            scores = jnp.where(jnp.repeat(exists[:, None] & sees, group, axis=1)[:, None], scores, -jnp.inf)
             return softmax.add(scores, jnp.where(exists[:, None, :, None], values, 0))
 
         return add_keys
@@ -83,9 +87,7 @@ def attend(
                 key_adder(own_rows, visibility.of_queries(slice(begin, end))),
                 visibility.positions[:, first:end],
             )
-            outputs.append(
-                add_keys(own_softmax, _sliced(fresh, first, end), positions, jnp.ones(positions.shape, bool)).output
-            )
+            outputs.append(add_keys(own_softmax, _sliced(fresh, first, end), positions, None).output)
         return jnp.concatenate(outputs, axis=2)
 
     def looped(rows: Array, size: int) -> Array:
@@ -107,6 +109,15 @@ def attend(
     rows = queries.reshape(batch, time, key_heads, group, dim).swapaxes(1, 2).reshape(batch, key_heads, -1, dim)
     mixed = unrolled(rows, tiles().queries) if time <= tiles().chunk else looped(rows, tiles().keys)
     return mixed.reshape(batch, key_heads, time, -1).swapaxes(1, 2).reshape(batch, time, heads, value_width)
+
+
+@jax.custom_jvp
+def _masked(scores: Array, sees: Array) -> Array:
+    """A masked score has the weight 0, which silences its derivative. So the backward pass need keep no mask."""
+    return jnp.where(sees, scores, -jnp.inf)
+
+
+_masked.defjvp(lambda primals, tangents: (_masked(*primals), tangents[0]))
 
 
 def _sliced(arrays: Arrays, begin: int, end: int) -> Arrays:

@@ -20,6 +20,7 @@ class Tiles:
     tokens: int  # of all rows in one pass
     blocks_for_one_token: int  # in one program: it compiles for longer, and is dispatched less often
     stacks: bool = False  # whether equal layers are held stacked, and run by a scan
+    batches_experts: bool = False  # whether their tiles are computed side by side, and not in turn
 
 
 # A CPU wants tiles that stay in its caches; an accelerator wants few, large kernels.
@@ -38,15 +39,16 @@ CPU = Tiles(
 ACCELERATOR = Tiles(
     1 << 26,
     1 << 27,
-    queries=256,
+    queries=512,
     keys=512,
     keys_for_one_query=8192,
-    expert_rows=2048,
+    expert_rows=512,
     expert_heights=4,
     chunk=2048,
     tokens=16384,
     blocks_for_one_token=8,
     stacks=True,
+    batches_experts=True,
 )
 
 

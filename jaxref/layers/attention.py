@@ -65,7 +65,8 @@ class Attention(Layer):
         queries, keys, values = at("query", queries), at("key", keys), at("value", values)
         rows = KVCache(keys.swapaxes(1, 2), values.swapaxes(1, 2))
 
-        visibility = Visibility(at.span.positions, at.constant("window", self.window or UNLIMITED), self.chunk)
+        window = at.constant("window", self.window or UNLIMITED)
+        visibility = Visibility(at.span.positions, chunk=self.chunk).with_window(window)
         if self.indexer and self.rope:
             choice = self.indexer.choose(x, cache, self.rope, self.norm, at.within("index_", "index_"))
             visibility = replace(visibility, groups=choice.groups, group_size=self.indexer.group_size)

@@ -65,6 +65,10 @@ def with_caches(blocks: Any, caches: Any) -> Any:
     return _each_block(lambda block, cache: block.replace(cache=cache), blocks, caches)
 
 
+def without_caches(blocks: Any) -> Any:
+    return _each_block(lambda block: block.replace(cache=None), blocks)
+
+
 def _each_block(function: Callable[..., Any], blocks: Any, *others: Any) -> Any:
     return jax.tree.map(function, blocks, *others, is_leaf=lambda node: isinstance(node, BlockState))
 

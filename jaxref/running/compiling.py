@@ -25,7 +25,9 @@ CPU_OPTIONS: dict[str, Any] = {
 GPU_OPTIONS: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False}
 
 
-def compiled(function: Callable[Parameters, Result], *static: str) -> Callable[Parameters, Result]:
+def compiled(
+    function: Callable[Parameters, Result], *static: str, donated: str | None = None
+) -> Callable[Parameters, Result]:
     """Only an outermost jit can take compiler options, so inside a caller's transformation this is a plain jit.
 
     That is told by a tracer among the arguments: one of them must come from earlier JAX work, as the stream does.
@@ -36,7 +38,7 @@ def compiled(function: Callable[Parameters, Result], *static: str) -> Callable[P
     def outermost() -> Callable[Parameters, Result]:
         if jax.default_backend() == "cpu":
             reuse_freed_memory()
-        return jax.jit(function, static_argnames=static, compiler_options=_known_options())
+        return jax.jit(function, static_argnames=static, donate_argnames=donated, compiler_options=_known_options())
 
     @functools.wraps(function)
     def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:

@@ -55,8 +55,7 @@ class Executor:
         batch, time = span.tokens.shape
         options = options.for_call(self.spec, batch, time, state.capacity if state else time)
         current = self.embed(span, state, options)
-        uniform = not (options.routes or options.hooks or options.record or options.residuals)
-        if uniform and isinstance(self.residence.blocks, Stacked):
+        if options.uniform and isinstance(self.residence.blocks, Stacked):
             self._scan(current, options, self.residence.blocks)
         else:
             self.run_blocks(current, options, range(self.spec.layers))

@@ -34,6 +34,11 @@ class Options:
         if self.arithmetic != EXACT and self.dtype != np.float64:
             raise UnsupportedError(f"an engine's roundings are defined on float64, and this run is in {self.dtype}")
 
+    @property
+    def uniform(self) -> bool:
+        """Whether every block is treated alike, and only the stream and the state are kept."""
+        return not (self.routes or self.hooks or self.observers or self.record or self.residuals)
+
     def hooks_at(self, spec: Spec, place: Place) -> tuple[Hook, ...]:
         hooks = self.hooks.get(place, ())
         if self.arithmetic != EXACT:

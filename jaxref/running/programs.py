@@ -21,6 +21,8 @@ from jaxref.span import Span
 from jaxref.spec import declared
 from jaxref.weights.matrix import Weights
 
+PERIODS_FOR_ONE_TOKEN = 3  # in each turn of a scan: one alone takes no longer than its launch
+
 
 class Flow(NamedTuple):
     """What goes from block to block."""
@@ -72,6 +74,7 @@ blocks = program(through_blocks)
 def scanned_blocks(periods: tuple[tuple[Block, ...], ...], common: Any, rows: Any) -> tuple[Flow, Stacked]:
     """Every block, by one scan for each stretch of equal periods."""
     (weights, hooks), (flow, span, states), updates = common, rows, []
+    unroll = PERIODS_FOR_ONE_TOKEN if flow.stream.shape[1] == 1 else 1
     for number, stretch in enumerate(weights.stretches):
 
         def period(flow: Flow, own: Any, number: int = number) -> tuple[Flow, tuple[BlockState, ...]]:
@@ -81,7 +84,7 @@ def scanned_blocks(periods: tuple[tuple[Block, ...], ...], common: Any, rows: An
 
         layers = [np.array(member, np.int32) for member in stretch.members]
         own_states = states.stacks[number] if states else [None] * stretch.period
-        flow, update = lax.scan(period, flow, (weights.stacks[number], layers, own_states))
+        flow, update = lax.scan(period, flow, (weights.stacks[number], layers, own_states), unroll=unroll)
         updates.append(update)
     return flow, weights.replace(stacks=tuple(updates))
 

@@ -13,6 +13,7 @@ from jaxref.running.advancing import advanced, caches_of, empty_state, grown, la
 from jaxref.running.batching import chunk_length
 from jaxref.running.executor import Executor, Pass
 from jaxref.running.mesh import filled, on_host
+from jaxref.running.one_token import Stepper
 from jaxref.running.options import Options
 from jaxref.span import Span
 from jaxref.state import State
@@ -37,11 +38,11 @@ class Reader:
         """
         executor, chunk, rows = self.executor, chunk or chunk_length(self.executor), filled(rows, self.executor.mesh)
         lengths, state = np.array([len(row) for row in rows], np.int32), None
-        contexts = options.context if self._contexts is None else np.resize(self._contexts, len(rows))
+        contexts = self._contexts_of(len(rows), options)
         if options.watch:  # which sees a call whole
             chunk = int(lengths.max())
         if not final or self.state is not None or lengths.max() > chunk:
-            state = self.state = self._with_room(len(rows), int((self.positions + lengths).max()), options.dtype)
+            state = self.state = self.with_room(len(rows), int((self.positions + lengths).max()), options.dtype)
         for offset in range(0, lengths.max(), chunk):
             pieces, time = (
                 [row[offset : offset + chunk] for row in rows],
@@ -61,6 +62,8 @@ class Reader:
         self, rows: Sequence[np.ndarray], options: Options, keep: Callable[[Pass], None] | None = None
     ) -> np.ndarray:
         """Appends to each sequence, and gives the logits after its last new token, or NaN if it had none."""
+        if keep is None and all(len(row) == 1 for row in rows) and (stepper := Stepper.of(self.executor, options)):
+            return self._step(stepper, rows, options)
         executor, last = self.executor, np.array([len(row) for row in filled(rows, self.executor.mesh)]) - 1
         logits = np.full((len(last), executor.spec.vocab), np.nan)
         for offset, finished in self.read(rows, options):
@@ -70,6 +73,17 @@ class Reader:
                 at_last = executor.window(finished.stream, finished.span, last - offset, 1)
                 np.copyto(logits, on_host(executor.logits(*at_last, options))[:, 0], where=ending[:, None])
         return logits[: len(rows)]
+
+    def _step(self, stepper: Stepper, rows: Sequence[np.ndarray], options: Options) -> np.ndarray:
+        span = Span.of(rows, 1, self.positions, self._contexts_of(len(rows), options))
+        self.state = self.with_room(len(rows), int(span.start.max()) + 1, options.dtype)
+        state, logits = stepper.step(self.state, span)
+        on_the_host = np.array(logits, np.float64)
+        self.state, self.positions = state, np.asarray(span.start) + 1
+        return on_the_host
+
+    def _contexts_of(self, rows: int, options: Options) -> Any:
+        return options.context if self._contexts is None else np.resize(self._contexts, rows)
 
     def start_from(self, state: State) -> None:
         """The state itself is left as it is."""
@@ -85,7 +99,7 @@ class Reader:
         """False only if an interrupt came between giving up the KV buffers and getting them back."""
         return not any(array.is_deleted() for array in jax.tree.leaves(self.state))
 
-    def _with_room(self, batch: int, length: int, dtype: np.dtype) -> State:
+    def with_room(self, batch: int, length: int, dtype: np.dtype) -> State:
         if self.state is not None and length <= self.state.capacity:
             return self.state
         # Powers of two, and from 4,096 on quarters of them: few compilations, and little unused memory.

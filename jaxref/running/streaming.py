@@ -37,6 +37,8 @@ class Unread(Matrix):
     stored: jax.ShapeDtypeStruct | Any = struct.field(pytree_node=False, default=None)
     most_rows: int = struct.field(pytree_node=False, default=0)
 
+    in_memory = False
+
     @property
     def shape(self) -> tuple[int, ...]:
         return (*self.stored.shape[:-1], self.columns)

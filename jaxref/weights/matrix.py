@@ -51,6 +51,8 @@ class Matrix(struct.PyTreeNode):
     shared: dict[str, Array] = struct.field(default_factory=dict, kw_only=True)
     asks: Asks | None = struct.field(pytree_node=False, default=None, kw_only=True)
 
+    in_memory = True
+
     @property
     def rows(self) -> int:
         return self.shape[-2]

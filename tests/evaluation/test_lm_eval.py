@@ -2,8 +2,10 @@
 
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
+import jaxref
 from tests.evaluation import tiny
 
 pytest.importorskip("lm_eval", reason="the adapter is an extra")
@@ -35,3 +37,17 @@ def test_choices_that_share_a_context_score_as_each_does_alone(tmp_path, case):
     found = adapter._loglikelihood_tokens([(None, *pair) for pair in pairs], True)
     alone = [-tiny.oracle_losses(context + more, tmp_path)[-len(more) :].sum() for context, more in pairs]
     assert [score for score, _ in found] == pytest.approx(alone, rel=0, abs=1e-10)
+
+
+def test_a_hook_and_the_edit_that_it_imitates_score_and_generate_alike(model):
+    whole, text = jaxref.load(model), list(tiny.TEXT.encode())
+    silent = whole.with_parameters({"1.down": np.zeros(whole.layout.blocks[1]["down"].shape)})
+    adapters = JaxrefLM(silent, tokenizer=model), JaxrefLM(model, hooks={"1.ffn.out": lambda x: 0 * x}), JaxrefLM(model)
+    requests = [(None, text[:34], [choice]) for choice in (97, 98)]
+    edited, hooked, plain = ([score for score, _ in each._loglikelihood_tokens(requests, True)] for each in adapters)
+    assert edited == pytest.approx(hooked, rel=0, abs=1e-12) and abs(edited[0] - plain[0]) > 1e-3
+    prompts = [SimpleNamespace(args=(tiny.TEXT[at : at + 34], {"until": [], "max_gen_toks": 3})) for at in (0, 1)]
+    assert adapters[0].generate_until(prompts, True) == adapters[1].generate_until(prompts, True)
+    assert adapters[1].get_model_info()["jaxref"]["hooks"] == ["1.ffn.out"]
+    with pytest.raises(jaxref.InputError, match="already loaded, so it takes no skill"):
+        JaxrefLM(silent, tokenizer=model, skill="any")

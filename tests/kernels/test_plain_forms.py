@@ -1,16 +1,29 @@
 """Each fast form gives the values and the gradients of its plain one."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import pallas
 
 from jaxref.hooks.scope import unwatched
-from jaxref.kernels import attention, dispatch, likelihood, product, tiled_attention, tiles as tuning
+from jaxref.kernels import (
+    attention,
+    delta_rule,
+    dispatch,
+    fused_attention,
+    fused_scan,
+    likelihood,
+    product,
+    tiled_attention,
+    tiles as tuning,
+)
 from jaxref.kernels.attention import Visibility
 from jaxref.kernels.cache import KVCache
+from jaxref.kernels.fusing import device_has_kernels
 from jaxref.weights.matrix import LowRank, Matrix
 from tests.cases import assert_close
 
@@ -58,7 +71,7 @@ def test_attention(feature, time):
     visibility = Visibility(positions, feature.get("window", attention.UNLIMITED), feature.get("chunk"))
     if feature.get("traced"):
         groups = (normal(2, time, 10) > 0) | (jnp.arange(10) == positions[..., None] // 3)
-        visibility = Visibility(positions, 1 + positions % 7, None, groups, 3)
+        visibility = Visibility(positions, groups=groups, group_size=3, windows=1 + positions % 7)
     cap, sinks, value_dim = (feature.get(name) for name in ("cap", "sinks", "value_dim"))
 
     def fast(queries, keys, values):
@@ -73,6 +86,42 @@ def test_attention(feature, time):
     assert_same(fast, plain, normal(2, time, 4, 6), normal(2, 2, capacity, 6), normal(2, 2, capacity, 5))
 
 
+@pytest.mark.parametrize("feature", list(ATTENTION.values())[:3], ids=list(ATTENTION)[:3])
+def test_fused_attention(feature):
+    """On a CPU the kernel is interpreted."""
+    positions = jnp.asarray(np.array([[0], [45]]) + np.arange(100), jnp.int32)
+    visibility = Visibility(positions, 9 * feature.get("window", 1000), 5 * feature.get("chunk", 1000))
+    queries, keys, values = normal(2, 100, 4, 16), normal(2, 2, 150, 16), normal(2, 2, 150, 16, seed=1)
+    cap, sinks = feature.get("cap"), feature.get("sinks")
+    fused = functools.partial(fused_attention.attend, cap=cap, sinks=sinks, interpret=not device_has_kernels())
+    expected = attention.plain(queries, keys, values, visibility.sees(jnp.arange(150)[None]), cap, sinks, unwatched)
+    assert_close(jax.jit(fused)(queries, keys, values, visibility), expected, 1e-13)
+
+
+def test_the_fused_scan(monkeypatch):
+    """Elsewhere than on a GPU it is interpreted."""
+    if not device_has_kernels():
+        monkeypatch.setattr(fused_scan, "device_has_kernels", lambda: True)
+        monkeypatch.setattr(fused_scan, "scan", functools.partial(fused_scan.scan, interpret=True))
+        monkeypatch.setattr(jax.lax, "platform_dependent", lambda *arguments, cuda, default: cuda(*arguments))
+    keys, gates = normal(2, 70, 2, 16) / 4, jax.nn.sigmoid(normal(2, 2, 70, 2))
+    inputs = delta_rule.DeltaInputs(normal(2, 70, 2, 16, seed=1), keys, normal(2, 70, 2, 64), -gates[0], gates[1])
+    memory = normal(2, 2, 16, 64)
+    assert fused_scan.handles(memory, 70)
+    expected = delta_rule.by_token(inputs, memory)[:2]
+    jax.tree.map(assert_close, jax.jit(lambda *both: delta_rule.by_chunk(*both))(inputs, memory), expected)
+
+
+def test_the_fused_kernel_is_float64_throughout(capfd, monkeypatch):
+    """Interpreting hides Triton's choice of types, so this reads the code that a GPU would get."""
+    monkeypatch.setattr(pallas, "pallas_call", functools.partial(pallas.pallas_call, debug=True))
+    visibility, queries = Visibility(jnp.arange(64, dtype=jnp.int32)[None]), normal(1, 64, 1, 16)
+    fused = jax.jit(lambda queries, keys: fused_attention.attend(queries, keys, keys, visibility, 30.0, None))
+    fused.trace(queries, normal(1, 1, 64, 16)).lower(lowering_platforms=("cuda",))
+    code = capfd.readouterr().out
+    assert "tt.dot" in code and "xf32" not in code
+
+
 @pytest.mark.parametrize("tokens", [1, 3])
 def test_the_product(tokens):
     def fast(x, weight, down, up):
@@ -83,7 +132,9 @@ def test_the_product(tokens):
 
 
 @pytest.mark.parametrize("rows", [(2, 9, 6), (2, 9, 2, 6)], ids=["for each token", "for each visit"])
-def test_the_dispatch_to_experts(rows):
+@pytest.mark.parametrize("side_by_side", [False, True])
+def test_the_dispatch_to_experts(rows, side_by_side, monkeypatch):
+    monkeypatch.setattr(dispatch, "tiles", lambda: dataclasses.replace(tuning.CPU, batches_experts=side_by_side))
     routes = np.random.default_rng(0).choice(5, (2, 9, 2), p=[0.6, 0.2, 0, 0.1, 0.1]).astype(np.int32)
     routes[1, 6:] = -1
 

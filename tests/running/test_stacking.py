@@ -8,8 +8,13 @@ import pytest
 
 import jaxref
 from jaxref.architectures.registry import spec_from_config
+from jaxref.generation import device_loop
+from jaxref.generation.rereading import Rereading
+from jaxref.generation.sampling import Sampler
 from jaxref.kernels import tiles as tuning
+from jaxref.running.options import Options
 from jaxref.running.stacking import stretches_of
+from jaxref.subject import Subject
 from tests.cases import assert_close, checkpoint, random_tokens
 from tests.tiny import config_of, opened, random_tensors
 
@@ -47,7 +52,7 @@ def test_a_hybrid_gives_the_same_logits_states_and_flips(stacking):
         stacking(on)
         reference = jaxref.Reference(spec, source)
         reference.flip(jaxref.RoutingCall(3, 2))
-        logits = reference.step_every(tokens[:7]), reference.fork().step_every(tokens[7:])
+        logits = reference.step_every(tokens[:7]), reference.fork().step_every(tokens[7:]), reference.step(tokens[7])
         return logits, reference.cached(3), reference.memory(2), reference.conv(4), reference.closest_routing().margin
 
     jax.tree.map(assert_close, results(True), results(False))
@@ -62,3 +67,23 @@ def test_the_weights_are_held_once_and_the_cache_grows(stacking):
     assert sum(each.nbytes for each in jax.live_arrays() if id(each) not in before and each.itemsize == 2) == size
     stacking(False)
     assert_close(np.concatenate(found), jaxref.Reference.load(checkpoint("llama")).step_every(tokens))
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize(("name", "rule"), [("llama", ()), ("qwen3_next", (1.5, 40, 0.9))])
+def test_the_loop_on_the_device_generates_what_the_host_does(stacking, monkeypatch, name, rule):
+    calls, loop = [], device_loop.choices_after
+    monkeypatch.setattr(device_loop, "choices_after", lambda *given: calls.append(loop(*given)) or calls[-1])
+
+    def two_turns(on, ends):
+        stacking(on)
+        sequence, sampler = Rereading(Subject(checkpoint(name)).executor), Sampler(*rule)
+        choices, prompt = [], random_tokens(5)
+        for most in (20, 3):
+            choices += (turn := list(sequence.continuation(prompt, Options(64), sampler, most, ends)))
+            prompt = np.array([*prompt, *(choice.token for choice in turn), 7])
+        return np.array([dataclasses.astuple(choice) for choice in choices], float)
+
+    ends = {int(two_turns(False, ())[18, 0])}
+    assert_close(two_turns(True, ends), two_turns(False, ends))
+    assert max(map(len, calls)) > 1

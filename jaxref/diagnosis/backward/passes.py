@@ -15,7 +15,7 @@ from jaxref.diagnosis.simulator import OnRun, Routes
 from jaxref.gradients import FLOAT64, Widened
 from jaxref.hooks.routing import Rerouter
 from jaxref.hooks.scope import Hook
-from jaxref.pure import loss_inputs
+from jaxref.pure import for_loss, with_shares
 from jaxref.running.backward import Arrays, backward
 from jaxref.running.budget import default_budget
 from jaxref.running.executor import Executor
@@ -40,7 +40,7 @@ class Pass:
 class Differentiator:
     def __init__(self, executor: Executor, tokens: np.ndarray, mask: Any, profile: Profile, on_run: OnRun) -> None:
         self.executor, self.spec, self.tokens, self.profile = executor, executor.spec, tokens, profile
-        self.batch, self._on_run = loss_inputs(self.spec, tokens, mask, None, FLOAT64), on_run
+        self.batch, self._on_run = with_shares(for_loss(self.spec, tokens, mask, None, None, FLOAT64)[1]), on_run
 
     def run(self, targets: Sequence[Target], how: Pass, collect: Callable[[Target, np.ndarray], None]) -> None:
         roles: dict[Place, set[str]] = {None: set()}  # with a variable at the ends, the head's sites are run

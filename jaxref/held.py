@@ -1,0 +1,60 @@
+"""A `Model` that is already in memory, perhaps edited, where a command would name a checkpoint."""
+
+import contextlib
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from jaxref.checkpoint.locate import ModelName
+from jaxref.errors import CheckpointError, InputError, UnsupportedError
+from jaxref.loading.opening import open_checkpoint
+from jaxref.model import Model
+from jaxref.running.executor import Executor
+from jaxref.running.residence import Residence
+from jaxref.subject import Subject
+from jaxref.text.tokenizer import Tokenizer, end_tokens, load_tokenizer
+
+
+class HeldSubject(Subject):
+    """It has no checkpoint, so all that it knows of text comes from the tokenizer that is named."""
+
+    name = "a Model in memory"
+
+    def __init__(self, model: Model, tokenizer: ModelName | None = None, bos: bool | None = None) -> None:
+        self.spec, self.executor = model.spec, Executor(Residence.of(model))
+        self._tokenizer_name, self.asked_bos, self.today = tokenizer, bos, None
+
+    @property
+    def has_own_tokenizer(self) -> bool:
+        return False
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        if self._tokenizer_name is None:
+            raise InputError("a Model holds no tokenizer: name the checkpoint that it came from, as tokenizer=")
+        return load_tokenizer(self._tokenizer_name)
+
+    @functools.cached_property
+    def end_tokens(self) -> frozenset[int]:
+        """Those of the checkpoint that the tokenizer belongs to, if it is one that can be opened."""
+        with contextlib.suppress(CheckpointError, UnsupportedError):
+            if self._tokenizer_name is not None:
+                return end_tokens(open_checkpoint(self._tokenizer_name, headers_only=True))
+        return frozenset()
+
+    def changes(self) -> dict[str, Any]:
+        return {"overrides": {}, "ignored_keys": []}
+
+    def origin(self) -> dict[str, Any]:
+        return {"skill": None, "adapter": None, "devices": 1, "shard_weights": False}
+
+
+def subject_of(
+    model: Model | ModelName, tokenizer: ModelName | None, bos: bool | None, opening: Mapping[str, Any]
+) -> Subject:
+    """`opening` has the arguments of `Subject` that the user gave. They need a checkpoint."""
+    if not isinstance(model, Model):
+        return Subject(model, tokenizer=tokenizer, bos=bos, **opening)
+    if opening:
+        raise InputError(f"a Model is already loaded, so it takes no {' or '.join(opening)}: give those to jaxref.load")
+    return HeldSubject(model, tokenizer, bos)

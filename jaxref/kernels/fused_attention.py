@@ -1,0 +1,112 @@
+"""Attention in float64 as one Pallas kernel, whose scores never leave the GPU's registers."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float
+
+from jaxref.kernels.attention import Visibility, softcap
+from jaxref.kernels.cache import KVCache
+from jaxref.kernels.fusing import device_has_kernels
+from jaxref.kernels.tiles import round_up
+from jaxref.precision import HIGHEST
+
+FEWEST_QUERIES = 64
+
+
+class Tiling(NamedTuple):
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+
+
+# By the width of a head. Wider heads overflow the registers, and are faster in the tiled form.
+TILINGS = {
+    16: Tiling(64, 32, 4, 3),
+    32: Tiling(64, 32, 4, 3),
+    64: Tiling(64, 32, 4, 3),
+    128: Tiling(32, 32, 4, 2),
+}
+
+
+def handles(queries: Array, rows: KVCache, visibility: Visibility) -> bool:
+    _, time, _, dim = queries.shape
+    plain = rows.values is not None and rows.values.shape[-1] == dim and visibility.groups is None
+    return plain and dim in TILINGS and queries.dtype == jnp.float64 and time >= FEWEST_QUERIES and device_has_kernels()
+
+
+def attend(
+    queries: Float[Array, "batch time heads dim"],
+    keys: Float[Array, "batch key_heads keys dim"],
+    values: Float[Array, "batch key_heads keys dim"],
+    visibility: Visibility,
+    cap: float | None,
+    sinks: Float[Array, " heads"] | None,
+    *,
+    interpret: bool = False,
+) -> Float[Array, "batch time heads dim"]:
+    """As `attention.plain`, where row j of the keys is position j. It has no derivative."""
+    from jax.experimental import pallas  # slow to import
+    from jax.experimental.pallas import triton
+
+    (batch, time, heads, dim), tiling = queries.shape, TILINGS[queries.shape[-1]]
+    tiles, length, group = -(-time // tiling.queries), round_up(keys.shape[2], tiling.keys), heads // keys.shape[1]
+    visibility = visibility.of_queries(jnp.arange(tiles * tiling.queries, dtype=jnp.int32).clip(max=time - 1))
+    queries = jnp.pad(queries, [(0, 0), (0, tiles * tiling.queries - time), (0, 0), (0, 0)])
+    keys, values = (jnp.pad(x, [(0, 0), (0, 0), (0, length - x.shape[2]), (0, 0)]) for x in (keys, values))
+    # Triton takes the float32 exponential of a weakly typed array, so the type is named.
+    sinks = jnp.full(heads, -jnp.inf if sinks is None else sinks, queries.dtype)
+
+    # The last tiles of queries see the most keys, so they are started first.
+    own = pallas.BlockSpec((None, tiling.queries, None, dim), lambda head, row, tile: (row, tiles - 1 - tile, head, 0))
+    bounds = pallas.BlockSpec((None, tiling.queries), lambda head, row, tile: (row, tiles - 1 - tile))
+    cached = pallas.BlockSpec(
+        (None, None, length, dim), lambda head, row, tile: (row, lax.div(head, jnp.int32(group)), 0, 0)
+    )
+    return pallas.pallas_call(
+        functools.partial(_kernel, tiling.keys, cap),
+        jax.ShapeDtypeStruct(queries.shape, queries.dtype),
+        grid=(heads, batch, tiles),
+        in_specs=[own, cached, cached, bounds, bounds, pallas.BlockSpec((1,), lambda head, row, tile: (head,))],
+        out_specs=own,
+        compiler_params=triton.CompilerParams(num_warps=tiling.warps, num_stages=tiling.stages),
+        interpret=interpret,
+        name="attention",
+    )(queries, keys, values, visibility.earliest, visibility.positions, sinks)[:, :time]
+
+
+def _kernel(size: int, cap: float | None, *references: Any) -> None:
+    """One head's tile of queries meets the keys that it can see, `size` at a time, with a running softmax."""
+    from jax.experimental import pallas
+
+    queries, keys, values, earliest, latest, sink, out = references
+    queries, earliest, latest, largest = queries[...], earliest[...], latest[...], float(jnp.finfo(jnp.float64).max)
+
+    def add_keys(masked: bool, tile: Array, softmax: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        (peak, total, weighted), rows = softmax, pallas.ds(tile * size, size)
+        scores = softcap(jnp.dot(queries, keys[rows, :].T, precision=HIGHEST), cap)
+        if masked:
+            at = (tile * size + jnp.arange(size, dtype=jnp.int32))[None]
+            scores = jnp.where((at >= earliest[:, None]) & (at <= latest[:, None]), scores, -jnp.inf)
+        new_peak = jnp.maximum(peak, scores.max(axis=1))
+        weights, fade = jnp.exp(scores - new_peak[:, None]), jnp.exp(peak - new_peak)
+        weighted = weighted * fade[:, None] + jnp.dot(weights, values[rows, :], precision=HIGHEST)
+        return new_peak, total * fade + weights.sum(axis=1), weighted
+
+    def tile_of(position: Array) -> Array:
+        return lax.div(position, jnp.int32(size))
+
+    # Only the tiles at the two edges need a mask.
+    first, end = tile_of(earliest.min()), tile_of(latest.max()) + 1
+    clear = jnp.minimum(tile_of(earliest.max() + size - 1), end)
+    diagonal = jnp.maximum(tile_of(latest.min() + 1), clear)
+    sink = jnp.broadcast_to(sink[...], latest.shape)
+    peak = sink.clip(-largest, largest)
+    softmax = peak, jnp.exp(sink - peak), jnp.zeros_like(queries)
+    for masked, start, stop in ((True, first, clear), (False, clear, diagonal), (True, diagonal, end)):
+        softmax = lax.fori_loop(start, stop, functools.partial(add_keys, masked), softmax)
+    out[...] = softmax[2] * (1 / softmax[1])[:, None]

@@ -1,0 +1,32 @@
+"""Where a Pallas kernel stands in for a form in plain JAX."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+
+Result = TypeVar("Result")
+
+# Their float64 matrix instructions, and their shared memory, are what the kernels' tiles need.
+GPU_GENERATIONS = ("9", "10")
+
+
+@functools.cache
+def device_has_kernels() -> bool:
+    capability = str(getattr(jax.local_devices()[0], "compute_capability", ""))
+    return capability.partition(".")[0] in GPU_GENERATIONS
+
+
+def on_gpu(fused: Callable[..., Result], general: Callable[..., Result], operands: Any, *integers: Any) -> Result:
+    """`fused(operands, *integers)` where the program runs on a GPU. Derivatives are always those of `general`."""
+
+    @jax.custom_jvp
+    def either(*arguments: Any) -> Result:
+        return jax.lax.platform_dependent(*arguments, cuda=fused, default=general)
+
+    @either.defjvp
+    def as_general(primals: Any, tangents: Any) -> tuple[Result, Result]:
+        return jax.jvp(lambda operands: general(operands, *primals[1:]), primals[:1], tangents[:1])
+
+    return either(operands, *integers)

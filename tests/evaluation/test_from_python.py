@@ -1,0 +1,36 @@
+"""`jaxref.evaluate`."""
+
+import numpy as np
+import pytest
+
+import jaxref
+from tests.evaluation import tiny
+
+
+def test_a_name_and_a_model_score_as_the_command_does(model, tmp_path):
+    (path := tmp_path / "text.txt").write_text(tiny.TEXT)
+    printed = tiny.result("eval", model, path, "--window", tiny.WINDOW)
+    named = jaxref.evaluate(model, path, window=tiny.WINDOW)
+    held = jaxref.evaluate(jaxref.load(model), [{"text": tiny.TEXT}], tokenizer=model, window=tiny.WINDOW)
+    assert set(named) == set(held) == {*printed, "hooks"}
+    assert [named["nll"], held["nll"]] == pytest.approx([printed["nll"]] * 2, rel=1e-13)
+
+
+@pytest.mark.usefixtures("x64")
+def test_a_hook_sees_each_window_alone_and_without_padding(model):
+    held, texts = jaxref.load(model), [tiny.TEXT[:9], tiny.TEXT[:5]]
+    hooks = {"0.out": lambda x: x - x.mean(axis=(0, 1))}
+    found = jaxref.evaluate(held, [{"text": text} for text in texts], tokenizer=model, hooks=hooks)
+    losses = []
+    for tokens in (list(text.encode()) for text in texts):
+        logits = jaxref.forward(held, jaxref.init_state(held.spec, capacity=8), [tokens[:-1]], hooks=hooks).logits[0]
+        losses += list(-tiny.log_softmax(np.asarray(logits))[np.arange(len(logits)), tokens[1:]])
+    assert (found["nll"], found["hooks"]) == (pytest.approx(np.mean(losses), rel=1e-12), ["0.out"])
+
+
+@pytest.mark.parametrize(
+    ("data", "message"), [([{"text": "ab"}], "holds no tokenizer"), ([], "no data"), ([3], "must be paths, or records")]
+)
+def test_what_cannot_be_scored_is_refused(model, data, message):
+    with pytest.raises(jaxref.InputError, match=message):
+        jaxref.evaluate(jaxref.load(model), data)
