@@ -65,7 +65,7 @@ def size_of(race: Race, machine: dict) -> tuple[int, int] | None:
 
 
 def run_race(race: Race, folder: Path, machine: dict, rounds: int, compile_limit: float) -> Iterator[dict]:
-    """Warms all three up, gives the peer its faster attention, and checks that they compute the same thing."""
+    """Warms all three up, gives the eager peer its faster attention, and checks that they compute the same thing."""
     size, by_token = size_of(race, machine), race.work == "steps"
 
     def do(contestant: Contestant, limit: float | None = None) -> dict:
@@ -85,11 +85,10 @@ def run_race(race: Race, folder: Path, machine: dict, rounds: int, compile_limit
         for attention in ("use_sdpa", "use_eager"):
             eager.do(attention)
             by_attention[attention] = min(checked(eager)["seconds"] for _ in range(1 + by_token))
-        eager.do(attention := min(by_attention, key=by_attention.get))
+        eager.do(min(by_attention, key=by_attention.get))
         lack = "not tried"
         try:
             for peer in compiled:
-                peer.do(attention)
                 checked(peer, compile_limit), do(peer, compile_limit)
         except GaveUp as reason:
             lack = str(reason)
