@@ -17,6 +17,9 @@ class Folder(ABC):
         """Like `find`, for a large file."""
         return self.find(name)
 
+    def settle(self, *names: str) -> None:  # noqa: B027
+        """A folder that has versions keeps to the one of which it already holds one of these files."""
+
     @abstractmethod
     def has(self, name: str) -> bool: ...
 

@@ -95,6 +95,10 @@ class HubFolder(Folder):
         self.revision, self._pinned = Path(path).parents[len((self._subfolder / name).parts) - 1].name, True
         return LocalFile(Path(path))
 
+    def settle(self, *names: str) -> None:
+        if cached := [name for name in names if isinstance(self._cached(name), str)]:
+            self.find(cached[0])
+
     def weights(self, name: str) -> File | None:
         if not self._headers_only or isinstance(self._cached(name), str):
             return self.find(name)

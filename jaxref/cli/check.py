@@ -10,7 +10,7 @@ from jaxref.cli import options, reports
 from jaxref.cli.output import print_json, printable, progress, say
 from jaxref.cli.process import FAULT, computing
 from jaxref.diagnosis.precisions import Precision
-from jaxref.diagnosis.report import as_text
+from jaxref.diagnosis.report_parts import as_text
 from jaxref.errors import InputError
 from jaxref.hooks.modes import EXACT, Arithmetic
 from jaxref.writing import atomically, writable

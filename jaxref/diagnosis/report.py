@@ -1,29 +1,12 @@
 """What `check` found, as attributes, as JSON and as text."""
 
-import textwrap
 from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
-if TYPE_CHECKING:
-    from jaxref.diagnosis.backward.report import GradientReport
+from jaxref.diagnosis.backward.report import GradientReport
+from jaxref.diagnosis.report_parts import TakenRoute, as_text
 
 LISTED_CALLS = 5
-
-
-@dataclass(frozen=True)
-class TakenRoute:
-    """A token that the engine sent to the experts `taken` instead of `expected`, across a cut of this `margin`."""
-
-    layer: int
-    position: int
-    margin: float
-    expected: tuple[int, ...]
-    taken: tuple[int, ...]
-
-    def __str__(self) -> str:
-        taken = ", ".join(str(expert) for expert in self.taken if expert not in self.expected)
-        passed = ", ".join(str(expert) for expert in self.expected if expert not in self.taken)
-        return f"layer {self.layer}, position {self.position}: expert {taken} for {passed}, margin {self.margin:.2g}"
 
 
 @dataclass(frozen=True)
@@ -69,7 +52,7 @@ class Report:
     explanation: str | None = None
     notes: tuple[str, ...] = ()
     stages: tuple[StageScores, ...] = ()
-    gradients: "GradientReport | None" = None
+    gradients: GradientReport | None = None
     model: str | None = None
     family: str
     activations: str
@@ -118,9 +101,3 @@ class Report:
 
     def __repr__(self) -> str:
         return as_text(self.verdict_rows() + self.cause_rows())
-
-
-def as_text(rows: list[tuple[str, str]]) -> str:
-    return "\n".join(
-        textwrap.fill(text, 110, initial_indent=label.ljust(12), subsequent_indent=" " * 12) for label, text in rows
-    )

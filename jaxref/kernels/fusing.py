@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import Any, TypeVar
 
 import jax
@@ -15,7 +16,8 @@ GPU_GENERATIONS = ("9", "10")
 @functools.cache
 def device_has_kernels() -> bool:
     capability = str(getattr(jax.local_devices()[0], "compute_capability", ""))
-    return capability.partition(".")[0] in GPU_GENERATIONS
+    # JAX has announced that it will remove Pallas's Triton backend.
+    return capability.partition(".")[0] in GPU_GENERATIONS and bool(find_spec("jax._src.pallas.triton"))
 
 
 def on_gpu(fused: Callable[..., Result], general: Callable[..., Result], operands: Any, *integers: Any) -> Result:

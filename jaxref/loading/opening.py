@@ -55,6 +55,8 @@ def _base_and_adapter(
     """As in transformers, an adapter in the model's own folder is applied, and one that lies alone names its base."""
     location = locate(model, headers_only=headers_only)
     folder = None if adapter is None else locate(adapter).folder
+    if not location.is_gguf:
+        location.folder.settle(location.config_name, ADAPTER_CONFIG)
     if location.is_gguf or not location.folder.find(ADAPTER_CONFIG):
         return location, None if folder is None else (folder, read_adapter_config(folder))
     if folder is not None and os.path.realpath(str(folder)) != os.path.realpath(str(location.folder)):
@@ -65,7 +67,7 @@ def _base_and_adapter(
         location = Location(location.folder)
     if location.folder.find(location.config_name):
         return location, lora
-    advice = f"{model} is an adapter without its base: name the base as the model, and this with --adapter"
+    advice = f"{model} is an adapter without its base: name the base as the model, and this as its adapter"
     if not isinstance(base := config.get("base_model_name_or_path"), str) or not base:
         raise CheckpointError(advice)
     try:

@@ -78,6 +78,7 @@ class Reader:
         span = Span.of(rows, 1, self.positions, self._contexts_of(len(rows), options))
         self.state = self.with_room(len(rows), int(span.start.max()) + 1, options.dtype)
         state, logits = stepper.step(self.state, span)
+        logits.copy_to_host_async()
         on_the_host = np.array(logits, np.float64)
         self.state, self.positions = state, np.asarray(span.start) + 1
         return on_the_host

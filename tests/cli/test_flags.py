@@ -190,6 +190,8 @@ AUDIENCES = {
     **{f"jaxref/text/{name}.py": [*TEXT_READERS, "check"] for name in ("tokenizer", "gguf_vocabulary")},
     "jaxref/diagnosis/": ["check"],
     "jaxref/text/files.py": TEXT_READERS,
+    **{f"jaxref/text/{name}.py": ["eval", "compare", "bake"] for name in ("columns", "formats", "json_records")},
+    **{f"jaxref/{name}.py": [*TEXT_READERS, "check"] for name in ("subject", "evaluation/passages")},
     "jaxref/generation/": ["generate"],
     **{f"jaxref/{name}.py": ["eval", "compare"] for name in ("text/corpus", "running/devices", "text/windows")},
     **{f"jaxref/evaluation/{name}.py": ["eval"] for name in ("evaluating", "hosts", "records")},
@@ -203,7 +205,7 @@ def messages_in(file):
     def strings(node):
         if isinstance(node, ast.Constant) and isinstance(node.value, str):
             yield node.value
-        declares = isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("Option", "Argument")
+        declares = isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("Option", "Argument", "_column")
         if not declares and not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)):
             for child in ast.iter_child_nodes(node):
                 yield from strings(child)

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import jaxref
-from jaxref.kernels import tiles as tuning
+from jaxref.kernels import dispatch, tiles as tuning
+from jaxref.kernels.tiles import CPU
 from jaxref.layers.feed_forward import FeedForward
 from tests.cases import assert_close, random_tokens
 from tests.tiny import model_of, random_model
@@ -81,6 +82,7 @@ def test_the_cost_of_experts_follows_the_choices(monkeypatch):
         return sum(rows), program.memory_analysis().temp_size_in_bytes
 
     monkeypatch.setattr(FeedForward, "apply", counted)
+    monkeypatch.setattr(dispatch, "tiles", lambda: CPU)  # whose tiles run in turn, so that a callback can count them
     (few_rows, few_bytes), (many_rows, many_bytes) = cost(8), cost(128)
     assert 32 <= many_rows <= few_rows <= 64
     assert many_bytes < 1.5 * few_bytes

@@ -12,7 +12,7 @@ from jaxref.diagnosis.backward.report import GradientReport
 from jaxref.diagnosis.backward.targets import targets_of
 from jaxref.diagnosis.noise import Profile
 from jaxref.diagnosis.precisions import Precision
-from jaxref.diagnosis.report import TakenRoute
+from jaxref.diagnosis.report_parts import TakenRoute
 from jaxref.diagnosis.simulator import OnRun
 from jaxref.errors import InputError, UnsupportedError
 from jaxref.hooks.modes import as_mode

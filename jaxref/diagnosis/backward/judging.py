@@ -13,7 +13,7 @@ from jaxref.diagnosis.backward.targets import Target, with_experts_together
 from jaxref.diagnosis.dumps import UNITS, Values
 from jaxref.diagnosis.findings import Finding, Gauge
 from jaxref.diagnosis.judging import JITTERS, ROUNDS, SAMPLES, TRIES, differ
-from jaxref.diagnosis.report import TakenRoute
+from jaxref.diagnosis.report_parts import TakenRoute
 from jaxref.diagnosis.sensitivity import taken_routes
 from jaxref.diagnosis.simulator import Routes, Simulator, Stage, Trial
 from jaxref.errors import CheckpointError

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from jaxref.diagnosis.findings import Finding, sensitivity_rows
-from jaxref.diagnosis.report import TakenRoute, as_text
+from jaxref.diagnosis.report_parts import TakenRoute, as_text
 
 LISTED = 4
 

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from jaxref.diagnosis.findings import Finding, sensitivity_rows
-from jaxref.diagnosis.report import as_text
+from jaxref.diagnosis.report_parts import as_text
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
