@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from jaxref.hooks import grids
-from jaxref.hooks.calls import EXPERT_HIDDEN, SITES, FlipTable, flipped_elements
+from jaxref.hooks.calls import EXPERT_HIDDEN, FlipTable, call_number, flipped_elements
 from jaxref.hooks.modes import Activations, Arithmetic, StateStorage
 from jaxref.hooks.roundings import Rounded, Rounding, straight_through
 from jaxref.hooks.scaled_roundings import cache_rounding, keeper_of_cache, operand_rounding
@@ -87,7 +87,7 @@ class Rounder(Hook):
         def flipped(word: int) -> Array | None:
             if self.flips is None or at.layer is None:
                 return None
-            number, positions = SITES.index(site.call), at.span.positions
+            number, positions = call_number(site.call), at.span.positions
             if routes is not None:
                 number, positions = number + routes, jnp.where(routes < 0, -1, positions[..., None])  # type: ignore[assignment]
             found = flipped_elements(jnp.asarray(self.flips), at.layer, number, word, positions, rows.shape[-1])

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Int
 
-from jaxref.errors import InputError
+from jaxref.errors import InputError, UnsupportedError
 from jaxref.kernels.tiles import round_up
 
 SITES = (
@@ -95,3 +95,10 @@ def flipped_elements(
         return none.at[..., table[:, 3]].max(here & (table[:, 2] == positions[..., None]), mode="drop")
 
     return lax.cond(here.any(), mark, lambda: none)
+
+
+def call_number(name: str | None) -> int:
+    """For the name that a layer declares as a site's `call`."""
+    if name not in SITES:
+        raise UnsupportedError(f"roundings at {name!r} cannot be listed or flipped: only those at {', '.join(SITES)}")
+    return SITES.index(name)

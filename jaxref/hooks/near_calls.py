@@ -7,7 +7,7 @@ from typing import overload
 import numpy as np
 
 from jaxref.hooks.arithmetic import RoundingMargins
-from jaxref.hooks.calls import EXPERT_HIDDEN, SITES, Call, RoundingCall, RoutingCall
+from jaxref.hooks.calls import EXPERT_HIDDEN, SITES, Call, RoundingCall, RoutingCall, call_number
 from jaxref.hooks.routing import RoutingMargins
 
 Margins = RoundingMargins | RoutingMargins
@@ -33,7 +33,7 @@ def _roundings(margins: RoundingMargins, routes: np.ndarray | None, length: int)
     near = np.nonzero(margin <= NEAR)
     time, element, word = near[0], near[-2], np.array(margins.words)[near[-1]]
     expert = routes[time, near[1]] if margins.site == EXPERT_HIDDEN and routes is not None else 0
-    site = SITES.index(margins.site) + expert
+    site = call_number(margins.site) + expert
     step = 1.0 if margins.step is None else np.asarray(margins.step)[0, time, element]
     rows = _rows(len(time), position=time, site=site, element=element, word=word, margin=margin[near], scale=step)
     return rows[np.argsort(rows["site"], kind="stable")]

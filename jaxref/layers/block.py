@@ -9,6 +9,7 @@ import numpy as np
 from flax import struct
 from jax import Array
 
+from jaxref.errors import UnsupportedError
 from jaxref.kernels.cache import KVCache
 from jaxref.layers.declaration import Declarations, Holds, Layer, Scope, Weight, prefixed, site
 from jaxref.layers.joins import HyperConnections, MixedStreams, Residual, Stream, join_of
@@ -74,6 +75,11 @@ class Block:
     residual_scale: float = 1.0
     hyper: HyperConnections | None = None
     ngram: NgramEmbedding | None = None
+
+    def __post_init__(self) -> None:
+        kept = [layer.keeps for layer in (self.mixer, self.feed_forward, self.ngram) if layer and layer.keeps]
+        if len(kept) > len(set(kept)):
+            raise UnsupportedError(f"a block's layers must keep their states under different names, not {kept}")
 
     def apply(self, stream: Stream, state: BlockState, at: Scope) -> tuple[Stream, BlockState]:
         """Of a cache, the new state holds only this call's rows. They are appended once every block has succeeded."""

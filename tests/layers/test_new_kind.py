@@ -145,3 +145,9 @@ def test_check_judges_it_and_names_its_faults(folder):
     assert checked(float32_dump(model)) == ("rounding", None, None)
     assert checked(float32_dump(with_weight(model, "1.mixer_norm", lambda w: w + 1))) == ("fault", 1, "norm_offset")
     assert checked(float32_dump(model, cut=24, at_cut=forget)) == ("fault", 2, "lost_state")
+
+
+def test_two_layers_of_a_block_cannot_share_a_state(folder):
+    block = jaxref.open(folder)[0].blocks[1]
+    with pytest.raises(jaxref.UnsupportedError, match="under different names"):
+        replace(block, feed_forward=block.mixer)
