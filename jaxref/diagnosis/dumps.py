@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxref.arrays import as_numpy
 from jaxref.diagnosis.precisions import BF16_UNIT, F16_UNIT, F32_UNIT
-from jaxref.diagnosis.report import NonFinite
+from jaxref.diagnosis.report_parts import NonFinite
 from jaxref.errors import InputError
 from jaxref.spec import Spec
 from jaxref.tokens import check_range, whole_numbers

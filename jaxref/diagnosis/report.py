@@ -4,18 +4,9 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from jaxref.diagnosis.backward.report import GradientReport
-from jaxref.diagnosis.report_parts import TakenRoute, as_text
+from jaxref.diagnosis.report_parts import NonFinite, TakenRoute, as_text
 
 LISTED_CALLS = 5
-
-
-@dataclass(frozen=True)
-class NonFinite:
-    array: str
-    layer: int | None
-    position: int
-    channel: int
-    value: str
 
 
 @dataclass(frozen=True)

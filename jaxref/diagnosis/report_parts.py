@@ -20,6 +20,15 @@ class TakenRoute:
         return f"layer {self.layer}, position {self.position}: expert {taken} for {passed}, margin {self.margin:.2g}"
 
 
+@dataclass(frozen=True)
+class NonFinite:
+    array: str
+    layer: int | None
+    position: int
+    channel: int
+    value: str
+
+
 def as_text(rows: list[tuple[str, str]]) -> str:
     return "\n".join(
         textwrap.fill(text, 110, initial_indent=label.ljust(12), subsequent_indent=" " * 12) for label, text in rows
