@@ -7,7 +7,8 @@ import pytest
 from jax.extend.core import jaxprs_in_params
 
 import jaxref
-from tests.cases import cases_of, for_each
+from jaxref.kernels import tiles as tuning
+from tests.cases import cases_of, checkpoint, for_each
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -17,6 +18,7 @@ MOVES = {
     "broadcast_in_dim",
     "dynamic_slice",
     "gather",
+    "optimization_barrier",
     "reshape",
     "slice",
     "squeeze",
@@ -55,11 +57,22 @@ def test_the_walk_finds_what_it_looks_for():
     assert faults(flawed, np.ones((2, 2))) == {"narrow convert_element_type", "narrow exp", "imprecise dot_general"}
 
 
-@for_each([case for case in cases_of("conformance") if case["format"] == "hf" or "quantised" in case["features"]])
-def test_forward_and_gradient_are_float64_throughout(case):
-    model, tokens = jaxref.load(case["checkpoint"]), np.ones((1, 5), int)
-    state = jaxref.init_state(model.spec, 1, 8)
+def assert_float64_throughout(model):
+    tokens, state = np.ones((1, 5), int), jaxref.init_state(model.spec, 1, 8)
     assert not faults(jaxref.forward, model, state, tokens)
     assert not faults(jaxref.forward, model, state, tokens[:, :1])
     trained = jax.eval_shape(model.parameters)
     assert not faults(jax.grad(lambda trained, ids: jaxref.loss(model.with_parameters(trained), ids)), trained, tokens)
+
+
+@for_each([case for case in cases_of("conformance") if case["format"] == "hf" or "quantised" in case["features"]])
+def test_forward_and_gradient_are_float64_throughout(case):
+    assert_float64_throughout(jaxref.load(case["checkpoint"]))
+
+
+@pytest.mark.thorough
+def test_so_are_the_forms_that_an_accelerator_chooses(monkeypatch, request):
+    monkeypatch.setattr(tuning, "CPU", tuning.ACCELERATOR)
+    jax.clear_caches()
+    request.addfinalizer(jax.clear_caches)
+    assert_float64_throughout(jaxref.load(checkpoint("gpt_oss")))
