@@ -36,7 +36,9 @@ def _spares_the_first_position(judgement: Judgement) -> bool:
     scores = judgement.scores.positions
     if judgement.stage.first_position or len(scores) < 8:
         return False
-    return bool(scores[0] < NOTICEABLE and (scores[1:] > PLAIN * max(scores[0], 0.5)).mean() > 0.9)
+    # A trained model keeps a huge vector there, whose rounding can hide an error that shows everywhere else.
+    as_if_first = scores[1:] * np.minimum(judgement.floor_sizes[1:] / judgement.floor_sizes[0], 1)
+    return bool(scores[0] < NOTICEABLE and (as_if_first > PLAIN * max(scores[0], 0.5)).mean() > 0.9)
 
 
 def _aligned_with(simulator: Simulator, judgement: Judgement, names: list[str]) -> str | None:
