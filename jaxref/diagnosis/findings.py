@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from jaxref.diagnosis.places import Extent, locate
 from jaxref.diagnosis.report_parts import times_the_floor
-from jaxref.diagnosis.statistics import TINY, Floor, Scores, slice_limit
+from jaxref.diagnosis.statistics import TINY, ColumnTies, Floor, Scores, slice_limit
 from jaxref.diagnosis.trends import Trend, root_mean_square
 from jaxref.diagnosis.values import Values
 
@@ -77,7 +77,7 @@ class Gauge:
         # The statistics are in float32, so they see the array in a measure near its largest value.
         self._measure = 2.0 ** np.frexp(np.abs(finite).max())[1]
         self._values = Values((finite / self._measure).astype(np.float32), stored * (stored > unit))
-        self._floor, self._trends = Floor(self._values), list[Trend]()
+        self._floor, self._ties, self._trends = Floor(self._values), ColumnTies(), list[Trend]()
 
     def add(self, noisy: np.ndarray) -> None:
         deviation = self._error_of(noisy, if_nan=0.0)
@@ -85,6 +85,7 @@ class Gauge:
             jolts = np.random.default_rng(len(self._trends)).standard_normal(deviation.shape, np.float32)
             deviation += ONE_ROUNDING * stored * self._values.array * jolts
         self._trends.append(Trend.of(deviation, self._values.array))
+        self._ties.add(deviation)
         self._floor.add(deviation)
 
     def over_floor(self, error: np.ndarray) -> float:
@@ -120,7 +121,8 @@ class Gauge:
         exact, floor, error = self._values.array, self._floor.measured(), self._error_of(given, if_nan=LARGEST)
         norm, trend = root_mean_square(exact), Trend.of(error, exact)
         limits = Trend.limits(self._trends, peers, ONE_ROUNDING * self._unit * norm + math.sqrt(TINY))
-        scores, ratios = Scores.of(error, floor, self._values, peers), (error / floor).reshape(self._shape)
+        scores = replace(Scores.of(error, floor, self._values, peers), common=self._ties.measured())
+        ratios = (error / floor).reshape(self._shape)
         shares = {
             **{test: abs(figure) / limit for test, figure, limit in zip(Trend._fields, trend, limits, strict=True)},
             **{ROW_TESTS[test]: share for test, share in scores.shares.items()},
