@@ -40,7 +40,9 @@ def main(source, commands):
         no_drafts = ["--no-mtp"] if model_class.supports_mtp_export else []
         sys.argv = ["convert_hf_to_gguf.py", *(each for each in arguments if each != "--as-written"), *no_drafts]
         unknown = mock.patch("transformers.AutoConfig.from_pretrained", side_effect=ValueError)
-        with unknown if "--as-written" in arguments else contextlib.nullcontext():
+        # One architecture's own tensor names would otherwise stay in this table, and hide those of the next.
+        same_names = mock.patch.dict(converter["gguf"].TensorNameMap.block_mappings_cfg)
+        with same_names, unknown if "--as-written" in arguments else contextlib.nullcontext():
             converter["main"]()
 
 
