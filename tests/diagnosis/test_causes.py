@@ -114,6 +114,7 @@ def test_a_slight_scale_of_the_embedding_is_no_rounding(llama, form):
     dump = form(float32_dump(llama.replace(spec=replace(llama.spec, embedding_scale=0.9999))))
     report = jaxref.check(llama, **{name: each for name, each in dump.items() if name != "layers"}, precision="f32")
     assert (report.first_site, report.cause) == ("embedding", "scale") and "is 0.9999 times" in report.explanation
+    assert "also fits if what each sublayer adds is 1.0001 times" in report.explanation
 
 
 def test_an_error_that_only_has_a_roundings_size_has_no_cause(llama, clean):

@@ -92,7 +92,7 @@ def test_the_error_shows_which_sublayer_is_suspect(llama, faulty):
 
 def test_a_first_position_whose_rounding_hides_the_fault_does_not_blame_the_mixer(llama):
     """Trained models keep a huge vector there."""
-    tokens = np.where((TOKENS == TOKENS[0]) & (np.arange(len(TOKENS)) > 0), TOKENS[1], TOKENS)
+    tokens = np.append(0, TOKENS[1:].clip(1))  # the first is unlike any other
     model = with_weight(llama, "embedding", lambda table: table.at[tokens[0]].multiply(2.0**24))
     report = check(model, float32_dump(with_weight(model, "1.down", lambda w: 1.1 * w), tokens))
     assert (report.first_layer, report.first_position) == (1, 1) and report.suspect != "mixer"

@@ -37,7 +37,9 @@ def of_values(parts: Sequence[Part]) -> Iterator[Dial]:
                 matrix = "head's" if is_head else site.role
                 subject = f"the {_spoken(matrix)} matrix" if matrix else f"the value at {site.name}"
                 yield _dial(subject, functools.partial(_at_sites, _named(site.name)))
-    yield _dial("what each sublayer adds", functools.partial(_at_sites, lambda site: site.holds is Holds.UPDATE))
+    # Behind the norms, dividing the embedding has the same effect on the logits, and is the simpler fault.
+    updates = functools.partial(_at_sites, lambda site: site.holds is Holds.UPDATE)
+    yield _dial("what each sublayer adds", updates, handicap=GENERAL**2)
     for use, noun in ((Use.GAIN, "the gain of "), (Use.BIAS, ""), (Use.SINKS, "")):
         for name, chosen in _groups(parts, use):
             yield _dial(noun + name, functools.partial(_edited, chosen, 0.0))
@@ -61,10 +63,12 @@ def of_expert(parts: Sequence[Part], expert: int) -> Iterator[Dial]:
             yield _dial(f"expert {expert}'s value at {site.name}", functools.partial(change, site.name))
 
 
-def _dial(subject: str, change: Callable[[float], Change], *far: float, in_embedding: bool = False) -> Dial:
+def _dial(
+    subject: str, change: Callable[[float], Change], *far: float, handicap: float = GENERAL, in_embedding: bool = False
+) -> Dial:
     def at(factor: float) -> Hypothesis:
         return Hypothesis(
-            "scale", f"{subject} is {factor:.9g} times the model's", change(factor), GENERAL, in_embedding
+            "scale", f"{subject} is {factor:.9g} times the model's", change(factor), handicap, in_embedding
         )
 
     return Dial(at, 1.0, (SLIGHTLY, *far), signed=True, subject=subject)

@@ -168,11 +168,14 @@ class _Search:
 
     def _best(self) -> tuple[Attempt, list[Place]] | None:
         for attempt in sorted(self._attempts, key=lambda attempt: attempt.rank)[:FINALISTS]:
-            if (key := (attempt.hypothesis.words, attempt.scope)) not in self._verdicts:
-                self._verdicts[key] = self._explained(attempt) if self._is_close(attempt) else []
-            if places := self._verdicts[key]:
+            if places := self._places_explained(attempt):
                 return attempt, places
         return None
+
+    def _places_explained(self, attempt: Attempt) -> list[Place]:
+        if (key := (attempt.hypothesis.words, attempt.scope)) not in self._verdicts:
+            self._verdicts[key] = self._explained(attempt) if self._is_close(attempt) else []
+        return self._verdicts[key]
 
     def _is_close(self, attempt: Attempt) -> bool:
         screen = self._screen
@@ -207,6 +210,9 @@ class _Search:
         if attempt.twins:
             sentence += f" That factor has the same effect on {_listed(attempt.twins, 'or')}."
         if hypothesis.in_embedding:
+            others = (each for each in self._attempts if not each.hypothesis.in_embedding)
+            if (rival := min(others, key=lambda each: each.rank, default=None)) and self._places_explained(rival):
+                sentence += f" It also fits if {rival.hypothesis.words}."
             return Cause(hypothesis.cause, sentence, "embedding")
         return Cause(hypothesis.cause, sentence, "head" if set(places) == {None} else None)
 
