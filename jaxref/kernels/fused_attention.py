@@ -10,7 +10,7 @@ from jaxtyping import Float
 
 from jaxref.kernels.attention import Visibility, softcap
 from jaxref.kernels.cache import KVCache
-from jaxref.kernels.fusing import device_has_kernels
+from jaxref.kernels.fusing import device_has_kernels, triton_settings
 from jaxref.kernels.tiles import round_up
 from jaxref.precision import HIGHEST
 from jaxref.span import pad_time
@@ -52,7 +52,6 @@ def attend(
 ) -> Float[Array, "batch time heads dim"]:
     """As `attention.plain`, where row j of the keys is position j. It has no derivative."""
     from jax.experimental import pallas  # slow to import
-    from jax.experimental.pallas import triton
 
     (batch, time, heads, dim), tiling = queries.shape, TILINGS[queries.shape[-1]]
     tiles, length, group = -(-time // tiling.queries), round_up(keys.shape[2], tiling.keys), heads // keys.shape[1]
@@ -74,7 +73,7 @@ def attend(
         grid=(heads, batch, tiles),
         in_specs=[own, cached, cached, bounds, bounds, pallas.BlockSpec((1,), lambda head, row, tile: (head,))],
         out_specs=own,
-        compiler_params=triton.CompilerParams(num_warps=tiling.warps, num_stages=tiling.stages),
+        compiler_params=triton_settings(tiling.warps, tiling.stages),
         interpret=interpret,
         name="attention",
     )(queries, keys, values, visibility.earliest, visibility.positions, sinks)[:, :time]

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxref.kernels.fusing import device_has_kernels
+from jaxref.kernels.fusing import device_has_kernels, triton_settings
 
 SIDES = (16, 32, 64, 128)  # that Triton multiplies, and its shared memory holds
 CHUNK, COLUMNS, WARPS = 32, 16, 4  # with more, the registers overflow
@@ -21,7 +21,6 @@ def handles(memory: Array, time: int) -> bool:
 def scan(step: Callable[..., Any], memory: Array, chunks: Any, *, interpret: bool = False) -> tuple[Array, Array]:
     """As `lax.scan(step, memory, chunks)`. A column of the memory depends only on that of `chunks.values`."""
     from jax.experimental import pallas  # slow to import
-    from jax.experimental.pallas import triton
 
     (batch, heads, key_dim, value_dim), count = memory.shape, len(chunks.values)
 
@@ -44,7 +43,7 @@ def scan(step: Callable[..., Any], memory: Array, chunks: Any, *, interpret: boo
         grid=(value_dim // COLUMNS, heads, batch),
         in_specs=[memories, jax.tree.map(of_head, chunks)._replace(values=values)],
         out_specs=(memories, values),
-        compiler_params=triton.CompilerParams(num_warps=WARPS, num_stages=1),
+        compiler_params=triton_settings(WARPS, stages=1),
         interpret=interpret,
         name="delta_rule",
     )(memory, chunks)

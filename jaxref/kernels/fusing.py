@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, TypeVar
 
@@ -16,8 +17,18 @@ GPU_GENERATIONS = ("9", "10")
 @functools.cache
 def device_has_kernels() -> bool:
     capability = str(getattr(jax.local_devices()[0], "compute_capability", ""))
-    # JAX has announced that it will remove Pallas's Triton backend.
-    return capability.partition(".")[0] in GPU_GENERATIONS and bool(find_spec("jax._src.pallas.triton"))
+    return capability.partition(".")[0] in GPU_GENERATIONS and has_triton()
+
+
+def has_triton() -> bool:
+    """JAX 0.12 has no Triton backend for Pallas, so there a kernel can only be interpreted."""
+    return bool(find_spec("jax._src.pallas.triton"))
+
+
+def triton_settings(warps: int, stages: int) -> Any:
+    if not has_triton():
+        return None
+    return import_module("jax.experimental.pallas.triton").CompilerParams(num_warps=warps, num_stages=stages)
 
 
 def on_gpu(fused: Callable[..., Result], general: Callable[..., Result], operands: Any, *integers: Any) -> Result:

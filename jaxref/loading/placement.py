@@ -150,7 +150,7 @@ class Placement:
         """As `read`, from plain values that may be traced. Where some of the tensors are absent, `weight()` stands."""
         if len(self.names) == 1 and not self.per_member:
             return self._arranged(tensors[self.names[0]], self.shape[0])
-        ends = np.cumsum(self._counts)
+        ends = np.cumsum(self._counts).tolist()
         own = None if tensors.keys() >= set(self.names) else weight()
         pieces = [
             self._arranged(tensors[name][None] if self.per_member else tensors[name], end - start)

@@ -23,7 +23,7 @@ from jaxref.kernels import (
 )
 from jaxref.kernels.attention import Visibility
 from jaxref.kernels.cache import KVCache
-from jaxref.kernels.fusing import device_has_kernels
+from jaxref.kernels.fusing import device_has_kernels, has_triton
 from jaxref.weights.matrix import LowRank, Matrix
 from tests.cases import assert_close
 
@@ -112,6 +112,7 @@ def test_the_fused_scan(monkeypatch):
     jax.tree.map(assert_close, jax.jit(lambda *both: delta_rule.by_chunk(*both))(inputs, memory), expected)
 
 
+@pytest.mark.skipif(not has_triton(), reason="this version of JAX cannot compile the kernel, so no GPU gets it")
 def test_the_fused_kernel_is_float64_throughout(capfd, monkeypatch):
     """Interpreting hides Triton's choice of types, so this reads the code that a GPU would get."""
     monkeypatch.setattr(pallas, "pallas_call", functools.partial(pallas.pallas_call, debug=True))

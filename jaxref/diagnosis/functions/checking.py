@@ -158,7 +158,7 @@ def _compiled(
         values = [Value(x, is_narrow, not is_held) for x, is_narrow, is_held in zip(inputs, narrow, held, strict=True)]
         if not any(held):  # the kernel cannot be taking all its operands in float32, so it rounds them first
             values = [errors.rounded_operand(value) for value in values]
-        results = Walker(errors, errors.constant).run(program.jaxpr.jaxpr, [*map(errors.constant, constants), *values])
+        results = Walker(errors, errors.constant).run(program.jaxpr, values, constants)
         return [errors.result(value, grid) for value, grid in zip(results, written, strict=True)]
 
     arguments = jax.device_put([list(program.jaxpr.consts), list(program.inputs.values())])

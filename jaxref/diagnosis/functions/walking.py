@@ -32,8 +32,10 @@ class Walker:
     rule: Rule
     constant: Callable[[Any], Value]
 
-    def run(self, program: ClosedJaxpr | Jaxpr, arguments: Sequence[Value]) -> list[Value]:
-        jaxpr, constants = (program.jaxpr, program.consts) if isinstance(program, ClosedJaxpr) else (program, [])
+    def run(self, program: ClosedJaxpr | Jaxpr, arguments: Sequence[Value], constants: Any = None) -> list[Value]:
+        """`constants` stand in for the program's own."""
+        jaxpr, own = (program.jaxpr, program.consts) if isinstance(program, ClosedJaxpr) else (program, [])
+        constants = own if constants is None else constants
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*map(self.constant, constants), *arguments], strict=True))
 
         def read(atom: Any) -> Value:
@@ -58,7 +60,11 @@ class Walker:
     def _arrays(self, program: ClosedJaxpr, fixed: Sequence[Value], changing: Sequence[Array] = ()) -> list[Array]:
         return _arrays_of(self.run(program, [*fixed, *map(Value, changing)]))
 
-    def _scan(self, given: list[Value], *, jaxpr: ClosedJaxpr, num_consts: int, num_carry: int, **params: Any) -> list:
+    def _scan(self, given: list[Value], *, jaxpr: ClosedJaxpr, **params: Any) -> list:
+        if "ft_in" in params:  # how later versions of JAX group the operands
+            num_consts, num_carry, _ = map(len, params["ft_in"].unpack())
+        else:
+            num_consts, num_carry = params["num_consts"], params["num_carry"]
         fixed, start, stacks = given[:num_consts], given[num_consts:][:num_carry], given[num_consts + num_carry :]
 
         def step(carry: list[Array], rows: list[Array]) -> tuple[list[Array], list[Array]]:
