@@ -21,8 +21,18 @@ def return_freed_memory() -> None:
     _set({TRIM_THRESHOLD: 4 << 20, TOP_PAD: 1 << 20, MMAP_THRESHOLD: 4 << 20})
 
 
+def release_free_pages() -> None:
+    """For when work of another kind begins: what one thread's heap has kept is of no use to another thread."""
+    if _is_glibc():
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _is_glibc() -> bool:
+    return platform.libc_ver()[0] == "glibc"
+
+
 def _set(parameters: dict[int, int]) -> None:
     chosen_by_user = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
-    if platform.libc_ver()[0] == "glibc" and not chosen_by_user:
+    if _is_glibc() and not chosen_by_user:
         for parameter, value in parameters.items():
             ctypes.CDLL(None).mallopt(parameter, value)

@@ -18,6 +18,7 @@ from jaxref.input_files import protect_inputs
 from jaxref.loading.adapter import takes_adapters
 from jaxref.loading.skill import Fingerprint, Skill
 from jaxref.model import Model, load
+from jaxref.running.allocator import release_free_pages
 from jaxref.subject import Subject
 from jaxref.text.columns import Columns
 from jaxref.text.corpus import IN_MEMORY, Corpus as Documents
@@ -144,6 +145,7 @@ def bake(
         trainer = Trainer(chosen, chunks, mesh, Checkpoints(folder), show)
         prompt = Prompt(reader.subject, chunks.held_out, chosen)
         record, before, first_sample = _train(trainer, subject, texts, prompt)
+        release_free_pages()
 
         skill = _skill_of(record, chosen, fingerprint)
         export = Export(base, skill, chosen)

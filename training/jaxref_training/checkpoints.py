@@ -17,6 +17,7 @@ import numpy as np
 import orbax.checkpoint as orbax
 
 from jaxref.errors import CheckpointError
+from jaxref.running.allocator import release_free_pages
 from jaxref.writing import writing
 from jaxref_training.folder import CHECKPOINTS, BakeFolder, digest_of, sync
 from jaxref_training.methods import Trained
@@ -140,3 +141,4 @@ def _checkpointer() -> Iterator[orbax.PyTreeCheckpointer]:
         raise OSError(next(known, text.partition("\n")[0][:200].strip())) from None
     finally:
         logger.disabled = disabled
+        release_free_pages()  # or each save leaves its buffers in the heaps of orbax's threads

@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 
 from jaxref.errors import CheckpointError, InputError
 from jaxref.model import Model
+from jaxref.running.allocator import release_free_pages
 from jaxref.running.mesh import on_every_device
 from jaxref_training.batches import batch_of
 from jaxref_training.checkpoints import Checkpoints
@@ -66,7 +67,9 @@ class Trainer:
         found, dtype = weakened(record.phases["polish"].best, self.settings), np.dtype(self.settings.dtype)
         if removed:
             model = on_every_device(with_changes(base, found, dtype), self.mesh)
+            release_free_pages()
             texts = texts_to_fit(base, self.corpus.training, self.settings)
+            release_free_pages()
             for layer, arrays in pruned(model, texts, removed, dtype, self.show).items():
                 found[layer] = found.get(layer, {}) | arrays
         off = sum(int((~on).sum()) for arrays in found.values() for on in arrays.values() if on.dtype == bool)
