@@ -44,7 +44,8 @@ def command(
 ) -> None:
     """Specialise a model on a corpus, and write it for other engines.
 
-    Choose --recipe prune for a smaller model, or --recipe lora for the best one of the base's size.
+    Choose --recipe prune for a smaller model, or --recipe lora for the best one of the base's size. Training
+    weights or adapters is called the polish, so --polish-steps sets how long either recipe trains.
 
     \b
     Example:

@@ -68,7 +68,7 @@ class Settings:
     train_chunks: int = _setting(0, _whole(0), "Train on at most so many chunks; 0 is all.")
     batch: int = _setting(1, _whole(1), "Chunks in a step, over all devices.")
     shuffle: bool = _setting(False, SWITCH, "Take the training chunks in a new order on each pass.")
-    seed: int = _setting(0, _whole(0), "For shuffling, the adapters' first values and the wider text.")
+    seed: int = _setting(0, _whole(0), "For shuffling, the adapters' first values and the text that prune makes.")
 
     adam_beta1: float = _setting(0.9, FRACTION, "Adam's decay of the gradient's mean.")
     adam_beta2: float = _setting(0.999, FRACTION, "Adam's decay of the gradient's mean square.")
@@ -94,7 +94,7 @@ class Settings:
     lora_alpha: float = _setting(32.0, POSITIVE, "Adapters are scaled by this over their rank.", only="prune lora")
 
     adapter_share: float = _setting(0.85, POSITIVE, "Scale the trained adapters by this before pruning.", only="prune")
-    prune_tokens: int = _setting(32768, _whole(1), "Refit on at most so many tokens of the corpus.", only="prune")
+    prune_tokens: int = _setting(32768, _whole(1), "Choose neurons on at most so many corpus tokens.", only="prune")
 
     dtype: str = _setting("float64", _one_of("float64", "float32"), "Compute in float64 or float32.")
     devices: int = _setting(0, _whole(0), "Split a batch over so many; 0 is as many as it can fill.", free=True)
