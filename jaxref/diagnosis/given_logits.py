@@ -72,7 +72,7 @@ def _with_gaps(logits: Values) -> Values:
 
 def _log_totals(logits: Values) -> np.ndarray:
     """Of the first rows that have any entry, as if they were log-probabilities."""
-    rows = [logits.rows(row, row + 1) for row in np.flatnonzero(logits.counts())[:ROWS_SUMMED]]
+    rows = [logits.rows(row, row + 1) for row in np.flatnonzero(logits.counts())[:ROWS_SUMMED].tolist()]
     with np.errstate(all="ignore"):
         totals = [np.exp(row.array).sum(where=True if row.known is None else row.known) for row in rows]
         return np.log(totals or [1.0])

@@ -47,7 +47,8 @@ def _chat_bos(ids: np.ndarray, subject: Subject) -> int | None:
 def _of_pair(pair: Pair, subject: Subject) -> Passage:
     """Tokenised as one text, as a model will meet it. A token that spans the join counts as the answer's."""
     parts = tokenise([pair.prompt + pair.answer], subject.tokenizer)
-    ids, sizes = np.concatenate([np.zeros((2, 0), np.int32), *parts], axis=1, dtype=np.int32)
+    joined: np.ndarray = np.concatenate([np.zeros((2, 0), np.int32), *parts], axis=1, dtype=np.int32)
+    ids, sizes = joined[0], joined[1]
     alone = subject.encode(pair.prompt)
     shared = min(len(alone), len(ids))
     start = np.append(alone[:shared] == ids[:shared], False).argmin()

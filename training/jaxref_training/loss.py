@@ -55,8 +55,8 @@ def token_losses(model: Model, chunks: Chunks, dtype: np.dtype, mesh: Mesh | Non
         part = chunks[start : start + rows]
         span, targets, shares = batch_of(part, dtype, mesh, rows)
         losses = executor.likelihood(executor.run(span, None, options), targets).loss
-        by_chunk = zip(np.asarray(losses, np.float64), np.asarray(shares) > 0, strict=True)
-        found += [row[counted] for row, counted in by_chunk if counted.any()]
+        values, scored = np.asarray(losses, np.float64), np.asarray(shares) > 0
+        found += [values[row, scored[row]] for row in np.flatnonzero(scored.any(axis=1))]
     return found
 
 
