@@ -1,7 +1,6 @@
 """jaxref against transformers with `.double()`, eager and compiled, on the device that JAX finds: `make bench`."""
 
 import argparse
-import contextlib
 import functools
 import importlib.metadata
 import json
@@ -66,7 +65,7 @@ def size_of(race: Race, machine: dict) -> tuple[int, int] | None:
 
 
 def run_race(race: Race, folder: Path, machine: dict, rounds: int, compile_limit: float) -> Iterator[dict]:
-    """Warms all three up, gives the eager peer its faster attention, and checks that they compute the same thing."""
+    """Warms each up, gives the eager peer its faster attention, and checks that they compute the same thing."""
     size, by_token = size_of(race, machine), race.work == "steps"
 
     def do(contestant: Contestant, limit: float | None = None) -> dict:
@@ -79,30 +78,35 @@ def run_race(race: Race, folder: Path, machine: dict, rounds: int, compile_limit
             raise SystemExit(f"the contestants disagree on {race.label}: {first['value']} and {answer['value']}")
         return answer
 
-    with contextlib.ExitStack() as stack:
-        names = ["jaxref", "transformers", "transformers-compiled"][: 3 if compile_limit else 2]
-        ours, eager, *compiled = (stack.enter_context(Contestant(name, folder)) for name in names)
-        first, peer_peak, by_attention = do(ours), do(eager)["peak"], {}
-        attends = "num_attention_heads" in CONFIGS[race.shape]
-        for attention in ("use_sdpa", "use_eager") if attends else ("use_eager",):
-            eager.do(attention)
-            by_attention[attention] = min(checked(eager)["seconds"] for _ in range(1 + by_token))
-        eager.do(min(by_attention, key=by_attention.get))
-        lack = "not tried"
-        try:
-            for peer in compiled:
-                checked(peer, compile_limit), do(peer, compile_limit)
-        except GaveUp as reason:
-            lack = str(reason)
-            compiled.pop().__exit__()
-        timers = [functools.partial(lambda each: do(each)["seconds"], each) for each in (ours, eager, *compiled)]
-        times = [time / (STEPS if by_token else 1) for time in in_turns(rounds, *timers)]
+    def against(peer: Contestant) -> list[float]:
+        times = in_turns(rounds, lambda: do(ours)["seconds"], lambda: do(peer)["seconds"])
+        return [time / (STEPS if by_token else 1) for time in times]
+
+    # One peer at a time, since two in float64 may not fit in memory.
+    with Contestant("jaxref", folder) as ours:
+        with Contestant("transformers", folder) as eager:
+            first, peer_peak, by_attention = do(ours), do(eager)["peak"], {}
+            attends = "num_attention_heads" in CONFIGS[race.shape]
+            for attention in ("use_sdpa", "use_eager") if attends else ("use_eager",):
+                eager.do(attention)
+                by_attention[attention] = min(checked(eager)["seconds"] for _ in range(1 + by_token))
+            eager.do(min(by_attention, key=by_attention.get))
+            times = against(eager)
+        more = {"compiled": "not tried", "first_call": first["seconds"]}
+        if compile_limit:
+            with Contestant("transformers-compiled", folder) as compiled:
+                try:
+                    checked(compiled, compile_limit), do(compiled, compile_limit)
+                except GaveUp as reason:
+                    more["compiled"] = str(reason)
+                else:
+                    beside, theirs = against(compiled)
+                    more |= {"compiled": theirs, "compiled_ratio": theirs / beside}
 
     spec, label = jaxref.open(folder)[0], race.shape if by_token else f"{race.shape}, {size[0]} x {size[1]}"
     share = race.passes * forward_operations(spec, *size) / machine["operations_per_second"]
     share = (2 * active_weights(spec) / machine["bytes_per_second"] if by_token else share) / times[0] or None
-    more = {"compiled": times[2] if compiled else lack, "first_call": first["seconds"]}
-    yield row(f"{race.label}, {label}", *times[:2], share=share, **more)
+    yield row(f"{race.label}, {label}", *times, share=share, **more)
     if race.work == "score":
         yield row(f"peak memory, scoring {label}", first["peak"] / 1e9, peer_peak / 1e9, unit="GB")
 
@@ -179,7 +183,7 @@ def main() -> None:
         amounts = [f"{each[side]:.3g} {each['unit']}" for side in ("jaxref", "peer")]
         compiled = each.get("compiled", "")
         against = (
-            [compiled, ""] if isinstance(compiled, str) else [f"{compiled:.3g} s", f"{compiled / each['jaxref']:.2f}"]
+            [compiled, ""] if isinstance(compiled, str) else [f"{compiled:.3g} s", f"{each['compiled_ratio']:.2f}"]
         )
         table.append([each["work"], *amounts, f"{each['peer'] / each['jaxref']:.2f}", *against, share])
     print_rows(table)
