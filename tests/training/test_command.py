@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 from jaxref import JaxrefError
 from jaxref_training import bake, cli
 from jaxref_training.settings import Settings, flag
-from tests.training.cases import DATA, LLAMA, MASK, as_flags
+from tests.training.cases import DATA, LLAMA, LORA, MASK, as_flags
 
 
 @pytest.fixture
@@ -34,6 +34,12 @@ def test_the_printed_report_has_the_figures_and_the_verdict(command, finished, u
     assert f"{unbroken.report['written']:.3f}" in printed and unbroken.report["verdict"] in printed
     assert "{after:.3f} +- {after_stderr:.2g} after".format(**unbroken.report["eval"][0]) in printed
     assert "{base:,} before, {model:,} after, -".format(**unbroken.report["parameters"]) in printed
+    assert "PEFT" not in printed
+
+
+def test_the_printed_report_names_an_adapter(command, corpus, tmp_path):
+    printed = command(LLAMA, corpus, "--out", tmp_path / "out", *as_flags(LORA)).stdout
+    assert "PEFT LoRA" in printed and (tmp_path / "out" / "adapter" / "adapter_config.json").exists()
 
 
 def test_every_setting_is_a_flag_and_is_in_the_manual(command):

@@ -72,6 +72,7 @@ def _print_report(report: dict[str, Any], out: str) -> None:
         return f"{shown(before)} before, {shown(after)} after, {after / before - 1:+.1%}"
 
     sizes, counts, sample = report["bytes"], report["parameters"], report["sample"] or {}
+    adapter = Path(out) / "adapter"
     print_table(
         [
             *reports.files_of(report),
@@ -87,6 +88,7 @@ def _print_report(report: dict[str, Any], out: str) -> None:
             ("parameters", change(counts["base"], counts["model"], "{:,}".format)),
             ("tensors", change(sizes["base_tensors"], sizes["model_tensors"], in_bytes)),
             *((Path(out) / name, in_bytes(sizes[name])) for name in ("model", "skill")),
+            *([(adapter, "the same skill as a PEFT LoRA")] if adapter.is_dir() else []),
             *((f"sample, {name}", "not finite" if text is None else text) for name, text in sample.items()),
         ]
     )

@@ -36,6 +36,9 @@ def trace(function: Callable[..., Any], operands: Mapping[str, Any], wanted: Ite
     except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
         hint = "with jax.numpy or jaxref.ops.pure, and without Python branches on its operands' values"
         raise InputError(f"the function must be one that jax.jit can trace: write it {hint}") from error
+    except (TypeError, AttributeError) as error:
+        error.add_note("The function is called with JAX arrays. Write it with jax.numpy or jaxref.ops.pure, not torch.")
+        raise
     varied = [name for name in floats if name + GRAD in wanted and name + GRAD not in outputs]
     if unknown := [name for name in wanted if name not in outputs and name not in [each + GRAD for each in varied]]:
         known = ", ".join([*outputs, *(name + GRAD for name in floats)])
