@@ -147,6 +147,7 @@ def _place(worst: dict[str, Any]) -> list[tuple[str, str]]:
     return [
         (f"{worst['kl']:.3e}", f"token {worst['position']} of {file}, after {worst['context']!r}"),
         ("", "A expected {top_a_text!r}, B expected {top_b_text!r}, and the text has {token_text!r}".format(**worst)),
+        ("", "A gave that a probability of {probability_a:.3g}, and B {probability_b:.3g}".format(**worst)),
     ]
 
 

@@ -115,6 +115,7 @@ def _place(
     ids = {"token": int(window.tokens[at]), "top_a": int(found.top[0, index]), "top_b": int(found.top[1, index])}
     before = window.tokens[max(0, at - CONTEXT_TOKENS) : at]
     place = {"kl": float(found.kl[1, index]), "file": document.file, "line": document.line}
+    place |= {f"probability_{side}": math.exp(-loss) for side, loss in zip("ab", found.loss[:, index], strict=True)}
     texts = {"context": before} | {f"{name}_text": np.array([token]) for name, token in ids.items()}
     decode = tokenizer.decode if tokenizer else lambda tokens: " ".join(map(str, tokens))
     return place | {"position": window.offset + at} | ids | {name: decode(tokens) for name, tokens in texts.items()}

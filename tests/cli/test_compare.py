@@ -54,6 +54,8 @@ def test_every_figure_is_that_of_the_whole_distributions(model, text, tmp_path, 
     assert [each["position"] for each in found["worst"]] == places[np.argsort(-kl)[:3]].tolist()
     worst = found["worst"][0]
     assert (worst["token"], worst["top_b"]) == (TOKENS[worst["position"]], b[kl.argmax()].argmax())
+    given = [np.exp(side[kl.argmax(), worst["token"]]) for side in (a, b)]
+    assert [worst["probability_a"], worst["probability_b"]] == pytest.approx(given, rel=1e-10)
     assert bytes(TOKENS[: worst["position"]]).decode().endswith(worst["context"])
     assert repr(worst["context"]) in tiny.run("compare", model, other, text, "--window", WINDOW).out
 
