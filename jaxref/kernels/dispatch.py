@@ -6,7 +6,7 @@ expert each.
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -25,7 +25,9 @@ Expert = Callable[[Float[Array, "rows columns"], Any], Float[Array, "rows width"
 Routes = Int[Array, "batch time chosen"]  # -1 is no visit, and its result is 0
 # A row for each token, or for each visit.
 Inputs = Float[Array, "batch time *chosen columns"]
+Shares = Float[Array, "batch time chosen"]
 Results = Float[Array, "batch time chosen width"]
+Sums = Float[Array, "batch time width"]
 
 
 def plain(expert: Expert, x: Inputs, stacks: Any, routes: Routes) -> Results:
@@ -42,55 +44,87 @@ class Tile(NamedTuple):
 
 
 def dispatch(expert: Expert, x: Inputs, stacks: Any, routes: Routes) -> Results:
-    rows, visits, tokens = x.reshape(-1, x.shape[-1]), routes.size, routes.size // routes.shape[-1]
-    if tokens == 1:
+    if routes.size == routes.shape[-1]:
         return plain(expert, x, stacks, routes)
-    weights = jax.tree.leaves(stacks, is_leaf=_is_matrix)
-    count, at_once = (
-        weights[0].shape[0],
-        tiles().batches_experts and all(each.in_memory for each in filter(_is_matrix, weights)),
-    )
-    heights = [_one_height(visits // count)] if at_once else _heights(tokens, visits // count)
-    order, plan = _plan_tiles(routes.ravel(), count, heights[-1])
-    places = jnp.zeros_like(order).at[order].set(jnp.arange(visits, dtype=jnp.int32), unique_indices=True)
+    tiling = _Tiling(expert, x, stacks, routes)
+    order, plan, height = tiling.order, tiling.plan, tiling.heights[-1]
+    places = jnp.zeros_like(order).at[order].set(jnp.arange(routes.size, dtype=jnp.int32), unique_indices=True)
 
-    def run_tile(height: int, tile: Tile) -> Array:
-        index = jnp.arange(height, dtype=jnp.int32)
-        visit = order[tile.first + jnp.where(index < tile.visits, index, 0)]
-        weights = _member(stacks, tile.expert)
-        # A gather that also widens is slower on a GPU than the two in turn.
-        y = expert(rows[visit // (visits // len(rows))], lax.optimization_barrier(weights) if at_once else weights)
-        return jnp.pad(y, [(0, heights[-1] - height), (0, 0)])
+    def write(results: Array, tile: Tile, y: Array) -> Array:
+        """What a tile writes past its visits, the next one writes over."""
+        return lax.dynamic_update_slice_in_dim(results, y, tile.first, axis=0)
 
-    branches = [functools.partial(run_tile, height) for height in heights]
-    if at_once:
-        # An accelerator would wait for the host at each condition, so it computes every tile, many in one product.
-        largest = max(math.prod(weight.shape[1:]) for weight in weights)
-        rounds = -(-len(plan.first) * largest // (EXPERT_WIDENINGS * tiles().weight_elements))
-        filled = jax.tree.map(lambda column: jnp.resize(column, (rounds, -(-len(column) // rounds))), plan)
-        results = lax.map(jax.checkpoint(jax.vmap(branches[0])), filled)
+    if tiling.at_once:
+        results = tiling.side_by_side()
         tile = jnp.searchsorted(plan.first, places, side="right", method="compare_all").astype(jnp.int32) - 1
-        places = tile * heights[0] + places - plan.first[tile]
-        results = results.reshape(-1, results.shape[-1])
+        places = tile * height + places - plan.first[tile]
     else:
-        results = _in_turn(branches, heights, plan, visits)
+        results = tiling.in_turn(write, routes.size + height)
     return jnp.where(routes[..., None] < 0, 0, results[places.reshape(routes.shape)])
 
 
-def _in_turn(branches: Sequence[Callable[[Tile], Array]], heights: list[int], plan: Tile, visits: int) -> Array:
-    """The results in the order of the sorted visits. Each tile is computed at the least height that holds it."""
-    tile = jax.eval_shape(branches[0], jax.tree.map(lambda column: column[0], plan))
+def weighted_sum(expert: Expert, x: Inputs, stacks: Any, routes: Routes, shares: Shares) -> Sums:
+    """Σ share * result over each token's visits. A CPU adds them as they come, since all would overflow its caches."""
+    tokens, chosen = routes.size // routes.shape[-1], routes.shape[-1]
+    if tokens == 1 or _at_once(stacks):
+        return (shares[..., None] * dispatch(expert, x, stacks, routes)).sum(axis=-2)
+    tiling = _Tiling(expert, x, stacks, routes)
 
-    @jax.checkpoint
-    def results_of(own: Tile) -> Array:
-        branch = (own.visits > jnp.array([0, *heights[:-1]], jnp.int32)).sum()
-        return lax.switch(branch, [lambda _: jnp.zeros(tile.shape, tile.dtype), *branches], own)
+    def add(sums: Array, tile: Tile, y: Array) -> Array:
+        visit = tiling.visits_of(tile, len(y))
+        token = jnp.where(jnp.arange(len(y), dtype=jnp.int32) < tile.visits, visit // chosen, tokens)
+        return sums.at[token].add(shares.ravel()[visit, None] * y, mode="drop")
 
-    def add_tile(results: Array, own: Tile) -> tuple[Array, None]:
-        """What a tile writes past its visits, the next one writes over."""
-        return lax.dynamic_update_slice_in_dim(results, results_of(own), own.first, axis=0), None
+    return tiling.in_turn(add, tokens).reshape(*routes.shape[:-1], -1)
 
-    return lax.scan(add_tile, jnp.zeros((visits + heights[-1], tile.shape[1]), tile.dtype), plan)[0]
+
+class _Tiling:
+    """The visits, sorted by expert and cut into tiles."""
+
+    def __init__(self, expert: Expert, x: Inputs, stacks: Any, routes: Routes) -> None:
+        self._expert, self._rows, self._stacks = expert, x.reshape(-1, x.shape[-1]), stacks
+        self._weights, self.at_once = jax.tree.leaves(stacks, is_leaf=_is_matrix), _at_once(stacks)
+        count, tokens = self._weights[0].shape[0], routes.size // routes.shape[-1]
+        self.heights = [_one_height(routes.size // count)] if self.at_once else _heights(tokens, routes.size // count)
+        self.order, self.plan = _plan_tiles(routes.ravel(), count, self.heights[-1])
+
+    def visits_of(self, tile: Tile, height: int) -> Int[Array, " height"]:
+        """Filled up with its first."""
+        index = jnp.arange(height, dtype=jnp.int32)
+        return self.order[tile.first + jnp.where(index < tile.visits, index, 0)]
+
+    def side_by_side(self) -> Float[Array, "rows width"]:
+        """An accelerator would wait for the host at each condition, so it computes every tile, many in one product."""
+        largest = max(math.prod(weight.shape[1:]) for weight in self._weights)
+        rounds = -(-len(self.plan.first) * largest // (EXPERT_WIDENINGS * tiles().weight_elements))
+        filled = jax.tree.map(lambda column: jnp.resize(column, (rounds, -(-len(column) // rounds))), self.plan)
+        results = lax.map(jax.checkpoint(jax.vmap(functools.partial(self._run, self.heights[0]))), filled)
+        return results.reshape(-1, results.shape[-1])
+
+    def in_turn(self, merge: Callable[[Array, Tile, Array], Array], rows: int) -> Float[Array, "rows width"]:
+        """Merges each tile's results into so many rows of zeros. A tile runs at the least height that holds it."""
+        branches = [functools.partial(self._run, height) for height in self.heights]
+        y = jax.eval_shape(branches[0], jax.tree.map(lambda column: column[0], self.plan))
+
+        @jax.checkpoint
+        def step(merged: Array, tile: Tile) -> tuple[Array, None]:
+            branch = (tile.visits > jnp.array([0, *self.heights[:-1]], jnp.int32)).sum()
+            results = lax.switch(branch, [lambda _: jnp.zeros(y.shape, y.dtype), *branches], tile)
+            return merge(merged, tile, results), None
+
+        return lax.scan(step, jnp.zeros((rows, y.shape[1]), y.dtype), self.plan)[0]
+
+    def _run(self, height: int, tile: Tile) -> Array:
+        visit, weights = self.visits_of(tile, height), _member(self._stacks, tile.expert)
+        rows = self._rows[visit // (len(self.order) // len(self._rows))]
+        # A gather that also widens is slower on a GPU than the two in turn.
+        y = self._expert(rows, lax.optimization_barrier(weights) if self.at_once else weights)
+        return jnp.pad(y, [(0, self.heights[-1] - height), (0, 0)])
+
+
+def _at_once(stacks: Any) -> bool:
+    matrices = filter(_is_matrix, jax.tree.leaves(stacks, is_leaf=_is_matrix))
+    return tiles().batches_experts and all(matrix.in_memory for matrix in matrices)
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Float, Int
+from jaxtyping import Float
 
 from jaxref.hooks.calls import EXPERT_HIDDEN
-from jaxref.kernels.dispatch import Routed, dispatch
+from jaxref.kernels.dispatch import Routed, Routes, Shares, weighted_sum
 from jaxref.kernels.ranking import among_best, best, nan_if_unranked
 from jaxref.layers.declaration import (
     Declarations,
@@ -29,8 +29,6 @@ from jaxref.layers.feed_forward import FeedForward
 from jaxref.layers.linear import linear, projection
 from jaxref.weights.matrix import Matrix
 
-Routes = Int[Array, "batch time chosen"]
-Shares = Float[Array, "batch time chosen"]
 SCORINGS: dict[str, Callable[[Array], Array]] = {
     "softmax": jax.nn.softmax,
     "sigmoid": jax.nn.sigmoid,
@@ -69,10 +67,9 @@ class Experts(Layer):
         return self.mix(x, *self.route(x, at), at), None
 
     def mix(self, x: Vectors, routes: Routes, weights: Shares, at: Scope) -> Vectors:
-        factors = weights if self.weigh_input else None
+        factors, shares = (weights, jnp.ones_like(weights)) if self.weigh_input else (None, weights)
         inputs = linear(x, "to_latent", at) if self.latent else x
-        outputs = _by_route(self.expert, inputs, routes, factors, at.within("expert_", "expert_"))
-        y = (outputs if self.weigh_input else weights[..., None] * outputs).sum(axis=-2)
+        y = _over_routes(self.expert, inputs, routes, factors, shares, at.within("expert_", "expert_"))
         if self.latent:
             y = linear(y, "from_latent", at)
         if self.shared:
@@ -141,14 +138,18 @@ class Experts(Layer):
         return replace(declared, axes=(*declared.axes[:2], ("chosen", self.chosen), *declared.axes[2:]))
 
 
-def _by_route(expert: FeedForward, x: Vectors, routes: Routes, factors: Shares | None, at: Scope) -> Array:
-    """expert(factor * x) for each route. Where a hook wants a value inside it, each product is dispatched by itself."""
+def _over_routes(
+    expert: FeedForward, x: Vectors, routes: Routes, factors: Shares | None, shares: Shares, at: Scope
+) -> Vectors:
+    """Σ share * expert(factor * x). Where a hook wants a value inside it, each product is dispatched by itself."""
     routes = jnp.where(at.span.valid[..., None], routes, -1)
     if at.watched():
         weights = {
             role: Routed(stack, routes, factors) if isinstance(stack, Matrix) else stack[routes]
             for role, stack in at.weights.items()
         }
-        return expert.apply(x, None, replace(at, weights=weights))[0]
+        return (shares[..., None] * expert.apply(x, None, replace(at, weights=weights))[0]).sum(axis=-2)
     inputs = x if factors is None else x[:, :, None] * factors[..., None]
-    return dispatch(lambda rows, own: expert.apply(rows, None, Scope(own, at.span))[0], inputs, at.weights, routes)
+    return weighted_sum(
+        lambda rows, own: expert.apply(rows, None, Scope(own, at.span))[0], inputs, at.weights, routes, shares
+    )

@@ -155,6 +155,11 @@ def test_the_dispatch_to_experts(rows, side_by_side, monkeypatch):
     assert_same(through(dispatch.dispatch), through(dispatch.plain), *operands)
     assert_same(through(dispatch.plain), by_hand, *operands)
 
+    def summed(shares, *operands):
+        return through(functools.partial(dispatch.weighted_sum, shares=shares))(*operands)
+
+    assert_same(summed, lambda shares, *rest: (shares[..., None] * by_hand(*rest)).sum(-2), normal(2, 9, 2), *operands)
+
 
 def as_logits(products, ids=None):
     """With a bias for each token."""
