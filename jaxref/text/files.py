@@ -28,6 +28,7 @@ else:
 
 STANDARD_INPUT = "-"
 BLOCK_BYTES = 1 << 16
+BUFFER_BYTES = 1 << 13  # `peek` copies all that is buffered, which by default is 128 KiB from Python 3.14 on
 NPY_MAGIC = b"\x93NUMPY"
 COMPRESSIONS: dict[str, tuple[bytes, Callable[..., Any]]] = {
     "gzip": (rb"\x1f\x8b", gzip.open),
@@ -89,7 +90,7 @@ def read_blocks(path: str | os.PathLike[str], name: str, account: dict[str, Any]
         with contextlib.ExitStack() as stack:
             file: Any = sys.stdin.buffer
             if path != STANDARD_INPUT:
-                file = stack.enter_context(open(os.path.expanduser(path), "rb"))
+                file = stack.enter_context(open(os.path.expanduser(path), "rb", buffering=BUFFER_BYTES))
             head = file.peek(16)
             for compression, (magic, unpacked) in COMPRESSIONS.items():
                 if re.match(magic, head):

@@ -5,7 +5,8 @@ turn differently once others follow it, as when they drop its reasoning. Then th
 the turn is found between the tags.
 """
 
-import os
+import itertools
+import operator
 import re
 from collections.abc import Callable, Sequence
 
@@ -54,7 +55,7 @@ def _between_tags(
 
     anchor, before = place_of(index - 1), tagged(index - 1, messages)
     opening = render(before[:index], True).rpartition(tag)[2]
-    start = anchor + len(os.path.commonprefix([opening, text[anchor:]]))  # noqa: RUF071
+    start = anchor + _length_in_common(opening, text[anchor:])
     start = next((each.start() for each in markers.finditer(text, anchor) if each.start() < start < each.end()), start)
     if index == len(messages) - 1:
         return start, len(text)
@@ -68,3 +69,8 @@ def _between_tags(
     if not ends:
         raise unclear
     return start, ends[-1]
+
+
+def _length_in_common(first: str, second: str) -> int:
+    """How many characters agree before the first that differs."""
+    return sum(itertools.takewhile(bool, map(operator.eq, first, second)))
