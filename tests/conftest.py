@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -7,6 +8,8 @@ import pytest
 
 MAPPINGS = Path("/proc/self/maps")
 OPTIMISED_FOLDERS = ("peers", "package")
+# XLA splits a program to compile its parts on several cores, but each worker has one. That costs a quarter of its time.
+IN_ONE_PART = "--xla_cpu_parallel_codegen_split_count=1"
 
 
 def _set_for_subprocesses_too(option, value):
@@ -21,6 +24,14 @@ def pytest_configure(config):
         config.add_cleanup(folder.cleanup)
         _set_for_subprocesses_too("jax_compilation_cache_dir", folder.name)
     _set_for_subprocesses_too("jax_persistent_cache_min_compile_time_secs", 0)
+    if IN_ONE_PART not in (flags := os.environ.get("XLA_FLAGS", "")):
+        os.environ["XLA_FLAGS"] = f"{IN_ONE_PART} {flags}".strip()
+
+
+def pytest_collection_finish():
+    """Tracing makes many objects, and each full collection would walk all the imported modules again."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -20,7 +20,7 @@ CASES = {
 }
 
 
-@for_each(list(CASES.values()), usual=("llama", "llama_q8_0", "deepseek_v3"))
+@for_each(list(CASES.values()), usual=("llama", "llama_q8_0"))
 def test_a_central_difference_agrees_for_every_tensor(case):
     spec, source = jaxref.open(case["checkpoint"])
     gradients = jaxref.grads(jaxref.load(case["checkpoint"]), TOKENS)

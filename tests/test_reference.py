@@ -92,6 +92,7 @@ def test_an_interrupted_call_leaves_the_state(monkeypatch, module, name, calls):
     assert_close(reference.step_every(tokens[3:9]), expected)
 
 
+@pytest.mark.thorough
 def test_lengths_share_a_few_programs(compilations):
     reference, tokens = load("llama"), random_tokens(317)
     for length in range(1, 318):

@@ -68,7 +68,11 @@ FAULTS = [
 ]
 
 
-@pytest.mark.parametrize(("name", "cause", "words", "plant"), FAULTS, ids=[str(fault[1]) for fault in FAULTS])
+@pytest.mark.parametrize(
+    ("name", "cause", "words", "plant"),
+    # Each further family compiles a search of its own.
+    [pytest.param(*each, id=str(each[1]), marks=() if each[0] == "llama" else pytest.mark.thorough) for each in FAULTS],
+)
 def test_a_fault_in_one_layer(name, cause, words, plant):
     report = jaxref.check(model_of(name), **float32_dump(plant(model_of(name))), precision="f32")
     assert (report.verdict, report.first_layer, report.cause) == ("fault", 1, cause)

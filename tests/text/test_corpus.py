@@ -133,7 +133,7 @@ def test_folders_are_read_in_order_of_name_through_links_and_the_home_folder(tmp
     assert [content for _, _, content in found] == ["a/z.txt", "b.txt", "../outside"]
 
 
-@pytest.mark.parametrize("form", ["one line", "json lines"])
+@pytest.mark.parametrize("form", ["one line", pytest.param("json lines", marks=pytest.mark.thorough)])
 def test_memory_does_not_grow_with_the_corpus(tmp_path, model, form, monkeypatch):
     monkeypatch.setattr(reading, "BLOCK_BYTES", 2048)
     monkeypatch.setattr(tokenising, "STRETCH", 1024)
