@@ -22,7 +22,7 @@ def assert_states(reference, case, expected):
             assert_close(reference.conv(int(layer)), expected[key][:, 1:].T, case["tolerance"])
 
 
-@for_each(CASES, usual=("llama", "llama_q8_0", "gemma3", "gpt_oss", "qwen3_5", "qwen3_moe", "deepseek_v3"))
+@for_each(CASES, usual=("llama", "llama_q8_0", "qwen3_5", "qwen3_moe"))
 def test_case_meets_its_tolerance_whole_and_a_token_at_a_time(case):
     expected, tolerance = expected_of(case), case["tolerance"]
     tokens, positions = expected["tokens"], expected.get("positions", slice(None))

@@ -41,6 +41,7 @@ def test_padding_enters_no_state(name):
         )
 
 
+@pytest.mark.thorough
 def test_jit_vmap_and_pmap_give_the_eager_result():
     model, tokens = model_of("qwen3_next"), random_tokens(2, 6)
     state = jaxref.init_state(model.spec, 1, 32)
@@ -175,8 +176,8 @@ def test_forced_routes_replay_a_flip_and_a_new_flip_compiles_nothing(compilation
         ("glm4_moe", "router"),
         ("llama4", "router"),
         ("minimax_m2", "selection_bias"),
-        ("qwen4_exp", "index_query_key"),
-        ("qwen4_exp", "index_key_norm"),
+        pytest.param("qwen4_exp", "index_query_key", marks=pytest.mark.thorough),
+        pytest.param("qwen4_exp", "index_key_norm", marks=pytest.mark.thorough),
     ],
 )
 def test_a_nan_behind_a_choice_reaches_the_result(name, role):

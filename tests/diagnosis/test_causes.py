@@ -95,6 +95,7 @@ def test_positions_that_jump_at_a_boundary(llama, monkeypatch):
     assert "1 too high from position 30 on, in every layer" in report.explanation
 
 
+@pytest.mark.thorough
 def test_a_state_lost_at_a_boundary():
     def forget(state):
         lost = jax.tree.map(lambda array: 0 * array, state.blocks[1])

@@ -35,7 +35,7 @@ def assert_near_calls(reference, expected, tolerance):
         )
 
 
-@for_each(cases_of("arithmetic"), usual=("int8_flip", "f16_cache_flip", "routing_flip"))
+@for_each(cases_of("arithmetic"), usual=("f16_cache_flip",))
 def test_case_is_met_however_the_tokens_are_split(case):
     expected, tolerance, reference = expected_of(case), case["tolerance"], reference_of(case)
     states = {

@@ -63,7 +63,9 @@ ATTENTION = {
 }
 
 
-@pytest.mark.parametrize("time", [1, 11, 17], ids=["one token", "unrolled", "looped"])
+@pytest.mark.parametrize(
+    "time", [1, pytest.param(11, marks=pytest.mark.thorough), 17], ids=["one token", "unrolled", "looped"]
+)
 @pytest.mark.parametrize("feature", ATTENTION.values(), ids=ATTENTION)
 def test_attention(feature, time):
     start, capacity = np.array([9, 2]), 30

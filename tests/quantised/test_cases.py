@@ -28,6 +28,7 @@ def test_a_librarys_own_file_has_the_logits_of_its_values(case):
         assert_close(logits, expected["logits"], case["tolerance"])
 
 
+@pytest.mark.thorough
 @for_each([case for case in quantised_cases() if case["case"] == "ct_w4a16_asym_actorder"])
 def test_shards_on_two_devices_give_the_same_loss(case, tmp_path):
     with np.load(case["folder"] / "expected.npz") as expected:

@@ -69,7 +69,9 @@ def test_the_weights_are_held_once_and_the_cache_grows(stacking):
 
 
 @pytest.mark.usefixtures("x64")
-@pytest.mark.parametrize(("name", "rule"), [("llama", ()), ("qwen3_next", (1.5, 40, 0.9))])
+@pytest.mark.parametrize(
+    ("name", "rule"), [("llama", ()), pytest.param("qwen3_next", (1.5, 40, 0.9), marks=pytest.mark.thorough)]
+)
 def test_the_loop_on_the_device_generates_what_the_host_does(stacking, monkeypatch, name, rule):
     calls, loop = [], device_loop.choices_after
     monkeypatch.setattr(device_loop, "choices_after", lambda *given: calls.append(loop(*given)) or calls[-1])

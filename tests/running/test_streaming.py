@@ -24,7 +24,7 @@ class Counting(jaxref.Source):
 
 @pytest.mark.parametrize(
     ("name", "budget"),
-    [("qwen4_exp", 0), ("gpt_oss", 150_000), ("llama_q4_k_m_split", 100_000)],
+    [pytest.param("qwen4_exp", 0, marks=pytest.mark.thorough), ("gpt_oss", 150_000), ("llama_q4_k_m_split", 100_000)],
 )
 def test_results_do_not_depend_on_the_budget(name, budget):
     resident, tokens = jaxref.Reference.load(checkpoint(name)), random_tokens(24)

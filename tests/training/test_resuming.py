@@ -58,6 +58,7 @@ def test_four_devices_equal_one(on_four_devices, unbroken):
     assert_same_result(on_four_devices / "whole", unbroken, 1e-11)
 
 
+@pytest.mark.thorough
 def test_a_run_killed_on_four_devices_resumes_on_one(on_four_devices, unbroken, corpus):
     out = on_four_devices / "killed"
     assert (out / ".unfinished").exists() and not (out / "model").exists()
