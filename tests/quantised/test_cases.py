@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import jaxref
 from tests.cases import assert_close, for_each
