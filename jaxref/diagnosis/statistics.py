@@ -104,7 +104,7 @@ class ColumnTies:
         return float(np.clip(np.median(per_term) - 1 / self._rows, 0, 1))
 
 
-def slice_limit(slices: int, terms: np.ndarray | int) -> np.ndarray:
+def slice_limit(slices: int, terms: np.ndarray | int) -> np.ndarray | np.float64:
     """The limit for the worst of some `slices`, each a root mean square of so many `terms`. Its figures are fitted."""
     return 1.8 + 2.5 * np.sqrt(2 * math.log(slices + 1) / terms)
 
@@ -202,7 +202,7 @@ class Scores:
         rows = (self.channel_rows * self.independent_rows / len(self.judged)).clip(1)
         slices = len(self.channels) * self.peers
         # A shared error is one draw for each channel. The floor of a channel can be half the variance of the others'.
-        return np.sqrt(slice_limit(slices, rows) ** 2 + 2 * self.common * 2 * math.log(slices + 1))
+        return np.sqrt(np.asarray(slice_limit(slices, rows)) ** 2 + 2 * self.common * 2 * math.log(slices + 1))
 
     @functools.cached_property
     def shares(self) -> dict[str, float]:

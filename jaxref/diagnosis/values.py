@@ -61,7 +61,7 @@ class Values:
         order = np.random.default_rng(0).permutation(self.array.shape[1])
         if self.known is None and not self.gaps:
             return np.broadcast_to(np.sort(order[:width]), (len(self.array), width))
-        unknown = (np.equal(self.rows(*tile).known, False)[:, order] for tile in self.tiles())  # type: ignore[arg-type]
+        unknown = (~np.asarray(self.rows(*tile).known, bool)[:, order] for tile in self.tiles())
         return np.concatenate([order[np.argsort(each, axis=1, kind="stable")[:, :width]] for each in unknown])
 
     def at(self, columns: np.ndarray) -> "Values":

@@ -47,7 +47,7 @@ class Corpus:
         """A function of the step alone, so that a resumed run needs no reader's state."""
         passes, rows = np.divmod(step * settings.batch + np.arange(settings.batch), len(self.training))
         for number in np.unique(passes) if settings.shuffle else ():
-            order = np.random.default_rng([settings.seed, number]).permutation(len(self.training))
+            order = np.random.default_rng([settings.seed, int(number)]).permutation(len(self.training))
             rows[passes == number] = order[rows[passes == number]]
         return self.training[rows]
 
