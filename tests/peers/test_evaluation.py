@@ -103,8 +103,9 @@ CHAT = ["--apply_chat_template", "--system_instruction", "Be brief."]
 
 
 @pytest.mark.parametrize(("length", "flags"), [(16, []), (64, CHAT)], ids=["plain", "chat"])
-def test_a_local_task_gives_the_scores_of_the_hf_model(tmp_path, monkeypatch, length, flags):
+def test_a_local_task_gives_the_scores_of_the_hf_model(pytestconfig, tmp_path, monkeypatch, length, flags):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.chdir(pytestconfig.rootpath)  # where `python -m` finds tests.peers
     tasks = write_tasks(tmp_path)
 
     def answers(module, name, extra):
@@ -126,10 +127,12 @@ def test_a_local_task_gives_the_scores_of_the_hf_model(tmp_path, monkeypatch, le
         ]
 
     scores, (choices, rolling, texts) = answers("jaxref.evaluation.lm_eval", "jaxref", "")
-    their_scores, (their_choices, their_rolling, their_texts) = answers("lm_eval", "hf", ",dtype=float32")
+    their_scores, (their_choices, their_rolling, their_texts) = answers(
+        "tests.peers.run_harness", "hf", ",dtype=float64"
+    )
     for task, metric in zip(tasks, ("acc,none", "bits_per_byte,none", "exact_match,none"), strict=True):
-        assert scores[task][metric] == pytest.approx(their_scores[task][metric], rel=1e-5)  # the peer is float32
-    np.testing.assert_allclose(choices[..., 0].astype(float), their_choices[..., 0].astype(float), rtol=0, atol=1e-4)
-    np.testing.assert_allclose(rolling.astype(float), their_rolling.astype(float), rtol=1e-5)
+        assert scores[task][metric] == pytest.approx(their_scores[task][metric], rel=1e-10)
+    np.testing.assert_allclose(choices[..., 0].astype(float), their_choices[..., 0].astype(float), rtol=0, atol=1e-10)
+    np.testing.assert_allclose(rolling.astype(float), their_rolling.astype(float), rtol=0, atol=1e-10)
     assert choices[..., 1].tolist() == their_choices[..., 1].tolist()
     assert texts.tolist() == their_texts.tolist()
