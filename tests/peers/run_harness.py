@@ -5,5 +5,5 @@ from lm_eval.__main__ import cli_evaluate
 from tests.peers.true_float64 import true_float64
 
 if __name__ == "__main__":
-    with true_float64(audit=False):  # the audit would refuse the stored 16-bit weights as they load
+    with true_float64():
         cli_evaluate()
