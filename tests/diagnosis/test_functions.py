@@ -198,6 +198,8 @@ def test_ropes_angles_are_taken_in_float32():
         (lambda x: x, {"output": np.eye(2)}, {}, jaxref.InputError, r"\(2, 2\).*\(3, 3\)"),
         (lambda x: np.exp(x), {"output": np.eye(3)}, {}, jaxref.InputError, "jax.jit can trace"),
         (lambda x: x.softmax(-1), {"output": np.eye(3)}, {}, AttributeError, "called with JAX arrays"),
+        (jaxref.ops.pure.rms_norm, {"output": np.eye(3)}, {}, jaxref.InputError, "has x, but .* takes input, "),
+        (lambda x, y: x, {"output": np.eye(3)}, {}, jaxref.InputError, "missing a required argument: 'y'"),
         (lambda x: x, {}, {}, jaxref.InputError, "results must be"),
         (lambda x: x / x, {"output": np.eye(3)}, {}, jaxref.InputError, "own output holds NaN"),
         (lambda x: x, {"output": np.eye(3)}, {"precision": "int4"}, jaxref.InputError, "tf32"),

@@ -1,5 +1,6 @@
 """Turns the user's function and arrays into one program that gives the results to be judged."""
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -37,6 +38,8 @@ def trace(function: Callable[..., Any], operands: Mapping[str, Any], wanted: Ite
         hint = "with jax.numpy or jaxref.ops.pure, and without Python branches on its operands' values"
         raise InputError(f"the function must be one that jax.jit can trace: write it {hint}") from error
     except (TypeError, AttributeError) as error:
+        if misfit := _misfit(function, operands):
+            raise InputError(misfit) from error
         error.add_note("The function is called with JAX arrays. Write it with jax.numpy or jaxref.ops.pure, not torch.")
         raise
     varied = [name for name in floats if name + GRAD in wanted and name + GRAD not in outputs]
@@ -70,6 +73,20 @@ def real_array(name: str, given: Any) -> np.ndarray:
     if not (is_float(array.dtype) or array.dtype.kind in "biu"):
         raise InputError(f"{name} must be an array of real numbers, not of {array.dtype}")
     return array
+
+
+def _misfit(function: Callable[..., Any], operands: Mapping[str, Any]) -> str | None:
+    """Why the operands do not fit. Ask only once a call has failed, since a wrapper may state another's signature."""
+    try:
+        signature = inspect.signature(function)
+    except (TypeError, ValueError):  # some compiled functions state none
+        return None
+    try:
+        signature.bind(**operands)
+    except TypeError as error:
+        given, taken = (", ".join(map(str, names)) for names in (operands, signature.parameters))
+        return f"operands has {given}, but the function takes {taken or 'nothing'}: {error}"
+    return None
 
 
 def _sorted_operands(operands: Mapping[str, Any]) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
