@@ -13,6 +13,14 @@ if TYPE_CHECKING:
     from jaxref.text.windows import Window, Windowing
 
 LISTED = 3
+RECORDS_IN_WORDS = {
+    "text": "texts",
+    "choices": "questions with choices",
+    "prompt": "prompts with answers",
+    "messages": "conversations",
+    "alpaca": "instructions with outputs",
+    "ids": "token ids",
+}
 
 
 def counted(number: int, noun: str) -> str:
@@ -45,7 +53,8 @@ def files_of(result: Mapping[str, Any]) -> list[tuple[str, str]]:
     """Rows that say how the files were read, those read alike together. Plain text alone needs none."""
     names: dict[str, list[str]] = {}
     for account in result["files"]:
-        how = account["format"] + (f" of {' and '.join(account['records'])}" if account.get("records") else "")
+        held = " and ".join(RECORDS_IN_WORDS[kind] for kind in account.get("records") or ())
+        how = account["format"] + (f" of {held}" if held else "")
         columns = f", from {', '.join(map(repr, account['columns']))}" if account.get("columns") else ""
         names.setdefault(how + columns, []).append(account["file"])
     if names.keys() <= {"text", "npy"}:

@@ -5,9 +5,11 @@ import json
 import numpy as np
 import pytest
 
+from jaxref.cli import reports
 from jaxref.evaluation import records
 from jaxref.running.executor import Executor
 from jaxref.subject import Subject
+from jaxref.text.columns import KINDS
 from jaxref.text.corpus import Corpus
 from jaxref_training.inputs import read_corpus
 from jaxref_training.settings import Settings
@@ -38,6 +40,12 @@ def lines(path, listed):
 def log_probs(prompt, answer):
     prompt, answer = (each.replace("</s>", "\2").replace("<s>", "\1").encode() for each in (prompt, answer))
     return -tiny.oracle_losses(prompt + answer)[-len(answer) :]
+
+
+def test_the_report_names_the_kinds_of_record_in_plain_words(chatty, tmp_path):
+    done = tiny.run("eval", chatty, lines(tmp_path / "a.jsonl", RECORDS), "--window", tiny.WINDOW, "--batch", 1)
+    assert "of prompts with answers and conversations and questions with choices" in " ".join(done.out.split())
+    assert reports.RECORDS_IN_WORDS.keys() == {kind for kind, _, _ in KINDS}
 
 
 def test_answers_turns_and_choices_are_scored_given_their_prompts_and_resume(chatty, tmp_path, monkeypatch):

@@ -59,6 +59,12 @@ def test_standard_errors_allow_for_the_ties_within_a_chunk(unbroken, corpus):
     assert report["prune_stderr"] is None and "unseen" not in report["verdict"]
 
 
+def test_the_verdict_says_how_the_model_did_on_other_text(unbroken):
+    (other,) = unbroken.report["eval"]
+    outcome = "better" if other["ratio"] < 1 else "worse"
+    assert unbroken.report["verdict"].endswith(f"after. It is {outcome} than the base on {unbroken.other}.")
+
+
 def test_the_skill_over_its_base_is_the_written_model(unbroken, corpus):
     checkpoint = with_skill(open_checkpoint(LLAMA), unbroken.out / "skill")
     held_out = Chunks(np.load(corpus)[:48].reshape(3, 16).astype(np.int32), np.tile(np.arange(16) > 0, (3, 1)))
@@ -80,6 +86,7 @@ def test_the_folder_holds_the_report_the_plot_and_one_checkpoint(unbroken):
 def test_a_bake_that_gains_nothing_says_so_and_writes_the_base(corpus, tmp_path):
     report = bake(LLAMA, corpus, tmp_path, eval=corpus, **MASK | {"mask_steps": 0, "polish_steps": 0})
     assert not report["improved"] and report["verdict"].startswith("Nothing beat the base")
+    assert " than the base on " not in report["verdict"]
     assert "No mask reached the target" in report["notes"][0] and "not unseen" in report["notes"][1]
     base, written = tensors_of(LLAMA), tensors_of(tmp_path / "model")
     assert base.keys() == written.keys() and all(np.array_equal(base[name], written[name]) for name in base)

@@ -96,7 +96,7 @@ def test_another_base_corpus_or_recipe_is_refused(finished, corpus, tmp_path):
     for model, text, changes, named in [
         (LLAMA / "model.gguf", corpus, {}, "another base"),
         (LLAMA, write_tokens(tmp_path / "other.npy", seed=5), {}, "another corpus"),
-        (LLAMA, corpus, {"seed": 1}, "--seed was 0, not 1"),
+        (LLAMA, corpus, {"seed": 1}, "other settings: --seed was 0, not 1"),
         (LLAMA, corpus, {"recipe": "lora"}, "--recipe was mask, not lora"),
     ]:
         with pytest.raises(JaxrefError, match=named):

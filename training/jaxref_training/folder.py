@@ -95,7 +95,7 @@ class BakeFolder:
             raise InputError(f"{self.path} holds a bake of another base: {difference}. {advice}")
         if changes := [name for name in recipe if began.get(name, recipe[name]) != recipe[name]]:
             listed = "; ".join(f"{flag(name)} was {began[name]}, not {recipe[name]}" for name in changes)
-            raise InputError(f"{self.path} holds a bake with another recipe: {listed}. {advice}")
+            raise InputError(f"{self.path} holds a bake with other settings: {listed}. {advice}")
         if self._manifest["corpus"] != corpus:
             raise InputError(f"{self.path} holds a bake of another corpus. {advice}")
         self._require_own_outputs()

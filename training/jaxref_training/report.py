@@ -15,6 +15,7 @@ from jaxref_training.record import Record, Score
 from jaxref_training.settings import Settings
 
 VERSION = 1
+SAME_LOSS = 1e-5  # a smaller difference is the rounding of two programs that compute the same
 
 
 @dataclass(frozen=True)
@@ -109,8 +110,9 @@ def _verdict(base: float, trained: float, written: float, evaluations: list[Eval
     if not evaluations:
         verdict += " Nothing unseen was scored."
     losses = [(each.name, mean_of(each.before).value, mean_of(each.after).value) for each in evaluations]
-    # Below this, the difference is the rounding of two programs that compute the same.
-    if worse := [name for name, before, after in losses if after > before + 1e-5]:
+    if better := [name for name, before, after in losses if math.inf > before > after + SAME_LOSS]:
+        verdict += f" It is better than the base on {', '.join(better)}."
+    if worse := [name for name, before, after in losses if after > before + SAME_LOSS]:
         verdict += f" It is worse than the base on {', '.join(worse)}."
     if broken := [name for name, before, after in losses if not math.isfinite(before + after)]:
         verdict += f" The loss is not finite on {', '.join(broken)}: the weights hold NaN, or a value overflowed."
