@@ -1,0 +1,36 @@
+"""Writes tests/data/families: a tiny checkpoint of each family, and its logits from transformers in true float64.
+
+`python -m tests.peers.record_logits` records the families that have no folder yet. Name families to record them again.
+Each is recorded from its first case in `tests/peers/test_families.py`, so a new family needs only a case there.
+"""
+
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from jaxref.architectures.registry import FAMILIES
+from tests.cases import DATA
+from tests.peers import true_float64
+from tests.peers.test_families import CASES, TOKENS, save_random_model
+
+STORED = DATA / "families"
+
+
+def record(family, folder: Path):
+    cases = [case.values for case in CASES if case.values[0] in FAMILIES[family].model_types]
+    if not cases:
+        raise SystemExit(f"tests/peers/test_families.py has no case of {family}")
+    shutil.rmtree(folder, ignore_errors=True)
+    save_random_model(folder, *cases[0])
+    (folder / "generation_config.json").unlink(missing_ok=True)
+    logits = true_float64.logits(true_float64.load(folder), TOKENS)
+    assert logits.dtype == np.float64 and logits.std() > 0.1
+    np.savez(folder / "expected.npz", tokens=TOKENS, logits=logits)
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or [name for name in FAMILIES if not (STORED / name / "expected.npz").exists()]:
+        record(name, STORED / name)
+        print("recorded", name, flush=True)
