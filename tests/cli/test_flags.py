@@ -21,7 +21,8 @@ from tests.evaluation import tiny
 from tests.evaluation.tiny import BOS, TEXT, WINDOW, flags_in, flags_of, oracle_logits, refusal, result
 
 PROMPT = TEXT[:20]
-COMMANDS = [*(command.name for command in app.registered_commands), "bake"]
+# Those that take a model.
+COMMANDS = [*(command.name for command in app.registered_commands if command.name != "selftest"), "bake"]
 
 
 def arguments_of(command, model, text, out):

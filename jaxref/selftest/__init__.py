@@ -1,0 +1,1 @@
+"""`selftest`: whether this device computes what the host's CPU does."""
