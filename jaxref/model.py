@@ -4,7 +4,7 @@ import difflib
 import fnmatch
 import functools
 import html
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array
+from jax.core import Tracer
+from jax.custom_derivatives import SymbolicZero
 
 from jaxref.checkpoint.locate import ModelName
 from jaxref.checkpoint.source import Source
@@ -40,12 +42,14 @@ class Model(struct.PyTreeNode):
         layout: Where each weight lies in the checkpoint's tensors. It is static too.
         outer: The weights of the embedding and the head, by role.
         blocks: Each layer's weights, by role.
+        float32_asked: Whether its float32 weights were asked for, and so may have float32 gradients. It is static.
     """
 
     spec: Spec = struct.field(pytree_node=False)
     layout: Layout = struct.field(pytree_node=False)
     outer: Weights
     blocks: tuple[Weights, ...]
+    float32_asked: bool = struct.field(pytree_node=False, default=False)
 
     @classmethod
     @in_x64  # or float64 weights would be narrowed on their way to the device
@@ -82,6 +86,8 @@ class Model(struct.PyTreeNode):
     ) -> dict[str, Array]:
         """Takes weights out as a dict of decoded arrays, to differentiate or to train with optax.
 
+        They are the weights that the model computes with: a skill, its masks and an adapter are all merged in.
+
         Args:
             pattern: A shell-style pattern, or a list of them. Each is matched against the checkpoint's tensor names,
                 and if none fits, against the roles.
@@ -91,32 +97,38 @@ class Model(struct.PyTreeNode):
         Returns:
             The arrays, by default under their layer and role, such as "3.query". `with_parameters` puts them back.
         """
-        dtype, patterns = compute_dtype(dtype), [pattern] if isinstance(pattern, str) else list(pattern)
+        dtype = compute_dtype(dtype)
+        model, (chosen, wanted) = refusing_rounded_gradients(self, dtype), self._chosen(pattern, as_stored)
+        if not as_stored:
+            return {_label((layer, role)): merged(model.weights_of(layer)[role], dtype) for layer, role in chosen}
+        tensors: dict[str, np.ndarray] = {}
+        for layer, role in chosen:
+            self.layout.of(layer)[role].write(np.asarray(merged(model.weights_of(layer)[role], dtype)), tensors)
+        return {name: jnp.asarray(tensor) for name, tensor in tensors.items() if name in wanted}
+
+    def _chosen(self, pattern: Patterns, whole_tensors: bool) -> tuple[list[Key], set[str]]:
+        """The weights that match, and the tensors that do."""
+        patterns = [pattern] if isinstance(pattern, str) else list(pattern)
         labels, names = self._labels(), [name for _, _, at in self.layout for name in at.names]
         by_role = {each: fnmatch.filter(labels, each) for each in patterns if not fnmatch.filter(names, each)}
         keys = {labels[label] for found in by_role.values() for label in found}
         wanted = matching_names(self.layout, [each for each in patterns if not by_role.get(each)])
-        if as_stored:
+        if whole_tensors:
             wanted.update(name for layer, role in keys for name in self.layout.of(layer)[role].names)
-        chosen = [
-            (layer, role, at) for layer, role, at in self.layout if (layer, role) in keys or wanted & set(at.names)
-        ]
-        if not as_stored:
-            return {_label((layer, role)): widened(self.weights_of(layer)[role], dtype) for layer, role, _ in chosen}
-        tensors: dict[str, np.ndarray] = {}
-        for layer, role, at in chosen:
-            at.write(np.asarray(widened(self.weights_of(layer)[role], dtype)), tensors)
-        return {name: jnp.asarray(tensor) for name, tensor in tensors.items() if name in wanted}
+        chosen = [(layer, role) for layer, role, at in self.layout if (layer, role) in keys or wanted & set(at.names)]
+        return chosen, wanted
 
     @in_x64  # or a checkpoint's tensors would be narrowed as they are joined
     def with_parameters(self, parameters: Mapping[str, Array]) -> "Model":
         """Gives the model with some weights replaced. It is safe under `jit` and `grad`.
 
+        An array stands for the whole weight, so an adapter adds nothing more to it.
+
         Args:
             parameters: Arrays in the shapes that `Model.parameters` gives. A key is a layer and role, such as
                 "3.query", or a tensor's name in the checkpoint.
         """
-        labels, outer, blocks = self._labels(), dict(self.outer), [dict(block) for block in self.blocks]
+        labels, changed = self._labels(), dict[Key, Matrix | Array]()
         shapes = {
             name: shape for _, _, at in self.layout for name, shape in zip(at.names, at.stored_shapes, strict=True)
         }
@@ -128,18 +140,26 @@ class Model(struct.PyTreeNode):
             if values.shape != shapes[key]:
                 raise InputError(f"the parameter {key!r} has the shape {shapes[key]}, not {values.shape}")
         for layer, role, at in self.layout:
-            weights, label = outer if layer is None else blocks[layer], _label((layer, role))
+            weight, label = self.weights_of(layer)[role], _label((layer, role))
             named = [name for name in at.names if name in parameters and name not in labels]
             if named and label in parameters:
                 raise InputError(f"{label!r} and {named[0]!r} are the same weight: give it once")
             if named:
                 dtype = np.result_type(np.float32, *(parameters[name].dtype for name in named))
-                weights[role] = with_values(
-                    weights[role], at.joined(parameters, functools.partial(widened, weights[role], dtype))
+                changed[layer, role] = _replaced(
+                    weight, at.joined(parameters, functools.partial(merged, weight, dtype))
                 )
             elif label in parameters:
-                weights[role] = with_values(weights[role], parameters[label])
-        return self.replace(outer=outer, blocks=tuple(blocks))
+                changed[layer, role] = _replaced(weight, parameters[label])
+        traces_float32 = any(isinstance(each, Tracer) and each.dtype == np.float32 for each in parameters.values())
+        return self._with_weights(changed, traces_float32)
+
+    def _with_weights(self, changed: Mapping[Key, Matrix | Array], float32_asked: bool = False) -> "Model":
+        outer, *blocks = (
+            {role: changed.get((layer, role), weight) for role, weight in self.weights_of(layer).items()}
+            for layer in (None, *range(len(self.blocks)))
+        )
+        return self.replace(outer=outer, blocks=tuple(blocks), float32_asked=self.float32_asked or float32_asked)
 
     def _labels(self) -> dict[str, Key]:
         return {_label((layer, role)): (layer, role) for layer, role, _ in self.layout}
@@ -149,17 +169,24 @@ class Model(struct.PyTreeNode):
         return summary + as_html({"outer": self.outer, "blocks": self.blocks})
 
     def widen(self, pattern: Patterns = "*", dtype: Any = np.float64) -> "Model":
-        """Gives the model with some leaves decoded to floats. No value changes.
+        """Gives the model with some leaves decoded to floats. No value changes, and an adapter stays unmerged.
 
-        `jax.grad` over a stored leaf gives a gradient in its type, such as bfloat16, and raises for packed blocks. Over
-        a widened leaf it gives float64.
+        JAX gives each gradient its leaf's type. So call `widen()` before you take `jax.grad` of a whole model, which
+        is refused while any weight is narrower than the computation.
 
         Args:
             pattern: Which weights, as in `Model.parameters`.
             dtype: float64 or float32.
         """
         with jax.enable_x64(True):
-            return self.with_parameters(self.parameters(pattern, dtype))
+            dtype = compute_dtype(dtype)
+            model, changed = refusing_rounded_gradients(self, dtype), dict[Key, Matrix | Array]()
+            for layer, role in self._chosen(pattern, whole_tensors=False)[0]:
+                weight = model.weights_of(layer)[role]
+                changed[layer, role] = _map_values(
+                    lambda leaf: leaf.astype(dtype), with_values(weight, widened(weight, dtype))
+                )
+            return model._with_weights(changed, dtype == np.float32)
 
 
 def load(
@@ -210,7 +237,56 @@ def select(layout: Layout, pattern: Patterns) -> list[Key]:
     return [(layer, role) for layer, role, placement in layout if not names.isdisjoint(placement.names)]
 
 
+def refusing_rounded_gradients(model: Model, dtype: np.dtype) -> Model:
+    """The same model, for a computation in `dtype`. Differentiating a weight that is stored more narrowly raises."""
+    narrowest = 4 if model.float32_asked else dtype.itemsize
+
+    def guarded(leaf: Array) -> Array:
+        is_narrow = jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.dtype.itemsize < narrowest
+        return _without_gradient(leaf) if is_narrow and isinstance(leaf, Tracer) else leaf
+
+    if not any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(model)):
+        return model
+    return model._with_weights(
+        {(layer, role): _map_values(guarded, model.weights_of(layer)[role]) for layer, role, _ in model.layout}
+    )
+
+
+@jax.custom_jvp
+def _without_gradient(leaf: Array) -> Array:
+    return leaf
+
+
+@functools.partial(_without_gradient.defjvp, symbolic_zeros=True)
+def _refuse_gradient(primals: tuple[Array], tangents: tuple[Any]) -> tuple[Array, Any]:
+    if isinstance(tangents[0], SymbolicZero):
+        return primals[0], tangents[0]
+    raise InputError(
+        f"a weight is stored as {primals[0].dtype}, so JAX would round its gradient to that type. For float64 "
+        "gradients, call jaxref.grads(model, tokens), or differentiate model.widen(), or only the arrays from "
+        "model.parameters(pattern), which model.with_parameters puts back"
+    )
+
+
+def _map_values(function: Callable[[Array], Array], weight: Matrix | Array) -> Matrix | Array:
+    """Over the leaves that make up a weight's value, which the scales for an engine's roundings do not."""
+    if not isinstance(weight, Matrix):
+        return function(weight)
+    return weight.replace(data=function(weight.data), low_rank=jax.tree.map(function, weight.low_rank))
+
+
+def merged(weight: Matrix | Array, dtype: np.dtype) -> Array:
+    """A weight's values, with what an adapter adds."""
+    low_rank = weight.low_rank if isinstance(weight, Matrix) else None
+    return widened(weight, dtype) if low_rank is None else widened(weight, dtype) + low_rank.values(dtype)
+
+
+def _replaced(weight: Matrix | Array, values: Array) -> Matrix | Array:
+    return weight.with_values(values).replace(low_rank=None) if isinstance(weight, Matrix) else values
+
+
 def widened(weight: Matrix | Array, dtype: np.dtype) -> Array:
+    """A weight's stored values, without what an adapter adds. `with_values` puts them back, and keeps the adapter."""
     return weight.values(dtype) if isinstance(weight, Matrix) else jnp.asarray(weight, dtype)
 
 

@@ -22,7 +22,7 @@ from jaxref.hooks.calls import Call, FlipTable, table_of
 from jaxref.hooks.modes import EXACT, Arithmetic
 from jaxref.hooks.near_calls import Margins
 from jaxref.looking import Captures
-from jaxref.model import Model
+from jaxref.model import Model, refusing_rounded_gradients
 from jaxref.precision import compute_dtype
 from jaxref.running.advancing import advanced
 from jaxref.running.backward import Batch
@@ -119,7 +119,7 @@ def forward(
     options = Options(
         state.capacity, dtype, arithmetic, flips, routes, margins, residuals, watch=watch.through(spec, rows.view)
     )
-    executor = Executor(Residence.of(model))
+    executor = _executor(model, dtype)
     finished = executor.run(span, state, options)
 
     def shown(array: Array, axis: int = 1) -> Array:
@@ -225,12 +225,16 @@ def unembed(
         raise InputError(f"the stream must be [..., {width}] and not empty, but has the shape {stream.shape}")
     vectors = stream.reshape(1, -1, width)
     span = jax.device_put(Span.of([], vectors.shape[1]))  # nothing in the head depends on the tokens
-    return Executor(Residence.of(model)).logits(vectors, span, Options(0, dtype)).reshape(*stream.shape[:-1], -1)
+    return _executor(model, dtype).logits(vectors, span, Options(0, dtype)).reshape(*stream.shape[:-1], -1)
+
+
+def _executor(model: Model, dtype: np.dtype) -> Executor:
+    return Executor(Residence.of(refusing_rounded_gradients(model, dtype)))
 
 
 def _losses(model: Model, rows: Rows, batch: Batch, hooks: Hooks | None) -> Array:
     watch = Watch.of(model.spec, hooks).through(model.spec, rows.view)
-    executor, options = Executor(Residence.of(model)), Options(rows.time, batch.shares.dtype, watch=watch)
+    executor, options = _executor(model, batch.shares.dtype), Options(rows.time, batch.shares.dtype, watch=watch)
     return executor.likelihood(executor.run(batch.span, None, options), batch.targets).loss
 
 
