@@ -15,8 +15,10 @@ from jaxref.architectures.registry import family_named
 from jaxref.checkpoint.folders import Folder
 from jaxref.checkpoint.source import Source, TensorInfo
 from jaxref.errors import CheckpointError, UnsupportedError
+from jaxref.loading.adapter_coverage import covered, stacks_of
 from jaxref.loading.layout import Layout, check_tied_copy, frame_of, lay_out
-from jaxref.loading.peft_files import Factors, read_factors
+from jaxref.loading.peft_files import ADAPTER_CONFIG, Factors, read_factors
+from jaxref.loading.peft_targets import Targets
 from jaxref.loading.placement import Placement
 from jaxref.spec import Spec
 from jaxref.weights.matrix import LowRank
@@ -64,9 +66,15 @@ def with_adapter(spec: Spec, base: Source, folder: Folder, config: dict[str, Any
             f"a {spec.family} GGUF has its multipliers in its weights, so the adapter {folder} does not fit it: "
             "use the safetensors base"
         )
-    factors, copies = read_factors(folder, config)
-    factors = {name: as_peft_sees(spec, each) for name, each in factors.items()}
-    named = modules_layout(spec, factors.keys() | copies.keys())
+    targets = Targets(config, f"{folder}/{ADAPTER_CONFIG}")
+    stored, copies = read_factors(folder, config, targets, stacks_of(spec))
+    named = modules_layout(spec, stored.keys() | copies.keys())
+    wanted = covered(spec, named, lay_out(spec, base), targets, stored, str(folder))
+    factors = {name: as_peft_sees(spec, each) for name, each in stored.items() if name in wanted}
+    if idle := sorted(stored.keys() - wanted):
+        more = f" and {len(idle) - 1} more" if idle[1:] else ""
+        note = f"as in PEFT, the adapter's factors for {idle[0]!r}{more} are not applied: its config leaves them out"
+        spec = replace(spec, notes=(*spec.notes, note))
     aliases = {}
     if spec.head.tied and any(named.outer[role].names[0] in factors for role in ("embedding", "head")):
         check_tied_copy(tied := lay_out(spec, base), base)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from jaxref.checkpoint.folders import Folder
 from jaxref.checkpoint.locate import Location
 from jaxref.checkpoint.source import Source
 from jaxref.spec import Spec
@@ -17,3 +18,4 @@ class Checkpoint:
     overrides: dict[str, Any] = field(default_factory=dict)
     ignored_keys: tuple[str, ...] = ()
     adapter: str | None = None  # the name of the one that is applied
+    laid_over: tuple[Folder, ...] = ()  # of a skill and an adapter, whose tokenizer files prevail. The last is on top

@@ -46,7 +46,8 @@ def open_checkpoint(
     if lora is None:
         return checkpoint
     spec, source = with_adapter(checkpoint.spec, checkpoint.source, *lora)
-    return replace(checkpoint, spec=spec, source=source, adapter=str(adapter or model))
+    laid_over = (*checkpoint.laid_over, lora[0])
+    return replace(checkpoint, spec=spec, source=source, adapter=str(adapter or model), laid_over=laid_over)
 
 
 def _adapters_home(folder: Folder) -> str | None:

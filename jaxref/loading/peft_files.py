@@ -13,15 +13,16 @@ from jaxref.checkpoint.folders import Folder
 from jaxref.checkpoint.safetensors_file import read_extents
 from jaxref.checkpoint.source import FileSource
 from jaxref.errors import CheckpointError, UnsupportedError
+from jaxref.loading.peft_targets import TYPES, Targets
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 PREFIX = "base_model.model."
 FACTOR = re.compile(r"(?P<module>.+?)(?P<inner>(\.base_layer)*)\.lora_(?P<table>embedding_)?(?P<side>[AB])(\.weight)?")
-READ_KEYS = {"peft_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "target_parameters"}
-READ_KEYS |= {"bias", "init_lora_weights", "base_model_name_or_path", "revision", "peft_version"}
-# They say which factors there are, as the tensors do too, or matter only in training.
-IDLE_KEYS = {"target_modules", "exclude_modules", "layers_pattern", "layers_to_transform", "task_type", "auto_mapping"}
-IDLE_KEYS |= {"inference_mode", "lora_dropout", "megatron_core", "qalora_group_size", "eva_config", "runtime_config"}
+READ_KEYS = {"peft_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "ensure_weight_tying"}
+READ_KEYS |= {"bias", "init_lora_weights", "base_model_name_or_path", "revision", "peft_version", *TYPES}
+# They matter only in training, or with another key that is refused. A task's own head is refused as a tensor.
+IDLE_KEYS = {"inference_mode", "lora_dropout", "megatron_core", "qalora_group_size", "eva_config", "runtime_config"}
+IDLE_KEYS |= {"loftq_config", "task_type", "auto_mapping"}
 IDLE_KEYS |= {"fan_in_fan_out"}  # the base is stored transposed, as GPT-2 is; its factors are not
 # The other ways to begin, such as PiSSA, also change the base.
 PLAIN_BEGINNINGS = (True, False, None, "gaussian", "eva", "orthogonal")
@@ -56,68 +57,75 @@ def read_adapter_config(folder: Folder) -> dict[str, Any]:
     return config
 
 
-def read_factors(folder: Folder, config: dict[str, Any]) -> tuple[dict[str, Factors], dict[str, np.ndarray]]:
-    """By the name of the tensor that each changes. Also gives the copies of base tensors that PEFT saved with them."""
+def read_factors(
+    folder: Folder, config: dict[str, Any], targets: Targets, stacks: tuple[str, str]
+) -> tuple[dict[str, Factors], dict[str, np.ndarray]]:
+    """By the name of the tensor that each changes. Also gives the copies of base tensors that PEFT saved with them.
+
+    `stacks` are the parameters that hold a layer's experts, in transformers' order.
+    """
     if (file := folder.weights(ADAPTER_WEIGHTS)) is None and folder.has("adapter_model.bin"):
         raise UnsupportedError(f"{folder} has only pickled weights, which can run code: convert them to safetensors")
     source = FileSource(read_extents(file or folder.require(ADAPTER_WEIGHTS)))
-    modules: dict[tuple[str, bool, bool], dict[str, np.ndarray]] = {}
+    by_tensor: dict[tuple[str, bool], dict[str, np.ndarray]] = {}
     copies = {}
     for name in source.tensors:
         bare = name.removeprefix(PREFIX)
-        if found := FACTOR.fullmatch(bare):
-            if len(source.info(name).shape) != 2 or not np.isfinite(values := source.values(name)).all():
-                raise CheckpointError(f"{name!r} of the adapter {folder} should be a matrix of finite values")
-            modules.setdefault((found["module"], bool(found["inner"]), bool(found["table"])), {})[found["side"]] = (
-                values
-            )
-        else:
+        if not (found := FACTOR.fullmatch(bare)):
             copies[bare.replace(".base_layer.", ".")] = source.values(name)
-    if not modules:
+            continue
+        if len(source.info(name).shape) != 2 or not np.isfinite(values := source.values(name)).all():
+            raise CheckpointError(f"{name!r} of the adapter {folder} should be a matrix of finite values")
+        module, parameters, depth = found["module"], ["weight"], found["inner"].count(".")
+        if module.endswith(".experts"):
+            parameters = _wrapped_stacks(module, config, targets, stacks)
+        if depth >= len(parameters):
+            raise CheckpointError(f"the adapter {folder} holds {name!r}, which its target_parameters do not ask for")
+        sides = by_tensor.setdefault((f"{module}.{parameters[depth]}", bool(found["table"])), {})
+        if sides.setdefault(found["side"], values) is not values:
+            raise CheckpointError(f"the adapter {folder} holds {name!r} a second time, under another name")
+    if not by_tensor:
         raise CheckpointError(f"the adapter {folder} holds no LoRA factors")
     factors = {}
-    for (module, inner, table), sides in modules.items():
-        if len(sides) < 2 or len(sides["A"]) != sides["B"].shape[1]:
+    for (name, table), sides in by_tensor.items():
+        module, is_stack = name.rpartition(".")[0], not name.endswith(".weight")
+        if len(sides) < 2 or len(sides["A"]) != sides["B"].shape[1] or name in factors:
             raise CheckpointError(f"the adapter {folder} needs a lora_A and a lora_B of one rank for {module!r}")
-        stack = (
-            _stack_of(module, inner, (module, True, False) in modules, config) if module.endswith(".experts") else ""
-        )
-        name = f"{module}.{stack or 'weight'}"
-        rank, scale = _rank_and_scale(config, name if stack else module, f"{folder}/{ADAPTER_CONFIG}")
+        key = name if targets.has_parameter(name) else module
+        rank, scale = _rank_and_scale(config, targets, key, f"{folder}/{ADAPTER_CONFIG}")
         down, up = sides["A"], sides["B"] * scale
-        if len(down) % rank if stack else len(down) != rank:
+        if len(down) % rank if is_stack else len(down) != rank:
             raise CheckpointError(
                 f"the adapter {folder} has the rank {len(down)} for {module!r}, and its config {rank}"
             )
-        if stack:
+        if is_stack:
             down, up = down.reshape(-1, rank, down.shape[1]), up.reshape(len(up), rank, -1).transpose(2, 0, 1)
         factors[name] = Factors(up.T, down.T) if table else Factors(down, up)
     return factors, copies
 
 
-def _stack_of(module: str, inner: bool, has_inner: bool, config: dict[str, Any]) -> str:
-    """PEFT wraps the experts once for each of their parameters, and names neither. The first is the inner one."""
+def _wrapped_stacks(module: str, config: dict[str, Any], targets: Targets, stacks: tuple[str, str]) -> list[str]:
+    """PEFT wraps the experts once for each parameter that it adapts, and names none. These are from the outside in."""
     version = tuple(map(int, re.findall(r"\d{1,9}", str(config.get("peft_version")))[:2]))
     if version < (0, 19):
         raise UnsupportedError(f"{module!r} is adapted by a PEFT before 0.19, whose order of axes is not handled")
-    targets = str(config.get("target_parameters"))
-    first = "up_proj" if "experts.up_proj" in targets and "gate_up_proj" not in targets else "gate_up_proj"
-    return first if inner or (not has_inner and first in targets) else "down_proj"
+    if biases := [f"{stack}_bias" for stack in stacks if targets.has_parameter(f"{module}.{stack}_bias")]:
+        raise UnsupportedError(f"target_parameters names {biases[0]!r}, and a LoRA on biases is not computed")
+    return [stack for stack in reversed(stacks) if targets.has_parameter(f"{module}.{stack}")]
 
 
-def _rank_and_scale(config: dict[str, Any], module: str, place: str) -> tuple[int, float]:
+def _rank_and_scale(config: dict[str, Any], targets: Targets, module: str, place: str) -> tuple[int, float]:
     def setting(key: str, patterns_key: str) -> Any:
         """The first pattern that matches the end of the module's name wins."""
         if not isinstance(patterns := config.get(patterns_key) or {}, dict):
             raise CheckpointError(f"{patterns_key} in {place} should map patterns to numbers")
         for pattern, value in patterns.items():
-            try:
-                if re.search(r"\)[*+{]", pattern) or len(re.findall(r"[*+?{]", pattern)) > 4:
-                    raise re.error("it repeats so much that matching may not end")
-                if re.fullmatch(rf"(.*\.)?({pattern})", module):
-                    return value
-            except (re.error, RecursionError, OverflowError) as error:
-                raise CheckpointError(f"{patterns_key} in {place} has the pattern {pattern!r:.60}: {error}") from None
+            if re.search(r"[*+]\)[*+{]", pattern):
+                raise CheckpointError(
+                    f"{patterns_key} in {place} has {pattern!r:.60}, which repeats so much that matching may not end"
+                )
+            if targets.fullmatch(patterns_key, rf"(.*\.)?({pattern})", module):
+                return value
         return config.get(key, 8)
 
     rank, alpha = setting("r", "rank_pattern"), setting("lora_alpha", "alpha_pattern")

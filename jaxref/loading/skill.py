@@ -21,6 +21,7 @@ from safetensors.numpy import save
 
 from jaxref.architectures.registry import spec_from_config, spec_from_gguf
 from jaxref.checkpoint.files import LocalFile, read_json
+from jaxref.checkpoint.folders import LocalFolder
 from jaxref.checkpoint.safetensors_file import read_extents
 from jaxref.checkpoint.source import PLAIN_TYPES, FileSource, Source
 from jaxref.errors import CheckpointError, JaxrefError, UnsupportedError
@@ -121,9 +122,11 @@ def with_skill(checkpoint: Checkpoint, path: str | os.PathLike[str]) -> Checkpoi
         difference = str(error)
     if difference:
         raise CheckpointError(f"the skill {path} was baked on another base: {difference}")
+    folder = Path(os.path.expanduser(path))
+    laid_over = (LocalFolder(folder),) if folder.is_dir() else ()
     try:
         layout = lay_out(checkpoint.spec, checkpoint.source)
-        return replace(checkpoint, source=SkillSource(checkpoint.source, layout, skill))
+        return replace(checkpoint, source=SkillSource(checkpoint.source, layout, skill), laid_over=laid_over)
     except JaxrefError as error:
         raise CheckpointError(f"the skill {path} is damaged: {error}") from None
 

@@ -4,7 +4,7 @@ import functools
 import json
 import reprlib
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from jaxref.text.tekken import TEKKEN_FILE, build_tekken
 from jaxref.text.tokenizer_settings import NAMED_TOKENS, FolderSettings, GgufSettings
 
 TOKENIZER_FILE = "tokenizer.json"
+UNREAD_VOCABULARIES = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")
 _ID_LIMIT = 1 << 32  # `tokenizers` keeps ids in 32 bits
 
 TokenIds = int | np.integer | Sequence[int] | np.ndarray
@@ -122,12 +123,38 @@ def load_tokenizer(model: ModelName) -> Tokenizer:
 
 
 def has_tokenizer(checkpoint: Checkpoint) -> bool:
+    if any(map(_tokenizer_file, checkpoint.laid_over)):
+        return True
     if checkpoint.location.is_gguf:
         return bool(checkpoint.settings.get("tokenizer.ggml.tokens"))
     return _tokenizer_file(checkpoint.location.folder) is not None
 
 
 def tokenizer_of(checkpoint: Checkpoint) -> Tokenizer:
+    """The files in an adapter's or a skill's folder come before the base's."""
+    is_gguf, base = checkpoint.location.is_gguf, checkpoint.location.folder
+    settings: FolderSettings | GgufSettings = GgufSettings(checkpoint.settings) if is_gguf else FolderSettings(base)
+    file, home = None, base
+    for folder in checkpoint.laid_over:
+        settings = FolderSettings(folder, below=settings)
+        if own := _tokenizer_file(folder):
+            file, home = own, folder
+        else:
+            _require_same_vocabulary(folder, home)
+    return replace(_from_json(file, home) if file else _base_tokenizer(checkpoint), _settings=settings)
+
+
+def _require_same_vocabulary(folder: Folder, below: Folder) -> None:
+    for name in UNREAD_VOCABULARIES:
+        if (own := folder.find(name)) and (other := below.find(name)):
+            read = read_json if name.endswith(".json") else lambda file: file.read(0, file.size).tobytes()
+            if read(own) != read(other):
+                raise CheckpointError(
+                    f"{own.name} differs from the base's, and only a {TOKENIZER_FILE} is read: save one beside it"
+                )
+
+
+def _base_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
     if checkpoint.location.is_gguf:
         return _from_gguf(checkpoint.settings)
     if (file := _tokenizer_file(checkpoint.location.folder)) is None:
@@ -139,7 +166,8 @@ def tokenizer_of(checkpoint: Checkpoint) -> Tokenizer:
 
 def end_tokens(checkpoint: Checkpoint) -> frozenset[int]:
     """The tokens that end a generation."""
-    return _end_tokens(checkpoint.location, checkpoint.settings)
+    laid_over = (_end_tokens(Location(folder), {}) for folder in checkpoint.laid_over)
+    return _end_tokens(checkpoint.location, checkpoint.settings).union(*laid_over)
 
 
 def load_end_tokens(model: ModelName) -> frozenset[int]:

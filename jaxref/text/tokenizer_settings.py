@@ -20,7 +20,10 @@ GGUF_TEMPLATE = "tokenizer.chat_template"
 
 @dataclass(frozen=True)
 class FolderSettings:
+    """An adapter's folder leaves what it does not say to its base's settings, which lie `below`."""
+
     folder: Folder
+    below: "FolderSettings | GgufSettings | None" = None
     _files: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
     def token(self, name: str, backend: tokenizers.Tokenizer) -> int | None:
@@ -30,6 +33,8 @@ class FolderSettings:
                 text = settings[f"{name}_token"]
                 text = text.get("content") if isinstance(text, dict) else text
                 return backend.token_to_id(text) if isinstance(text, str) else None
+        if self.below:
+            return self.below.token(name, backend)
         config = read_json(found, limit=CONFIG_LIMIT) if (found := self.folder.find("config.json")) else {}
         stated = (
             part.get(f"{name}_token_id") for part in (config.get("text_config"), config) if isinstance(part, dict)
@@ -46,7 +51,7 @@ class FolderSettings:
                 if isinstance(stated, list) and all(isinstance(each, dict) for each in stated):
                     stated = {str(each.get("name")): each.get("template") for each in stated}
                 return _checked(stated if isinstance(stated, dict) else {"default": stated}, f"{self.folder}/{file}")
-        return {}
+        return self.below.templates() if self.below else {}
 
     def _read(self, name: str) -> dict[str, Any]:
         if name not in self._files:

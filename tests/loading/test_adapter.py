@@ -12,6 +12,7 @@ import jaxref
 from jaxref.loading.layout import lay_out
 from jaxref.loading.opening import open_checkpoint
 from jaxref.loading.skill import Fingerprint, Skill
+from jaxref.subject import Subject
 from jaxref_training.adapter_export import write_adapter
 from tests.evaluation import tiny
 from tests.training.cases import LLAMA, MODELS
@@ -123,3 +124,28 @@ def test_an_adapter_for_another_base_is_refused(tmp_path):
     adapter_for(LLAMA, tmp_path, MODULES[:2])
     with pytest.raises(jaxref.CheckpointError, match=r"for another base|no matrix of this"):
         jaxref.open(MODELS / "qwen3_moe", adapter=tmp_path)
+
+
+def test_an_adapters_tokenizer_files_come_before_the_bases(tmp_path):
+    base, folder = tiny.with_template(tiny.with_tokenizer(tmp_path / "base")), tmp_path / "adapter"
+    adapter_for(LLAMA, folder, MODULES[:1], base_model_name_or_path=str(base))
+
+    def seen():
+        subjects = Subject(base, adapter=folder), Subject(folder)
+        (found,) = {(each.chat.templates["default"].source, each.bos, each.tokenizer.eos_token) for each in subjects}
+        return found
+
+    assert seen() == (tiny.TEMPLATE, None, tiny.EOS)
+    tiny.byte_tokenizer(bos=True).save(str(folder / "tokenizer.json"))
+    assert seen() == (tiny.TEMPLATE, tiny.BOS, tiny.EOS)
+    (folder / "tokenizer.json").unlink()
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": "stated", "eos_token": "a"}))
+    assert seen() == ("stated", None, tiny.byte_tokenizer().token_to_id("a"))
+    (folder / "chat_template.jinja").write_text("in a file")
+    assert seen()[0] == "in a file"
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": 77}))
+    assert 77 in Subject(folder).end_tokens
+    for each in (base, folder):
+        (each / "tokenizer.model").write_text(each.name)
+    with pytest.raises(jaxref.CheckpointError, match=r"tokenizer\.model differs"):
+        seen()

@@ -10,7 +10,8 @@ import jaxref
 from jaxref.loading.opening import open_checkpoint
 from jaxref_training import bake
 from jaxref_training.adapter_export import write_adapter
-from tests.loading.test_adapter import lora_skill
+from tests.loading.test_adapter import adapter_for, lora_skill
+from tests.loading.test_adapter_targets import FOUR
 from tests.matrix.checkpoints import write_checkpoint
 from tests.peers.test_bake import TOKENS
 from tests.training.cases import LLAMA, LORA, MODELS, write_tokens
@@ -45,13 +46,22 @@ def test_peft_loads_the_adapter_of_every_family(family, tmp_path):
     assert_same_logits(with_peft(MODELS / family, adapter), jaxref.Reference.load(MODELS / family, adapter=adapter))
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT remarks on tied and saved embeddings
+@pytest.mark.filterwarnings(
+    "ignore::UserWarning", "ignore::RuntimeWarning"
+)  # PEFT remarks on tied and saved embeddings
 @pytest.mark.parametrize(
     ("family", "targets"),
     [
         ("gemma2", {"target_modules": ["embed_tokens", "q_proj"]}),
         ("llama", {"target_modules": ["lm_head", "down_proj"]}),
         ("qwen3_moe", {"target_modules": ["v_proj"], "target_parameters": ["experts.down_proj", "mlp.gate.weight"]}),
+        ("qwen3_moe", {"target_parameters": ["0.mlp.experts.gate_up_proj", "1.mlp.experts.down_proj"]}),
+        ("qwen3_moe", {"target_parameters": ["mlp.gate.weight"], "alpha_pattern": {"gate.weight": 3}}),
+        ("qwen3_moe", {"target_modules": "all-linear"}),
+        ("deepseek_v3", {"target_modules": ["o_proj", "gate_proj", "up_proj", "down_proj"]}),
+        ("gemma2", {"target_modules": ["q_proj"], "ensure_weight_tying": True}),
+        ("gemma2", {"target_modules": ["embed_tokens", "q_proj"], "ensure_weight_tying": True}),
+        ("gemma2", {"target_modules": ["lm_head"], "ensure_weight_tying": True}),
     ],
 )
 def test_an_adapter_that_peft_wrote_gives_its_logits(family, targets, tmp_path):
@@ -73,3 +83,21 @@ def test_adapters_of_fused_and_transposed_matrices_go_both_ways(family, tmp_path
     theirs = peft.get_peft_model(in_float64(folder), config)
     theirs.save_pretrained(tmp_path / "theirs")
     assert_same_logits(theirs, jaxref.Reference.load(folder, adapter=tmp_path / "theirs"))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
+@pytest.mark.parametrize(
+    "edit",
+    [
+        {"target_modules": ["q_proj"]},
+        {"target_modules": r"^(?!.*\.0\.).*(q|v)_proj"},
+        {"layers_to_transform": 0},
+        {"layers_to_transform": [1], "layers_pattern": ["h", "layers"]},
+        {"target_modules": ["model.layers.0.self_attn.q_proj", "v_proj"], "layers_to_transform": [1]},
+        {"exclude_modules": ["1.self_attn.v_proj"]},
+        {"exclude_modules": ".*q_proj"},
+    ],
+)
+def test_a_config_that_leaves_factors_out_gives_pefts_logits(edit, tmp_path):
+    adapter_for(LLAMA, tmp_path, FOUR, **{"target_modules": ["q_proj", "v_proj"]} | edit)
+    assert_same_logits(with_peft(LLAMA, tmp_path), jaxref.Reference.load(LLAMA, adapter=tmp_path))
