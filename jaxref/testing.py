@@ -38,15 +38,14 @@ def assert_matches(
         The report, if rounding explains the difference.
 
     Raises:
-        AssertionError: It does not. The message is the report.
+        AssertionError: It does not, or too little could be judged. The message is the report.
 
     Examples:
         >>> jaxref.testing.assert_matches(model, tokens, engine.logits(tokens), precision="bf16")
     """
     __tracebackhide__ = True  # pytest then shows the caller's line
     report = check(model, tokens, logits, layers, precision=precision, **options)
-    if report.verdict != "rounding":
-        raise AssertionError(f"the engine does not match the reference\n{report}")
+    _require_pass("engine", report)
     return report
 
 
@@ -78,6 +77,12 @@ def assert_function_matches(
     """
     __tracebackhide__ = True
     report = check_function(function, operands, results, precision=precision, **options)
-    if report.verdict != "rounding":
-        raise AssertionError(f"the kernel does not match the reference\n{report}")
+    _require_pass("kernel", report)
     return report
+
+
+def _require_pass(what: str, report: Report | FunctionReport) -> None:
+    __tracebackhide__ = True
+    if report.verdict != "rounding":
+        failure = "does not match" if report.verdict == "fault" else "was not shown to match"
+        raise AssertionError(f"the {what} {failure} the reference\n{report}")

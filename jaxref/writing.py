@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import secrets
 import stat
 import sys
@@ -14,6 +15,15 @@ from jaxref.errors import InputError
 
 FileName = str | os.PathLike[str]
 Identity = tuple[int, int]  # a device and an inode, which all the names of one file share
+FORMAT_SUFFIX = re.compile(
+    r"\.(np[yz]|safetensors|gguf|pth?|pkl|h5|hdf5|parquet|arrow|jsonl?|[ct]sv|txt|md|html?|pdf|png|svg|zip|tar|gz|bz2|xz|zst)"
+)
+
+
+def require_suffix(path: Path, *own: str) -> None:
+    """Refuses a name that promises another format than the file would have. Other suffixes promise nothing."""
+    if FORMAT_SUFFIX.fullmatch(suffix := path.suffix.lower()) and suffix not in own:
+        raise InputError(f"cannot write {path}: it would not be a {suffix} file. End its name in {' or '.join(own)}")
 
 
 def writable(path: Path) -> Path:

@@ -8,12 +8,12 @@ from typer import Argument, Exit, Option
 
 from jaxref.cli import options
 from jaxref.cli.output import print_json, printable, progress, say
-from jaxref.cli.process import FAULT, computing
+from jaxref.cli.process import STATUS_OF_VERDICT, computing
 from jaxref.diagnosis.precisions import Precision
 from jaxref.diagnosis.report_parts import as_text
 from jaxref.errors import InputError
 from jaxref.hooks.modes import EXACT, Arithmetic
-from jaxref.writing import atomically, writable
+from jaxref.writing import atomically, require_suffix, writable
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def command(
     raw: options.RawOption = False,
     as_json: options.JsonOption = False,
 ) -> None:
-    """Tell a bug in an engine from rounding. Exits with 0 for rounding, and 1 for a fault.
+    """Tell a bug in an engine from rounding. Exits with 0 for rounding, 1 for a fault, and 3 if inconclusive.
 
     \b
     Examples:
@@ -86,6 +86,8 @@ def command(
         text, stem = (text or dump) if connection else text, source.removesuffix(TOKENS_SUFFIX).removesuffix(".bin")
         dump_files = [source, f"{stem}.bin", stem + TOKENS_SUFFIX] if stem != source else [source]
         named.protect([html] if html else [], others=[] if connection else dump_files, texts=[text] if text else [])
+        if html is not None:
+            require_suffix(html, ".html", ".htm")
         document, subject = None if text is None else read_text(text, encoding, raw=raw), named.open()
         checker = Checker(subject, document, precision, arithmetic, context, cause=not no_cause)
         if connection:
@@ -110,5 +112,4 @@ def command(
             shown = [printable(label).replace("\n", "\\n") for label in subject.labels(judged.tokens)]
             with atomically(html) as partial:
                 partial.write_text(as_html(report, shown, printable(f"{source} against {named.model}")), "utf-8")
-    if report.verdict == "fault":
-        raise Exit(FAULT)
+    raise Exit(STATUS_OF_VERDICT[report.verdict])

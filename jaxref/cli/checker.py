@@ -1,5 +1,6 @@
 """The verdict of `jaxref check` on each thing that it can be given."""
 
+import itertools
 from dataclasses import replace
 from typing import Any
 
@@ -8,8 +9,7 @@ from typer import Exit
 
 from jaxref.cli import reports
 from jaxref.cli.output import print_json, progress, say
-from jaxref.cli.process import FAULT
-from jaxref.diagnosis.backward.dumps import read_gradients
+from jaxref.cli.process import STATUS_OF_VERDICT
 from jaxref.diagnosis.checking import Inquiry
 from jaxref.diagnosis.dump_files import read_dump
 from jaxref.diagnosis.dumps import Dump
@@ -18,7 +18,7 @@ from jaxref.diagnosis.report import Report
 from jaxref.diagnosis.servers.apis import Server
 from jaxref.diagnosis.servers.connection import Connection
 from jaxref.diagnosis.servers.exercises import Evidence, exercise
-from jaxref.diagnosis.servers.judging import Judged, judge_evidence, precision_of
+from jaxref.diagnosis.servers.judging import Judged, judge_evidence, precision_of, worst
 from jaxref.diagnosis.servers.saved import read_saved
 from jaxref.diagnosis.servers.spelling import Spelling
 from jaxref.diagnosis.token_mismatch import with_tokens_compared
@@ -58,7 +58,8 @@ class Checker:
         subject, precision = self._subject, self._precision
         if precision is None:
             raise InputError(f"a dump needs --precision: one of {', '.join(Precision)}")
-        if (gradients := read_gradients(path)) and not gradients.has_logits:
+        dumps, gradients = read_dump(path, subject.spec, lambda: subject.bos)
+        if gradients and not dumps:
             if needs_logits or self._text or self._context or self._arithmetic != EXACT:
                 flags = "--html, --text, --context and declared roundings"
                 raise InputError(f"{flags} need logits, and the dump has only gradients")
@@ -66,15 +67,18 @@ class Checker:
                 found = gradients.report(subject, precision, self._cause, advance)
             found = replace(found, notes=(*found.notes, *self.notes))
             print_json(found.as_dict() | self.stated) if as_json else say(str(found))
-            raise Exit(FAULT if found.verdict == "fault" else 0)
-        dump = read_dump(path, subject.spec, lambda: subject.bos)
+            raise Exit(STATUS_OF_VERDICT[found.verdict])
         if is_base_file(path):  # no other dump leaves its first token to the reader
             self.stated["bos"] = subject.bos
-        inquiry = Inquiry(subject.weights, dump, precision, self._arithmetic, self._context)
-        with progress("forward passes", None) as advance:
+
+        def judged(number: int, dump: Dump) -> Judged:
+            inquiry = Inquiry(subject.weights, dump, precision, self._arithmetic, self._context)
             report = inquiry.verdict(advance)
             report = gradients.added_to(report, subject, self._cause, advance) if gradients else report
-        return Judged(self._compared(report, dump.tokens.tolist()), dump.tokens, inquiry)
+            return Judged(report if number else self._compared(report, dump.tokens.tolist()), dump.tokens, inquiry)
+
+        with progress("forward passes", None) as advance:
+            return worst(itertools.starmap(judged, enumerate(dumps)))
 
     def of_server(self, connection: Connection, name: str | None) -> Judged:
         assert self._text and self._expected
@@ -102,7 +106,7 @@ class Checker:
             return Inquiry(self._subject.weights, dump, judged_as, self._arithmetic, self._context)
 
         with progress("forward passes", None) as advance:
-            judged = judge_evidence(evidence, self._subject.spec, inquire, advance)
+            judged = judge_evidence(evidence, self._subject.spec, self._spelling.excused(), inquire, advance)
         report = replace(judged.report, precision=str(precision))
         return replace(judged, report=self._compared(report, evidence.own_ids, whole=whole))
 

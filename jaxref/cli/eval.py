@@ -11,7 +11,7 @@ from jaxref.cli.process import computing
 from jaxref.errors import InputError
 from jaxref.hooks.modes import EXACT, Arithmetic
 from jaxref.text.protocols import DEFAULT_WINDOW, Dtype, Format, Protocol
-from jaxref.writing import writable
+from jaxref.writing import require_suffix, writable
 
 AUDITED_WINDOWS = 2
 LARGEST_ID = (1 << 31) - 1  # JAX numbers processes in 32 bits
@@ -100,6 +100,8 @@ def command(
         corpus = Corpus(texts, reading, skipped=out)
         outputs = [out / name for name in FILES] if out else [base_file] if base_file else []
         named.protect(outputs, texts=corpus.paths)
+        if base_file:
+            require_suffix(base_file, ".kld")
         with corpus, Cluster(coordinator, processes, process_id, distributed).joined():
             declared = getattr(invocation.get_parameter_source("window"), "name", None) != "DEFAULT"
             run = Options(window, choose_dtype(dtype), arithmetic, declared=declared)

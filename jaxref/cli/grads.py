@@ -10,7 +10,7 @@ from jaxref.cli import options, reports
 from jaxref.cli.output import print_json, progress, say_wrapped
 from jaxref.cli.process import computing
 from jaxref.hooks.modes import EXACT
-from jaxref.writing import writable
+from jaxref.writing import require_suffix, writable
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Flags(options.ModelFlags):
 def command(
     named: Flags,
     text: options.TextArgument,
-    out: Annotated[Path, Option("--out", metavar="FILE.safetensors", help="Where to write the gradients.")],
+    out: Annotated[Path, Option("--out", metavar="FILE", help="The .safetensors or .npz file for the gradients.")],
     only: Annotated[
         list[str] | None,
         Option("--only", metavar="PATTERN", help="Only tensors whose whole name matches. May be repeated."),
@@ -43,13 +43,14 @@ def command(
     with computing():
         import numpy as np
 
-        from jaxref.diagnosis.dump_writing import non_finite, write_gradients
+        from jaxref.diagnosis.dump_writing import SUFFIXES, non_finite, write_gradients
         from jaxref.gradients import loss_and_grads
         from jaxref.model import Model
         from jaxref.running.devices import choose_dtype
         from jaxref.text.files import read_text
 
         named.protect([out], texts=[text])
+        require_suffix(out, *SUFFIXES)
         dtype = choose_dtype("float64")
         document = read_text(text, encoding, raw=raw)
         subject = named.open()

@@ -9,13 +9,13 @@ from jaxref.cli import options, reports
 from jaxref.cli.output import print_json, progress, say_wrapped
 from jaxref.cli.process import computing
 from jaxref.hooks.modes import EXACT, Arithmetic
-from jaxref.writing import writable
+from jaxref.writing import require_suffix, writable
 
 
 def command(
     named: options.ModelFlags,
     text: options.TextArgument,
-    out: Annotated[Path, Option("--out", metavar="FILE.npz", help="Where to write tokens and logits.")],
+    out: Annotated[Path, Option("--out", metavar="FILE", help="The .npz or .safetensors file for tokens and logits.")],
     layers: Annotated[bool, Option("--layers", help="Also write the residual stream after each block.")] = False,
     capture: Annotated[
         list[str] | None,
@@ -35,13 +35,14 @@ def command(
     """
     writable(out)
     with computing():
-        from jaxref.diagnosis.dump_writing import compute_dump, non_finite, write_dump
+        from jaxref.diagnosis.dump_writing import SUFFIXES, compute_dump, non_finite, write_dump
         from jaxref.running.devices import choose_dtype, computing_in
         from jaxref.running.options import Options
         from jaxref.running.watching import Watch
         from jaxref.text.files import read_text
 
         named.protect([out], texts=[text])
+        require_suffix(out, *SUFFIXES)
         document, subject = read_text(text, encoding, raw=raw), named.open()
         tokens = subject.sequence(document)
         run = Options(

@@ -15,6 +15,7 @@ from jaxref.cli.programs import keeping_programs
 from jaxref.errors import InputError, JaxrefError
 
 FAULT, BAD_INPUT = 1, 2
+STATUS_OF_VERDICT = {"rounding": 0, "fault": FAULT, "inconclusive": 3}
 LARGEST_COUNT = 1 << 53  # results repeat the flags, and many readers of JSON round a larger number
 LESS_MEMORY = {
     "--window": "a smaller",

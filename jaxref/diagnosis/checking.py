@@ -8,13 +8,16 @@ import numpy as np
 
 from jaxref.diagnosis.asked_roundings import notes_on_roundings
 from jaxref.diagnosis.causes import find_cause
+from jaxref.diagnosis.coverage import unjudged_in
 from jaxref.diagnosis.deciding import faulty_stages, judge_all
 from jaxref.diagnosis.dumps import Dump, as_dump, first_non_finite
 from jaxref.diagnosis.measuring import Judgement
 from jaxref.diagnosis.mismatch import mismatch
 from jaxref.diagnosis.noise import Profile
+from jaxref.diagnosis.omissions import omissions_of
 from jaxref.diagnosis.precisions import Precision
 from jaxref.diagnosis.report import Report
+from jaxref.diagnosis.report_parts import verdict_of
 from jaxref.diagnosis.sensitivity import with_figures
 from jaxref.diagnosis.simulator import OnRun, Simulator, Stage, Trial
 from jaxref.diagnosis.stages import stretches_of
@@ -39,6 +42,8 @@ def check(
     precision: Precision | str,
     top_ids: Any = None,
     sites: Mapping[str, Any] | None = None,
+    attention_mask: Any = None,
+    positions: Any = None,
     activations: Activations | str | None = None,
     kv: KVStorage | str | None = None,
     state: StateStorage | str | None = None,
@@ -58,16 +63,19 @@ def check(
             these, the report finds smaller faults and names the layer.
         precision: What the engine computes in: "f32", "f16", "bf16", "tf32", "llama.cpp", "llama.cpp-blas" or
             "llama.cpp-no-blas".
-        top_ids: [rows, k]. `logits` is then [rows, k] too, and holds the log-probabilities of these ids.
+        top_ids: [rows, k]. `logits` is then [rows, k] too, and holds the log-probabilities of these ids. They are
+            the likeliest tokens, and perhaps the one that came next.
         sites: Values inside the blocks, by the names and in the shapes of `jaxref.sites`. The report names the first
             one that is wrong.
+        attention_mask: [time]: 0 for padding at either end, which is left out.
+        positions: [rows]: for each row of `logits`, the index of its token, if they are not the last ones.
         activations: How the engine further rounds what its matrices read, such as "fp8".
         kv: How it rounds its cache, such as "q8_0".
         state: How it rounds its recurrent memories.
         cause: On a fault, also search for its cause.
 
     Returns:
-        The report, which prints as text.
+        The report, which prints as text. Its verdict is "inconclusive" if too little could be judged.
 
     Examples:
         >>> report = jaxref.check(model, tokens, out.logits, out.hidden_states, precision="bf16")
@@ -79,7 +87,7 @@ def check(
     weights, arithmetic, context = setting_of(model) if isinstance(model, Reference) else (model, EXACT, None)
     modes = {"activations": activations, "kv": kv, "state": state}
     arithmetic = replace(arithmetic, **{name: mode for name, mode in modes.items() if mode is not None})
-    dump = as_dump(model.spec, tokens, logits, layers, top_ids, sites)
+    dump = as_dump(model.spec, tokens, logits, layers, top_ids, sites, attention_mask, positions)
     inquiry = Inquiry(weights, dump, precision, arithmetic, context)
     report = inquiry.verdict()
     return inquiry.with_cause(report) if cause else report
@@ -126,11 +134,14 @@ class Inquiry:
             report = replace(report, verdict="fault", first_position=bad.position, non_finite=bad)
             return replace(report, first_layer=bad.layer, first_site=self._named(site))
 
-        judgements = judge_all(simulator, stretches_of(simulator, dump), self._profile)
+        if not (judgements := judge_all(simulator, stretches_of(simulator, dump), self._profile)):
+            return replace(report, verdict="inconclusive", judged_positions=0)
         self._faulty = faulty_stages(judgements)
         report = with_figures(report, simulator, judgements, self._faulty)
+        given = [each for each in (dump.logits, *dump.layers, *dump.sites.values()) if each]
+        report = replace(report, judged_positions=max(int(np.count_nonzero(each.counts())) for each in given))
         if not self._faulty:
-            return report
+            return self._if_earned(report, judgements)
         name, sentence = mismatch(simulator, dump) or (None, None)
         if name == "another_model" and len(self._faulty) < len(judgements):
             name = sentence = None
@@ -146,6 +157,17 @@ class Inquiry:
         report = replace(report, first_site=self._named(stage.site or "logits"))
         report = replace(report, suspect=suspect_sublayer(simulator, first))
         return replace(report, routing_calls=tuple(calls), mismatch=name, explanation=sentence)
+
+    def _if_earned(self, report: Report, judgements: list[Judgement]) -> Report:
+        """All that the engine gave is within rounding. What it did not give can still deny it a pass."""
+        dump, last = self._dump, judgements[-1]
+        omissions = omissions_of(self._simulator, dump, last)
+        if omissions and dump.logits and dump.logits.columns is not None and omissions.left_out.any():
+            position = last.stage.first_position + (row := int((omissions.left_out > 0).argmax()))
+            report = replace(report, verdict="fault", first_position=position, first_site=self._named("logits"))
+            return replace(report, mismatch="top_k", explanation=omissions.sentence(row, position))
+        unjudged = (*unjudged_in(self._simulator.spec, dump, judgements, omissions, report), *dump.unjudged)
+        return replace(report, verdict=verdict_of(False, unjudged), unjudged=unjudged)
 
     @in_x64
     def exact_logits(self) -> np.ndarray:

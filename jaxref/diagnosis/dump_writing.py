@@ -16,6 +16,7 @@ from jaxref.writing import atomically, sort_metadata
 
 DUMP_VERSION = 1
 GRADIENTS_VERSION = 1
+SUFFIXES = NPZ, SAFETENSORS = ".npz", ".safetensors"
 
 
 def compute_dump(
@@ -49,17 +50,28 @@ def _stated(changes: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def write_dump(path: Path, arrays: dict[str, np.ndarray], changes: Mapping[str, Any]) -> None:
-    with atomically(path) as partial, open(partial, "wb") as file:
-        np.savez(file, allow_pickle=False, format_version=DUMP_VERSION, **arrays, **_stated(changes))
+    _write(path, NPZ, {"format_version": np.array(DUMP_VERSION), **arrays}, _stated(changes))
 
 
 def write_gradients(
     path: Path, tensors: dict[str, np.ndarray], loss: float, bos: int | None, changes: Mapping[str, Any]
 ) -> None:
-    metadata = {"format_version": str(GRADIENTS_VERSION), "loss": repr(loss)} | _stated(changes)
+    metadata = {"format_version": GRADIENTS_VERSION, "loss": loss} | _stated(changes)
+    _write(path, SAFETENSORS, tensors, metadata | ({} if bos is None else {"bos": bos}))
+
+
+def _write(path: Path, usual: str, arrays: dict[str, np.ndarray], metadata: dict[str, Any]) -> None:
+    """In the format that the suffix names, or else in the `usual` one. An npz file keeps its metadata as arrays."""
+    suffix = path.suffix.lower() if path.suffix.lower() in SUFFIXES else usual
     with atomically(path) as partial:
+        if suffix == NPZ:
+            with open(partial, "wb") as file:
+                np.savez(file, allow_pickle=False, **arrays, **metadata)
+            return
+        tensors = {name: np.asarray(array, order="C") for name, array in arrays.items()}
         try:
-            save_file(tensors, partial, metadata | ({} if bos is None else {"bos": str(bos)}))
+            save_file(tensors, partial, {name: str(value) for name, value in metadata.items()} or None)
         except SafetensorError as error:
             raise OSError(str(error)) from None
-        sort_metadata(partial)
+        if metadata:
+            sort_metadata(partial)

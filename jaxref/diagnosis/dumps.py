@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from jaxref.arrays import as_numpy
-from jaxref.diagnosis.given_logits import ANOTHER_MODEL, as_logits
+from jaxref.diagnosis.given_logits import ANOTHER_MODEL, as_logits, spread_over
 from jaxref.diagnosis.given_sites import as_sites
+from jaxref.diagnosis.padding import Padding
 from jaxref.diagnosis.report_parts import NonFinite
-from jaxref.diagnosis.values import Values, as_values, contexts_of, without_batch
+from jaxref.diagnosis.values import Values, as_values, contexts_of, require_same, without_batch
 from jaxref.errors import InputError
 from jaxref.running.watching import named_sites
 from jaxref.spec import Spec
@@ -27,29 +28,51 @@ class Dump:
     embedding: Values | None = None
     notes: tuple[str, ...] = ()
     sites: Mapping[str, Values] = field(default_factory=dict)  # in the order of computation
+    positions: np.ndarray | None = None  # of the rows of logits that were given, if the others are only filled in
+    unjudged: tuple[str, ...] = ()  # what its file holds besides
+    excused: frozenset[int] = frozenset()  # tokens that a sound top k may lack
+    untold: Mapping[int, int] = field(default_factory=dict)  # by position, entries of a top k whose token is not known
 
 
 def as_dump(
-    spec: Spec, tokens: Any, logits: Any = None, layers: Any = None, top_ids: Any = None, sites: Any = None
+    spec: Spec,
+    tokens: Any,
+    logits: Any = None,
+    layers: Any = None,
+    top_ids: Any = None,
+    sites: Any = None,
+    attention_mask: Any = None,
+    positions: Any = None,
 ) -> Dump:
     tokens, notes = without_batch("tokens", whole_numbers("tokens", tokens), 1), list[str]()
+    padding = Padding.of(attention_mask, len(tokens))
+    tokens = padding.removed("tokens", tokens)
     if isinstance(sites, Mapping) and "logits" in sites:
+        if logits is not None:
+            require_same("logits", as_values("logits", logits), as_values("logits", sites["logits"]))
         logits = sites["logits"] if logits is None else logits
         sites = {name: array for name, array in sites.items() if name != "logits"}
     if logits is not None:
-        logits, notes = as_logits(spec.vocab, logits, top_ids)
-        if len(logits.array) > len(tokens):
-            raise InputError(f"the dump has logits at {len(logits.array)} positions, but only {len(tokens)} tokens")
+        logits = logits if isinstance(logits, Values) else as_values("logits", logits)
     elif top_ids is not None:
         raise InputError("top_ids needs their log-probabilities, as logits")
+    if positions is not None:
+        positions = padding.rows_named_by(positions, len(logits.array) if logits else 0)
+    if logits:
+        rows = Padding.of(None, len(logits.array)) if positions is not None else padding
+        logits, notes = as_logits(spec.vocab, logits, top_ids, rows)
     try:
         check_range(tokens, spec.vocab)
     except InputError as error:
         raise InputError(f"{error}; {ANOTHER_MODEL}") from None
-    streams = () if layers is None else _streams(spec, layers, len(tokens))
-    sites = {} if sites is None else as_sites(spec, sites, len(tokens))
+    streams = () if layers is None else _streams(spec, layers, padding)
+    sites = {} if sites is None else as_sites(spec, sites, padding)
     if logits is None and not streams and not sites:
         raise InputError("there is nothing to judge: give logits, layers or sites")
+    if positions is not None:
+        if any(len(each.array) < len(tokens) for each in (*streams, *sites.values())):
+            raise InputError("positions skips some tokens, so layers and sites must have a row for every token")
+        logits = spread_over(logits, positions - positions[0], len(tokens) - positions[0])
 
     contexts = contexts_of(tokens)
 
@@ -58,12 +81,11 @@ def as_dump(
 
     streams, sites = tuple(map(placed, streams)), {name: placed(values) for name, values in sites.items()}
     embedding = streams[0] if len(streams) > spec.layers else None
-    return Dump(
-        tokens.astype(np.int32), logits and placed(logits), streams[-spec.layers :], embedding, (*notes,), sites
-    )
+    logits, streams = logits and placed(logits), streams[-spec.layers :]
+    return Dump(tokens.astype(np.int32), logits, streams, embedding, (*notes,), sites, positions)
 
 
-def _streams(spec: Spec, layers: Any, time: int) -> tuple[Values, ...]:
+def _streams(spec: Spec, layers: Any, padding: Padding) -> tuple[Values, ...]:
     if not isinstance(layers, list | tuple):
         layers = as_numpy("layers", layers)
         if layers.ndim == 4 and len(layers) == 1 and layers.shape[1] > 1:
@@ -73,14 +95,14 @@ def _streams(spec: Spec, layers: Any, time: int) -> tuple[Values, ...]:
     if len(layers) not in (spec.layers, spec.layers + 1):
         own = f"{spec.layers}, or one more with the embedding"
         raise InputError(f"{ANOTHER_MODEL}: it has {len(layers)} layers, and the model {own}")
-    streams = tuple(as_values(f"layers[{at}]", _side_by_side(spec, layer)).rows() for at, layer in enumerate(layers))
-    for number, stream in enumerate(streams):
-        (rows, width), expected = stream.array.shape, spec.width * spec.streams
-        if width != expected and (width != spec.width or number < len(streams) - 1):
+    streams = []
+    for number, layer in enumerate(layers):
+        stream = as_values(name := f"layers[{number}]", _side_by_side(spec, layer))
+        width, expected = stream.array.shape[1], spec.width * spec.streams
+        if width != expected and (width != spec.width or number < len(layers) - 1):
             raise InputError(f"{ANOTHER_MODEL}: its layers are {width} wide, and the model's {expected}")
-        if rows > time:
-            raise InputError(f"layers[{number}] has {rows} positions, but there are only {time} tokens")
-    return streams
+        streams.append(replace(stream, array=padding.removed(name, stream.array)).rows())
+    return tuple(streams)
 
 
 def _side_by_side(spec: Spec, layer: Any) -> Any:

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from jaxref.arrays import as_numpy
+from jaxref.diagnosis.padding import Padding
 from jaxref.diagnosis.precisions import F32_UNIT
-from jaxref.diagnosis.values import Values, as_values, without_batch
+from jaxref.diagnosis.values import Values, without_batch
 from jaxref.errors import InputError
 
 MOST_PADDING = 1024  # entries by which an engine's vocabulary may differ from the model's
@@ -16,21 +17,40 @@ ROWS_SUMMED = 64
 LOOSELY = 0.1  # a log of a total that is taken for 0: the engine may have normalised in 16 bits
 
 
-def as_logits(vocab: int, given: Any, top_ids: Any = None) -> tuple[Values, list[str]]:
+def as_logits(vocab: int, logits: Values, top_ids: Any, padding: Padding) -> tuple[Values, list[str]]:
     """With what a report should say of them."""
-    logits = given if isinstance(given, Values) else as_values("logits", given)
-    logits, notes = _whole_rows(vocab, logits) if top_ids is None else _top_entries(vocab, logits, top_ids)
+    if top_ids is None:
+        _require_vocabulary(vocab, *logits.array.shape)
+        logits, notes = _whole_rows(vocab, replace(logits, array=padding.removed("logits", logits.array)))
+    else:
+        logits, notes = _top_entries(vocab, logits, top_ids, padding)
     if logits.counts().max() < 1 + (logits.normalised and np.isinf(logits.drift)):
         raise InputError("nothing can be judged: no row of the logits has two finite entries. For one, give top_ids")
     return logits, notes
 
 
-def _whole_rows(vocab: int, logits: Values) -> tuple[Values, list[str]]:
-    (rows, entries), notes = logits.array.shape, []
+def spread_over(logits: Values, rows: np.ndarray, count: int) -> Values:
+    """As so many rows, of which all but the given ones are unknown."""
+
+    def spread(array: np.ndarray, filler: float) -> np.ndarray:
+        whole = np.full((count, array.shape[1]), filler, array.dtype)
+        whole[rows] = array
+        return whole
+
+    if logits.columns is None:
+        return replace(logits, array=spread(logits.array, -np.inf), gaps=True)
+    known = spread(np.ones(logits.array.shape, bool) if logits.known is None else logits.known, False)
+    return replace(logits, array=spread(logits.array, 0), columns=spread(logits.columns, 0), known=known)
+
+
+def _require_vocabulary(vocab: int, rows: int, entries: int) -> None:
     if abs(entries - vocab) > MOST_PADDING or 2 * entries <= vocab:
         hint = ", or its axes are swapped" if rows == vocab else ", or lacks its top_ids" * (2 * entries <= vocab)
         raise InputError(f"{ANOTHER_MODEL}{hint}: it has {entries} logits a position, and the model {vocab}")
-    logits = _with_gaps(logits)
+
+
+def _whole_rows(vocab: int, logits: Values) -> tuple[Values, list[str]]:
+    entries, notes, logits = logits.array.shape[1], [], _with_gaps(logits)
     totals = _log_totals(logits)
     # To be wrong here costs one constant a position.
     near_one = totals < LOOSELY if logits.gaps else np.abs(totals) < LOOSELY
@@ -46,7 +66,7 @@ def _whole_rows(vocab: int, logits: Values) -> tuple[Values, list[str]]:
     return logits, notes
 
 
-def _top_entries(vocab: int, logits: Values, top_ids: Any) -> tuple[Values, list[str]]:
+def _top_entries(vocab: int, logits: Values, top_ids: Any, padding: Padding) -> tuple[Values, list[str]]:
     ids = as_numpy("top_ids", top_ids)
     if ids.dtype.kind not in "iu":
         raise InputError(f"top_ids must be whole numbers, not {ids.dtype}")
@@ -54,7 +74,8 @@ def _top_entries(vocab: int, logits: Values, top_ids: Any) -> tuple[Values, list
     if ids.shape != logits.array.shape:
         shapes = f"{list(ids.shape)} and {list(logits.array.shape)}"
         raise InputError(f"top_ids and their log-probabilities must have one shape, [rows, k], not {shapes}")
-    logits = _with_gaps(logits).rows()
+    ids = padding.removed("logits", ids)
+    logits = _with_gaps(replace(logits, array=padding.removed("logits", logits.array))).rows()
     known = np.broadcast_to(True if logits.known is None else logits.known, ids.shape)
     if (outside := known & ((ids < 0) | (ids >= vocab))).any():
         raise InputError(f"top_ids holds {ids[outside][0]}, and the model's ids are 0 to {vocab - 1}")

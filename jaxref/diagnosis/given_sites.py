@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxref.arrays import as_numpy
+from jaxref.diagnosis.padding import Padding
 from jaxref.diagnosis.values import UNITS, Values, as_floats
 from jaxref.errors import InputError, UnsupportedError
 from jaxref.hooks.sites import Holds, Site
@@ -17,14 +18,14 @@ from jaxref.spec import Spec
 MASKED = -1e30  # engines mask with -inf, or with the lowest finite number
 
 
-def as_sites(spec: Spec, given: Any, time: int) -> dict[str, Values]:
+def as_sites(spec: Spec, given: Any, padding: Padding) -> dict[str, Values]:
     if not isinstance(given, Mapping):
         raise InputError(f"sites must map a site's name to an array, and is a {type(given).__name__}")
     declared = named_sites(spec)
     for name in given:
         if name not in declared:
             raise InputError(f"sites are given one by one, such as {matching(spec, name)[0]!r}, and not as {name!r}")
-    return {name: _at_site(name, declared[name][1], given[name], time) for name in declared if name in given}
+    return {name: _at_site(name, declared[name][1], given[name], padding) for name in declared if name in given}
 
 
 def row_shape(site: Site, keys: int) -> tuple[int, ...]:
@@ -33,11 +34,15 @@ def row_shape(site: Site, keys: int) -> tuple[int, ...]:
     return tuple(size for axis, size in enumerate(shape) if axis not in (0, site.time_axis))
 
 
-def _at_site(name: str, site: Site, given: Any, time: int) -> Values:
+def _at_site(name: str, site: Site, given: Any, padding: Padding) -> Values:
     if site.holds is Holds.WINDOW:
         raise UnsupportedError(f"{name!r} is a setting, and not a value that an engine computes: leave it out")
     array = _routes(name, site, given) if site.holds is Holds.ROUTES else as_floats(name, given)
-    array = _by_position(name, site, array, time)
+    array, time = padding.removed(name, _by_position(name, site, array, padding.time)), padding.length
+    if site.axes[-1][1] is None and array.ndim > 1:
+        if padding.start and site.axes[-1][0] != "keys":
+            raise UnsupportedError(f"{name} is by groups of keys, which padding on the left moves: leave it out")
+        array = array[..., padding.start :][..., : row_shape(site, time)[-1]]
     values = Values(array.reshape(len(array), -1), UNITS[array.dtype.name]).rows()
     if site.holds in (Holds.SCORES, Holds.INDEX_SCORES, Holds.CONTEST):
         known = ~(values.array < MASKED).reshape(array.shape)

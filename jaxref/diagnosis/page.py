@@ -18,7 +18,8 @@ STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; margin: 2em auto; max-width: 1180px; padding: 0 1em; color: #1c2430;
        background: #fff }
 h1 { font-size: 1.5em; margin-bottom: 0 } h2 { font-size: 1.1em; margin-top: 2em }
-.fault { color: #b3221b } .rounding { color: #17663a } .quiet { color: #5a6675; overflow-wrap: anywhere }
+.fault { color: #b3221b } .rounding { color: #17663a } .inconclusive { color: #8a5a00 }
+.quiet { color: #5a6675; overflow-wrap: anywhere }
 dl { display: grid; grid-template-columns: max-content 1fr; gap: .3em 1.2em } dt { color: #5a6675 }
 dd { margin: 0; overflow-wrap: anywhere }
 .band { overflow-x: auto; margin-bottom: 1.5em } table { border-spacing: 1px; font-size: 11px }
@@ -69,7 +70,8 @@ def _row(report: Report, stage: StageScores, positions: range) -> str:
     def cell(position: int) -> str:
         if not 0 <= position - stage.first_position < len(stage.scores):
             return "<td>"
-        score = stage.scores[position - stage.first_position]
+        if (score := stage.scores[position - stage.first_position]) is None:
+            return "<td>"
         shade = next(number for number, (bound, _) in enumerate(COLOURS) if score <= bound)
         dot = "•" if position in rerouted else ""
         return f'<td class="c{shade}" title="{stage.name}, position {position}: {score:g}">{dot}'

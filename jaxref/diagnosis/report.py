@@ -1,15 +1,17 @@
 """What `check` found, as attributes, as JSON and as text."""
 
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Literal
+from typing import Any
 
 from jaxref.diagnosis.backward.report import GradientReport
 from jaxref.diagnosis.findings import percent
 from jaxref.diagnosis.report_parts import (
+    INCONCLUSIVE,
     Exercise,
     NonFinite,
     TakenRoute,
     TokenMismatch,
+    Verdict,
     as_text,
     beyond_rounding,
     listed,
@@ -29,13 +31,13 @@ SUBLAYERS = {"mixer": "mixer (attention or recurrence)", "ffn": "feed-forward pa
 
 @dataclass(frozen=True)
 class StageScores:
-    """Error over floor at each position from `first_position` on, and the limit for any one of them."""
+    """Error over floor at each position from `first_position` on, or None where nothing is known."""
 
     name: str
     first_position: int
-    limit: float
+    limit: float  # for any one position
     faulty: bool
-    scores: tuple[float, ...] = field(repr=False)
+    scores: tuple[float | None, ...] = field(repr=False)
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -45,10 +47,12 @@ class Report:
     The *floor* is the error that rounding alone would make. docs/reference/verdicts.md says more of each attribute.
 
     Attributes:
-        verdict: "rounding" or "fault".
+        verdict: "rounding", "fault", or "inconclusive" if too little could be judged.
+        unjudged: What could not be judged, and what to send instead.
         precision: The precision that was declared.
         judged_as: The arithmetic that decided the verdict.
         tokens: How many tokens the engine read.
+        judged_positions: At how many of them it was judged.
         has_layers: Whether it gave the stream after each block.
         first_position: Where the fault first shows.
         first_layer: The first faulty block. None without layers, or for a fault in the embedding or the head.
@@ -62,7 +66,8 @@ class Report:
         rounding_cost: How many times wider the declared roundings make the floor.
         routing_calls: The routers' close decisions that the engine took the other way.
         non_finite: The first NaN or infinity.
-        mismatch: "shifted" if the rows are off by one position, or "another_model".
+        mismatch: "shifted" if the rows are off by one position, "another_model", or "top_k" if a list of the
+            likeliest tokens lacks some.
         cause: The name of a known bug that explains the fault.
         explanation: A sentence about the cause.
         notes: Cautions.
@@ -80,10 +85,12 @@ class Report:
         versions: Those of jaxref and its libraries.
     """
 
-    verdict: Literal["rounding", "fault"]
+    verdict: Verdict
+    unjudged: tuple[str, ...] = ()
     precision: str
     judged_as: str
     tokens: int
+    judged_positions: int | None = None
     has_layers: bool
     first_position: int | None = None
     first_layer: int | None = None
@@ -122,8 +129,9 @@ class Report:
         """Gives the printed report as pairs of a label and a text, without the cause."""
         rows = [("verdict", self._headline())]
         if tokens := self.token_mismatch:
-            logits = replace(self, verdict=tokens.logits_verdict)._headline()  # type: ignore[arg-type]
+            logits = replace(self, verdict=tokens.logits_verdict)._headline()
             rows = [("verdict", f"fault in the tokens: {tokens}"), ("logits", logits)]
+        rows += [("unjudged", each) for each in self.unjudged]
         rows += listed("exercises", self.exercises, len(self.exercises))
         if self.suspect:
             rows.append(
@@ -134,7 +142,7 @@ class Report:
             position, channel = self.worst_position_over_floor, self.worst_channel_over_floor
             worst = f"{position:.3g} times at the worst position, and {channel:.3g} times on the worst channel"
             rows.append(("error", f"{median}, {worst}."))
-        rows += [("sensitivity", text)] if (text := self._sensitivity()) else []
+        rows += [("sensitivity", text)] if self.verdict != "inconclusive" and (text := self._sensitivity()) else []
         rows += listed("rerouted", self.routing_calls, LISTED_CALLS)
         rows += [("note", note) for note in self.notes]
         return rows + (self.gradients.rows("gradients") if self.gradients else [])
@@ -156,7 +164,10 @@ class Report:
 
     def _headline(self) -> str:
         if self.verdict == "rounding":
-            return f"{no_fault(self.judged_as)}, over {self.tokens} tokens"
+            some = f"{self.judged_positions} of " * (self.judged_positions not in (None, self.tokens))
+            return f"{no_fault(self.judged_as)}, over {some}{self.tokens} tokens"
+        if self.verdict == "inconclusive":
+            return INCONCLUSIVE
         if self.gradients:
             return f"fault in the backward pass: {self.judged_as} explains the logits, but not the gradients"
         if bad := self.non_finite:

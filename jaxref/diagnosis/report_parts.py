@@ -3,8 +3,12 @@
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 WIDTH, LABEL_WIDTH = 80, 12
+INCONCLUSIVE = "inconclusive: no fault was found, but too little could be judged"
+
+Verdict = Literal["rounding", "inconclusive", "fault"]
 
 
 @dataclass(frozen=True)
@@ -35,17 +39,15 @@ class NonFinite:
 
 @dataclass(frozen=True)
 class Exercise:
-    """One way of asking a server. The verdict is None if no position could be judged."""
+    """One way of asking a server. `positions` counts those that were judged."""
 
     name: str
-    verdict: str | None
+    verdict: Verdict
     positions: int
     error_over_floor: float | None = None
     first_position: int | None = None
 
     def __str__(self) -> str:
-        if self.verdict is None:
-            return f"{self.name}: not judged, since the server gave no usable log-probabilities"
         start = f" from position {self.first_position}" * (self.verdict == "fault")
         error = "" if self.error_over_floor is None else f", {times_the_floor(self.error_over_floor)}"
         return f"{self.name}: {self.verdict}{start} ({self.positions} positions{error})"
@@ -60,12 +62,17 @@ class TokenMismatch:
     tokenizer: int | None
     engine_text: str | None
     tokenizer_text: str | None
-    logits_verdict: str
+    logits_verdict: Verdict
 
     def __str__(self) -> str:
         sides = (self.engine, self.engine_text), (self.tokenizer, self.tokenizer_text)
         found, wanted = ("nothing" if token is None else f"{token} {text!r}" for token, text in sides)
         return f"at position {self.position} the engine has {found}, and the tokenizer {wanted}"
+
+
+def verdict_of(faulty: object, unjudged: object) -> Verdict:
+    """A fault stands however little was judged."""
+    return "fault" if faulty else "inconclusive" if unjudged else "rounding"
 
 
 def times_the_floor(ratio: float) -> str:

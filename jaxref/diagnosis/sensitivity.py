@@ -133,7 +133,8 @@ def _notes(judgements: Sequence[Judgement], deciding: Judgement) -> Iterator[str
 
 def _stage_scores(judgement: Judgement, faulty: bool) -> StageScores:
     scores, stage = judgement.scores, judgement.stage
-    rounded = tuple(float(f"{score:.3g}") for score in scores.positions)
+    pairs = zip(scores.positions, scores.terms, strict=True)
+    rounded = tuple(float(f"{score:.3g}") if terms else None for score, terms in pairs)
     return StageScores(_name(stage), stage.first_position, scores.limits["position"], faulty, rounded)
 
 

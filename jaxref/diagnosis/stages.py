@@ -9,7 +9,7 @@ from jaxref.diagnosis.dumps import Dump
 from jaxref.diagnosis.feeding import Fed
 from jaxref.diagnosis.measuring import thinned
 from jaxref.diagnosis.simulator import Simulator, Stage, Trial
-from jaxref.diagnosis.values import Values
+from jaxref.diagnosis.values import Values, require_same
 from jaxref.running.watching import named_sites
 from jaxref.spec import Spec
 
@@ -26,7 +26,11 @@ def stretches_of(simulator: Simulator, dump: Dump) -> list[Stretch]:
     given |= {f"{layer}.out": values for layer, values in enumerate(dump.layers[:-1])}
     if dump.layers:
         given[_name_of_last_layer(simulator, dump, given)] = dump.layers[-1]
-    return _cut(simulator.spec, dump, {**given, **dump.sites})
+    twice = sorted(given.keys() & dump.sites.keys())
+    for name in twice:
+        require_same(name, given[name], dump.sites[name])
+    longer = {name: given[name] for name in twice if len(given[name].array) > len(dump.sites[name].array)}
+    return _cut(simulator.spec, dump, {**given, **dump.sites, **longer})
 
 
 def _cut(spec: Spec, dump: Dump, given: Mapping[str, Values]) -> list[Stretch]:

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxref.arrays import as_numpy
-from jaxref.diagnosis.precisions import BF16_UNIT, F16_UNIT, F32_UNIT
+from jaxref.diagnosis.precisions import BF16_UNIT, F16_SMALLEST_NORMAL, F16_UNIT, F32_UNIT
 from jaxref.errors import InputError
 
 UNITS = {"float64": 0.0, "float32": F32_UNIT, "float16": F16_UNIT, "bfloat16": BF16_UNIT}
@@ -95,6 +95,15 @@ def without_batch(name: str, array: np.ndarray, axes: int) -> np.ndarray:
     if array.ndim != axes:
         raise InputError(f"{name} must be of one sequence, but has the shape {list(array.shape)}: check each row alone")
     return array
+
+
+def require_same(name: str, one: Values, other: Values) -> None:
+    """Of a value that was given twice, only one copy is judged."""
+    tolerances = {"rtol": 2 * max(one.unit, other.unit), "atol": F16_SMALLEST_NORMAL * (one.unit != other.unit)}
+    rows = min(len(one.array), len(other.array))
+    first, second = (each.rows(len(each.array) - rows).array for each in (one, other))
+    if first.shape != second.shape or not np.allclose(first, second, equal_nan=True, **tolerances):
+        raise InputError(f"{name} is given twice, once as a site, and the two differ: keep one")
 
 
 def contexts_of(tokens: np.ndarray) -> np.ndarray:

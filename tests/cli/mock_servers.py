@@ -49,6 +49,11 @@ def logits_of(tokens):
 class Engine:
     """`fault` names the exercise in which it misreads a token. `sampling` is what it applies unless a request says."""
 
+    cached, greedy_rank = 16, 0  # what it says of a hit in its cache, and which token it takes for the likeliest
+
+    def spoil(self, reply):
+        """May change a reply in place."""
+
     def __init__(self, kind, fault=None, processes=False, tokenise=lambda text: list(text.encode()), **sampling):
         self.kind, self.fault, self.processes, self.tokenise, self.sampling = kind, fault, processes, tokenise, sampling
         self.asked, self.earlier, self.lock = [], [], threading.Lock()
@@ -78,8 +83,21 @@ class Engine:
         read = [token + (at == (misread.get(self.fault) or -1)) for at, token in enumerate(tokens)]
         logits = logits_of(read)
         settings = (body if self.processes else {}) | self.sampling
+        if body.get("temperature") == 0:
+            tokens, settings = self.greedy(prompt, min(count, 4)), self.sampling
+            logits = logits_of(tokens)
         rows = [top_of(row, **(settings if at >= len(prompt) - 1 else {})) for at, row in enumerate(logits[:-1])]
-        return REPLIES[self.kind](tokens, len(prompt), rows, body.get("echo"))
+        reply = REPLIES[self.kind](tokens, len(prompt), rows, body.get("echo"))
+        if self.cached is not None and self.kind == "llamacpp":
+            reply["timings"] = {"cache_n": self.cached * cached}
+        elif self.cached is not None and "usage" in reply:
+            reply["usage"]["prompt_tokens_details"] = {"cached_tokens": self.cached * cached}
+        return self.spoil(reply) or reply
+
+    def greedy(self, tokens, count):
+        for _ in range(count):
+            tokens = [*tokens, int(np.argsort(-logits_of(tokens)[-1])[self.greedy_rank])]
+        return tokens
 
 
 def top_of(logits, temperature=1.0, top_k=0, **_):

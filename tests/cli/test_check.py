@@ -59,7 +59,18 @@ def test_a_base_file_is_judged_within_what_it_keeps(model_with_bos, text, tmp_pa
     for kv, status in (("exact", 0), ("q8_0", 1)):
         result("eval", model_with_bos, text, "--kv", kv, *options, tmp_path / kv)
         done = run("check", model_with_bos, tmp_path / kv, "--precision", "f32", "--no-cause")
-        assert done.status == status and "first of the file's 2 windows" in flowing(done.out)
+        assert done.status == status and "of the file's 2." in flowing(done.out)
+
+
+def test_every_window_of_a_base_file_is_judged(model_with_bos, text, tmp_path, monkeypatch):
+    path, options = tmp_path / "base.kld", ("--protocol", "llama.cpp", "--window", 48, "--max-windows", 2)
+    result("eval", model_with_bos, text, *options, "--kl-divergence-base", path)
+    path.write_bytes(path.read_bytes()[:-400] + b"\x00\xf0" * 200)
+    done = run("check", model_with_bos, path, "--precision", "f32", "--no-cause")
+    assert done.status == 1 and "window 2 of" in flowing(done.out)
+    monkeypatch.setattr(dump_files, "MOST_WINDOWS", 1)
+    done = run("check", model_with_bos, path, "--precision", "f32")
+    assert done.status == 3 and "--chunks 1" in flowing(done.out)
 
 
 def test_a_fault_exits_with_1_and_its_verdict_is_printed_before_the_search(model, tmp_path, monkeypatch):

@@ -28,7 +28,7 @@ def words(tmp_path):
 def checked(model, *arguments):
     done = run("check", model, *arguments, "--precision", "f32", "--no-cause", "--json")
     report = json.loads(done.out or pytest.fail(done.err))
-    assert done.status == (report["verdict"] == "fault")
+    assert done.status == {"rounding": 0, "fault": 1, "inconclusive": 3}[report["verdict"]]
     return report
 
 

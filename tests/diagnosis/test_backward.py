@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxref
-from tests.cases import checkpoint, random_tokens
+from tests.cases import checkpoint, flowing, random_tokens
 from tests.evaluation.tiny import run
 from tests.tiny import model_of
 
@@ -51,13 +51,44 @@ def test_a_command_judges_a_dumps_gradients_with_or_without_logits(tmp_path):
         assert (done.status, found["first_layer"], found["ignored_keys"]) == (1, 0, ["use_cache"])
 
 
+def test_a_gradient_that_is_absent_denies_a_pass_but_hides_no_fault():
+    absent = {"model.norm.weight": None}
+    for grads in (sound() | absent, absent):
+        report = checked(grads)
+        assert report.verdict == "inconclusive" and "None for model.norm.weight" in flowing(report)
+    assert checked(absent | {name: 2 * each for name, each in sound().items()}, cause=False).verdict == "fault"
+
+
+def test_gradients_that_zeros_would_pass_for_are_inconclusive(monkeypatch):
+    monkeypatch.setattr("jaxref.diagnosis.backward.judging.MARGIN", 1e7)  # as if rounding were that much coarser
+    for grads in (sound(), {name: 0 * each for name, each in sound().items()}):
+        report = checked(grads)
+        assert report.verdict == "inconclusive" and "zeros would pass" in flowing(report)
+
+
+def test_a_dumps_gradients_are_read_without_padding_and_never_passed_over(tmp_path):
+    padded = {name: np.pad(each, 2) for name, each in {"tokens": TOKENS, "mask": MASK}.items()}
+    padded |= {"attention_mask": np.pad(np.ones(16, int), 2)} | {f"grads/{name}": x for name, x in sound().items()}
+    logits = np.pad(jaxref.Reference.load(checkpoint("llama")).step_every(TOKENS), [(2, 2), (0, 0)])
+
+    def status(*flags, **changes):
+        np.savez(tmp_path / "dump.npz", **padded | changes)
+        return run(
+            "check", checkpoint("llama"), tmp_path / "dump.npz", "--precision", "f32", "--no-cause", *flags
+        ).status
+
+    assert status() == 0
+    assert status(logits=logits, **{f"grads/{EMBEDDING}": 2 * sound()[EMBEDDING]}) == 1
+    assert status(mask=np.ones(20)) == 2
+    assert status("--kv", "f16", logits=logits) == 3
+
+
 @pytest.mark.parametrize(
     ("grads", "message"),
     [
         ({}, "must be a dict"),
         ({"model.norm.weigth": np.ones(64)}, "such as 'model.norm.weight'"),
         ({"model.norm.weight": np.ones(3)}, r"\(3,\).*\(64,\)"),
-        ({"model.norm.weight": None}, "is None"),
         ({9: jaxref.AttnGrads(*[np.ones(1)] * 5)}, "layer's number"),
     ],
 )

@@ -9,6 +9,7 @@ from scipy.special import log_softmax
 import jaxref
 from jaxref.diagnosis import measuring, values
 from jaxref.errors import InputError
+from tests.cases import flowing
 from tests.diagnosis.engines import TOKENS, float32_dump, top_entries, with_part, with_weight, without_layers
 from tests.tiny import model_of
 
@@ -47,7 +48,9 @@ def test_minus_infinity_is_unknown_and_unknown_rows_hide_nothing(llama, clean, f
         logits[np.arange(len(logits)) % 4 != 3] = -np.inf
         return {"tokens": TOKENS, "logits": logits}
 
-    assert check(llama, masked(clean)).verdict == "rounding"
+    assert check(llama, masked(clean)).verdict == "inconclusive"
+    chosen = {"logits": masked(clean)["logits"][3::4], "positions": np.arange(3, 48, 4)}
+    assert "over 12 of 48 tokens" in flowing(check(llama, masked(clean) | chosen))
     assert check(llama, masked(faulty)).first_position == 3
 
 

@@ -1,18 +1,18 @@
 """From a model's gradients to a report."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from jaxref.arrays import as_numpy
 from jaxref.diagnosis.backward.causes import find_cause
-from jaxref.diagnosis.backward.judging import judge
+from jaxref.diagnosis.backward.judging import Judgement, judge
 from jaxref.diagnosis.backward.passes import Differentiator
 from jaxref.diagnosis.backward.report import GradientReport
 from jaxref.diagnosis.backward.targets import targets_of
 from jaxref.diagnosis.noise import Profile
 from jaxref.diagnosis.precisions import Precision
-from jaxref.diagnosis.report_parts import TakenRoute
+from jaxref.diagnosis.report_parts import TakenRoute, verdict_of
 from jaxref.diagnosis.simulator import OnRun
 from jaxref.errors import InputError, UnsupportedError
 from jaxref.hooks.modes import as_mode
@@ -22,6 +22,8 @@ from jaxref.running.executor import Executor
 from jaxref.running.residence import Residence
 from jaxref.tokens import as_sequence
 
+MOST_BLIND = 0.5  # of the gradients may be so noisy that zeros would pass for them
+VANISHING = 1e6  # times a gradient's size. With more noise than that, it is zero by its formula, as a key's bias's is
 CROWDED_NOTE = (
     "Rounding could send too many tokens to other experts to follow each one. The expected rounding error "
     "therefore includes such changes, and only whole tensors are tested. "
@@ -52,7 +54,8 @@ def check_grads(
         cause: On a fault, also search for its cause.
 
     Returns:
-        The report, which prints as text.
+        The report, which prints as text. Its verdict is "inconclusive" if a gradient is None, or if most are so noisy
+        that zeros would pass.
 
     Examples:
         >>> grads = {name: p.grad for name, p in engine.named_parameters()}
@@ -82,9 +85,13 @@ def report_on(
     tokens = as_sequence(_one_row("tokens", tokens), model.spec.vocab)
     mask = None if mask is None else _one_row("mask", mask)
     differentiator = Differentiator(Executor(Residence.of(model)), tokens, mask, Profile(precision), on_run)
-    judgement, taken = judge(differentiator, targets, known_routes)
+    judgement, taken = (
+        judge(differentiator, targets, known_routes) if targets else (Judgement([], {}, {}, False, {}), [])
+    )
+    unjudged = tuple(_unjudged(grads, judgement))
     report = GradientReport(
-        verdict="fault" if judgement.faulty else "rounding",
+        verdict=verdict_of(judgement.faulty, unjudged),
+        unjudged=unjudged,
         precision=str(precision),
         tokens=len(tokens),
         first_layer=next((target.place for target in judgement.faulty if target.place is not None), None),
@@ -98,6 +105,26 @@ def report_on(
     if (found := find_cause(differentiator, judgement)) is None:
         return replace(report, explanation="Neither a wrong scale nor a missing path fits.")
     return replace(report, cause=found.name, factor=found.factor, explanation=found.sentence)
+
+
+def _unjudged(grads: Mapping[Any, Any], judgement: Judgement) -> Iterator[str]:
+    def some(names: Sequence[str]) -> str:
+        return names[0] + f" and {len(names) - 1} more" * (len(names) > 1)
+
+    if absent := [name for name, given in grads.items() if given is None]:
+        yield f"The gradient is None for {some(absent)}. Leave out a tensor that is frozen, and else pass zeros."
+    scales = {name: each.smallest_scale for name, each in judgement.findings.items()}
+    scales = {name: scale for name, scale in scales.items() if scale is not None and scale < VANISHING}
+    blind = [each for each in judgement.targets if (scales.get(each.name) or 0) >= 1]
+    if len(blind) <= MOST_BLIND * len(scales):
+        blind = [each for each in blind if not each.given.any()]
+    if judgement.faulty:
+        return
+    if blind:
+        names = some([each.name for each in blind])
+        yield f"Rounding is so large that zeros would pass for {names}. Check in f32, or with more tokens."
+    elif not scales and not absent:
+        yield "No gradient was given whose true value is other than zero. Give other tensors', or more tokens."
 
 
 def _one_row(name: str, given: Any) -> Any:

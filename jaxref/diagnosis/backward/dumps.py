@@ -1,28 +1,26 @@
 """The gradients in a dump: its arrays named grad/NAME."""
 
-import os
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from jaxref.checkpoint.files import LocalFile
-from jaxref.checkpoint.safetensors_file import read_extents
-from jaxref.checkpoint.source import FileSource
 from jaxref.diagnosis.backward.checking import report_on
 from jaxref.diagnosis.backward.report import GradientReport
-from jaxref.diagnosis.dump_files import SITE_PREFIX, SPELLINGS, dump_paths, from_npz
+from jaxref.diagnosis.padding import Padding
 from jaxref.diagnosis.precisions import Precision
 from jaxref.diagnosis.report import Report
+from jaxref.diagnosis.report_parts import verdict_of
 from jaxref.diagnosis.simulator import OnRun
+from jaxref.diagnosis.values import without_batch
 from jaxref.errors import InputError
-from jaxref.evaluation.base_file import MAGIC
 from jaxref.model import Model
 from jaxref.subject import Subject
 
-PREFIX = "grad/"
-MASKS = ("mask", "loss_mask")
+NOT_MODELLED = (
+    "The gradients were not judged, since the backward pass of this arithmetic is not modelled. Leave them out, or "
+    "check a run in f32, f16 or bf16 that has no further roundings."
+)
 
 
 @dataclass(frozen=True)
@@ -30,7 +28,17 @@ class GradientDump:
     tokens: np.ndarray
     grads: dict[str, np.ndarray]
     mask: np.ndarray | None
-    has_logits: bool
+
+    @classmethod
+    def of(cls, tokens: np.ndarray, grads: dict[str, np.ndarray], mask: Any, attention_mask: Any) -> "GradientDump":
+        tokens = without_batch("tokens", tokens, 1)
+        padding = Padding.of(attention_mask, len(tokens))
+        if mask is not None and padding.length < len(tokens):
+            weights = without_batch("mask", mask, 1)
+            mask = weights[padding.start : padding.stop]
+            if len(weights) != len(tokens) or np.count_nonzero(mask) < np.count_nonzero(weights):
+                raise InputError("mask must have a weight for each token, which is 0 wherever attention_mask is")
+        return cls(padding.removed("tokens", tokens), grads, mask)
 
     def report(
         self, subject: Subject, precision: Precision, cause: bool, on_run: OnRun, routes: Any = ()
@@ -40,45 +48,12 @@ class GradientDump:
 
     def added_to(self, forward: Report, subject: Subject, cause: bool, on_run: OnRun) -> Report:
         """The report on the whole dump. The backward pass starts from the routes that the forward one showed."""
-        if reason := _obstacle(forward):
-            return replace(forward, notes=(*forward.notes, f"The dump's gradients were not judged, since {reason}."))
-        found = self.report(subject, Precision(forward.precision), cause, on_run, forward.routing_calls)
-        return replace(
-            forward, gradients=found, verdict=found.verdict, first_layer=found.first_layer, cause=found.cause
-        )
-
-
-def _obstacle(forward: Report) -> str | None:
-    if forward.verdict == "fault":
-        return "its forward pass is faulty already"
-    if Precision(forward.precision).is_llama_cpp or {forward.activations, forward.kv, forward.state} != {"exact"}:
-        return "the backward pass of this arithmetic is not modelled"
-    return None
-
-
-def read_gradients(name: str | os.PathLike[str]) -> GradientDump | None:
-    """None if the file has none."""
-    path, bare_tokens = dump_paths(name)
-
-    def take(names: Iterable[str], read: Callable[[str], np.ndarray]) -> GradientDump | None:
-        def first(spellings: Iterable[str]) -> str | None:
-            return next((each for each in spellings if each in names), None)
-
-        if not (grads := {each.removeprefix(PREFIX): read(each) for each in names if each.startswith(PREFIX)}):
-            return None
-        if not (tokens := first(SPELLINGS["tokens"])):
-            raise InputError(f"{path} has gradients, but no array named 'tokens'")
-        mask = first(MASKS)
-        forward = any(each.startswith((*SPELLINGS["logits"], *SPELLINGS["layers"], SITE_PREFIX)) for each in names)
-        return GradientDump(read(tokens), grads, read(mask) if mask else None, forward)
-
-    if not path.is_file() or bare_tokens:  # llama.cpp's bare arrays can begin with any bytes
-        return None
-    file = LocalFile(path)
-    head = file.read(0, min(file.size, 9)).tobytes()
-    if head.startswith(b"PK"):
-        return from_npz(path, take)
-    if head[8:] == b"{" and not head.startswith((b"GGUF", MAGIC)):
-        source = FileSource(read_extents(file))
-        return take(source.tensors, source.read)
-    return None
+        if forward.verdict == "fault":
+            note = "The dump's gradients were not judged, since its forward pass is faulty already."
+            return replace(forward, notes=(*forward.notes, note))
+        precision = Precision(forward.precision)
+        if precision.is_llama_cpp or {forward.activations, forward.kv, forward.state} != {"exact"}:
+            return replace(forward, verdict="inconclusive", unjudged=(*forward.unjudged, NOT_MODELLED))
+        found = self.report(subject, precision, cause, on_run, forward.routing_calls)
+        verdict = verdict_of(found.verdict == "fault", forward.unjudged or found.unjudged)
+        return replace(forward, gradients=found, verdict=verdict, first_layer=found.first_layer, cause=found.cause)

@@ -1,10 +1,10 @@
 """What `check_grads` found, as attributes, as JSON and as text."""
 
 from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from typing import Any
 
 from jaxref.diagnosis.findings import Finding, sensitivity_rows
-from jaxref.diagnosis.report_parts import TakenRoute, as_text, beyond_rounding, listed, no_fault
+from jaxref.diagnosis.report_parts import INCONCLUSIVE, TakenRoute, Verdict, as_text, beyond_rounding, listed, no_fault
 
 LISTED = 4
 
@@ -14,7 +14,8 @@ class GradientReport:
     """What `check_grads` found. It prints as text.
 
     Attributes:
-        verdict: "rounding" or "fault".
+        verdict: "rounding", "fault", or "inconclusive" if too little could be judged.
+        unjudged: What could not be judged, and what to send instead.
         precision: The precision that was declared.
         tokens: How many tokens the engine read.
         first_layer: The highest layer with a wrong gradient, where a backward pass meets the fault first. None if only
@@ -28,7 +29,8 @@ class GradientReport:
         notes: What limits the verdict.
     """
 
-    verdict: Literal["rounding", "fault"]
+    verdict: Verdict
+    unjudged: tuple[str, ...] = ()
     precision: str
     tokens: int
     first_layer: int | None
@@ -51,12 +53,12 @@ class GradientReport:
             label: That of the first row.
         """
         count, faulty = f"{len(self.tensors)} gradient{'s' * (len(self.tensors) > 1)}", self.faulty_tensors
-        headline = f"{no_fault(self.precision)}, in {count}"
+        headline = INCONCLUSIVE if self.unjudged else f"{no_fault(self.precision)}, in {count}"
         if faulty:
             place = "" if self.first_layer is None else f", from layer {self.first_layer} down"
             headline = f"fault in {len(faulty)} of {count}{place}: {beyond_rounding(self.precision)}"
-        shown = faulty or [max(self.tensors, key=lambda name: self.tensors[name].share_of_limit)]
-        rows = [(label, headline)]
+        shown = faulty or sorted(self.tensors, key=lambda name: -self.tensors[name].share_of_limit)[:1]
+        rows = [(label, headline), *(("unjudged", each) for each in self.unjudged)]
         rows += listed("wrong" if faulty else "worst", [f"{name}: {self.tensors[name]}." for name in shown], LISTED)
         rows += sensitivity_rows(self.tensors) + listed("rerouted", self.routing_calls, LISTED)
         rows += [("note", note) for note in self.notes]

@@ -51,7 +51,7 @@ def targets_of(layout: Layout, grads: Any) -> list[Target]:
         if isinstance(given, AttnGrads):
             targets += _of_attention(layout, key, given)
         elif key in holders:
-            targets.append(_of_tensor(layout, key, holders[key], given))
+            targets += [] if given is None else [_of_tensor(layout, key, holders[key], given)]
         else:
             near = difflib.get_close_matches(str(key), holders, 1) or [next(iter(holders))]
             raise InputError(f"the model has no tensor {key!r}; the names are the checkpoint's, such as {near[0]!r}")
@@ -114,8 +114,6 @@ def _of_attention(layout: Layout, layer: Any, given: AttnGrads) -> Iterator[Targ
 
 
 def _gradient(name: str, given: Any, shape: tuple[int, ...]) -> np.ndarray:
-    if given is None:
-        raise InputError(f"the gradient of {name} is None: leave it out, or pass zeros if it should have had one")
     array = as_numpy(name, given)
     if array.dtype.name not in UNITS:
         raise InputError(f"the gradient of {name} must be floats of 16, 32 or 64 bits, not {array.dtype}")

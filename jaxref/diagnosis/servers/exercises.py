@@ -16,6 +16,14 @@ PREFIXES = 16  # whose last positions stand for the prompt's, where a server giv
 TOGETHER = 3
 FEWEST_TOKENS = 8
 PROBE_TEMPERATURE, PROBE_TOP_K = 0.5, 4
+CACHE_UNSTATED = (
+    "The server does not say whether the second request used its prefix cache. Start vLLM with "
+    "--enable-prompt-tokens-details, or SGLang with --enable-cache-report."
+)
+CACHE_UNUSED = (
+    "The server took nothing of the text from its prefix cache. Turn that on, and give a text that fills several "
+    "of its blocks."
+)
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,8 @@ class Evidence:
     notes: tuple[str, ...] = ()
     sampling: Sampling = field(default_factory=Sampling)  # that the request is known to have asked for
     own_ids: list[int] | None = None  # of the prompt, where they are the server's own
+    greedy: Observed | None = None  # tokens that were asked for as the likeliest
+    cache_missed: str | None = None  # why `prefix` may not have tried the cache
 
 
 def exercise(server: Server, prompt: list[int], opening: int) -> Evidence:
@@ -35,14 +45,13 @@ def exercise(server: Server, prompt: list[int], opening: int) -> Evidence:
     if len(text) < FEWEST_TOKENS:
         raise InputError(f"the text has {len(text)} tokens: give at least {FEWEST_TOKENS}, and better a few hundred")
     first = _with_echo(server, Request(prompt, GENERATED))
-    prefill, decoding = observed(first, prompt)
-    if not decoding.rows:
-        raise InputError("the server gave no log-probabilities of tokens that can be told")
+    prefill, decoding = observed(first, prompt, GENERATED)
 
     shared = len(text) * 3 // 4
     again = start + text[:shared] + text[::-1][: len(text) - shared]
     second = server.complete(Request(again, GENERATED, reuse=True))
-    notes = ["The server took nothing from its cache for the second request."] * (second.cached == 0)
+    missed = CACHE_UNSTATED if second.cached is None else CACHE_UNUSED if second.cached <= opening else None
+    greedy = _generated(server, Request(prompt, GENERATED, reuse=True, temperature=0.0))
 
     # Each begins elsewhere in the text, so that none is in a cache, and no two have one length.
     others = [start + text[len(text) * number // (TOGETHER + 1) :] for number in range(1, TOGETHER + 1)]
@@ -51,12 +60,15 @@ def exercise(server: Server, prompt: list[int], opening: int) -> Evidence:
 
     if not prefill.rows:
         lengths = np.linspace(0, len(prompt), PREFIXES + 1).round().astype(int).clip(1)
-        rows = [_generated(server, Request(prompt[:length], 1)).rows for length in sorted(set(lengths[1:].tolist()))]
-        prefill = replace(prefill, rows={position: top for each in rows for position, top in each.items()})
+        asked = sorted(set((lengths[1:] - 1).tolist()))
+        steps = [_generated(server, Request(prompt[: position + 1], 1)).steps for position in asked]
+        prefill = Observed(prompt, {at: each[at] for at, each in zip(asked, steps, strict=True) if at in each}, asked)
     probe = _generated(server, Request(prompt, 1, temperature=PROBE_TEMPERATURE, top_k=PROBE_TOP_K))
-    notes += _notes_on_sampling(decoding.rows.get(len(prompt) - 1, {}), probe.rows.get(len(prompt) - 1, {}))
-    found = {"prefill": [prefill], "decoding": [decoding], "prefix": [observed(second, again)[1]], "together": together}
-    return Evidence(found, server.is_llama_cpp, tuple(notes))
+    notes = _notes_on_sampling(decoding.rows.get(len(prompt) - 1, {}), probe.rows.get(len(prompt) - 1, {}))
+    prefix = observed(second, again, GENERATED)[1]
+    found = {"prefill": [prefill], "decoding": [decoding], "prefix": [prefix], "together": together}
+    sampling = Sampling(may_penalise=False)
+    return Evidence(found, server.is_llama_cpp, tuple(notes), sampling, greedy=greedy, cache_missed=missed)
 
 
 def _with_echo(server: Server, request: Request) -> Reply:
@@ -67,7 +79,7 @@ def _with_echo(server: Server, request: Request) -> Reply:
 
 
 def _generated(server: Server, request: Request) -> Observed:
-    return observed(server.complete(request), request.prompt)[1]
+    return observed(server.complete(request), request.prompt, request.count)[1]
 
 
 def _notes_on_sampling(plain: Top, probed: Top) -> list[str]:

@@ -1,24 +1,31 @@
 """Judges each exercise as a dump of its own, and reports the first that is wrong."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from jaxref.diagnosis.checking import Inquiry
+from jaxref.diagnosis.coverage import shortfall
 from jaxref.diagnosis.dumps import Dump, as_dump
 from jaxref.diagnosis.precisions import Precision
 from jaxref.diagnosis.report import Report
-from jaxref.diagnosis.report_parts import Exercise
+from jaxref.diagnosis.report_parts import Exercise, verdict_of
+from jaxref.diagnosis.servers.contradictions import between_copies, in_greedy_choice
 from jaxref.diagnosis.servers.exercises import Evidence
 from jaxref.diagnosis.servers.replies import Observed
 from jaxref.diagnosis.servers.sampling import Sampling, fitted_sampling
 from jaxref.diagnosis.simulator import OnRun
 from jaxref.errors import InputError
 from jaxref.spec import Spec
+from jaxref.tokens import as_sequence
 
 MOST_ENTRIES = 256  # of a position that are judged
 TAKEN = "The log-probabilities were taken after"
+ADVICE = (
+    "Ask for log-probabilities and token ids, as with return_token_ids, from a server that has no draft model. "
+    "A text in ASCII helps too."
+)
 
 
 @dataclass(frozen=True)
@@ -35,33 +42,67 @@ def precision_of(evidence: Evidence, declared: Precision | None) -> tuple[Precis
     return declared or assumed, [f"The server was taken to compute as {assumed}; see --precision."] * (not declared)
 
 
-def judge_evidence(evidence: Evidence, spec: Spec, inquire: Callable[[Dump], Inquiry], on_run: OnRun) -> Judged:
-    """The first faulty sequence, or else the one with the largest error, with a line for each exercise."""
-    everything, lines = list[Judged](), list[Exercise]()
+def judge_evidence(
+    evidence: Evidence, spec: Spec, excused: frozenset[int], inquire: Callable[[Dump], Inquiry], on_run: OnRun
+) -> Judged:
+    """The `worst` sequence, with a line for each exercise. A sound list of likely tokens may lack the `excused`."""
+    everything, lines, lacks, notes = list[Judged](), list[Exercise](), list[str](), list(evidence.notes)
     for name, sequences in evidence.exercises.items():
-        judged = [_judge(_dump_of(spec, each), evidence.sampling, inquire, on_run) for each in sequences if each.rows]
+        judged = [_judge(_dump_of(spec, each, excused), evidence.sampling, inquire, on_run) for each in sequences]
+        found = [(own, between_copies(each)) for own, each in zip(judged, sequences, strict=True)]
+        if name == "decoding" and (greedy := evidence.greedy):
+            choice = in_greedy_choice(greedy, excused, may_penalise=evidence.sampling.may_penalise)
+            found.append((judged[0], choice or between_copies(greedy)))
+        for own, contradiction in found:
+            if contradiction:
+                position, kind, sentence = contradiction
+                report = replace(own.report, verdict="fault", first_position=position)
+                judged.append(Judged(replace(report, mismatch=kind, explanation=sentence), own.tokens, None))
         everything += judged
-        if not judged:
-            lines.append(Exercise(name, None, 0))
-            continue
-        report, positions = _worst(judged).report, sum(len(each.rows) for each in sequences)
-        lines.append(Exercise(name, report.verdict, positions, report.error_over_floor, report.first_position))
-    worst = _worst(everything)
+        lack = next(filter(None, map(_shortfall, sequences)), None)
+        lacks += [f"In {name}, {lack}."] * bool(lack)
+        report, missed = worst(judged).report, evidence.cache_missed if name == "prefix" else None
+        notes += [missed] if missed else []
+        verdict, positions = verdict_of(report.verdict == "fault", lack or missed), sum(len(x.rows) for x in sequences)
+        lines.append(Exercise(name, verdict, positions, report.error_over_floor, report.first_position))
+    shown = worst(everything)
     on_sampling = [note for each in everything for note in each.report.notes if note.startswith(TAKEN)]
-    notes = tuple(dict.fromkeys([*worst.report.notes, *on_sampling, *evidence.notes]))
     first = next((line.name for line in lines if line.verdict == "fault"), None)
-    return replace(worst, report=replace(worst.report, exercises=tuple(lines), first_exercise=first, notes=notes))
+    report = replace(
+        shown.report,
+        verdict=verdict_of(first, lacks),
+        unjudged=(" ".join([*lacks, ADVICE]),) * bool(lacks),
+        exercises=tuple(lines),
+        first_exercise=first,
+        notes=tuple(dict.fromkeys([*shown.report.notes, *on_sampling, *notes])),
+    )
+    return replace(shown, report=report)
 
 
-def _worst(judged: list[Judged]) -> Judged:
-    faulty = [each for each in judged if each.report.verdict == "fault"]
-    return faulty[0] if faulty else max(judged, key=lambda each: each.report.error_over_floor or 0)
+def worst(judged: Iterable[Judged]) -> Judged:
+    """The first with a fault. Without one, an inconclusive one, or else the one with the largest error."""
+    kept = None
+    for each in judged:
+        if each.report.verdict == "fault":
+            return each
+        rank = bool(each.report.unjudged), each.report.error_over_floor or 0
+        kept = (rank, each) if kept is None or rank > kept[0] else kept
+    assert kept
+    return kept[1]
+
+
+def _shortfall(sequence: Observed) -> str | None:
+    """Where other positions have lists, one that has a single entry has lost its own, or had it cut to a certainty."""
+    rows = sequence.rows
+    entries = np.array([len(rows.get(position, ())) for position in sequence.asked])
+    untold = np.array([position in rows and sequence.steps[position].untold for position in sequence.asked])
+    return shortfall(sequence.asked, (entries > 0) & (entries + untold > (entries.max() > 2)))
 
 
 def _judge(dump: Dump, asked: Sampling, inquire: Callable[[Dump], Inquiry], on_run: OnRun) -> Judged:
     inquiry = inquire(dump)
     report = inquiry.verdict(on_run)
-    if report.verdict == "rounding" or report.non_finite or not dump.logits:
+    if report.verdict != "fault" or report.non_finite or not dump.logits:
         return Judged(report, dump.tokens, inquiry)
     given = dump.logits.rows()
     known = np.broadcast_to(True if given.known is None else given.known, given.array.shape)
@@ -71,7 +112,9 @@ def _judge(dump: Dump, asked: Sampling, inquire: Callable[[Dump], Inquiry], on_r
         return Judged(report, dump.tokens, inquiry)
     expected = asked.accounts_for(found)
     found = replace(found, temperature=asked.temperature) if expected and found.temperature != 1 else found
-    second = inquire(found.undone(dump))
+    # What a sampler saw after a bias or a grammar need not be the model's likeliest tokens.
+    unranked = {"untold": dict.fromkeys(range(len(dump.tokens)), 1 << 31)} if asked.steered else {}
+    second = inquire(replace(found.undone(dump), **unranked))
     undone = second.verdict(on_run)
     if expected:
         note = f"{TAKEN} {found}, as the request asked. That was undone."
@@ -83,15 +126,14 @@ def _judge(dump: Dump, asked: Sampling, inquire: Callable[[Dump], Inquiry], on_r
     return Judged(replace(report, mismatch=found.name, explanation=sentence), dump.tokens, None)
 
 
-def _dump_of(spec: Spec, sequence: Observed) -> Dump:
-    first, stop = min(sequence.rows), max(sequence.rows) + 1
-    shape = stop - first, min(max(map(len, sequence.rows.values())), MOST_ENTRIES)
+def _dump_of(spec: Spec, sequence: Observed, excused: frozenset[int]) -> Dump:
+    if not (rows := sequence.rows):
+        return Dump(as_sequence(sequence.tokens, spec.vocab), None)
+    shape = len(rows), min(max(map(len, rows.values())), MOST_ENTRIES)
     ids, values = np.zeros(shape, np.int64), np.full(shape, -np.inf, np.float32)
-    for position, top in sequence.rows.items():
+    for row, top in enumerate(rows.values()):
         kept = sorted(top, key=top.__getitem__, reverse=True)[:MOST_ENTRIES]
         with np.errstate(over="ignore"):
-            ids[position - first, : len(kept)], values[position - first, : len(kept)] = (
-                kept,
-                [top[each] for each in kept],
-            )
-    return as_dump(spec, sequence.tokens[:stop], values, top_ids=ids)
+            ids[row, : len(kept)], values[row, : len(kept)] = kept, [top[each] for each in kept]
+    dump = as_dump(spec, sequence.tokens[: max(rows) + 1], values, top_ids=ids, positions=list(rows))
+    return replace(dump, excused=excused, untold={at: step.untold for at, step in sequence.steps.items()})

@@ -14,12 +14,23 @@ from jaxref.diagnosis.dumps import Dump
 EXPLAINED = 0.5  # of the error may be left once the sampling is undone
 FEWEST_ROWS = 4  # that are all raised, before that is taken for more than chance
 CLOSE = 0.05  # a fitted temperature is this near to the one that was asked for
+# Settings by which a server may pass over its likeliest token, each with the value that does nothing.
+STEERING = dict.fromkeys(["repeat_penalty", "repetition_penalty", "typical_p"], 1) | dict.fromkeys(
+    """presence_penalty frequency_penalty dry_multiplier dynatemp_range xtc_probability mirostat mirostat_mode
+    logit_bias grammar json_schema regex ebnf response_format structured_outputs structural_tag guided_json guided_regex
+    guided_choice guided_grammar bad_words allowed_token_ids no_repeat_ngram_size use_beam_search logits_processors
+    custom_logit_processor""".split(),  # noqa: SIM905
+    0,
+)
 
 
 @dataclass(frozen=True)
 class Sampling:
     temperature: float = 1.0
     truncates: bool = False
+    steered: bool = False  # by a penalty, a bias or a grammar
+    greedy: bool = False
+    may_penalise: bool = True  # a server can take a penalty on repeats from its own settings, unless it is told not to
 
     @classmethod
     def asked_in(cls, settings: Any) -> "Sampling":
@@ -27,7 +38,10 @@ class Sampling:
         given = settings if isinstance(settings, dict) else {}
         number = {key: value for key, value in given.items() if type(value) in (int, float) and abs(value) < 1e9}
         truncates = number.get("top_k", 0) > 0 or number.get("top_p", 1) < 1 or number.get("min_p", 0) > 0
-        return cls(number.get("temperature", 1.0), truncates)
+        steered = any(given.get(key) and given[key] != idle for key, idle in STEERING.items())
+        greedy = not steered and (number.get("temperature", 1) <= 0 or number.get("top_k") == 1)
+        may_penalise = number.keys().isdisjoint({"repeat_penalty", "repetition_penalty"})
+        return cls(number.get("temperature", 1.0), truncates, steered, greedy, may_penalise)
 
     @property
     def name(self) -> str:

@@ -42,11 +42,13 @@ def read_saved(path: str, spelling: Spelling, text: list[int] | None, encode: Ca
             raise InputError(f"{path} does not say which tokens its prompt had: give the prompt with --text")
         notes.append("The reply does not give its prompt's ids, so they were taken to be the tokenizer's.")
     prefill, decoding = observed(reply, prompt)
-    exercises = {name: [each] for name, each in (("prefill", prefill), ("decoding", decoding)) if each.rows}
+    exercises = {name: [each] for name, each in (("prefill", prefill), ("decoding", decoding)) if each.asked}
     if not exercises:
         raise InputError(f"{path} has no log-probabilities: ask for them with n_probs or logprobs")
     settings = body.get("generation_settings") or request.get("sampling_params") or request
-    return Evidence(exercises, reply.of_llama_cpp, tuple(notes), Sampling.asked_in(settings), own_ids)
+    sampling = Sampling.asked_in(request | settings if isinstance(settings, dict) else request)
+    greedy = decoding if sampling.greedy else None
+    return Evidence(exercises, reply.of_llama_cpp, tuple(notes), sampling, own_ids, greedy)
 
 
 def _own_ids(reply: Reply, prompts: list[Any]) -> list[int] | None:
