@@ -99,7 +99,7 @@ def _from_base_file(reader: BaseReader, spec: Spec, bos: int | None) -> Iterator
     shape = reader.geometry
     skipped = (
         f"Only {MOST_WINDOWS} of the file's {shape.windows} windows were judged. "
-        f"Make it with --chunks {MOST_WINDOWS} or fewer."
+        f"Run llama-perplexity with --chunks {MOST_WINDOWS} or fewer."
     )
     for number, window in enumerate(itertools.islice(reader.windows(bos), MOST_WINDOWS)):
         decoded, scale, codes = reader.rows(number, shape.window // 2, shape.window - 1 - shape.window // 2)

@@ -42,13 +42,17 @@ def omissions_of(simulator: Simulator, dump: Dump, judgement: Judgement) -> Omis
     # Two tokens swap places if their errors point apart. One row's few entries can understate its floor.
     floors = np.maximum(judgement.floor_sizes, np.median(judgement.floor_sizes[scores.judged]))
     allowed, found = 2 * scores.position_limits * floors, []
+    excused = np.array([token for token in dump.excused if token < vocab], int)
     for start, stop in row_tiles(rows, vocab):
         for row, exact in enumerate(np.asarray(simulator.read(run, whole, start, stop)), start):
-            found.append(_in_row(dump, given.rows(row, row + 1), exact, stage.first_position + row, allowed[row]))
+            position = stage.first_position + row
+            found.append(_in_row(dump, excused, given.rows(row, row + 1), exact, position, allowed[row]))
     return Omissions(*map(np.array, zip(*found, strict=True)))
 
 
-def _in_row(dump: Dump, row: Values, exact: np.ndarray, position: int, allowed: float) -> tuple[int, float, int, bool]:
+def _in_row(
+    dump: Dump, excused: np.ndarray, row: Values, exact: np.ndarray, position: int, allowed: float
+) -> tuple[int, float, int, bool]:
     listed = np.arange(row.array.shape[1]) if row.columns is None else row.columns[0]
     listed = listed if row.known is None else listed[row.known[0]]
     # Beside the top k, engines list the token that came next, however unlikely it was.
@@ -56,8 +60,8 @@ def _in_row(dump: Dump, row: Values, exact: np.ndarray, position: int, allowed: 
     if ranked < 1:
         return 0, 0.0, 0, False
     own, others = np.sort(exact[np.unique(listed)])[::-1], exact.copy()
-    others[listed] = others[[token for token in dump.excused if token < len(others)]] = -np.inf
+    others[listed] = others[excused] = -np.inf
     last = own[ranked - 1] if ranked <= len(own) else -np.inf
-    left_out = max(np.count_nonzero(others > last + allowed) - dump.untold.get(position, 0), 0)
+    left_out = max(int(np.count_nonzero(others > last + allowed)) - dump.untold.get(position, 0), 0)
     hollow = left_out > MOST_LEFT_OUT * len(own) or others.max() > own[0] + allowed
     return int(others.argmax()), float(others.max()) - float(last), left_out, bool(hollow)

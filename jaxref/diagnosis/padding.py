@@ -53,7 +53,7 @@ class Padding:
             if own[0] in (0, self.start) and (np.diff(own) == 1).all():  # an engine may count the padding
                 return None
         elif len(given) == rows and (np.diff(given) > 0).all() and self.start <= given[0] <= given[-1] < self.stop:
-            return None if given[0] == self.stop - rows else given - self.start
+            return None if given[0] == self.time - rows else given - self.start
         raise UnsupportedError(
             "positions (or position_ids) must count the tokens from 0, or give each row of the logits the index of its "
             "token, in rising order. For packed sequences, check each alone"

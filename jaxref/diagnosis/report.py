@@ -52,7 +52,7 @@ class Report:
         precision: The precision that was declared.
         judged_as: The arithmetic that decided the verdict.
         tokens: How many tokens the engine read.
-        judged_positions: At how many of them it was judged.
+        judged_positions: At how many of them it was judged. For a server, this counts all the requests.
         has_layers: Whether it gave the stream after each block.
         first_position: Where the fault first shows.
         first_layer: The first faulty block. None without layers, or for a fault in the embedding or the head.
@@ -165,7 +165,8 @@ class Report:
     def _headline(self) -> str:
         if self.verdict == "rounding":
             some = f"{self.judged_positions} of " * (self.judged_positions not in (None, self.tokens))
-            return f"{no_fault(self.judged_as)}, over {some}{self.tokens} tokens"
+            extent = f"{self.judged_positions} positions" if self.exercises else f"{some}{self.tokens} tokens"
+            return f"{no_fault(self.judged_as)}, over {extent}"
         if self.verdict == "inconclusive":
             return INCONCLUSIVE
         if self.gradients:

@@ -50,7 +50,7 @@ class Exercise:
     def __str__(self) -> str:
         start = f" from position {self.first_position}" * (self.verdict == "fault")
         error = "" if self.error_over_floor is None else f", {times_the_floor(self.error_over_floor)}"
-        return f"{self.name}: {self.verdict}{start} ({self.positions} positions{error})"
+        return f"{self.name}: {self.verdict}{start} ({self.positions} position{'s' * (self.positions != 1)}{error})"
 
 
 @dataclass(frozen=True)

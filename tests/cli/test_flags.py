@@ -200,6 +200,7 @@ AUDIENCES = {
     **{f"jaxref/evaluation/{name}.py": ["eval"] for name in ("evaluating", "hosts", "records")},
     "jaxref/comparison/": ["compare"],
 }
+OF_OTHER_PROGRAMS = {"--chunks", "--enable-prompt-tokens-details", "--enable-cache-report"}
 
 
 def messages_in(file):
@@ -226,7 +227,7 @@ def test_no_message_names_a_flag_that_its_command_lacks():
         (name, command, flag)
         for name, flags in named.items()
         for command in next((commands for start, commands in AUDIENCES.items() if name.startswith(start)), COMMANDS)
-        for flag in flags - flags_of(command)
+        for flag in flags - flags_of(command) - OF_OTHER_PROGRAMS
     ]
     assert wrong == []
     assert "--encoding" in named["jaxref/text/files.py"]

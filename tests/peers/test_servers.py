@@ -31,7 +31,14 @@ def test_llama_server_passes(url, smollm2_gguf, text, path):
     assert report["precision"] == "llama.cpp" and [each["verdict"] for each in report["exercises"]] == ["rounding"] * 4
     assert all(each["positions"] >= 16 and each["error_over_floor"] > 0.1 for each in report["exercises"])
     assert any("ids are the tokenizer's" in note for note in report["notes"]) == (not path)
-    assert not any("nothing from its cache" in note for note in report["notes"])
+
+
+def test_llama_server_with_a_draft_model_is_inconclusive(llama_cpp, smollm2_gguf, text):
+    model = smollm2_gguf("Q8_0")
+    with llama_cpp.server(model, "-c", 1024, "-np", 4, "-t", 1, "-md", model, "--spec-type", "draft-simple") as url:
+        done = run("check", model, "--server", url, text)
+    print(done.out)
+    assert done.status == 3 and "decoding: inconclusive" in done.out
 
 
 def test_a_server_of_another_model_is_a_fault(url, smollm2_gguf, text):

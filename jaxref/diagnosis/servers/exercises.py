@@ -65,6 +65,8 @@ def exercise(server: Server, prompt: list[int], opening: int) -> Evidence:
         prefill = Observed(prompt, {at: each[at] for at, each in zip(asked, steps, strict=True) if at in each}, asked)
     probe = _generated(server, Request(prompt, 1, temperature=PROBE_TEMPERATURE, top_k=PROBE_TOP_K))
     notes = _notes_on_sampling(decoding.rows.get(len(prompt) - 1, {}), probe.rows.get(len(prompt) - 1, {}))
+    if max(map(len, greedy.rows.values()), default=0) < 2:
+        notes.append("The server lists no other tokens beside a greedy one, so its greedy choice was not tested.")
     prefix = observed(second, again, GENERATED)[1]
     found = {"prefill": [prefill], "decoding": [decoding], "prefix": [prefix], "together": together}
     sampling = Sampling(may_penalise=False)

@@ -48,7 +48,8 @@ def judge_evidence(
     """The `worst` sequence, with a line for each exercise. A sound list of likely tokens may lack the `excused`."""
     everything, lines, lacks, notes = list[Judged](), list[Exercise](), list[str](), list(evidence.notes)
     for name, sequences in evidence.exercises.items():
-        judged = [_judge(_dump_of(spec, each, excused), evidence.sampling, inquire, on_run) for each in sequences]
+        dumps = [_dump_of(spec, each, excused) for each in sequences]
+        judged = [_judge(dump, spec.vocab, evidence.sampling, inquire, on_run) for dump in dumps]
         found = [(own, between_copies(each)) for own, each in zip(judged, sequences, strict=True)]
         if name == "decoding" and (greedy := evidence.greedy):
             choice = in_greedy_choice(greedy, excused, may_penalise=evidence.sampling.may_penalise)
@@ -72,6 +73,7 @@ def judge_evidence(
         shown.report,
         verdict=verdict_of(first, lacks),
         unjudged=(" ".join([*lacks, ADVICE]),) * bool(lacks),
+        judged_positions=sum(line.positions for line in lines),
         exercises=tuple(lines),
         first_exercise=first,
         notes=tuple(dict.fromkeys([*shown.report.notes, *on_sampling, *notes])),
@@ -99,7 +101,7 @@ def _shortfall(sequence: Observed) -> str | None:
     return shortfall(sequence.asked, (entries > 0) & (entries + untold > (entries.max() > 2)))
 
 
-def _judge(dump: Dump, asked: Sampling, inquire: Callable[[Dump], Inquiry], on_run: OnRun) -> Judged:
+def _judge(dump: Dump, vocab: int, asked: Sampling, inquire: Callable[[Dump], Inquiry], on_run: OnRun) -> Judged:
     inquiry = inquire(dump)
     report = inquiry.verdict(on_run)
     if report.verdict != "fault" or report.non_finite or not dump.logits:
@@ -113,8 +115,8 @@ def _judge(dump: Dump, asked: Sampling, inquire: Callable[[Dump], Inquiry], on_r
     expected = asked.accounts_for(found)
     found = replace(found, temperature=asked.temperature) if expected and found.temperature != 1 else found
     # What a sampler saw after a bias or a grammar need not be the model's likeliest tokens.
-    unranked = {"untold": dict.fromkeys(range(len(dump.tokens)), 1 << 31)} if asked.steered else {}
-    second = inquire(replace(found.undone(dump), **unranked))
+    excused = frozenset(range(vocab)) if asked.steered else dump.excused
+    second = inquire(replace(found.undone(dump), excused=excused))
     undone = second.verdict(on_run)
     if expected:
         note = f"{TAKEN} {found}, as the request asked. That was undone."
