@@ -9,7 +9,7 @@ import numpy as np
 from jaxref.checkpoint.files import File, read_json, require_bytes
 from jaxref.checkpoint.folders import Folder
 from jaxref.checkpoint.locate import PICKLE_SUFFIXES
-from jaxref.checkpoint.source import PLAIN_TYPES, Extent, FileSource, TensorInfo, check_extents
+from jaxref.checkpoint.source import PLAIN_TYPES, Extent, FileSource, TensorInfo, can_decode, check_extents
 from jaxref.errors import CheckpointError, UnsupportedError
 
 SINGLE = "model.safetensors"
@@ -84,10 +84,10 @@ def _extent(file: File, name: str, entry: Any, data_start: int) -> Extent:
         case {"dtype": str(kind), "shape": shape, "data_offsets": [begin, end] as offsets} if (
             whole_numbers(shape) and len(shape) <= MOST_AXES and whole_numbers(offsets)
         ):
-            if kind not in PLAIN_TYPES:
-                raise UnsupportedError(
-                    f"the tensor {name!r} in {file.name} has the type {kind!r}, which is not handled"
-                )
-            if end - begin == math.prod(shape) * np.dtype(PLAIN_TYPES[kind]).itemsize:
+            # A type that we lack matters only if the model uses the tensor. Its name must not pass for a packed one.
+            is_opaque = not can_decode(kind) and end >= begin
+            if is_opaque or (
+                kind in PLAIN_TYPES and end - begin == math.prod(shape) * np.dtype(PLAIN_TYPES[kind]).itemsize
+            ):
                 return Extent(name, TensorInfo(tuple(shape), kind, end - begin), file, data_start + begin)
     raise CheckpointError(f"{file.name} is damaged: the type, shape and offsets of {name!r} do not agree")

@@ -115,7 +115,7 @@ def decode(stored: np.ndarray, kind: str, columns: int, shared: Mapping[str, Any
     try:
         with np.errstate(all="ignore"):
             return gguf.quants.dequantize(stored, gguf.GGMLQuantizationType[kind])
-    except NotImplementedError:
+    except (KeyError, NotImplementedError):
         raise UnsupportedError(f"tensors of type {kind} cannot be decoded") from None
 
 
@@ -124,6 +124,8 @@ def can_decode(kind: str) -> bool:
     """gguf has no public list of the types that it decodes, so it is tried on one block."""
     if kind in PLAIN_TYPES or stays_packed(kind):
         return True
+    if kind not in gguf.GGMLQuantizationType.__members__:
+        return False
     size, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
     try:
         decode(np.zeros(block_bytes, np.uint8), kind, size)
@@ -183,6 +185,8 @@ class FileSource(Source):
         raw = extent.file.read(extent.offset + begin, size)
         if info.kind in PLAIN_TYPES:
             return raw.view(PLAIN_TYPES[info.kind]).reshape(shape)
+        if not can_decode(info.kind):
+            return raw  # whose rows need not be whole bytes
         raw = extent.repack(raw) if extent.repack else raw
         return raw.reshape(*shape[:-1], info.nbytes // max(math.prod(info.shape[:-1]), 1))
 

@@ -15,8 +15,18 @@ from safetensors.numpy import load_file
 import jaxref
 from jaxref.checkpoint.files import LocalFile
 from jaxref.checkpoint.gguf_file import read_header
+from jaxref_training import bake
 from tests import vocabularies
-from tests.checkpoint.tiny import DATA, LLAMA_GGUF, SPLIT, altered_gguf, config_of, copy_of
+from tests.checkpoint.tiny import (
+    DATA,
+    LLAMA_GGUF,
+    SPLIT,
+    altered_folder,
+    altered_gguf,
+    assert_same_model,
+    config_of,
+    copy_of,
+)
 
 INDEX = "model.safetensors.index.json"
 MEMORY_CAP = 8 << 20
@@ -189,7 +199,8 @@ ABSURD_SAFETENSORS = {
     "size": (entries(t=("F32", [4], [0, 4])), "do not agree"),
     "overlap": (entries(a=("U8", [4], [0, 4]), b=("U8", [4], [2, 6])), "'b' does not begin"),
     "trailing bytes": (entries(t=("U8", [4], [0, 4])), "follow its last tensor"),
-    "type": (entries(t=("C64", [1], [0, 8])), "C64"),
+    "type": (entries(t=("Q8_0", [32], [0, 34])), "do not agree"),
+    "offsets": (entries(t=("C64", [1], [8, 0])), "do not agree"),
 }
 
 
@@ -200,6 +211,31 @@ def test_an_absurd_safetensors_header_is_refused(tmp_path, header, message):
     os.truncate(tmp_path / "model.safetensors", 1 << 30)
     with refused_cheaply(message):
         jaxref.open(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape"), [("C64", [3]), ("F4", [16, 3]), ("F6_E2M3", [4, 8]), ("F8_E4M3FNUZ", [24]), ("LATER", [5, 5])]
+)
+def test_a_type_that_we_lack_is_refused_only_in_a_tensor_that_is_used(tmp_path, kind, shape):
+    def with_type(name):
+        folder = altered_folder(tmp_path / name, "llama", tensors={name: np.arange(24, dtype=np.uint8)})
+        stored = (folder / "model.safetensors").read_bytes()
+        end = 8 + struct.unpack("<Q", stored[:8])[0]
+        header = json.loads(stored[8:end])
+        header[name] |= {"dtype": kind, "shape": shape}
+        (folder / "model.safetensors").write_bytes(text(json.dumps(header).encode()) + stored[end:])
+        return folder
+
+    folder = with_type(unused := "vision_tower.frequencies")
+    assert_same_model(folder, DATA / "llama")
+    source = jaxref.open(folder)[1]
+    assert source.read(unused).tobytes() == bytes(range(24))
+    with pytest.raises(jaxref.UnsupportedError, match=kind):
+        source.values(unused)
+    with pytest.raises(jaxref.UnsupportedError, match=rf"model\.norm\.weight.*{kind}"):
+        jaxref.open(with_type("model.norm.weight"))
+    with pytest.raises(jaxref.UnsupportedError, match=f"{unused}.*{kind}"):
+        bake(folder, [{"input_ids": list(range(99))}], tmp_path / "baked", recipe="lora")
 
 
 @pytest.mark.parametrize("size", [1 << 30, HUGE])

@@ -25,7 +25,9 @@ def test_a_weight_has_exactly_its_values_whole_fused_or_in_slices(tmp_path, name
     assert_same_weights(*twins(tmp_path, case, *FORMATS[name], layers=1 + (case == "deepseek_v3"), seed=len(case)))
 
 
-@pytest.mark.parametrize("name", ["ct int4", "ct int3 by row", "ct fp8", "ct fp8 blocks", "mlx 6", "modelopt nvfp4"])
+@pytest.mark.parametrize(
+    "name", ["ct int4", "ct int3 by row", "ct fp8", "ct fp8 blocks", "mlx 6", "modelopt nvfp4", "modelopt small blocks"]
+)
 def test_a_stack_of_experts_in_one_tensor_has_its_values(tmp_path, name):
     assert_same_weights(*twins(tmp_path, "granitemoe", *FORMATS[name]))
 
@@ -88,11 +90,24 @@ MIXTURES = {
         },
     ),
 }
+MIXTURES["fp4 experts that are not announced"] = BLOCKS, MIXTURES["fp4 experts in fp8"][1]
+MIXTURES["modelopt with blocks"] = (
+    MIXTURES["modelopt"][0] | {"quantized_layers": {
+        "mlp.experts": {"quant_algo": "FP8_BLOCK_SCALES", "group_size": 128}, "q_proj": {"quant_algo": "MXFP8"},
+    }},
+    {"experts": FORMATS["modelopt block scales"][1], "q_proj": writers.mxfp8},
+)  # fmt: skip
 
 
 @pytest.mark.parametrize("name", MIXTURES)
 def test_modules_may_differ_in_their_schemes(tmp_path, name):
     assert_same_weights(*twins(tmp_path, "qwen3_moe", *MIXTURES[name]))
+
+
+def test_fp4_experts_are_refused_if_the_config_calls_them_fp8(tmp_path):
+    packed, _ = twins(tmp_path, "qwen3_moe", BLOCKS | {"expert_dtype": "fp8"}, MIXTURES["fp4 experts in fp8"][1])
+    with pytest.raises(jaxref.JaxrefError, match=r"experts.*I8"):
+        jaxref.open(packed)
 
 
 def test_fbgemms_transposed_experts_stay_packed(tmp_path):
@@ -110,8 +125,9 @@ def test_fbgemms_transposed_experts_stay_packed(tmp_path):
     )
 
 
-@pytest.mark.parametrize(("name", "file"), [("gptq", "quantize_config.json"), ("modelopt fp8", "hf_quant_config.json")])
-def test_older_writers_keep_their_settings_beside_the_config(tmp_path, name, file):
+@pytest.mark.parametrize("name", ["gptq", "modelopt fp8", "modelopt block scales"])
+def test_older_writers_keep_their_settings_beside_the_config(tmp_path, name):
+    file = "quantize_config.json" if name == "gptq" else "hf_quant_config.json"
     packed, plain = twins(tmp_path, "mistral", None, FORMATS[name][1])
     settings = {key: value for key, value in FORMATS[name][0].items() if key != "quant_method"}
     (packed / file).write_text(json.dumps(settings if name == "gptq" else {"quantization": settings}))
@@ -158,6 +174,9 @@ def test_mlxs_gains_and_convolutions_are_told_by_their_order(tmp_path):
         ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "W4A8_AWQ"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
         ({"quant_method": "fp8", "twist": 1}, "twist"),
+        (BLOCKS | {"twist": 1}, "twist"),
+        ({"quant_method": "mxfp4", "twist": 1}, "twist"),
+        ({"quant_method": "modelopt", "quant_algo": "MXFP8", "group_size": 16}, "group_size"),
         (BLOCKS | NVFP4_EXPERTS | {"twist": 1}, "twist"),
         ({"bits": 4, "group_size": 32, "mode": "ternary"}, "ternary"),
         (writers.BNB | {"bnb_4bit_quant_type": "af4"}, "af4"),

@@ -1,5 +1,6 @@
 """The roundings that a checkpoint asks for, against NumPy's own narrow types."""
 
+import json
 from functools import partial
 
 import jax
@@ -13,9 +14,10 @@ from jaxref.checkpoint.folders import LocalFolder
 from jaxref.checkpoint.safetensors_file import open_safetensors
 from jaxref.hooks.scaled_roundings import scaled
 from jaxref.loading.opening import bind
-from jaxref.weights.schemes import Scale, Scheme
+from jaxref.weights.schemes import Scale, Scheme, Unhandled
 from tests.cases import assert_close, checkpoint, random_tokens
 from tests.checkpoint.test_scaled_tensors import fp8_twins
+from tests.checkpoint.tiny import altered_folder
 from tests.quantised import writers
 from tests.quantised.writers import FORMATS, FP8, ct, twins
 
@@ -103,6 +105,35 @@ def test_each_expert_and_the_cache_round_under_their_own_stored_scales(tmp_path)
         flipped.flip(jaxref.RoundingCall(0, site, 5, 3, 0))
         moved = np.abs(flipped.step_every(TOKENS) - logits).max(axis=-1) > 1e-11
         assert moved.argmax() == 5
+
+
+def with_cache_scales(folder, layers, quantization=None, more=None):
+    scales = {f"model.layers.{at}.self_attn.{kv}_proj.{kv}_scale": np.float32(0.02) for at in layers for kv in "kv"}
+    return altered_folder(folder, "llama", {"quantization_config": quantization}, scales | (more or {}))
+
+
+def cache_asks(folder):
+    spec, source = jaxref.open(folder)
+    return [block["key"].asks(source).cache for block in bind(spec, source)[1].blocks]
+
+
+def test_modelopt_may_quantise_only_the_cache(tmp_path):
+    static, config = Scheme("E4M3", Scale.STORED), {"quant_method": "modelopt", "ignore": []}
+    config["kv_cache_scheme"] = {"dynamic": False, "num_bits": 8, "type": "float"}
+    whole, beside = with_cache_scales(tmp_path / "whole", (0, 1), config), with_cache_scales(tmp_path / "old", (0, 1))
+    settings = {"quant_algo": None, "kv_cache_quant_algo": "FP8", "quantized_layers": {}}
+    (beside / "hf_quant_config.json").write_text(json.dumps({"quantization": settings}))
+    assert cache_asks(whole) == cache_asks(beside) == [static, static]
+
+    plain, reference = jaxref.Reference.load(checkpoint("llama")), jaxref.Reference.load(whole)
+    assert_close(reference.step_every(TOKENS), plain.step_every(TOKENS), 0)
+    (rounding := reference.with_kv_storage("checkpoint")).step_every(TOKENS)
+    assert_close(rounding.cached(0)[1], rounded(static, np.float32(0.02), plain.cached(0)[1]))
+
+    listed = {"kv_cache_quantized_layers": {f"{LAYER}self_attn": {"quant_algo": "FP8"}}, "kv_cache_schema_version": 1}
+    assert cache_asks(with_cache_scales(tmp_path / "some", (0,), config | listed)) == [static, None]
+    biased = with_cache_scales(tmp_path / "biased", (0, 1), config, {f"{LAYER}self_attn.k_proj.k_bias": np.ones(32)})
+    assert isinstance(cache_asks(biased)[0], Unhandled)
 
 
 def test_check_says_when_a_dump_is_judged_without_the_roundings(tmp_path):

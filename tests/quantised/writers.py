@@ -70,6 +70,17 @@ def fp8(random, shape, block=(1, None), name="weight_scale", static=False):
     return tensors, values * wide[..., rows[:, None], columns]
 
 
+def modelopt_blocks(random, shape, size=128):
+    tensors, values = fp8(random, shape, (size, size))
+    return tensors | {"weight_scale": tensors["weight_scale"][..., None, :, None]}, values
+
+
+def mxfp8(random, shape):
+    (codes, values), (grid, index) = fp8_codes(random, shape), groups_of(random, shape, 32)
+    scales = random.integers(114, 118, grid)
+    return {"weight": codes, "weight_scale": scales.astype(np.uint8)}, values * 2.0 ** (scales - 127)[..., index]
+
+
 def nvfp4(random, shape, modelopt=False):
     (codes, values), (grid, index) = fp4_codes(random, shape), groups_of(random, shape, 16)
     scales = random.integers(96, 112, grid).astype(np.uint8)
@@ -143,6 +154,7 @@ NVFP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size
 MXFP4 = {"num_bits": 4, "type": "float", "strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 16}
 BNB = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
+MODELOPT = {"quant_method": "modelopt"}
 PER_TENSOR = partial(fp8, block=(None, None), static=True)
 FORMATS = {
     "ct int4": (ct(INT4), ct_integers),
@@ -167,8 +179,16 @@ FORMATS = {
     "mlx mxfp4": (
         {"bits": 4, "group_size": 32, "mode": "mxfp4"}, partial(mxfp4, names=("weight", "scales"), dtype=np.uint32)
     ),
-    "modelopt fp8": ({"quant_method": "modelopt", "quant_algo": "FP8"}, PER_TENSOR),
-    "modelopt nvfp4": ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, partial(nvfp4, modelopt=True)),
+    "modelopt fp8": (MODELOPT | {"quant_algo": "FP8"}, PER_TENSOR),
+    "modelopt nvfp4": (MODELOPT | {"quant_algo": "NVFP4"}, partial(nvfp4, modelopt=True)),
+    "modelopt blocks": (MODELOPT | {"quant_algo": "fp8_pb_wo"}, modelopt_blocks),
+    "modelopt small blocks": (
+        MODELOPT | {"quant_algo": "FP8_PB_WO", "group_size": 16}, partial(modelopt_blocks, size=16)
+    ),
+    "modelopt block scales": (
+        MODELOPT | {"quant_algo": "FP8_BLOCK_SCALES"}, partial(fp8, block=(128, 128), name="weight_scale_inv")
+    ),
+    "modelopt mxfp8": (MODELOPT | {"quant_algo": "MXFP8", "group_size": 32}, mxfp8),
     "bnb int8": ({"quant_method": "bitsandbytes", "load_in_8bit": True}, bnb_int8),
     "bnb nf4": (BNB, partial(bnb_four_bits, nested=False)),
     "bnb nf4 nested": (BNB, partial(bnb_four_bits, nested=True)),

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from jaxref.checkpoint.locate import ModelName
-from jaxref.checkpoint.source import Source
+from jaxref.checkpoint.source import Source, can_decode
 from jaxref.errors import InputError, UnsupportedError
 from jaxref.hooks.modes import EXACT
 from jaxref.input_files import protect_inputs
@@ -113,6 +113,9 @@ def bake(
     base, mesh = subject.checkpoint, mesh_for(chosen.devices, chosen.batch)
     if base.adapter:
         raise UnsupportedError(f"{model} has a PEFT adapter, and a bake needs a whole base: merge the two first")
+    for name, info in base.source.tensors.items():
+        if not (base.location.is_gguf or can_decode(info.kind)):
+            raise UnsupportedError(f"a bake could not write the tensor {name!r} again, since its type is {info.kind}")
     if chosen.recipe != "lora" and not neuron_count(base.spec):
         raise UnsupportedError(
             f"the {chosen.recipe} recipe removes feed-forward neurons, and this {base.spec.family} model has none: "

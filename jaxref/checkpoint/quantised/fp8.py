@@ -10,19 +10,19 @@ from jaxref.weights.schemes import Asked, Scale, Scheme, Unhandled
 
 HARMLESS = (
     "modules_to_not_convert", "modules_to_convert", "ignored_layers", "packed_modules_mapping", "dequantize",
-    "weight_per_tensor",
+    "weight_per_tensor", "ignore", "is_checkpoint_fp8_serialized",
 )  # fmt: skip
 
 
 class Fp8(Method):
-    """With `expert_dtype` "fp4", as in DeepSeek-V4, the routed experts are E2M1 with a scale for each 32 columns."""
+    """Routed experts that are stored as bytes, as in DeepSeek-V4, are E2M1 with a scale for each 32 columns."""
 
     rounds_operands = cache_scales_optional = True
 
     def __init__(self, fields: Fields, *, mixed: bool = False) -> None:
         """In a `mixed` checkpoint, ModelOpt reads the rest of the fields."""
         self.fp8_block = fields.block("weight_block_size") if fields.get("weight_block_size") is not None else None
-        self._fp4_experts = fields.choice("expert_dtype", ("fp8", "fp4"), "fp8") == "fp4"
+        self._fp4_experts = fields.choice("expert_dtype", ("fp8", "fp4"), "fp4") == "fp4"
         scheme, powers = fields.get("activation_scheme", "dynamic"), fields.get("scale_fmt", "float")
         self._operand: Asked = Unhandled(f"the activation_scheme {scheme!r} with the scale_fmt {powers!r}")
         if scheme == "static":
@@ -34,14 +34,14 @@ class Fp8(Method):
             self._operand = Scheme("E4M3", scale, self.fp8_block[1] if self.fp8_block else None)
         if fields.get("kv_cache_scheme") == "static":
             self.cache = Scheme("E4M3", Scale.STORED)
-        # The first release read block scales whatever else their config said, and those models must still open.
-        self.of_first_release = self.fp8_block is not None and not self._fp4_experts and not mixed
+        self.of_first_release = self.fp8_block is not None and fields.get("expert_dtype") != "fp4" and not mixed
         if not self.of_first_release:
             fields.expect("activation_scheme", "dynamic", "static")
             fields.expect("scale_fmt", "float", "ue8m0")
-            fields.expect("fmt", "e4m3", "float8_e4m3fn")
-            fields.pass_over(*HARMLESS)
-        if not (self.of_first_release or mixed):
+        fields.expect("fmt", "e4m3", "float8_e4m3fn")
+        fields.expect("store_dtype", "fp8")
+        fields.pass_over(*HARMLESS)
+        if not mixed:
             fields.expect("kv_cache_scheme", "static")
             fields.finish()
 
@@ -56,6 +56,7 @@ class Fp8(Method):
         else:
             module.reads(self._operand, stored, shape[:-2])
         if is_fp4:
+            self.of_first_release = False
             return fp4_weight(module, "weight", scale, 32, (*POWERS_OF_TWO, "F32"))
         if self.fp8_block:
             return None

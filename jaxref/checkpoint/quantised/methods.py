@@ -25,6 +25,11 @@ def _fp8(fields: Fields) -> Method:
     return ModelOpt(fields, Fp8(fields, mixed=True)) if fields.values.get("quant_algo") == MIXED else Fp8(fields)
 
 
+def _mxfp4(fields: Fields) -> None:
+    """`ScaledSource` knows its tensors by their names."""
+    fields.finish("modules_to_not_convert", "dequantize")
+
+
 METHODS: dict[str, Callable[[Fields], Method | None]] = {
     "awq": Awq,
     "bitsandbytes": BitsAndBytes,
@@ -33,7 +38,7 @@ METHODS: dict[str, Callable[[Fields], Method | None]] = {
     "fp8": _fp8,
     "gptq": Gptq,
     "modelopt": ModelOpt,
-    "mxfp4": lambda _: None,  # `ScaledSource` knows its tensors by their names
+    "mxfp4": _mxfp4,
 }
 
 
@@ -62,11 +67,11 @@ def method_of(config: Mapping[str, Any]) -> Method | None:
 def method_beside(folder: Folder, source: Source) -> Method | None:
     """Older writers leave config.json as it was, and put their settings in a file of their own."""
 
-    def settings(name: str, telltale: str) -> Fields | None:
-        file = folder.find(name) if any(tensor.endswith(telltale) for tensor in source.tensors) else None
+    def settings(name: str, *telltales: str) -> Fields | None:
+        file = folder.find(name) if any(tensor.endswith(telltales) for tensor in source.tensors) else None
         return Fields(read_json(file, limit=CONFIG_LIMIT), name) if file else None
 
-    if fields := settings(MODELOPT_FILE, ".weight_scale"):
+    if fields := settings(MODELOPT_FILE, ".weight_scale", ".weight_scale_inv", ".k_scale", ".kv_scale"):
         return ModelOpt(fields.within("quantization"))
     if fields := settings(GPTQ_FILE, ".qweight"):
         return METHODS[fields.choice("quant_method", ("gptq", "awq"), "gptq")](fields)

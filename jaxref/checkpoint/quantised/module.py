@@ -114,6 +114,8 @@ class Module:
         *stack, height, width = shape
         grid = (*stack, -(-height // rows), -(-width // group))
         shapes = [grid]
+        if rows > 1:  # ModelOpt keeps the two axes that it reduced
+            shapes.append((*stack, grid[-2], 1, grid[-1], 1))
         if grid[-1] == 1:  # writers drop such axes, or keep them
             shapes += [grid[:-1], *([grid[:-2]] if grid[-2] == 1 else [])]
         stored = self.finite(part, kinds, *shapes, bytes_are=bytes_are)
@@ -170,6 +172,10 @@ class Method(ABC):
     cache_scales_optional: bool = False  # if absent, they are 1
     of_first_release: bool = False  # stored records know such a model by its notes, so it can get no new one
     fp8_block: tuple[int, int] | None = None  # `ScaledSource` packs the FP8 tensors that are left as they are
+
+    def cache_of(self, attention: str) -> Asked:
+        """How an engine rounds the keys and values of the module with this name."""
+        return self.cache
 
     @abstractmethod
     def packed(self, module: Module) -> Packed | None:

@@ -9,9 +9,18 @@ POWERS_OF_TWO = ("U8", "F8_E8M0")
 
 def fp8_weight(module: Module, scale: str, *, by_row: bool) -> Packed:
     """E4M3 codes, with a scale for each row, or one for the matrix."""
+    *_, rows, columns = module.shape("weight", 2, 3)
+    return fp8_blocks(module, scale, 1 if by_row else rows, columns)
+
+
+def fp8_blocks(
+    module: Module, scale: str, rows: int, columns: int, kinds: tuple[str, ...] = (*FLOAT_KINDS, "F8_E8M0")
+) -> Packed:
+    """E4M3 codes, with a scale for each block of `rows` by `columns`."""
     shape = module.shape("weight", 2, 3)
-    scales = module.scales(scale, shape, shape[-1], (*FLOAT_KINDS, "F8_E8M0"), rows=1 if by_row else shape[-2])
-    return Packed(shape, RowFormat("E4M3", shape[-1], scales.kind), module.take("weight", ("F8_E4M3",)), scales.read)
+    columns = min(columns, shape[-1])
+    scales = module.scales(scale, shape, columns, kinds, rows=rows)
+    return Packed(shape, RowFormat("E4M3", columns, scales.kind), module.take("weight", ("F8_E4M3",)), scales.read)
 
 
 def fp4_weight(

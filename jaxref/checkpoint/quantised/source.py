@@ -12,6 +12,7 @@ from jaxref.weights.schemes import CACHE_SCALES, Asks, Scheme, Unhandled
 
 CODES = ("weight", "weight_packed", "qweight")
 KEY_MAKERS = ("self_attn.k_proj", "self_attn.qkv_proj", "self_attn.kv_a_proj_with_mqa")
+CACHE_BIASES = ("k_proj.k_bias", "v_proj.v_bias")
 
 
 def joined(stored: Source, method: Method | None) -> Source:
@@ -61,16 +62,18 @@ def _modules(source: Source) -> list[Module]:
 def _add_cache(module: Module, method: Method) -> None:
     """The cache's scales lie in the attention module, or in its projections. The matrix of the keys carries them."""
     attention = Module(module.name.rpartition(".")[0], module.source, used=module.used)
-    own, cache = module.name.rpartition(".")[2], method.cache
+    own, cache = module.name.rpartition(".")[2], method.cache_of(attention.name)
     parts = {
         scale: attention.first(f"{letter}_scale", f"{letter}_proj.{letter}_scale", f"{own}.{letter}_scale", "kv_scale")
         for letter, scale in zip("kv", CACHE_SCALES.values(), strict=True)
     }
     if isinstance(cache, Scheme) and not (method.cache_scales_optional or all(map(attention.has, parts.values()))):
         cache = Unhandled("a static scale for the cache, but stores no k_scale and v_scale")
+    if any(map(attention.has, CACHE_BIASES)):
+        cache = Unhandled("a cache from which a stored bias is subtracted")
     module.asks = replace(module.asks or Asks(), cache=cache)
     if not isinstance(cache, Scheme):
-        attention.pass_over(*parts.values(), "k_zero_point", "v_zero_point")
+        attention.pass_over(*parts.values(), *CACHE_BIASES, "k_zero_point", "v_zero_point")
         return
     for scale, part in parts.items():
         module.shared[scale] = attention.positive(part) if attention.has(part) else lambda: np.ones(1, np.float32)
