@@ -37,6 +37,14 @@ __all__ = [
 Place = int | None
 
 
+@dataclass(frozen=True, order=True)
+class Limit:
+    """Past so many tokens, a setting that jaxref does not compute would change the model."""
+
+    tokens: int
+    key: str
+
+
 @dataclass(frozen=True)
 class Spec:
     """What a model computes, apart from its weights. It is hashable, so static under `jit`. Print it for a summary.
@@ -54,6 +62,7 @@ class Spec:
         notes: What was assumed where the file could not say, and what was overridden.
         learned_positions: The rows of a table of positions that is added to the embedding, if there is one.
         layer_inputs: Gemma 4's inputs for each layer, if the model has them.
+        limit: The most `tokens` that can be read before a setting, `key`, that jaxref does not compute takes effect.
     """
 
     family: str
@@ -68,6 +77,7 @@ class Spec:
     notes: tuple[str, ...] = field(default=(), compare=False)
     learned_positions: int | None = later(None)
     layer_inputs: LayerInputs | None = later(None)
+    limit: Limit | None = later(None)
 
     @property
     def layers(self) -> int:
@@ -83,7 +93,8 @@ class Spec:
     def ends(self) -> Ends:
         """The embedding and the head, as one part."""
         sizes = self.vocab, self.width, self.streams
-        return Ends(self.head, *sizes, self.embedding_scale, self.learned_positions, self.layer_inputs)
+        most_tokens = self.limit.tokens if self.limit else None
+        return Ends(self.head, *sizes, self.embedding_scale, self.learned_positions, self.layer_inputs, most_tokens)
 
     def part(self, place: Place) -> Block | Ends:
         """Gives a block's description, or that of the embedding and the head.
@@ -149,9 +160,9 @@ def declared(kind: type, part: Block | Ends, width: int) -> dict[str, Any]:
 
 
 def identity(part: Any) -> str:
-    """A spec as stored records know it: its repr, with the `later` fields that are set."""
+    """A spec as stored records know it: its repr, with the `later` fields that are set. A limit changes no result."""
     if dataclasses.is_dataclass(part):
-        fields = (f"{name}={identity(each)}" for name, each in fields_of(part).items())
+        fields = (f"{name}={identity(each)}" for name, each in fields_of(part).items() if not isinstance(each, Limit))
         return f"{type(part).__name__}({', '.join(fields)})"
     if isinstance(part, tuple):
         return f"({', '.join(map(identity, part))}{',' * (len(part) == 1)})"

@@ -13,7 +13,7 @@ from jax import Array
 from jaxtyping import Int
 
 from jaxref.display import as_html
-from jaxref.errors import CapacityError, InputError
+from jaxref.errors import CapacityError, InputError, UnsupportedError
 from jaxref.layers.block import BlockState
 from jaxref.precision import compute_dtype
 from jaxref.spec import Spec
@@ -93,6 +93,11 @@ def require_positions(spec: Spec, end: int) -> None:
     if spec.learned_positions is not None and end > spec.learned_positions:
         raise CapacityError(
             f"this model has learned {spec.learned_positions} positions, so it cannot read {end} tokens"
+        )
+    if spec.limit and end > spec.limit.tokens:
+        raise UnsupportedError(
+            f"past {spec.limit.tokens} tokens, this model's {spec.limit.key} takes effect, and jaxref does not compute "
+            f"it. To read {end} tokens as if it were not there, leave it out with --ignore-key {spec.limit.key}"
         )
 
 

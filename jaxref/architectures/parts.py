@@ -188,4 +188,5 @@ def decoder(
         trained_context=settings.optional_whole("max_position_embeddings"),
         draft_layers=settings.draft_layers,
         notes=tuple(dict.fromkeys(settings.reading.notes)),
+        limit=min(settings.reading.limits, default=None),
     )

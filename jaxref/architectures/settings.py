@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from jaxref.checkpoint.source import TensorInfo
 from jaxref.errors import CheckpointError, UnsupportedError
+from jaxref.spec import Limit
 
 MOST_LAYERS = 1024
 MOST_KEYS_LISTED = 200
@@ -27,7 +28,8 @@ HARMLESS = re.compile(
     |\w*no_repeat_ngram_size|num_return_sequences|remove_invalid_values|\w*suppress_tokens
     |_flash_attn_2_enabled|use_flash_att\w+|max_sequence_length|task_specific_params|finetuning_task|bad_?words_?ids
     |model_name|name_or_path|organization|internal_version|use_grouped_mm|for_llm_compressor|use_liger_kernel
-    |keys_to_ignore_at_inference|model_max_length|max_seq_length|(max|min)_new_tokens|padding_side""",
+    |keys_to_ignore_at_inference|model_max_length|max_seq_length|(max|min)_new_tokens|padding_side|init_method
+    |generation_config""",
     re.VERBOSE,
 )
 ONLY_IF_EMPTY = ("is_encoder_decoder", "add_cross_attention", "pruned_heads")
@@ -99,6 +101,7 @@ class Reading:
     used: set[str] = field(default_factory=set)
     ignored: set[str] = field(default_factory=set)
     hidden_by: dict[str, str] = field(default_factory=dict)  # a key, and the other spelling that prevails over it
+    limits: list[Limit] = field(default_factory=list)
 
     def refuse_unknown(self, origin: str) -> None:
         unknown = [key for key in dict.fromkeys(self.given) if key not in self.used and key not in self.ignored]
@@ -276,12 +279,24 @@ class Settings:
     def repeat_of(self, key: str, *repeats: str) -> None:
         """The `repeats` are other names for `key`, which transformers does not read."""
         for repeat in repeats:
-            self.yields_to(repeat, self.name(key), self.raw(key))
+            self.yields_to(repeat, self.name(key), self.raw(key), by_default=not self.given(key))
 
-    def yields_to(self, key: str, name: str, value: Any) -> None:
-        """A key that repeats the setting `name`, and that transformers does not read."""
-        if (repeated := self.raw(key)) is not None and repeated != value:
-            self.note_precedence(name, value, self.name(key), repeated)
+    def yields_to(self, key: str, name: str, value: Any, *, by_default: bool = False) -> None:
+        """A key that repeats the setting `name`, and that transformers does not read. It yields to no mere default."""
+        if (repeated := self.raw(key)) is None or repeated == value:
+            return
+        if by_default and value is not None:
+            raise self.disputed(key, f"takes {reprlib.repr(value)} in its place, for lack of {name}")
+        self.note_precedence(name, value, self.name(key), repeated)
+
+    def disputed(self, key: str, instead: str = "ignores it") -> UnsupportedError:
+        """For a setting that would change the model, and that transformers does not apply."""
+        remedy = f"For transformers' result, leave it out with --ignore-key {self.name(key)}"
+        return self.unsupported(key, f"it would change the model, but transformers {instead}. {remedy}")
+
+    def idle_up_to(self, key: str, tokens: int) -> None:
+        """A setting that jaxref does not compute, and that changes only a run of more tokens than this."""
+        self.reading.limits.append(Limit(tokens, self.name(key)))
 
     def note_precedence(self, name: str, value: Any, other_name: str, other_value: Any) -> None:
         self.reading.hidden_by[other_name] = name

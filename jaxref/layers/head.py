@@ -44,6 +44,7 @@ class Ends:
     embedding_scale: float
     learned_positions: int | None = None
     layer_inputs: LayerInputs | None = None
+    most_tokens: int | None = None
 
     def embed(self, dtype: np.dtype, at: Scope) -> Stream:
         rows = at.weights["embedding"].look_up(at.span.tokens, dtype) * self.embedding_scale
@@ -51,6 +52,8 @@ class Ends:
             positions = jnp.where(at.span.valid, at.span.positions, 0)  # padding may stand beyond the table
             learned = at.weights["position_embedding"].look_up(positions, dtype)
             rows += jnp.where((positions < self.learned_positions)[..., None], learned, jnp.nan)
+        if self.most_tokens:  # under jit, the host cannot refuse more
+            rows = jnp.where((at.span.valid & (at.span.positions >= self.most_tokens))[..., None], jnp.nan, rows)
         stream = at("embedding", jnp.tile(rows, self.streams))
         if self.layer_inputs:
             self.layer_inputs.leave(stream, at.within("", "inputs_"))

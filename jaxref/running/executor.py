@@ -68,7 +68,8 @@ class Executor:
         return current
 
     def embed(self, span: Span, state: State | None, options: Options) -> Pass:
-        if self.spec.learned_positions and not any(isinstance(part, Tracer) for part in (span.start, span.lengths)):
+        is_bounded = self.spec.learned_positions or self.spec.limit
+        if is_bounded and not any(isinstance(part, Tracer) for part in (span.start, span.lengths)):
             require_positions(self.spec, int(np.max(np.asarray(span.start) + np.asarray(span.lengths))))
         span, held = split_by_rows(span, self.mesh), self.held(None, self.residence.outer, options)
         flow, record = self.call(programs.embedding, (self.spec.ends, options.dtype), held, span)

@@ -13,7 +13,7 @@ SAME_MODEL = [
     ("mamba2", {"norm_before_gate": True, "rms_norm": True, "intermediate_size": 128, "time_step_scale": 1.0,
                 "time_step_init_scheme": "random", "time_step_limit": [0.0, math.inf]}),
     ("mamba2", {"time_step_limit": [0.0, {"__float__": "Infinity"}]}),
-    ("nemotron_h", {"time_step_limit": [0.0, 1e308], "attention_head_dim": 12, "sliding_window": 4,
+    ("nemotron_h", {"time_step_limit": [0.0, 1e308], "attention_head_dim": 12,
                     "attention_bias": True, "n_groups": ABSENT, "mamba_n_groups": 2}),
     ("nemotron_h", {"hybrid_override_pattern": ABSENT, "num_hidden_layers": ABSENT,
                     "layers_block_type": ["mamba", "attention", "mlp", "moe"]}),

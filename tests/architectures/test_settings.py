@@ -168,7 +168,8 @@ def test_qwen4_turns_whole_heads_by_default():
 RELEASED_KEYS = {
     "llama": {"is_llama_config": True, "rope_interleaved": False, "transformers.js_config": {"dtype": "q4"},
               "max_sequence_length": 2048, "_name_or_path": "x", "unsloth_fixed": True, "sliding_window": None},
-    "qwen2": {"use_mrope": False, "dual_chunk_attention_config": {"chunk_size": 262144, "local_size": 8192}},
+    "qwen2": {"use_mrope": False, "generation_config": {"temperature": 0.6}},
+    "granite": {"init_method": "mup"},
     "qwen3_moe": {"shared_expert_intermediate_size": 0, "use_qk_norm": True, "qkv_bias": False,
                   "router_aux_loss_coef": 0.0, "output_router_logits": False},
     "qwen3_next": {"use_sliding_window": False},

@@ -63,8 +63,8 @@ def test_the_layers_with_an_indexer_have_several_spellings(keys):
 
 def test_a_key_of_mimos_that_transformers_does_not_read_gets_a_note_if_it_disagrees():
     assert not spec_from_config(family_config("mimo_v2_flash")).notes
-    (note,) = spec_from_config(family_config("mimo_v2_flash", {"swa_rope_theta": 500})).notes
-    assert "swa_rope_theta" in note
+    (note,) = spec_from_config(family_config("mimo_v2_flash", {"layernorm_epsilon": 0.5})).notes
+    assert "layernorm_epsilon" in note
 
 
 @pytest.mark.parametrize(

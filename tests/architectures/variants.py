@@ -49,7 +49,7 @@ DERIVED |= {
         "rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 8, "mscale": 1.0,
         "mscale_all_dim": 0.7, "llama_4_scaling_beta": 0.3}}),
     "olmo2": ("mistral", FULL_ONLY),
-    "olmo3": ("mistral", {"layer_types": ["sliding_attention", "full_attention"], "rope_scaling": {
+    "olmo3": ("mistral", {"layer_types": ["sliding_attention", "full_attention"], "rope_theta": 5e5, "rope_scaling": {
         "rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}}),
     "olmoe": ("mistral", FULL_ONLY | {"num_experts": 4, "num_experts_per_tok": 2}),
     "phi": ("mistral", WHOLE_HEADS | LAYER_NORM | {"hidden_act": "gelu_new", "rope_theta": 10000.0}),

@@ -1,11 +1,10 @@
 """Writes tests/data/families: a tiny checkpoint of each family, and its logits from transformers in true float64.
 
-`python -m tests.peers.record_logits` records the families that have no folder yet. Name families to record them again.
-Each is recorded from its first case in `tests/peers/test_families.py`, so a new family needs only a case there.
+`python -m tests.peers.record_logits` records the families that have no folder yet. Each is recorded from its first
+case in `tests/peers/test_families.py`, so a new family needs only a case there.
 """
 
 import shutil
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +30,6 @@ def record(family, folder: Path):
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or [name for name in FAMILIES if not (STORED / name / "expected.npz").exists()]:
+    for name in [name for name in FAMILIES if not (STORED / name / "expected.npz").exists()]:
         record(name, STORED / name)
         print("recorded", name, flush=True)

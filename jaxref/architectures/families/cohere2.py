@@ -20,6 +20,8 @@ def describe(settings: Settings) -> Spec:
     for key, value in FIXED.items():
         settings.expect(key, value)
     settings.ignore("layer_switch", "_sliding_window_pattern", "use_embedding_sharing", "use_parallel_embedding")
+    if not (settings.given("sliding_window_pattern") or settings.given("layer_types")):
+        settings.yields_to("layer_switch", "sliding_window_pattern", 4, by_default=True)
     sliding = parts.attention(settings, read_rope(settings, parts.head_dim(settings), pairing="neighbours"))
     windows = parts.alternating_windows(settings, settings.whole("sliding_window_pattern", 4))
     mixers = (replace(sliding, window=window) if window else replace(sliding, rope=None) for window in windows)

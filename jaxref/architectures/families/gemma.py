@@ -9,7 +9,7 @@ def describe(settings: Settings) -> Spec:
     # The releases say "gelu", and mean its tanh form.
     name = settings.choice("hidden_act", parts.ACTIVATION_NAMES, "gelu")
     name = "gelu_pytorch_tanh" if name == "gelu" else name
-    settings.yields_to("hidden_activation", "hidden_act", name)
+    settings.yields_to("hidden_activation", "hidden_act", name, by_default=not settings.given("hidden_act"))
     mixer, norm = parts.attention(settings), parts.norm(settings, zero_centred=True)
     widths = (settings.of_layer("intermediate_size", layer) for layer in settings.layers)
     blocks = (Block(mixer, FeedForward(each, parts.ACTIVATION_NAMES[name]), norm) for each in widths)

@@ -10,7 +10,7 @@ from jaxref.spec import Spec
 
 def describe(settings: Settings) -> Spec:
     if settings.optional_number("attn_logit_softcapping"):
-        settings.note("attn_logit_softcapping is not applied: transformers and llama.cpp ignore it in Gemma 3")
+        raise settings.disputed("attn_logit_softcapping")
     full, sliding = ropes_by_layer_type(settings, parts.head_dim(settings), (1e6, 1e4), "rope_local_base_freq")
     mixer = parts.attention(settings, full, scale=gemma2.query_scale(settings, 62), qk_norm="head")
     settings.ignore("_sliding_window_pattern")  # what transformers derived; it reads layer_types instead
@@ -21,8 +21,7 @@ def describe(settings: Settings) -> Spec:
     mixers = (replace(mixer, window=window, rope=sliding) if window else mixer for window in windows)
     softcap = settings.optional_number("final_logit_softcapping")
     if softcap and settings.prefix == "text_config.":
-        settings.note("final_logit_softcapping is not applied: transformers' multimodal Gemma 3 ignores it")
-        softcap = None
+        raise settings.disputed("final_logit_softcapping", "ignores it in a multimodal Gemma 3")
     return gemma2.decoder(settings, "gemma3", mixers, softcap)
 
 

@@ -13,7 +13,8 @@ def describe(settings: Settings) -> Spec:
     settings.ignore("intermediate_size")
     types = settings.layer_types((DENSE, SPARSE), lambda layer: SPARSE if layer else DENSE, "mlp_layer_types")
     leading = [*types, SPARSE].index(SPARSE)
-    settings.yields_to("first_k_dense_replace", "the number of leading dense layers in mlp_layer_types", leading)
+    name = "the number of leading dense layers in mlp_layer_types"
+    settings.yields_to("first_k_dense_replace", name, leading, by_default=not settings.given("mlp_layer_types"))
     mixer = deepseek_v3.latent_attention(settings, "neighbours" if settings.flag("rope_interleave", True) else "halves")
     routed, norm = [deepseek_v3.biased_experts(settings, layer) for layer in settings.layers], parts.norm(settings)
     feed_forwards = (routed[at] if kind == SPARSE else parts.dense(settings, at) for at, kind in enumerate(types))

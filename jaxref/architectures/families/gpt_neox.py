@@ -15,8 +15,9 @@ def _rope(settings: Settings) -> Rope:
     parameters = merged_rope(settings, *spellings, prefix=f"{key}.", base_key="rotary_emb_base")
     fraction = parameters.number("partial_rotary_factor", settings.number("rotary_pct", 0.25))
     rope = read_rope(settings, parts.head_dim(settings), fraction=fraction, parameters=parameters)
-    settings.yields_to("rope_theta", "rotary_emb_base", rope.base)
-    settings.yields_to("partial_rotary_factor", "rotary_pct", fraction)
+    settings.yields_to("rope_theta", "rotary_emb_base", rope.base, by_default=not parameters.given("rope_theta"))
+    stated = parameters.given("partial_rotary_factor") or settings.given("rotary_pct")
+    settings.yields_to("partial_rotary_factor", "rotary_pct", fraction, by_default=not stated)
     return rope
 
 

@@ -21,7 +21,8 @@ def describe(settings: Settings) -> Spec:
 
     def experts(layer: int) -> Experts:
         routed = parts.experts(settings, layer, "moe_intermediate_size" if settings.gguf else "intermediate_size")
-        settings.yields_to("experts_per_token", "num_experts_per_tok", routed.chosen)
+        key = "num_experts_per_tok"
+        settings.yields_to("experts_per_token", key, routed.chosen, by_default=not settings.given(key))
         return replace(routed, router_bias=True, expert=FeedForward(routed.expert.hidden, swiglu, bias=True))
 
     windows = parts.alternating_windows(settings, 2)

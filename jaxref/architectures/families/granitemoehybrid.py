@@ -46,7 +46,7 @@ def _feed_forward(settings: Settings, layer: int) -> Layer:
 
 
 def describe(settings: Settings) -> Spec:
-    settings.ignore("mamba_chunk_size", "init_method", "time_step_min", "time_step_max")
+    settings.ignore("mamba_chunk_size", "time_step_min", "time_step_max")
     settings.expect("normalization_function", "rmsnorm")
     scale, embedding, residual, divisor = granite.multipliers(settings)
     norm, attention = parts.norm(settings), _attention(settings)

@@ -13,7 +13,8 @@ def attention(settings: Settings, base: float = 10000.0) -> Attention:
 def describe(settings: Settings) -> Spec:
     settings.ignore("is_llama_config")
     settings.expect("rope_interleaved", False)
-    if settings.gguf and settings.optional_whole("sliding_window"):
+    if settings.gguf and (window := settings.optional_whole("sliding_window")):
+        settings.idle_up_to("sliding_window", window)
         settings.note("the file's sliding window is not applied, since llama.cpp ignores it on this architecture")
     if settings.gguf:
         settings.expect("rope.dimension_count", parts.head_dim(settings))  # llama.cpp refuses any other

@@ -25,7 +25,9 @@ def _mixers(settings: Settings) -> list[Attention]:
     temperature = Temperature(settings.number("attn_scale", 0.1, zero=True), settings.whole("floor_scale", 8192))
     # The first release wrote the interval 4 here, which transformers read as true.
     tuned = settings.raw("attn_temperature_tuning") == 4 or settings.flag("attn_temperature_tuning", True)
-    settings.yields_to("nope_layer_interval", "no_rope_layer_interval", settings.whole("no_rope_layer_interval", 4))
+    key = "no_rope_layer_interval"
+    stated = settings.given(key) or settings.raw("no_rope_layers")
+    settings.yields_to("nope_layer_interval", key, settings.whole(key, 4), by_default=not stated)
     has_rope = parts.layers_with_rope(settings)
     types = settings.layer_types(
         (CHUNKED, parts.FULL), lambda layer: CHUNKED if has_rope[layer] and chunk else parts.FULL

@@ -10,6 +10,13 @@ from jaxref.spec import Attention, Block, Rope, Spec
 
 FRACTION = 0.334  # of a head that turns
 ROPES = {parts.FULL: {"rope_theta": 5e6}, parts.SLIDING: {"rope_theta": 1e4}}
+# Some of the release's own keys, and those that transformers reads for the same settings.
+READ_INSTEAD = {
+    "hybrid_layer_pattern": "layer_types",
+    "moe_layer_freq": "mlp_layer_types",
+    "layernorm_epsilon": "rms_norm_eps",
+    **dict.fromkeys(("rope_theta", "swa_rope_theta", "partial_rotary_factor"), "rope_parameters"),
+}
 
 
 def _ropes(settings: Settings, size: int) -> tuple[Rope, Rope]:
@@ -70,7 +77,10 @@ def _note_publishers_keys(settings: Settings, mixers: list[Attention], routed: l
     if int(settings.number("partial_rotary_factor", FRACTION) * mixers[0].head_dim) != full.dims:
         applied["partial_rotary_factor"] = full.dims / mixers[0].head_dim
     for key, value in applied.items():
-        settings.yields_to(key, "what transformers takes in its place", value)
+        if key in READ_INSTEAD and settings.given(READ_INSTEAD[key]):
+            settings.yields_to(key, "what transformers takes in its place", value)
+        else:
+            settings.yields_to(key, READ_INSTEAD.get(key, "a setting of its own"), value, by_default=True)
     settings.ignore("attention_chunk_size")
 
 

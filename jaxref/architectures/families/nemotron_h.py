@@ -48,6 +48,8 @@ def _pass_over_idle_keys(settings: Settings) -> None:
     settings.repeat_of("num_key_value_heads", "num_query_groups")
     settings.repeat_of("n_groups", "mamba_num_groups")
     settings.repeat_of("ssm_state_size", "mamba_state_dim")
+    if window := settings.optional_whole("sliding_window"):
+        settings.idle_up_to("sliding_window", window)
     for key in ("sliding_window", "attention_bias"):
         if settings.raw(key):
             settings.note(f"{key} is not applied, as in transformers")

@@ -15,7 +15,7 @@ def describe(settings: Settings) -> Spec:
     settings.expect("shared_expert_intermediate_size", 0)
     settings.expect("use_qk_norm", True)
     settings.expect("qkv_bias", False)
-    qwen2.note_dual_chunks(settings)
+    qwen2.limit_dual_chunks(settings)
     if settings.gguf and not settings.given("norm_topk_prob"):
         settings.note("GGUF does not say whether routing weights are renormalised; they are, as in llama.cpp")
     mixer, norm = parts.attention(settings, qk_norm="head", window=window), parts.norm(settings)
