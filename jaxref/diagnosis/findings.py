@@ -14,6 +14,7 @@ from jaxref.diagnosis.values import Values
 
 ONE_ROUNDING = 0.43  # its root mean square, in units of the type
 LARGEST = 1e15  # its square is still a float32
+CANCELLED = 1e6  # values whose rounding error is so many times their size are zero, as far as float64 can tell
 MOSTLY = 0.5  # a scale or a bias is named if it makes up this share of the error's square, or is the only thing wrong
 ROW_TESTS = {"median": "median row", "run": "run of rows", "position": "row", "channel": "column"}
 
@@ -56,7 +57,8 @@ class Finding:
         where = f" in {self.where}" if self.where else " throughout" if self.faulty else ""
         if self.non_finite:
             return f"{self.non_finite} of its values {'is' if self.non_finite == 1 else 'are'} not finite,{where}"
-        off = "not zero" if self.relative_error is None else f"{percent(self.relative_error)} off"
+        zero = "should be zero" if self.faulty else "zero"
+        off = zero if self.relative_error is None else f"{percent(self.relative_error)} off"
         words = f"{off}, {times_the_floor(self.error_over_floor)}" + f", wrong{where}" * self.faulty
         if self.factor is not None:
             words += ". It is zero" if abs(self.factor) < 1e-6 else f". It is scaled by {factor_in_words(self.factor)}"
@@ -72,14 +74,22 @@ class Gauge:
     def __init__(self, exact: np.ndarray, unit: float, stored: float = 0.0) -> None:
         self._shape, self._unit = exact.shape, max(unit, stored)
         self._rows = (-1, next((size for size in reversed(exact.shape) if size > 1), 1))
-        self.exact = exact
-        finite = np.nan_to_num(exact.reshape(self._rows), posinf=0, neginf=0)
-        # The statistics are in float32, so they see the array in a measure near its largest value.
-        self._measure = 2.0 ** np.frexp(np.abs(finite).max())[1]
-        self._values = Values((finite / self._measure).astype(np.float32), stored * (stored > unit))
-        self._floor, self._ties, self._trends = Floor(self._values), ColumnTies(), list[Trend]()
+        self.exact, self._stored = exact, stored * (stored > unit)
+        self._ties, self._trends = ColumnTies(), list[Trend]()
+
+    def _choose_measure(self, noisy: np.ndarray) -> None:
+        """The statistics are in float32, so they see the array in a measure near its largest value.
+
+        Where the values cancel to nothing, the noise sets the measure. It would otherwise be clipped as a fault is.
+        """
+        finite, noisy = (np.nan_to_num(x.reshape(self._rows), posinf=0, neginf=0) for x in (self.exact, noisy))
+        self._measure = 2.0 ** np.frexp(max(np.abs(finite).max(), np.abs(noisy).max() / CANCELLED))[1]
+        self._values = Values((finite / self._measure).astype(np.float32), self._stored)
+        self._floor = Floor(self._values)
 
     def add(self, noisy: np.ndarray) -> None:
+        if not self._trends:
+            self._choose_measure(noisy)
         deviation = self._error_of(noisy, if_nan=0.0)
         if stored := self._values.unit:
             jolts = np.random.default_rng(len(self._trends)).standard_normal(deviation.shape, np.float32)
@@ -90,11 +100,6 @@ class Gauge:
 
     def over_floor(self, error: np.ndarray) -> float:
         return root_mean_square(error) / self._measure / self._typical
-
-    @property
-    def scale_error(self) -> float:
-        """That of the noisy runs, on average."""
-        return float(np.mean([each.scale for each in self._trends])) / (root_mean_square(self._values.array) + TINY)
 
     @property
     def _typical(self) -> float:
@@ -120,6 +125,7 @@ class Gauge:
         """`peers` counts the arrays judged, any of which could be worst. `margin` widens the limits of the `tests`."""
         exact, floor, error = self._values.array, self._floor.measured(), self._error_of(given, if_nan=LARGEST)
         norm, trend = root_mean_square(exact), Trend.of(error, exact)
+        norm *= norm * CANCELLED > self._typical
         limits = Trend.limits(self._trends, peers, ONE_ROUNDING * self._unit * norm + math.sqrt(TINY))
         scores = replace(Scores.of(error, floor, self._values, peers), common=self._ties.measured())
         ratios = (error / floor).reshape(self._shape)
@@ -141,7 +147,7 @@ class Gauge:
         # Where the values share a sign, a scale is also a bias. The one that explains more is named.
         is_bias, typical = named("bias", trend.bias), self._typical
         is_scale = named("scale", trend.scale) and not (is_bias and abs(trend.bias) > abs(trend.scale))
-        unseen = math.sqrt((margin * limits.size) ** 2 - min(trend.size, typical) ** 2)
+        unseen = math.sqrt(max((margin * limits.size) ** 2 - min(trend.size, typical) ** 2, 0))
         return Finding(
             faulty=bool(failed),
             failed_tests=failed,
@@ -151,7 +157,7 @@ class Gauge:
             scale_error=trend.scale / norm if norm else 0.0,
             smallest_fault=unseen / norm if norm else None,
             smallest_scale=float(min(unseen, margin * limits.scale) / norm) if norm else None,
-            factor=1 + trend.scale / norm if is_scale else None,
+            factor=1 + trend.scale / norm if is_scale and norm else None,
             bias=float(trend.bias * self._measure) if is_bias and not is_scale else None,
             non_finite=non_finite,
             where=", ".join(map(str, extents)),

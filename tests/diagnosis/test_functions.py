@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from jax import lax
 from ml_dtypes import bfloat16, float8_e4m3fn
+from scipy.special import softmax
 
 import jaxref
 from jaxref.diagnosis.functions.checking import Examiner
@@ -142,27 +143,93 @@ def in_three_tf32_products(a, b, block):
     return total
 
 
-def test_truncation_excuses_a_float32_error_only_as_far_as_the_result_has_shrunk():
+def test_three_tf32_products_pass_where_they_are_declared():
     a, b = draw(96, 256, dtype=np.float32), draw(256, 64, dtype=np.float32)
-    examiner, exact = Examiner(product, {"a": a, "b": b}, ["output"], "f32", None, False), wide(a) @ wide(b)
+    f32, tf32x3 = (Examiner(product, {"a": a, "b": b}, ["output"], each, None, False) for each in ("f32", "tf32x3"))
     for block in (32, 256):
-        report = examiner.report({"output": in_three_tf32_products(a, b, block)})
-        assert (report.verdict, report.judged_as) == ("rounding", "f32 on tensor cores that truncate")
-    in_order, tail = np.einsum("ik,kj->ij", a, b), a[:, -8:] @ b[-8:]
-    assert examiner.report({"output": in_order}).judged_as == "f32"
-    share = 3 * np.linalg.norm(in_order - exact) / np.linalg.norm(tail)
-    assert examiner.report({"output": (exact - share * tail).astype(np.float32)}).verdict == "fault"
+        results = {"output": in_three_tf32_products(a, b, block)}
+        assert tf32x3.report(results).judged_as == "tf32x3 on tensor cores that truncate"
+        assert (tf32x3.report(results).verdict, f32.report(results).verdict) == ("rounding", "fault")
 
 
-def test_truncation_does_not_excuse_one_result_whose_fellows_have_not_shrunk():
-    operands = {"a": draw(96, 256, dtype=np.float32), "b": draw(256, 96, dtype=np.float32)}
-    a, b, out_grad = *operands.values(), draw(96, 96, dtype=np.float32)
-    examiner = Examiner(product, operands, ["output", "a_grad", "b_grad"], "f32", out_grad, False)
-    pairs = {"output": (a, b), "a_grad": (out_grad, b.T), "b_grad": (a.T, out_grad)}
-    cut = {name: in_three_tf32_products(*map(np.ascontiguousarray, pair), 256) for name, pair in pairs.items()}
-    assert examiner.report(cut).verdict == "rounding"
-    plain = {name: left @ right for name, (left, right) in pairs.items()}
-    assert examiner.report(plain | {"output": cut["output"]}).faulty_results == ["output"]
+def attention(a, b):
+    return jax.nn.softmax(a @ b / 32) @ b.T
+
+
+def test_float32_attention_may_run_on_tensor_cores_a_tile_at_a_time():
+    a, b = draw(32, 64, dtype=np.float32), draw(64, 2048, dtype=np.float32)
+    weights = softmax(in_three_tf32_products(a, b, 32) / 32, axis=-1)
+    output, examiner = (
+        in_three_tf32_products(weights, b.T, 32),
+        Examiner(attention, {"a": a, "b": b}, ["output"], "f32", None, False),
+    )
+    assert examiner.report({"output": output}).verdict == "rounding"
+    assert examiner.report({"output": 0.999997 * output}).verdict == "fault"
+
+
+@pytest.mark.parametrize(
+    ("function", "precision", "caught"),
+    [(product, "f32", 1e-6), (attention, "f32", 5e-6), (product, "tf32x3", 5e-5), (product, "tf32", 2e-3)],
+)
+def test_a_larger_fault_never_passes_where_a_smaller_fails(function, precision, caught):
+    a, b = draw(32, 2048, dtype=np.float32), draw(2048, 32, dtype=np.float32)
+    examiner, sound = (
+        Examiner(function, {"a": a, "b": b}, ["output"], precision, None, False),
+        np.array(function(a, b), float),
+    )
+    jolts, sizes = sound.std() * draw(*sound.shape, dtype=float), caught * np.geomspace(1e-3, 30, 25)
+    for fault in (sound, jolts, jolts + sound / 4, jolts / 2 + sound, sound * (np.arange(32) < 16)[:, None]):
+        for sign in (1, -1):
+            found = [examiner.report({"output": np.float32(sound + sign * size * fault)}).verdict for size in sizes]
+            assert found == sorted(found, reverse=True) and (found[0], found[-1]) == ("rounding", "fault")
+    for sign in (1, -1):
+        assert examiner.report({"output": np.float32(sound * (1 + sign * caught))}).verdict == "fault"
+
+
+@pytest.mark.parametrize("precision", ["f32", "bf16", "tf32", "fp8"])
+def test_a_result_that_should_be_zero_is_judged(precision):
+    a, b, zeros = np.zeros((8, 16), np.float32), draw(16, 8), np.zeros((8, 8), np.float32)
+    examiner = Examiner(product, {"a": a, "b": b}, ["output", "b_grad"], precision, draw(8, 8), False)
+    sound = {"output": zeros, "b_grad": np.zeros((16, 8), np.float32)}
+    assert examiner.report(sound).verdict == "rounding" and "zero" in str(examiner.report(sound))
+    for wrong in (zeros + 1e-6, zeros - np.eye(8), zeros + np.nan, zeros - np.inf):
+        report = examiner.report(sound | {"output": wrong})
+        assert report.faulty_results == ["output"] and "fault in output" in str(report)
+        json.dumps(report.as_dict(), allow_nan=False)
+
+
+@pytest.mark.parametrize(
+    ("function", "value"),
+    [
+        (lambda x: jnp.full_like(x, 3.0), 3.0),
+        (lambda x: jnp.log(0 * x), -np.inf),
+        (lambda x: x > 99, False),
+        (lambda x: x[:, :0] @ x[:0], 0.0),
+        (lambda x: jax.nn.softmax(x).sum(axis=-1, keepdims=True) - jnp.ones_like(x), 0.0),
+        (lambda x: (jnp.exp(x) - jnp.exp(x)) + 1e-25 * x, 0.0),
+    ],
+)
+def test_a_constant_result_is_judged(function, value):
+    examiner = Examiner(function, {"x": draw(8, 8)}, ["output"], "bf16", None, False)
+    assert examiner.report({"output": np.full((8, 8), value)}).verdict == "rounding"
+    report = examiner.report({"output": np.ones((8, 8))})
+    assert report.verdict == "fault" and "fault in output" in str(report)
+
+
+def test_a_result_with_no_elements_does_not_hide_the_others():
+    operands, out_grad = {"a": np.zeros((0, 8), np.float32), "b": draw(8, 4)}, np.zeros((0, 4))
+    examiner = Examiner(product, operands, ["output", "b_grad"], "bf16", out_grad, False)
+    for value, verdict in ((0.0, "rounding"), (1.0, "fault")):
+        assert examiner.report({"output": out_grad, "b_grad": np.full((8, 4), value)}).verdict == verdict
+
+
+def test_where_anything_would_pass_the_verdict_is_inconclusive():
+    x = draw(2, 4)
+    for function, output in ((lambda x: x[:0], x[:0]), (lambda x: (x * x + 9999) - 9999, 0 * x)):
+        arguments = function, {"x": x}, {"output": output}
+        assert jaxref.check_function(*arguments, precision="bf16").verdict == "inconclusive"
+        with pytest.raises(AssertionError, match="unjudged"):
+            jaxref.testing.assert_function_matches(*arguments, precision="bf16")
 
 
 def test_a_trace_of_a_flipped_weight_in_a_float32_convolution_is_not_taken_for_truncation():

@@ -14,6 +14,7 @@ FLOAT8 = Grid(4, -129, math.inf)  # E4M3's digits. Its range is left open, since
 class KernelPrecision(StrEnum):
     F32 = "f32"
     TF32 = "tf32"
+    TF32X3 = "tf32x3"  # a float32 product that tensor cores make of three in TF32
     F16 = "f16"
     BF16 = "bf16"
     FP8 = "fp8"
@@ -25,10 +26,10 @@ class KernelArithmetic:
     fused: bool
     # Tensor cores cut values short instead of rounding them. That shrinks a product where Triton hands them float32 as
     # TF32, and where a float32 product is made of three in TF32.
-    truncates: bool = False
+    may_truncate: bool = False
 
     def __str__(self) -> str:
-        return "fused " * self.fused + self.precision + " on tensor cores that truncate" * self.truncates
+        return "fused " * self.fused + self.precision
 
     @property
     def stored(self) -> Grid:

@@ -2,22 +2,21 @@
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
-from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from jaxref.diagnosis.findings import Finding, Gauge
 from jaxref.diagnosis.functions.arithmetic import KernelArithmetic, KernelPrecision
 from jaxref.diagnosis.functions.errors import Errors
 from jaxref.diagnosis.functions.report import FunctionReport
 from jaxref.diagnosis.functions.tracing import Program, real_array, trace
+from jaxref.diagnosis.functions.truncation import may_truncate, with_shrinking_allowed
 from jaxref.diagnosis.functions.walking import Value, Walker
 from jaxref.diagnosis.measuring import SAMPLES
-from jaxref.diagnosis.precisions import F32_UNIT
+from jaxref.diagnosis.report_parts import verdict_of
 from jaxref.diagnosis.values import UNITS
 from jaxref.errors import InputError
 from jaxref.hooks import grids
@@ -28,7 +27,6 @@ from jaxref.precision import in_x64
 MOST_SAMPLES = 48
 SAMPLED_ELEMENTS = 1 << 29  # that all the noisy runs together compute, if that allows more runs than the fewest
 FAR_BELOW = 0.45  # times the floor
-UNEVEN_CUT = 1.5  # one result's truncation over the mean of a kernel's results. It is 1.2 in an H100's attention
 
 Axes = Sequence[str] | Mapping[str, Sequence[str]]
 
@@ -52,13 +50,14 @@ def check_function(
         operands: The very values that the kernel was given, as arrays of NumPy, torch, JAX or MLX. Integer and boolean
             arrays, and plain options, are passed through.
         results: What the kernel gave: any of the function's results by name, and "NAME_grad" for any operand NAME.
-        precision: "f32", "f16" or "bf16". Or "tf32" or "fp8" for what a product reads, with the rest in float32.
+        precision: "f32", "f16" or "bf16". Or "tf32", "tf32x3" or "fp8" for the products, with the rest in float32.
         out_grad: The gradient that the backward pass was given, in the output's shape. For several results, a dict.
         fused: Declares that the kernel keeps its intermediate values and sums in float32, which finds smaller faults.
         axes: Names for the results' axes in the report: a list, or a dict of lists by result.
 
     Returns:
-        The report, which prints as text.
+        The report, which prints as text. Its verdict is "inconclusive" if every result is empty, or if one is so noisy
+        that zeros would pass for it.
 
     Raises:
         UnsupportedError: The function has an operation whose rounding error is not known, such as an FFT.
@@ -89,9 +88,10 @@ class Examiner:
     ) -> None:
         if not callable(function):
             raise InputError(f"function must be a function written in JAX, not a {type(function).__name__}")
-        self._arithmetic = KernelArithmetic(as_mode(KernelPrecision, precision, "precision"), bool(fused))
+        declared = as_mode(KernelPrecision, precision, "precision")
         self._program = trace(function, operands, wanted, out_grad)
-        self._runs = functools.cache(functools.partial(_compiled, self._program))
+        self._arithmetic = KernelArithmetic(declared, bool(fused), may_truncate(declared, self._program.primitives))
+        self._runs = functools.cache(functools.partial(_compiled, self._program, self._arithmetic))
         self._gauges = functools.lru_cache(maxsize=4)(self._measure)
 
     @in_x64
@@ -101,48 +101,40 @@ class Examiner:
         for (name, array), expected in zip(given.items(), program.jaxpr.out_avals, strict=True):
             if array.shape != expected.shape:
                 raise InputError(f"{name} has the shape {array.shape}, but the function's has {expected.shape}")
-            if not array.size:
-                raise InputError(f"{name} is empty, so there is nothing to judge")
         names = {name: _axis_names(name, array.shape, axes, program) for name, array in given.items()}
         # A kernel may write some results in float32, as attention does its log-sum-exp.
         written = tuple(arithmetic.stored if _holds(arithmetic.stored, x) else grids.float32 for x in given.values())
         units = tuple(UNITS.get(array.dtype.name, 0.0) for array in given.values())
-
-        def judged(arithmetic: KernelArithmetic, cut: float = 1.0) -> dict[str, Finding]:
-            gauges = self._gauges(arithmetic, written, units, cut)
-            return {name: gauges[name].finding(array, len(given), names[name]) for name, array in given.items()}
-
-        findings = judged(arithmetic)
-        if _may_have_truncated(arithmetic.precision, findings):
-            truncating, cut = replace(arithmetic, truncates=True), 1.0
-            if arithmetic.precision == KernelPrecision.F32:
-                cut = _share_cut(findings, self._gauges(truncating, written, units, 1.0))
-            lenient = judged(truncating, cut)
-            if not any(each.faulty for each in lenient.values()):
-                arithmetic, findings = truncating, lenient
+        findings, truncates = {}, False
+        for name, (gauge, truncated) in self._gauges(written, units).items():
+            judge = functools.partial(gauge.finding, peers=len(given), axes=names[name])
+            findings[name], shrunk = with_shrinking_allowed(judge, given[name], gauge.exact, truncated)
+            truncates |= shrunk
         faulty = [name for name, finding in findings.items() if finding.faulty]
+        unjudged = () if faulty else tuple(_unjudged(findings))
         return FunctionReport(
-            verdict="fault" if faulty else "rounding",
+            verdict=verdict_of(faulty, unjudged),
+            unjudged=unjudged,
             precision=str(arithmetic.precision),
-            judged_as=str(arithmetic),
+            judged_as=str(arithmetic) + " on tensor cores that truncate" * truncates,
             faulty_results=faulty,
             results=findings,
             notes=tuple(_notes(program, arithmetic, findings)),
         )
 
-    def _measure(
-        self, arithmetic: KernelArithmetic, written: tuple[Grid, ...], units: Sequence[float], cut: float
-    ) -> dict[str, Gauge]:
-        """Each result is `written` on a grid, and came in a type of these `units`."""
-        program, run, gauges = self._program, self._runs(arithmetic, written), {}
-        for name, exact, grid, unit in zip(program.results, run(0, cut), written, units, strict=True):
+    def _measure(self, written: tuple[Grid, ...], units: Sequence[float]) -> dict[str, tuple[Gauge, np.ndarray | None]]:
+        """Each result is `written` on a grid, and came in a type of these `units`. Also gives it truncated."""
+        program, run, gauges = self._program, self._runs(written), []
+        for name, exact, grid, unit in zip(program.results, run(0, 0.0), written, units, strict=True):
             if np.isnan(exact).any():
                 raise InputError(f"the function's own {name} holds NaN on these operands, so nothing can be judged")
-            gauges[name] = Gauge(exact, 2.0**-grid.significant_bits, unit)
-        for seed in range(int(np.clip(SAMPLED_ELEMENTS // _elements(program.jaxpr.jaxpr), SAMPLES, MOST_SAMPLES))):
-            for gauge, noisy in zip(gauges.values(), run(seed + 1, cut), strict=True):
-                gauge.add(noisy)
-        return gauges
+            gauges.append(Gauge(exact, 2.0**-grid.significant_bits, unit) if exact.size else None)
+        for seed in range(int(np.clip(SAMPLED_ELEMENTS // program.elements, SAMPLES, MOST_SAMPLES))):
+            for gauge, noisy in zip(gauges, run(seed + 1, 0.0), strict=True):
+                if gauge:
+                    gauge.add(noisy)
+        shrunk = run(0, 1.0) if self._arithmetic.may_truncate else [None] * len(gauges)
+        return {name: (gauge, cut) for name, gauge, cut in zip(program.results, gauges, shrunk, strict=True) if gauge}
 
 
 def _compiled(
@@ -171,38 +163,6 @@ def _holds(grid: Grid, array: np.ndarray) -> bool:
     return bool((steps == np.rint(steps)).all())
 
 
-def _may_have_truncated(precision: KernelPrecision, findings: dict[str, Finding]) -> bool:
-    shrunk = [each for each in findings.values() if each.faulty and each.scale_error < 0]
-    if precision == KernelPrecision.TF32:
-        return any("scale" in each.failed_tests for each in shrunk)
-    return precision == KernelPrecision.F32 and bool(shrunk)
-
-
-def _share_cut(findings: dict[str, Finding], at_most: dict[str, Gauge]) -> float:
-    """Kernels differ tenfold in what they cut. To allow for more than the results have shrunk would hide faults.
-
-    One kernel cuts all its products alike, so a result that shrinks alone is excused less.
-    """
-    shares = [
-        (each.scale_error - (each.smallest_scale or 0)) / most
-        for name, each in findings.items()
-        if (most := at_most[name].scale_error) < -F32_UNIT
-    ]
-    return float(np.clip(min(max(shares), UNEVEN_CUT * np.maximum(shares, 0).mean()), 0, 1)) if shares else 1.0
-
-
-def _equations(jaxpr: Jaxpr, times: int = 1) -> Iterator[tuple[Any, int]]:
-    for equation in jaxpr.eqns:
-        yield equation, times
-        for inner in jaxprs_in_params(equation.params):
-            yield from _equations(inner, times * equation.params.get("length", 1))
-
-
-def _elements(jaxpr: Jaxpr) -> int:
-    """A measure of one run's cost."""
-    return 1 + sum(times * getattr(var.aval, "size", 0) for each, times in _equations(jaxpr) for var in each.outvars)
-
-
 def _axis_names(name: str, shape: tuple[int, ...], axes: Axes, program: Program) -> Sequence[str]:
     if isinstance(axes, Mapping) and name in axes:
         if isinstance(axes[name], str) or len(axes[name]) != len(shape):
@@ -210,12 +170,21 @@ def _axis_names(name: str, shape: tuple[int, ...], axes: Axes, program: Program)
         return axes[name]
     if not isinstance(axes, Mapping | str) and len(axes) == len(shape):
         return axes
-    convolves = any(each.primitive.name == "conv_general_dilated" for each, _ in _equations(program.jaxpr.jaxpr))
-    if len(shape) > 4 or (convolves and len(shape) > 2):
+    if len(shape) > 4 or ("conv_general_dilated" in program.primitives and len(shape) > 2):
         return [f"axis {axis} index" for axis in range(len(shape))]
     if len(shape) == 4:  # attention has two layouts, and nearly always more rows than heads
         return ["batch", *(("row", "head") if shape[1] >= shape[2] else ("head", "row")), "channel"]
     return ["element"] if len(shape) == 1 else ["batch", "row", "column"][3 - len(shape) :]
+
+
+def _unjudged(findings: dict[str, Finding]) -> Iterator[str]:
+    if not findings:
+        yield "Every result is empty. Give operands that have elements."
+    elif blind := [name for name, each in findings.items() if (each.smallest_scale or 0) >= 1]:
+        yield (
+            f"Rounding is so large on these operands that zeros would pass for {', '.join(blind)}. "
+            "Use operands that cancel less, or a finer precision."
+        )
 
 
 def _notes(program: Program, arithmetic: KernelArithmetic, findings: dict[str, Finding]) -> Iterator[str]:
@@ -225,8 +194,12 @@ def _notes(program: Program, arithmetic: KernelArithmetic, findings: dict[str, F
             f"{arithmetic.precision} cannot hold the values of {', '.join(wide)}. "
             "If the kernel was given rounded ones, pass those, and smaller faults will show."
         )
-    coarse = not arithmetic.fused and arithmetic.precision not in (KernelPrecision.F32, KernelPrecision.TF32)
-    if coarse and min(finding.error_over_floor for finding in findings.values()) < FAR_BELOW:
+    coarse = not arithmetic.fused and arithmetic.precision in (
+        KernelPrecision.F16,
+        KernelPrecision.BF16,
+        KernelPrecision.FP8,
+    )
+    if coarse and any(each.smallest_fault and each.error_over_floor < FAR_BELOW for each in findings.values()):
         yield (
             "Some errors are far smaller than expected. "
             "If the kernel keeps its intermediate values in float32, fused=True finds smaller faults."

@@ -25,13 +25,15 @@ IN_ORDER = 0.75  # units for each root of a term, which is the error of a sum th
 LONG_SUM = 4096
 # Tensor cores align the terms of a sum to the largest, and cut each short. These figures are fitted to an H100.
 CUT_EVERY_TERM, IN_THREE_PARTS = 0.1 * F32_UNIT, 2 * F32_UNIT
+STRAYING = 0.5  # a random walk strays from its line by 1/√12 of its length, and a uniform error is 1/√3 of its bound
+TILE_TERMS = 32  # after which CUTLASS, and so torch's float32 attention, adds its sum to a correctly rounded one
 GRIDS = {"float32": grids.float32, "float16": grids.float16, "bfloat16": grids.bfloat16}
 
 
 class Errors:
     """One trace of a program. A seed of 0 gives the exact run, so one compilation serves them all.
 
-    Where a float32 product truncates, it loses the share `cut` of the most that it could.
+    Truncation scatters a product, and shrinks it. A run has the share `cut` of that shrinking, whatever its seed.
     """
 
     def __init__(self, arithmetic: KernelArithmetic, seed: Array, cut: Array) -> None:
@@ -132,21 +134,26 @@ class Errors:
         in_float32 = arithmetic.intermediate is grids.float32
         squares = evaluate(equation, left**2, right**2) if in_float32 else result**2
         if arithmetic.precision == KernelPrecision.FP8:
-            share = min(FP8_PROMOTED_EVERY / terms, 1) if arithmetic.fused else 1
+            share = min(FP8_PROMOTED_EVERY / max(terms, 1), 1) if arithmetic.fused else 1
             partial = jnp.sqrt(squares * share * (1 / 2 - share / 3) + (result * share) ** 2 / 3)
             # Each term is cut towards zero, and more of them are, the larger the sum has grown.
             loss = FP8_LOSS * min(math.sqrt(terms * share / FP8_PROMOTED_EVERY), 10)
             signs = evaluate(equation, jnp.sign(left), jnp.sign(right))
             scatter = FP8_SCATTER * (0.65 if arithmetic.fused else 1) * math.sqrt(3 * terms) * self._draw(result)
             result = self._moved(result, partial * (scatter - loss * signs))
-        elif arithmetic.precision != KernelPrecision.F32:
+        elif arithmetic.multiplied is not grids.float32:
             result = self._moved(result, -CUT_EVERY_TERM * terms * result)
-        elif arithmetic.truncates and equation.primitive.name == "dot_general":  # cuDNN's convolutions do not
-            # The loss follows the partial sums, which stray from the straight line to the result.
-            lost = self._cut * (IN_THREE_PARTS + 2 * CUT_EVERY_TERM * terms)
-            straying = jnp.sqrt(jnp.maximum(squares - result**2 / terms, 0))
-            result = self._moved(result, lost * (straying * self._draw(result) - result))
+        elif arithmetic.may_truncate and equation.primitive.name == "dot_general":  # cuDNN's convolutions do not
+            result = self._truncated(equation, left, right, result, squares)
         return replace(self._accumulated(result, squares, terms, False), drift=drift)
+
+    def _truncated(self, equation: JaxprEqn, left: Array, right: Array, result: Array, squares: Array) -> Array:
+        """Each term that is not zero costs a share of the partial sum, which strays from the line to the result."""
+        terms = jnp.maximum(evaluate(equation, *((x != 0).astype(x.dtype) for x in (left, right))), 1)
+        in_tiles = self._arithmetic.precision == KernelPrecision.F32
+        lost = IN_THREE_PARTS + 2 * CUT_EVERY_TERM * (jnp.minimum(terms, TILE_TERMS) if in_tiles else terms)
+        straying = jnp.sqrt(jnp.maximum(squares - result**2 / terms, 0))
+        return self._moved(result * (1 - self._cut * lost), STRAYING * lost * straying * self._draw(result))
 
     def _accumulated(self, result: Array, squares: Array, terms: Array | int, table: bool) -> Value:
         """A sum is taken in float32, where its partial sums are as large as its terms allow even if it cancels."""
@@ -173,8 +180,8 @@ class Errors:
         if value.narrow or not is_float(x.dtype):
             return value
         steps, spacing = grid.in_steps(x)
-        if self._arithmetic.truncates and grid is TENSOR_FLOAT:
-            return replace(value, array=self._moved(x, -jnp.sign(x) * spacing * (1 + self._draw(x)) / 2))
+        if grid is TENSOR_FLOAT:  # truncation errs as rounding does, about a mean of half a step
+            x -= self._cut * jnp.where(jnp.isfinite(x) & (jnp.round(steps) != steps), jnp.sign(x) * spacing / 2, 0)
         # The engine rounds the very same number, so the size of its error is known, and is zero if the type holds it.
         return replace(value, array=self._moved(x, (jnp.round(steps) - steps) * spacing * jnp.sign(self._draw(x))))
 

@@ -1,7 +1,8 @@
 """Turns the user's function and arrays into one program that gives the results to be judged."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import ClosedJaxpr
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
 
 from jaxref.arrays import as_numpy
 from jaxref.diagnosis.functions.walking import is_float
@@ -23,6 +24,23 @@ class Program:
     jaxpr: ClosedJaxpr
     inputs: dict[str, np.ndarray]  # in float64, in the order of the jaxpr's arguments
     results: list[str]  # and of its results
+
+    @property
+    def primitives(self) -> Counter[str]:
+        return Counter(each.primitive.name for each, _ in _equations(self.jaxpr.jaxpr))
+
+    @property
+    def elements(self) -> int:
+        """A measure of one run's cost."""
+        equations = _equations(self.jaxpr.jaxpr)
+        return 1 + sum(times * getattr(var.aval, "size", 0) for each, times in equations for var in each.outvars)
+
+
+def _equations(jaxpr: Jaxpr, times: int = 1) -> Iterator[tuple[JaxprEqn, int]]:
+    for equation in jaxpr.eqns:
+        yield equation, times
+        for inner in jaxprs_in_params(equation.params):
+            yield from _equations(inner, times * equation.params.get("length", 1))
 
 
 def trace(function: Callable[..., Any], operands: Mapping[str, Any], wanted: Iterable[str], out_grad: Any) -> Program:
