@@ -125,8 +125,13 @@ def _notes(judgements: Sequence[Judgement], deciding: Judgement) -> Iterator[str
         yield "The tokens repeat, and so do their errors, which widens the limits. Varied text shows smaller faults."
     if deciding.faulty and np.abs(deciding.stage.output.array).max() > 1e30 and deciding.stage.end == "logits":
         yield "If the engine masks tokens with the lowest finite number, write -inf there, which means unknown."
+    if deciding.faulty and deciding.profile.through_blas and deciding.profile.precision == Precision.LLAMA_CPP:
+        yield (
+            "The errors do not follow the rounding of activations on llama.cpp's CPU backend, so this was judged as a "
+            "batch through BLAS. If the engine rounds them in another way, declare llama.cpp-no-blas."
+        )
     if len(deciding.stage.tokens) < max(len(judgement.stage.tokens) for judgement in judgements):
-        yield f"Positions from {len(deciding.stage.tokens)} on did not go through BLAS, and pass as llama.cpp."
+        yield f"Positions from {len(deciding.stage.tokens)} on may not have gone through BLAS, and pass as llama.cpp."
     if deciding.faulty and deciding.stage.first_position and not deciding.scores.onset:
         yield f"The dump has nothing before position {deciding.stage.first_position}, so the fault may begin earlier."
 

@@ -145,7 +145,8 @@ def test_blas_can_be_declared():
     jolts = np.random.default_rng(0).normal(size=exact["logits"].shape)
     dump = exact | {"logits": exact["logits"] + 0.6 * wide.smallest_fault * jolts}
     undeclared = check(model, dump, precision="llama.cpp")
-    assert undeclared.verdict == "rounding" and "rounded activations" in undeclared.notes[-1]
+    assert undeclared.verdict == "fault" and "declare llama.cpp-no-blas" in undeclared.notes[-1]
+    assert check(model, dump, precision="llama.cpp-no-blas").verdict == "rounding"
     assert check(model, dump, precision="llama.cpp-blas").verdict == "fault"
 
 
