@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import ipaddress
 import json
 import os
 from collections.abc import Callable, Iterator
@@ -11,10 +10,12 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax._src.clusters import ClusterEnv  # no public function says which coordinator JAX would find
 from jax.experimental import multihost_utils
 
 from jaxref.errors import InputError, JaxrefError
 
+PATIENCE = 300  # seconds, as is JAX's default
 LOST = "a host has died or cannot be reached, so the run has ended. With --out, the same command resumes it"
 
 
@@ -49,12 +50,14 @@ class Cluster:
         # In jax 0.12, hosts whose programs differ only in their source locations wait for each other for ever.
         jax.config.update("jax_traceback_in_locations_limit", 0)
         try:
+            # The coordinator has no authentication, and by default JAX has it listen on every interface.
+            address = self._address()
             jax.distributed.initialize(
-                self.coordinator,
+                address,
                 self.processes,
                 self.process_id,
                 cluster_detection_method=None if self.detect else "deactivate",
-                coordinator_bind_address=self.coordinator if self._on_loopback() else None,
+                coordinator_bind_address=address,
             )
         except (ValueError, RuntimeError) as error:
             advice = "give --coordinator, --processes and --process-id" if self.detect else "check --coordinator"
@@ -67,12 +70,16 @@ class Cluster:
                 raise
             raise JaxrefError(f"{LOST} ({_first_line(error)})") from None
 
-    def _on_loopback(self) -> bool:
-        """Processes of one machine need not listen to the network."""
-        host = (self.coordinator or "").rpartition(":")[0].strip("[]")
-        with contextlib.suppress(ValueError):
-            return ipaddress.ip_address(host).is_loopback
-        return host == "localhost"
+    def _address(self) -> str:
+        """The coordinator's, as given, or as JAX would find it."""
+        if address := self.coordinator or os.environ.get("JAX_COORDINATOR_ADDRESS"):
+            return address
+        found = ClusterEnv.auto_detect_unset_distributed_params(
+            None, self.processes, self.process_id, None, None, PATIENCE
+        )
+        if found[0] is None:
+            raise ValueError("none was found")
+        return found[0]
 
 
 @contextlib.contextmanager

@@ -1,12 +1,15 @@
 import json
 import signal
 import socket
+from unittest.mock import create_autospec
 
 import jax
 import numpy as np
 import pytest
+from jax._src.clusters import ClusterEnv
 
-from jaxref.errors import UnsupportedError
+from jaxref.errors import InputError, UnsupportedError
+from jaxref.evaluation.hosts import Cluster
 from jaxref.running.devices import choose_dtype
 from tests.evaluation.tiny import (
     CONFORMANCE,
@@ -90,6 +93,30 @@ def test_hosts_that_disagree_are_refused(python, model, text):
     for out, err, status in two_hosts(python, ("eval", model, text), own=[("--window", 40), ("--window", 41)]):
         assert (status, out) == (2, "")
         assert "the hosts were not given the same window" in err
+
+
+@pytest.mark.parametrize("given", ["by flag", "by variable", "by a cluster"])
+def test_the_coordinator_listens_only_on_its_own_address(monkeypatch, given):
+    """JAX is stood in for, so nothing listens and nothing is looked for."""
+    address, asked = "first-host.invalid:1234", {}
+
+    def initialize(*_, **options):
+        asked.update(options)
+        raise RuntimeError("stopped")
+
+    monkeypatch.setattr(jax.distributed, "initialize", initialize)
+    monkeypatch.setattr(jax.config, "update", lambda *_: None)
+    found = address if given == "by a cluster" else None
+    monkeypatch.setattr(
+        ClusterEnv,
+        "auto_detect_unset_distributed_params",
+        create_autospec(ClusterEnv.auto_detect_unset_distributed_params, return_value=(found, 2, 0, None)),
+    )
+    monkeypatch.setenv("JAX_COORDINATOR_ADDRESS", address * (given == "by variable"))
+    cluster = Cluster(address, 2, 0) if given == "by flag" else Cluster(detect=True)
+    with pytest.raises(InputError, match="stopped"), cluster.joined():
+        pass
+    assert asked["coordinator_bind_address"] == address
 
 
 def test_nothing_looks_for_a_cluster_unasked(model, text, monkeypatch):
