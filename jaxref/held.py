@@ -6,7 +6,9 @@ from typing import Any
 
 from jaxref.checkpoint.locate import ModelName
 from jaxref.errors import InputError
+from jaxref.hooks.modes import Arithmetic
 from jaxref.model import Model
+from jaxref.notes import model_notes
 from jaxref.running.executor import Executor
 from jaxref.running.residence import Residence
 from jaxref.subject import Subject
@@ -19,7 +21,7 @@ class HeldSubject(Subject):
     name = "a Model in memory"
 
     def __init__(self, model: Model, tokenizer: ModelName | None = None, bos: bool | None = None) -> None:
-        self.spec, self.executor = model.spec, Executor(Residence.of(model))
+        self._model, self.spec, self.executor = model, model.spec, Executor(Residence.of(model))
         self._tokenizer_name, self.asked_bos, self.today = tokenizer, bos, None
 
     @property
@@ -35,6 +37,9 @@ class HeldSubject(Subject):
     @functools.cached_property
     def end_tokens(self) -> frozenset[int]:
         return frozenset() if self._tokenizer_name is None else load_end_tokens(self._tokenizer_name)
+
+    def notes(self, arithmetic: Arithmetic) -> list[str]:
+        return model_notes(self._model, arithmetic)
 
     def changes(self) -> dict[str, Any]:
         return {"overrides": {}, "ignored_keys": []}

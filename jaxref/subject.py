@@ -20,6 +20,7 @@ from jaxref.errors import InputError, UnsupportedError
 from jaxref.hooks.modes import Arithmetic
 from jaxref.loading.opening import bind, open_checkpoint
 from jaxref.loading.skill import Fingerprint
+from jaxref.notes import model_notes
 from jaxref.running.budget import parse_bytes
 from jaxref.running.devices import ONE_DEVICE, Devices
 from jaxref.running.executor import Executor
@@ -192,6 +193,9 @@ class Subject:
             "shard_weights": self._devices.shard_weights,
         }
 
+    def notes(self, arithmetic: Arithmetic) -> list[str]:
+        return model_notes(self.weights, arithmetic)
+
     def describe(self, arithmetic: Arithmetic, dtype: Any = np.float64) -> dict[str, Any]:
         """What lies behind a result."""
         return {
@@ -204,6 +208,7 @@ class Subject:
             "dtype": np.dtype(dtype).name,
             **{name: str(mode) for name, mode in vars(arithmetic).items()},
             "versions": versions(),
+            "notes": self.notes(arithmetic),
         }
 
 

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from typer import Exit
 
-from jaxref.cli import reports
 from jaxref.cli.output import print_json, progress, say
 from jaxref.cli.process import STATUS_OF_VERDICT
 from jaxref.diagnosis.checking import Inquiry
@@ -25,6 +24,7 @@ from jaxref.diagnosis.token_mismatch import with_tokens_compared
 from jaxref.errors import InputError
 from jaxref.evaluation.base_file import is_base_file
 from jaxref.hooks.modes import EXACT, Arithmetic
+from jaxref.notes import assumptions
 from jaxref.subject import Subject
 from jaxref.text.files import Text
 
@@ -47,7 +47,7 @@ class Checker:
         self._expected: list[int] | None = None if text is None else subject.sequence(text).tolist()
         self._spelling = Spelling(lambda: subject.optional_tokenizer)
         self.stated: dict[str, Any] = {name: change for name, change in subject.changes().items() if change}
-        self.notes = [f"The model was read with {change}." for change in reports.changes_of(subject.changes())]
+        self.notes = [f"Of the model: {note}." for note in assumptions(subject.spec)]
         if text and text.normalised:
             self.notes.append(
                 f"The text was read with these changes, which --raw avoids: {'; '.join(text.normalised)}."

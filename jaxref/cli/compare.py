@@ -103,7 +103,8 @@ def command(
                 result: dict[str, Any] = {"a": a, "b": b} | pair.changes() | compare_weights(*pair.stores(), advance)
             if not math.isfinite(result["max_error"]):
                 warn("some differences are not finite: the weights hold NaN or infinity")
-            print_json(result) if as_json else _print_weights(result, worst)
+            print_json(result | {"notes": pair.notes()}) if as_json else _print_weights(result, worst)
+            reports.show_notes(pair.notes(), as_json)
             return
         windowing = pair.windowing(protocol, window, stride, max_windows)
         keeps_bytes = raw or windowing.protocol == Protocol.LLAMA_CPP
@@ -113,9 +114,8 @@ def command(
         with corpus or contextlib.nullcontext(), bar as step:
             chosen, declared = choose_dtype(dtype), window is not None
             result = pair.compare(corpus, windowing, chosen, declared=declared, worst=worst, batch=batch, advance=step)
-        for note in result["notes"]:
-            warn(note)
         (print_json if as_json else _print)(result)
+        reports.show_notes(pair.notes(), as_json, result["notes"])
 
 
 def _print(result: dict[str, Any]) -> None:

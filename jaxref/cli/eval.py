@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Context, Option
 
 from jaxref.cli import options, reports
-from jaxref.cli.output import print_json, print_table, say, warn
+from jaxref.cli.output import print_json, print_table, say
 from jaxref.cli.process import computing
 from jaxref.errors import InputError
 from jaxref.hooks.modes import EXACT, Arithmetic
@@ -121,9 +121,8 @@ def command(
                     per_token=per_token,
                     advance=advance,
                 )
-        for note in result["notes"]:
-            warn(note)
         (print_json if as_json else _print)(result)
+        reports.show_notes(subject.notes(arithmetic), as_json, result["notes"])
 
 
 def _accuracy_rows(result: dict[str, Any]) -> list[tuple[str, str]]:

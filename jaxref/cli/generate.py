@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from jaxref.cli import options
+from jaxref.cli import options, reports
 from jaxref.cli.output import print_json, progress, say, warn
 from jaxref.cli.process import computing
 from jaxref.errors import InputError
@@ -70,6 +70,7 @@ def command(
         )
         document = read_text(prompt, encoding, raw=raw) if prompt and is_file else Text("the prompt", prompt or "")
         subject, normalised = named.open(), document.normalised
+        reports.show_notes(subject.notes(arithmetic), as_json, aside=True)
         ends, sequence = subject.end_tokens, functools.cache(lambda: Rereading(subject.executor))
 
         def answer(tokens: "np.ndarray", bos: int | None) -> str:
@@ -112,7 +113,6 @@ def command(
                 "tokens": [choice.token for choice in choices],
                 "text": "".join(pieces) if words else None,
                 "stop": stop,
-                "notes": notes,
                 "context": context,
                 "bos": bos,
                 "temperature": temperature,
@@ -126,7 +126,8 @@ def command(
                     "margins": [choice.margin for choice in choices],
                     "runners_up": [choice.runner_up for choice in choices],
                 }
-            print_json(result | subject.describe(arithmetic, run.dtype))
+            described = subject.describe(arithmetic, run.dtype)
+            print_json(result | described | {"notes": described["notes"] + notes})
             return "".join(pieces)
 
         if not chat:

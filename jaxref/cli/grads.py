@@ -68,3 +68,4 @@ def command(
         else:
             count = reports.counted(len(tensors), "gradient")
             say_wrapped(f"wrote {out}: {count}. The mean loss over {len(tokens)} tokens is {loss:.15g}")
+        reports.show_notes(subject.notes(EXACT), as_json)

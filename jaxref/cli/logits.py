@@ -63,3 +63,4 @@ def command(
             print_json(result | subject.describe(arithmetic, run.dtype))
         else:
             say_wrapped(f"wrote {out}: " + ", ".join(f"{name} {list(shape)}" for name, shape in shapes.items()))
+        reports.show_notes(subject.notes(arithmetic), as_json)

@@ -3,11 +3,11 @@
 import contextlib
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jaxref.cli.output import progress, warn
+from jaxref.cli.output import progress, say_wrapped, warn
 
 if TYPE_CHECKING:
     from jaxref.text.windows import Window, Windowing
@@ -71,6 +71,15 @@ def finiteness(out: Path, counts: Mapping[str, int]) -> dict[str, Any]:
         rest = f", and more in {counted(len(listed) - LISTED, 'other')}" if len(listed) > LISTED else ""
         warn(f"{out} holds values that are not finite (NaN or infinity): {', '.join(listed[:LISTED])}{rest}")
     return {"finite": not counts, "non_finite": dict(counts)}
+
+
+def show_notes(of_model: Sequence[str], as_json: bool, every: Iterable[str] = (), *, aside: bool = False) -> None:
+    """The notes on a model are part of a result. The rest of `every` note are warnings."""
+    for note in () if as_json else of_model:
+        say_wrapped(f"note: {note}", aside=aside)
+    for note in every:
+        if note not in of_model:
+            warn(note)
 
 
 def hardware_of(result: Mapping[str, Any]) -> str:

@@ -101,6 +101,18 @@ class Pair:
         sides = {"a": self._a, "b": self._b}
         return {f"{side}_{name}": value for side, subject in sides.items() for name, value in subject.changes().items()}
 
+    def notes(self) -> list[str]:
+        """Each says which model it is about, unless it is about all."""
+        a, b = self._entrants
+        of_b = self._b.notes(b.arithmetic)
+        of_a = of_b if self._base else self._a.notes(a.arithmetic)
+        only_a, only_b = ([note for note in own if note not in other] for own, other in ((of_a, of_b), (of_b, of_a)))
+        return (
+            [note for note in of_a if note in of_b]
+            + [f"A: {note}" for note in only_a]
+            + [f"B: {note}" for note in only_b]
+        )
+
     def windowing(
         self, protocol: Protocol | None, window: int | None, stride: int | None, max_windows: int | None
     ) -> Windowing:
@@ -147,7 +159,7 @@ class Pair:
         result["a"] |= {"model": a.name} if base else self._a.describe(a.arithmetic, dtype)
         result["b"] |= described
         result |= {"clipped_targets": base.clipped if base else None, "dtype": dtype.name}
-        result |= {"files": corpus.accounts if corpus else [], "notes": corpus.notes if corpus else []}
+        result |= {"files": corpus.accounts if corpus else [], "notes": self.notes() + (corpus.notes if corpus else [])}
         return result | windowing.describe() | {"normalised": sorted(corpus.normalised) if corpus else []}
 
     @property

@@ -2,20 +2,18 @@
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from jaxref.evaluation.documents import Reading
+from jaxref.evaluation.same_tokens import Scorer, extended
 from jaxref.evaluation.scoring import require_finite
 from jaxref.evaluation.tally import NLL, Tally
 from jaxref.subject import Subject
 from jaxref.text.corpus import Corpus
 from jaxref.text.windows import Window, Windowing
-
-# For each window in turn, some measures of each scored token, NLL among them. It may take many windows at once.
-Scorer = Callable[[Iterable[Window]], Iterable[Mapping[str, np.ndarray]]]
 
 
 def score_corpus(
@@ -38,15 +36,17 @@ def score_corpus(
         return
     # What the scorer has taken and not yet answered: windows, and between them whether a document ended whole.
     taken: deque[tuple[Reading, Window | bool]] = deque()
+    digests = deque[str | None]()  # for each of those windows, the records' digest once it is scored
     records: list[dict[str, Any]] = []
     under_way, tokens_read = 0, 0
 
     def windows() -> Iterator[Window]:
         nonlocal under_way, tokens_read
-        for reading, event in _events(corpus, subject, windowing, tally):
+        for reading, event, digest in _events(corpus, subject, windowing, tally):
             taken.append((reading, event))
             if isinstance(event, Window):
                 under_way += 1
+                digests.append(digest)
                 yield event
             else:
                 tokens_read += reading.tokens
@@ -69,6 +69,7 @@ def score_corpus(
         if keep_tokens:
             keep_tokens(_token_record(tally.documents, reading, window, measures[NLL]))
         tally.add(window, measures)
+        tally.records_digest = digests.popleft()
         advance(window)
         if not (under_way := under_way - 1):
             settle()
@@ -93,17 +94,20 @@ def _token_record(number: int, reading: Reading, window: Window, losses: np.ndar
 
 def _events(
     corpus: Corpus, subject: Subject, windowing: Windowing, tally: Tally
-) -> Iterator[tuple[Reading, Window | bool]]:
-    count, skipped = tally.windows, tally.open_document.windows
+) -> Iterator[tuple[Reading, Window | bool, str | None]]:
+    count, skipped, digest = tally.windows, tally.open_document.windows, tally.records_digest
     for document in itertools.islice(corpus, tally.documents, None):
         reading, whole = Reading(document, subject, windowing), True
-        for window in itertools.islice(reading.windows(), skipped, None):
+        windows: Iterable[Window] = reading.windows()
+        if document.content is not None and not skipped and (windows := list(windows)):
+            digest = extended(digest, windows)
+        for window in itertools.islice(windows, skipped, None):
             if count == windowing.max_windows:
                 whole = False
                 break
-            yield reading, window
+            yield reading, window, digest
             count += 1
-        yield reading, whole
+        yield reading, whole, digest
         if count == windowing.max_windows:
             return
         skipped = 0

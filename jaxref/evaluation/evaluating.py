@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import datetime
 import functools
+import hashlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,13 @@ import jax
 
 from jaxref.evaluation import hosts
 from jaxref.evaluation.audit import Sample, audit
-from jaxref.evaluation.corpus_run import Scorer, score_corpus
+from jaxref.evaluation.corpus_run import score_corpus
+from jaxref.evaluation.documents import Reading
 from jaxref.evaluation.measures import Scorers, costs
 from jaxref.evaluation.records import Records
+from jaxref.evaluation.same_tokens import Scorer, require_same_tokens
 from jaxref.evaluation.tally import Tally
+from jaxref.notes import asks_of
 from jaxref.running.compiling import host_device
 from jaxref.running.devices import computing_in
 from jaxref.running.options import Options
@@ -51,7 +55,7 @@ def evaluate(
     settings = windowing.describe() | vars(options.arithmetic) | {"dtype": options.dtype.name}
     settings |= {"breakdown": breakdown, "audit": audited, "per_token": per_token} | subject.changes()
     if out is not None or jax.process_count() > 1:
-        settings |= corpus.describe() | subject.fingerprint()
+        settings |= corpus.describe() | subject.fingerprint() | _rare_settings(subject, options)
     layout = {"batch": batch, "devices": (described["devices"], described["shard_weights"])}
     hosts.require_agreement(settings | layout | {"kl_divergence_base": base_file is not None})
 
@@ -65,19 +69,40 @@ def evaluate(
 
         tally = Tally.from_json(stored) if (stored := hosts.from_first(earlier)) else Tally(Sample(audited))
         resumed = tally.windows
-        save = functools.partial(records.save, tally) if records else lambda finished: None
+
+        def save(finished: list[dict[str, Any]]) -> None:
+            hosts.require_agreement({"chat template": tally.records_digest})
+            if records:
+                records.save(tally, finished)
+
+        def line_of(number: int) -> dict[str, Any]:
+            return hosts.from_first(lambda: records and records.document(number))
+
         keep_tokens = records.keep_tokens if records and per_token else None
         with computing_in(options.dtype):
+            if out and resumed and tally.records_digest != "":
+                readings = (Reading(document, subject, windowing) for document in corpus)
+                require_same_tokens(out, readings, tally, scorers.losses, line_of)
             score_corpus(corpus, subject, windowing, scorer, tally, save=save, advance=advance, keep_tokens=keep_tokens)
 
         summary = tally.summary() | {"resumed_windows": resumed} | windowing.describe() | described
-        summary |= {"files": corpus.accounts, "notes": corpus.notes + _truncation_notes(tally, windowing)}
+        summary |= {"files": corpus.accounts, "notes": [*described["notes"], *corpus.notes]}
+        summary["notes"] += _truncation_notes(tally, windowing)
         summary["audit"] = audit(subject.weights, tally.sample, options) if audited else None
         if breakdown:
             summary["breakdown"] = costs(options.arithmetic, tally.means)
         if records:
             records.write_summary(summary)
         return summary
+
+
+def _rare_settings(subject: Subject, options: Options) -> dict[str, Any]:
+    """LongRope chooses its factors by a declared window. A config's roundings are part of neither spec nor weights."""
+    asks = hashlib.sha256(repr(asks_of(subject.weights)).encode()).hexdigest()
+    return {
+        "declared_window": options.declared if subject.spec.short_context else None,
+        "asked_roundings": asks if any("checkpoint" in mode for mode in vars(options.arithmetic).values()) else None,
+    }
 
 
 def _as_begun(out: Path | None, corpus: Corpus, subject: Subject, windowing: Windowing) -> Windowing:

@@ -3,6 +3,7 @@
 python -m jaxref.evaluation.lm_eval --model jaxref --model_args pretrained=MODEL --tasks hellaswag
 """
 
+import functools
 import itertools
 import json
 import logging
@@ -24,11 +25,11 @@ except ModuleNotFoundError as missing:
     advice = f"the adapter needs lm-eval ({missing}): pip install 'jaxref[lm-eval]'"
     raise (SystemExit(advice) if __name__ == "__main__" else ModuleNotFoundError(advice)) from None
 
-from jaxref.checkpoint.locate import at_revision
+from jaxref.checkpoint.locate import at_revision, locate
 from jaxref.errors import InputError, JaxrefError, UnsupportedError
 from jaxref.evaluation.scoring import require_finite
 from jaxref.evaluation.shared_context import group_scores, shared_length
-from jaxref.generation.sampling import Sampler
+from jaxref.generation.settings import GenerationSettings, stored_settings
 from jaxref.held import subject_of
 from jaxref.hooks.modes import Arithmetic
 from jaxref.kernels.tiles import bucket
@@ -48,8 +49,6 @@ __all__ = ["JaxrefLM"]
 DEFAULT_MAX_LENGTH = 2048
 DEFAULT_NEW_TOKENS = 256
 DECODED_AT_ONCE = 32  # on each device, at most
-GENERATION_KEYS = {"until", "max_gen_toks", "do_sample", "temperature", "top_k", "top_p"}
-NEUTRAL_GENERATION = {"num_beams": 1, "repetition_penalty": 1, "min_p": 0}
 
 
 @register_model("jaxref")
@@ -153,6 +152,8 @@ class JaxrefLM(TemplateLM):
         self._most, self._seeds = max_batch_size or sys.maxsize, itertools.count(seed)
         self._text, self._ends = self._subject.tokenizer, self._subject.end_tokens
         self._bos = self._subject.bos
+        for note in self._subject.notes(self._arithmetic):
+            logging.getLogger(__name__).warning(note)
         self._variables = dict(chat_template_args or {})
         self._variables |= {} if enable_thinking is None else {"enable_thinking": enable_thinking}
         self._eos = min(self._ends, default=None) if self._text.eos_token is None else self._text.eos_token
@@ -260,7 +261,8 @@ class JaxrefLM(TemplateLM):
         """Gives each prompt's continuation, up to its first stop string.
 
         Args:
-            requests: The harness's requests, each with a prompt and its settings. Beams and penalties are refused.
+            requests: The harness's requests, each with a prompt and its settings. The model's
+                `generation_config.json` gives the others, as in the `hf` model.
             disable_tqdm: Hide the progress bar.
         """
 
@@ -273,21 +275,34 @@ class JaxrefLM(TemplateLM):
         with computing_in(self._dtype), tqdm(total=len(requests), disable=disable_tqdm, desc="generating") as bar:
             for _, alike in itertools.groupby(order, kind):
                 waiting = list(alike)
-                settings = _generation_settings(requests[waiting[0]].args[1])
-                if (room := self.max_length - settings["max_gen_toks"]) < 1:
+                asked = dict(normalize_gen_kwargs(requests[waiting[0]].args[1], DEFAULT_NEW_TOKENS))
+                stops, most = list(filter(None, asked.pop("until"))), asked.pop("max_gen_toks")
+                if (room := self.max_length - most) < 1:
                     raise InputError(f"max_gen_toks leaves no room for a prompt in max_length {self.max_length}")
+                settings = GenerationSettings.of(self._stored_settings, asked)
+                # The harness gives transformers a max_length, which the file's max_new_tokens overrules.
+                most = settings.max_new_tokens or most
                 while waiting:
-                    longest = min(len(prompts[waiting[0]]), room) + settings["max_gen_toks"]
+                    longest = min(len(prompts[waiting[0]]), room) + most
                     fitting = min(rows_that_fit(self._subject.spec, 1, 2 * longest), DECODED_AT_ONCE, self._most)
                     size = 1 if self._watch else (self._batch or fitting) * size_of(self._subject.executor.mesh)
                     batch, waiting = waiting[:size], waiting[size:]
                     rows = [as_sequence(prompts[index][-room:], self._subject.spec.vocab) for index in batch]
-                    texts = self._continue(rows, [seeds[index] for index in batch], settings)
+                    texts = self._continue(rows, [seeds[index] for index in batch], settings, stops, most)
                     for index, text in zip(batch, texts, strict=True):
                         answers[index] = text
                         self.cache_hook.add_partial("generate_until", requests[index].args, text)
                     bar.update(len(batch))
         return answers
+
+    @functools.cached_property
+    def _stored_settings(self) -> dict[str, Any]:
+        """A `Model` has no files, so its tokenizer's stand in. A GGUF file has no such settings."""
+        checkpoint = getattr(self._subject, "checkpoint", None)
+        location = checkpoint.location if checkpoint else locate(self._tokenizer_name, headers_only=True)
+        return stored_settings(
+            [location.folder] * (not location.is_gguf) + list(checkpoint.laid_over if checkpoint else ())
+        )
 
     def _options(self, context: int) -> Options:
         return Options(context, self._dtype, self._arithmetic, watch=self._watch)
@@ -323,10 +338,11 @@ class JaxrefLM(TemplateLM):
         tokens = [*(context or [self.prefix_token_id]), *continuation][-self.max_length - 1 :]
         return Window(as_sequence(tokens, self._subject.spec.vocab), len(tokens) - len(continuation))
 
-    def _continue(self, rows: list[np.ndarray], seeds: list[int], settings: dict[str, Any]) -> list[str]:
-        temperature = settings.get("temperature", 1.0) if settings["do_sample"] else 0.0
-        samplers = [Sampler(temperature, settings.get("top_k") or None, settings.get("top_p", 1.0), s) for s in seeds]
-        stops, most = list(filter(None, settings["until"])), settings["max_gen_toks"]
+    def _continue(
+        self, rows: list[np.ndarray], seeds: list[int], settings: GenerationSettings, stops: list[str], most: int
+    ) -> list[str]:
+        samplers = [settings.sampler(seed) for seed in seeds]
+        ends = {self._eos, *(self._ends if settings.eos_token_id is None else np.ravel(settings.eos_token_id))}
         spec, prompts, made = self._subject.spec, list(rows), [list[int]() for _ in rows]
         reader, options = Reader(self._subject.executor, list(map(len, rows))), self._options(self.max_length)
         for count in range(most):
@@ -336,9 +352,10 @@ class JaxrefLM(TemplateLM):
                 reader = Reader(self._subject.executor, list(map(len, rows)))
             for index, logits in enumerate(reader.next_logits(rows, options)):
                 if len(rows[index]):
-                    made[index].append(token := samplers[index].choose(logits).token)
+                    token = samplers[index].choose(settings.penalised(logits, prompts[index], made[index])).token
+                    made[index].append(token)
                     text = self._text.decode(made[index])
-                    ended = token in self._ends or token == self._eos or any(stop in text for stop in stops)
+                    ended = token in ends or any(stop in text for stop in stops)
                     rows[index] = np.array([] if ended else [token], np.int32)
             if not any(map(len, rows)):
                 break
@@ -356,14 +373,6 @@ def _by_context(windows: Mapping[int, Window], short_context: int | None) -> Ite
     for group in alike.values():
         shares = shared_length([windows[index] for index in group], short_context)
         yield from [group] if shares else ([index] for index in group)
-
-
-def _generation_settings(given: dict[str, Any]) -> dict[str, Any]:
-    settings = dict(normalize_gen_kwargs(given, DEFAULT_NEW_TOKENS))
-    for key, value in settings.items():
-        if key not in GENERATION_KEYS and value is not None and NEUTRAL_GENERATION.get(key) != value:
-            raise UnsupportedError(f"the jaxref model does not handle the generation setting {key}={value!r}")
-    return settings
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ is killed at any point leaves a folder that agrees with itself.
 
 import dataclasses
 import fcntl
+import itertools
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -24,6 +25,8 @@ FILES = RUN, DOCUMENTS, TOKENS, PROGRESS, SUMMARY
 SIZE_KEYS = {DOCUMENTS: "documents_bytes", TOKENS: "tokens_bytes"}
 # What a run meant that does not state these.
 UNSTATED: dict[str, Any] = {"overrides": {}, "ignored_keys": [], "columns": {}, "per_token": False}
+# What earlier releases did not record, and is then taken to be unchanged.
+UNKNOWN = "declared_window", "asked_roundings"
 
 
 class Records:
@@ -61,7 +64,7 @@ class Records:
         names = {name for name in os.listdir(self.folder) if not name.startswith(".")}
         if names and RUN not in names:
             raise InputError(f"{self.folder} holds other files: give --out a new or empty folder")
-        earlier = UNSTATED | self._read(RUN) if names else {}
+        earlier = {name: settings.get(name) for name in UNKNOWN} | UNSTATED | self._read(RUN) if names else {}
         if PROGRESS not in names:
             # Nothing was scored, so a run that failed on a wrong flag does not spoil the folder.
             if SUMMARY in names:
@@ -88,6 +91,15 @@ class Records:
                 raise InputError(f"{self.folder / name} is missing or cut short")
             os.truncate(self.folder / name, size)
         return tally
+
+    def document(self, number: int) -> dict[str, Any]:
+        """The line of one that is finished."""
+        with open(self.folder / DOCUMENTS, "rb") as file:
+            try:
+                line = json.loads(next(itertools.islice(file, number, None)))
+                return {key: line[key] for key in ("windows", "tokens", "nll")}
+            except (StopIteration, ValueError, KeyError, TypeError):
+                raise InputError(f"{self.folder / DOCUMENTS} is damaged") from None
 
     def keep_tokens(self, record: Mapping[str, Any]) -> None:
         self._waiting[TOKENS].append(record)
@@ -125,6 +137,6 @@ class Records:
 
 
 def _difference(name: str, earlier: Any, now: Any) -> str:
-    if name in ("model", "tokenizer", "inputs"):
+    if name in ("model", "tokenizer", "inputs", "asked_roundings"):
         return f"not the same {name}"
     return f"{name} was {json.dumps(earlier)}, and is now {json.dumps(now)}"

@@ -44,6 +44,7 @@ class Tally:
     finished: bool = False
     accuracy: Accuracy = field(default_factory=Accuracy)
     truncated: int = 0
+    records_digest: str | None = ""  # of the windows of the records that were begun. Earlier releases kept none
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Tally":
@@ -54,7 +55,7 @@ class Tally:
             "open_document": OpenDocument(**stored["open_document"]),
             "accuracy": Accuracy(**stored.get("accuracy", {})),
         }
-        return cls(**{**stored, **parts})
+        return cls(**{"records_digest": None, **stored, **parts})
 
     def add(self, window: Window, measures: Mapping[str, np.ndarray]) -> None:
         assert window.sizes is not None

@@ -195,9 +195,10 @@ AUDIENCES = {
     "jaxref/text/files.py": TEXT_READERS,
     **{f"jaxref/text/{name}.py": ["eval", "compare", "bake"] for name in ("columns", "formats", "json_records")},
     **{f"jaxref/{name}.py": [*TEXT_READERS, "check"] for name in ("subject", "evaluation/passages")},
+    "jaxref/generation/settings.py": [],  # it speaks of the harness's flags
     "jaxref/generation/": ["generate"],
     **{f"jaxref/{name}.py": ["eval", "compare"] for name in ("text/corpus", "running/devices", "text/windows")},
-    **{f"jaxref/evaluation/{name}.py": ["eval"] for name in ("evaluating", "hosts", "records")},
+    **{f"jaxref/evaluation/{name}.py": ["eval"] for name in ("evaluating", "hosts", "records", "same_tokens")},
     "jaxref/comparison/": ["compare"],
 }
 OF_OTHER_PROGRAMS = {"--chunks", "--enable-prompt-tokens-details", "--enable-cache-report"}

@@ -1,5 +1,6 @@
 """The adapter's own arguments. The peer tests hold its results to those of the harness's `hf` model."""
 
+import json
 from types import SimpleNamespace
 
 import numpy as np
@@ -51,3 +52,29 @@ def test_a_hook_and_the_edit_that_it_imitates_score_and_generate_alike(model):
     assert adapters[1].get_model_info()["jaxref"]["hooks"] == ["1.ffn.out"]
     with pytest.raises(jaxref.InputError, match="already loaded, so it takes no skill"):
         JaxrefLM(silent, tokenizer=model, skill="any")
+
+
+def generated(folder, stored, **asked):
+    (folder / "generation_config.json").write_text(json.dumps(stored))
+    request = SimpleNamespace(args=(tiny.TEXT[:34], {"until": [], "max_gen_toks": 6} | asked))
+    return JaxrefLM(folder).generate_until([request], True)[0]
+
+
+def test_the_models_own_generation_settings_are_applied_unless_the_request_says_otherwise(tmp_path):
+    folder, tokens = tiny.with_tokenizer(tmp_path), list(tiny.TEXT[:34].encode())
+    ascii_only = {"suppress_tokens": [*range(32), *range(127, 256)]}
+    for _ in range(4):
+        logits = tiny.oracle_logits(tokens)[-1]
+        logits[tokens] = np.where(logits[tokens] > 0, logits[tokens] / 0.2, logits[tokens] * 0.2)
+        tokens.append(32 + int(logits[32:127].argmax()))
+    stored = ascii_only | {"repetition_penalty": 0.2, "max_new_tokens": 4, "do_sample": True, "min_p": 0.1, "other": 1}
+    plain = generated(folder, ascii_only)
+    assert generated(folder, stored) == bytes(tokens[34:]).decode() != plain[:4]
+    assert generated(folder, stored, repetition_penalty=1.0) == plain[:4]
+    assert generated(folder, ascii_only | {"top_k": 1}, do_sample=True, temperature=9.0) == plain
+
+
+@pytest.mark.parametrize("stored", [{"num_beams": 2}, {"no_repeat_ngram_size": 2}, {"min_p": 0.1}, {"top_k": "5"}])
+def test_a_stored_generation_setting_that_is_not_applied_is_refused_by_name(tmp_path, stored):
+    with pytest.raises(jaxref.JaxrefError, match=f"{next(iter(stored))}=.*generation_config.json"):
+        generated(tiny.with_tokenizer(tmp_path), stored, do_sample=True, temperature=1.0)

@@ -178,7 +178,8 @@ def bake(
             }
             report |= {
                 "files": [account for each in read for account in each.accounts],
-                "notes": reader.notes
+                "notes": subject.notes(EXACT)
+                + reader.notes
                 + [note for each in read for note in each.notes]
                 + _bos_notes(reader)
                 + export.notes

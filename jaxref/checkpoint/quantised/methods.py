@@ -40,6 +40,7 @@ METHODS: dict[str, Callable[[Fields], Method | None]] = {
     "modelopt": ModelOpt,
     "mxfp4": _mxfp4,
 }
+ROUNDED = {"activations": "activations", "kv": "keys and values"}  # by each mode
 
 
 def method_of(config: Mapping[str, Any]) -> Method | None:
@@ -81,9 +82,10 @@ def method_beside(folder: Folder, source: Source) -> Method | None:
 def notes_on(method: Method | None) -> tuple[str, ...]:
     if method is None or method.of_first_release:
         return ()
-    asked = {"activations": ("activations", method.rounds_operands), "kv": ("keys and values", method.cache)}
-    return tuple(
-        f"the checkpoint asks an engine to round its {what}; they stay exact unless {mode} is set to 'checkpoint'"
-        for mode, (what, rounds) in asked.items()
-        if rounds
-    )
+    asked = {"activations": method.rounds_operands, "kv": method.cache}
+    return tuple(note_on(mode) for mode, rounds in asked.items() if rounds)
+
+
+def note_on(mode: str) -> str:
+    what = ROUNDED[mode]
+    return f"the checkpoint asks an engine to round its {what}; they stay exact unless {mode} is set to 'checkpoint'"
