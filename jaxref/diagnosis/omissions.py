@@ -55,8 +55,8 @@ def _in_row(
 ) -> tuple[int, float, int, bool]:
     listed = np.arange(row.array.shape[1]) if row.columns is None else row.columns[0]
     listed = listed if row.known is None else listed[row.known[0]]
-    # Beside the top k, engines list the token that came next, however unlikely it was.
-    ranked = len(listed) - (position + 1 == len(dump.tokens) or dump.tokens[position + 1] in listed)
+    # Beside the top k, engines list the token that was sampled, however unlikely. Alone, that is the next token.
+    ranked = len(listed) - (len(listed) > 1 or position + 1 == len(dump.tokens) or dump.tokens[position + 1] in listed)
     if ranked < 1:
         return 0, 0.0, 0, False
     own, others = np.sort(exact[np.unique(listed)])[::-1], exact.copy()

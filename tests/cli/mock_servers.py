@@ -110,7 +110,8 @@ def top_of(logits, temperature=1.0, top_k=0, **_):
 
 def llama_server(tokens, length, rows, echo):
     entries = [
-        {"id": token, "bytes": [token], "top_logprobs": [{"id": each, "logprob": values[each]} for each in top]}
+        {"id": token, "bytes": [token], "logprob": values[token]}
+        | {"top_logprobs": [{"id": each, "logprob": values[each]} for each in top]}
         for token, (values, top) in zip(tokens[length:], rows[length - 1 :], strict=True)
     ]
     counts = {"tokens_predicted": len(entries), "tokens_evaluated": length}

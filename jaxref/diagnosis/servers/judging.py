@@ -138,4 +138,6 @@ def _dump_of(spec: Spec, sequence: Observed, excused: frozenset[int]) -> Dump:
         with np.errstate(over="ignore"):
             ids[row, : len(kept)], values[row, : len(kept)] = kept, [top[each] for each in kept]
     dump = as_dump(spec, sequence.tokens[: max(rows) + 1], values, top_ids=ids, positions=list(rows))
-    return replace(dump, excused=excused, untold={at: step.untold for at, step in sequence.steps.items()})
+    # A lone entry is the sampled token's, and says nothing of the others. After a prefix, the text goes on otherwise.
+    untold = {at: sequence.steps[at].untold if len(top) > 1 else spec.vocab for at, top in rows.items()}
+    return replace(dump, excused=excused, untold=untold)
