@@ -68,8 +68,34 @@ class Rows(NamedTuple):
         return array if self.order is None else _reordered(array, self.order.argsort(axis=1), axis)
 
     def view(self, site: Site, patch: Patch, value: Array) -> Array:
-        """A hook sees the caller's columns."""
-        return _reordered(patch(self.unpacked(value, site.time_axis)), self.order, site.time_axis)
+        """A hook sees the caller's columns, among the keys too."""
+        patched = _reordered(patch(self.shown(site, value)), self.order, site.time_axis)
+        if (axis := site.key_axis) is None or self.order is None:
+            return patched
+        return _reordered(patched, self._key_order(value.shape[axis]), axis)
+
+    def shown(self, site: Site, value: Array) -> Array:
+        """A site's value in the caller's columns. Among the keys, these follow the keys of earlier calls."""
+        value = self.unpacked(value, site.time_axis)
+        if (axis := site.key_axis) is None or self.order is None:
+            return value
+        return _reordered(value, self._key_order(value.shape[axis]).argsort(axis=1), axis)
+
+    @property
+    def padding_before_last(self) -> Any:
+        """How many columns of padding lie before each row's last token."""
+        if self.order is None:
+            return 0
+        is_token = np.arange(self.time) < self.span.lengths[:, None]
+        return ((self.order + 1) * is_token).max(axis=1) - self.span.lengths
+
+    def _key_order(self, keys: int) -> Int[Array, "batch keys"]:
+        """As `order`, for the rows of the cache."""
+        assert self.order is not None
+        columns = jnp.arange(keys, dtype=jnp.int32) - self.span.start[:, None]
+        places = jnp.take_along_axis(self.order.argsort(axis=1), columns.clip(0, self.time - 1), axis=1)
+        is_empty = (columns >= self.time) | ((columns >= 0) & (places >= self.span.lengths[:, None]))
+        return is_empty.argsort(axis=1, stable=True)
 
 
 def for_loss(

@@ -92,7 +92,7 @@ def forward(
             whose route is all -1 is left to the router.
         margins: Also give how close each rounding and each router's choice was.
         attention_mask: In place of `lengths`, as for padding on the left: [batch, time], with 1 at a row's tokens. It
-            covers only this call's tokens.
+            covers only this call's tokens. Hooks and captures keep your columns, for the keys as for the queries.
         capture: The sites whose values to give: a name from `jaxref.sites`, a shell-style pattern, or a list of them.
         hooks: Functions by the names or patterns of sites. Each takes the site's value, and returns the one to go on
             with, in the same shape.
@@ -113,6 +113,9 @@ def forward(
     check_state(spec, state)
     rows = Rows.of(spec, tokens, lengths, attention_mask, state.position, exact=bool(watch.patches))
     state, span, room = _with_context(spec, state, rows.span)
+    sites = named_sites(spec) if watch else {}
+    if any(sites[name][1].key_axis for name in (*watch.patches, *watch.captures)):
+        room = _with_room_for_padding(rows, state.capacity, room)
     if flips is not None and (np.ndim(flips) != 2 or np.shape(flips)[1] != 5):
         raise InputError("flips must be a table made by jaxref.flip_table")
     routes = {layer: rows.packed(forced, -1) for layer, forced in _checked_routes(spec, routes, tokens).items()}
@@ -122,16 +125,19 @@ def forward(
     executor = _executor(model, dtype)
     finished = executor.run(span, state, options)
 
-    def shown(array: Array, axis: int = 1) -> Array:
-        return rows.unpacked(_blanked(array, span, room, axis), axis)
+    def shown(array: Array) -> Array:
+        return rows.unpacked(_blanked(array, span, room, 1))
 
-    logits, sites = shown(executor.all_logits(finished)), named_sites(spec) if watch else {}
+    def captured(name: str) -> Array:
+        site = sites[name][1]
+        return rows.shown(site, _blanked(finished.captured[name], span, room, site.time_axis, site.key_axis))
+
     return Output(
-        logits,
+        shown(executor.all_logits(finished)),
         advanced(finished),
         jnp.stack(list(map(shown, finished.residuals))) if residuals else None,
         jax.tree.map(rows.unpacked, tuple(tuple(each.values()) for each in finished.records)) if margins else None,
-        Captures((name, shown(finished.captured[name], sites[name][1].time_axis)) for name in watch.captures),
+        Captures((name, captured(name)) for name in watch.captures),
     )
 
 
@@ -276,6 +282,18 @@ def _with_context(spec: Spec, state: State, span: Span) -> tuple[State, Span, An
     return state, span, room
 
 
+def _with_room_for_padding(rows: Rows, capacity: int, room: Any) -> Any:
+    """A site has a column of keys for each row of the cache, and there padding takes a column too."""
+    padding = rows.padding_before_last
+    columns = rows.span.start + rows.span.lengths + padding
+    if not isinstance(columns, Tracer) and columns.max() > capacity:
+        raise CapacityError(
+            f"to hook or capture attention's keys, the capacity must hold the padding too: row {columns.argmax()} "
+            f"needs {columns.max()}, and has {capacity}"
+        )
+    return jnp.minimum(room, capacity - padding)
+
+
 def _checked_routes(spec: Spec, routes: Mapping[int, Any] | None, tokens: Any) -> dict[int, Any]:
     checked = {}
     for layer, forced in (routes or {}).items():
@@ -296,10 +314,13 @@ def _checked_routes(spec: Spec, routes: Mapping[int, Any] | None, tokens: Any) -
     return checked
 
 
-@jax.jit(static_argnames="axis")
-def _blanked(array: Array, span: Span, room: Any, axis: int) -> Array:
+@jax.jit(static_argnames=("axis", "key_axis"))
+def _blanked(array: Array, span: Span, room: Any, axis: int, key_axis: int | None = None) -> Array:
     """0 at padding, and NaN in a row that had no room."""
     shape = [array.shape[each] if each in (0, axis) else 1 for each in range(array.ndim)]
+    ends, by_row = span.start + span.lengths, (-1, *[1] * (array.ndim - 1))
+    if key_axis is not None:
+        array = jnp.where(jax.lax.broadcasted_iota(jnp.int32, array.shape, key_axis) < ends.reshape(by_row), array, 0)
     if jnp.issubdtype(array.dtype, jnp.floating):
-        array = jnp.where((span.start + span.lengths <= room).reshape(-1, *[1] * (array.ndim - 1)), array, jnp.nan)
+        array = jnp.where((ends <= room).reshape(by_row), array, jnp.nan)
     return jnp.where(span.valid.reshape(shape), array, 0)

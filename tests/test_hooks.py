@@ -8,7 +8,7 @@ from flax import serialization
 
 import jaxref
 from jaxref.running import watching
-from tests.cases import assert_close, checkpoint, random_tokens
+from tests.cases import DATA, assert_close, checkpoint, random_tokens
 from tests.evaluation.tiny import result
 from tests.tiny import model_of, random_model
 
@@ -151,10 +151,41 @@ def test_a_row_padded_on_the_left_is_that_row_alone_and_hooks_see_the_callers_co
     assert padded.state.position.tolist() == [5, 7] and not padded.logits[0, :2].any()
     assert_close(padded.logits[:1, 2:], alone.logits)
     for name, values in alone.captured.items():
-        assert_close(padded.captured[name][:1, :, 2:] if "pattern" in name else padded.captured[name][:1, 2:], values)
+        found = padded.captured[name][:1]
+        assert_close(np.roll(found[:, :, 2:], -2, axis=-1) if "pattern" in name else found[:, 2:], values)
     scores = jax.jit(lambda ids, mask: jaxref.log_probs(model, ids, attention_mask=mask))(tokens, mask)
     assert_close(scores[0], np.pad(jaxref.log_probs(model, TOKENS[0, 2:]), (2, 0)))
     assert_close(jaxref.loss(model, tokens, attention_mask=mask), -scores.sum() / 10)
+
+
+@pytest.mark.parametrize("earlier", [0, 2])
+@pytest.mark.parametrize(("name", "site"), [("llama", "0.mixer.scores"), ("deepseek_v32", "0.mixer.index_scores")])
+def test_under_padding_keys_are_counted_as_queries_are(name, site, earlier):
+    model, real = jaxref.load(DATA / "families" / name), np.array([2, 3, 5, 6])
+    ids = TOKENS % model.spec.vocab
+    state = run(model, ids[:, :earlier]).state if earlier else jaxref.init_state(model.spec, 1, 12)
+
+    def seen(tokens, query, key, **padding):
+        hooks = {site: lambda x: x.at[..., query, earlier + key].add(3.0)}
+        return jaxref.forward(model, state, tokens, hooks=hooks, capture=site, **padding)
+
+    padded, alone = seen(ids, 6, 3, attention_mask=np.isin(range(7), real)[None]), seen(ids[:, real], 3, 1)
+    assert_close(padded.logits[:, real], alone.logits)
+    expected, keys = np.zeros(padded.captured[site].shape), np.r_[:earlier, earlier + real]
+    expected[..., real[:, None], keys] = alone.captured[site][..., : len(keys)]
+    assert_close(padded.captured[site], expected)
+
+
+def test_keys_whose_columns_pass_the_capacity_are_refused():
+    model, mask = model_of("llama"), np.array([[0, 0, 1, 1, 1, 1, 1]])
+
+    def pattern(mask):
+        return run(model, capacity=6, attention_mask=mask, capture="0.mixer.pattern").captured["0.mixer.pattern"]
+
+    with pytest.raises(jaxref.CapacityError, match="must hold the padding too"):
+        pattern(mask)
+    traced = jax.jit(pattern)
+    assert np.isnan(traced(mask)).any() and np.isfinite(traced(mask[:, ::-1])).all()
 
 
 @pytest.mark.parametrize("budget", ["1GB", 0], ids=["resident", "streamed"])

@@ -58,6 +58,11 @@ class Site:
         return [name for name, _ in self.axes].index("time")
 
     @property
+    def key_axis(self) -> int | None:
+        """The axis that has an entry for each key, if there is one."""
+        return next((axis for axis, (name, _) in enumerate(self.axes) if name == "keys"), None)
+
+    @property
     def width(self) -> int:
         """How many elements one token has here, for one of its routes."""
         return math.prod(size or 1 for name, size in self.axes if name != "chosen")
