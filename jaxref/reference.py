@@ -1,9 +1,10 @@
 """The stateful reference: one sequence, read a call at a time."""
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -34,13 +35,26 @@ from jaxref.tokens import as_sequence, positive
 
 REPLAY_CHUNK = 128  # margins are several arrays the size of every activation
 
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _in_turn(method: Method) -> Method:
+    """Threads that share a Reference take turns at its run."""
+
+    @functools.wraps(method)
+    def locked(self: "Reference", /, *arguments: Any, **keywords: Any) -> Any:
+        with self._lock:
+            return method(self, *arguments, **keywords)
+
+    return cast(Method, locked)
+
 
 class Reference:
     """A model that reads one sequence, a call at a time, and remembers what it has read.
 
     It computes in float64 whatever JAX's x64 flag is, and returns NumPy float64. Names and shapes are checked at once,
     and weights are read at the first step. A call that fails, or is interrupted, leaves the state as it was. States
-    follow the loaded file's order of heads and rope pairs.
+    follow the loaded file's order of heads and rope pairs. Threads may share one, and their calls then take turns.
 
     Each `with_` method gives a new Reference with a copy of the flips, and leaves this one as it is. The new one is at
     position 0, except after `with_state`, and shares the loaded weights, except after `with_cache_budget`.
@@ -60,6 +74,7 @@ class Reference:
         self._declared_context: int | None = None
         self._flips: frozenset[Call] = frozenset()
         self._watch = Watch()
+        self._lock = threading.RLock()
         self.reset()
 
     @classmethod
@@ -103,6 +118,7 @@ class Reference:
         return self._position
 
     @property
+    @_in_turn
     @in_x64
     def state(self) -> State:
         """A copy of the state, as `forward` takes it: a batch of one. Its memories are the transposes of `memory`."""
@@ -115,6 +131,7 @@ class Reference:
             return state
         return state.replace(context=None, first_call=jnp.full(1, self._context or 0, jnp.int32))
 
+    @_in_turn
     def reset(self) -> None:
         """Forgets the tokens and their calls. Flips and hooks stay."""
         self._origin: State | None = None  # that the run began with
@@ -126,6 +143,7 @@ class Reference:
         self._replay: tuple[Reader, int] | None = None  # and how many reads it has had
         self._calls = np.zeros(0, ROW)
 
+    @_in_turn
     @in_x64
     def fork(self) -> "Reference":
         """Gives a Reference at the same position, which goes on by itself.
@@ -182,6 +200,7 @@ class Reference:
         """
         return self._read(tokens, self._watch.then(Watch.of(self.spec, capture=pattern)), every=False)[1]
 
+    @_in_turn
     def cached(self, layer: int) -> tuple[np.ndarray, np.ndarray]:
         """Gives a copy of a layer's cache.
 
@@ -202,6 +221,7 @@ class Reference:
 
         return rows("keys"), rows("values")
 
+    @_in_turn
     def memory(self, layer: int) -> np.ndarray:
         """Gives a copy of the memory of a gated-delta or Mamba-2 layer.
 
@@ -216,6 +236,7 @@ class Reference:
         memory = self._state_array(layer, "memory")
         return np.zeros((0, 0, 0)) if memory is None else memory.swapaxes(1, 2).copy()
 
+    @_in_turn
     def conv(self, layer: int) -> np.ndarray:
         """Gives a copy of the last inputs of a layer's convolution.
 
@@ -314,6 +335,7 @@ class Reference:
         """Gives the router's decision of least margin so far, near or not, or None if no expert was passed over."""
         return closest_cut(self._all_calls())
 
+    @_in_turn
     def flip(self, call: Call) -> None:
         """Takes a decision the other way whenever the run next passes it, which is usually after `reset`.
 
@@ -337,7 +359,7 @@ class Reference:
 
     def _variant(self, **changes: Any) -> "Reference":
         variant = object.__new__(type(self))
-        vars(variant).update(vars(self) | changes)
+        vars(variant).update(vars(self) | changes, _lock=threading.RLock())
         variant.reset()
         return variant
 
@@ -348,6 +370,7 @@ class Reference:
         watch = watch.through(self.spec, functools.partial(_with_keys_up_to, end))
         return Options(context, arithmetic=self._arithmetic, flips=_on_device(flips), record=record, watch=watch)
 
+    @_in_turn
     @in_x64
     def _read(self, tokens: Any, watch: Watch, *, every: bool) -> tuple[np.ndarray, Captures]:
         tokens = as_sequence(tokens, self.spec.vocab)
@@ -398,6 +421,7 @@ class Reference:
         fields = (getattr(part, name, None) for part in (own.cache, own.delta, *own.others.values()))
         return next((np.asarray(each)[0] for each in fields if isinstance(each, Array | np.ndarray)), None)
 
+    @_in_turn
     @in_x64
     def _all_calls(self) -> np.ndarray:
         """Stepping records nothing. The tokens that have no margins yet are run again, here."""

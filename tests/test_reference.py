@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -39,6 +40,15 @@ def test_cutting_the_tokens_changes_neither_logits_nor_state(cuts):
     assert_close(np.concatenate([reference.step_every(piece) for piece in np.split(tokens, cuts)]), whole)
     assert reference.position == 130
     assert_same_states(reference, states)
+
+
+def test_threads_that_share_a_reference_lose_no_step():
+    shared = load("llama")
+    expected = shared.fork().step_every([7] * 24)
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(shared.step, [7] * 24))
+    assert shared.position == 24
+    assert_close(np.sort(found, axis=0), np.sort(expected, axis=0))
 
 
 def test_states_have_their_documented_shapes_and_are_copies():
