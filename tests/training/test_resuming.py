@@ -174,3 +174,22 @@ def test_a_later_format_is_refused(finished, corpus):
     (finished / "bake.json").write_text(json.dumps(manifest | {"format_version": 2}))
     with pytest.raises(JaxrefError, match="format version 2"):
         bake(LLAMA, corpus, finished, **MASK)
+
+
+@pytest.mark.parametrize("name", ["run[1]", "a**b", "a\\b"])
+def test_a_folders_name_is_not_taken_for_a_pattern(name, unbroken, tmp_path):
+    record = Checkpoints(BakeFolder(unbroken.out)).load()
+    with BakeFolder.locked(tmp_path / name) as folder:
+        Checkpoints(folder).save(record)
+        np.testing.assert_equal(Checkpoints(folder).load().phases["mask"].best, record.phases["mask"].best)
+
+
+def test_a_checkpoint_that_orbax_left_unmerged_is_read(finished):
+    """So 0.2.0 left them in a folder such as run[1]."""
+    expected, (saved,) = Checkpoints(BakeFolder(finished)).load(), (finished / "checkpoints").iterdir()
+    shutil.rmtree(saved / "arrays" / "d")
+    (saved / "arrays" / "manifest.ocdbt").unlink()
+    digests = json.loads((saved / "digests.json").read_text())
+    kept = {name: digest for name, digest in digests.items() if (saved / "arrays" / name).exists()}
+    (saved / "digests.json").write_text(json.dumps(kept))
+    np.testing.assert_equal(Checkpoints(BakeFolder(finished)).load().phases["mask"].best, expected.phases["mask"].best)

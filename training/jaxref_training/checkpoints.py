@@ -64,8 +64,9 @@ class Checkpoints:
             unfinished.mkdir()
             (unfinished / HISTORY).write_text(json.dumps(history))
             _require_room(scratch, sum(values.nbytes + OVERHEAD_BYTES for values in arrays.values()))
-            with _checkpointer() as checkpointer:
-                checkpointer.save(unfinished / ARRAYS, arrays | {"steps": np.array([record.steps])})
+            with _checkpointer() as checkpointer, _plainly_named() as links:
+                (link := links / unfinished.name).symlink_to(unfinished.absolute())
+                checkpointer.save(link / ARRAYS, arrays | {"steps": np.array([record.steps])})
             (unfinished / DIGESTS).write_text(json.dumps(_digests(unfinished / ARRAYS)))
             sync(unfinished)
             self._path.mkdir(exist_ok=True)
@@ -95,8 +96,12 @@ def _restored(path: Path) -> Record:
     for name, digest in dict(json.loads((path / DIGESTS).read_text())).items():
         if digest_of(path / ARRAYS / name) != digest:
             raise ValueError(f"{name} has changed since it was written")
-    with _checkpointer() as checkpointer:
-        arrays = checkpointer.restore(path / ARRAYS)
+    with _checkpointer() as checkpointer, _plainly_named() as links:
+        # Where orbax took the path for a pattern, it left its one process's arrays unmerged, and these stand in.
+        entries = [*(path / ARRAYS).glob("ocdbt.process_0/*"), *(path / ARRAYS).iterdir()]
+        for name, entry in {entry.name: entry for entry in entries}.items():
+            (links / name).symlink_to(entry.absolute())
+        arrays = checkpointer.restore(links)
     (steps,) = arrays.pop("steps")
     groups: dict[str, Trained] = {}
     for key, values in arrays.items():
@@ -125,6 +130,14 @@ def _require_room(folder: Path, size: int) -> None:
                     raise
     elif shutil.disk_usage(folder).free < size:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+@contextlib.contextmanager
+def _plainly_named() -> Iterator[Path]:
+    """A folder for links, since orbax takes a path for a pattern, and misreads some other characters in it too."""
+    is_plain = re.fullmatch(r"[\w/-]+", tempfile.gettempdir(), re.ASCII)
+    with tempfile.TemporaryDirectory(prefix="jaxref-", dir=None if is_plain else "/tmp") as folder:
+        yield Path(folder)
 
 
 @contextlib.contextmanager
