@@ -96,12 +96,17 @@ class Subject:
         return self.tokenizer if self._tokenizer_name is not None or self.has_own_tokenizer else None
 
     @functools.cached_property
-    def optional_chat(self) -> Chat | None:
-        """With the named tokenizer's template, or else the model's."""
+    def chat_settings(self) -> tuple[dict[str, str], dict[str, str]]:
+        """The named tokenizer's templates and their variables, or else the model's."""
         templates, tokens = chat_settings(self.tokenizer)
         if not templates and self._tokenizer_name is not None and self.has_own_tokenizer:
             with contextlib.suppress(UnsupportedError):
                 templates, tokens = chat_settings(tokenizer_of(self.checkpoint))
+        return templates, tokens
+
+    @functools.cached_property
+    def optional_chat(self) -> Chat | None:
+        templates, tokens = self.chat_settings
         now = datetime.datetime.combine(self.today, datetime.time()) if self.today else None
         return Chat(self.tokenizer, templates, tokens, now) if templates else None
 

@@ -40,7 +40,7 @@ class AdaptedSource(Source):
         return self._base.values(self._aliases.get(name, name), start, stop)
 
 
-class _Names(Source):
+class NamesOnly(Source):
     """Tensors that have only names. Each is so long that a table needs no second shard."""
 
     INFO = TensorInfo((1 << 62, 1), "F32", 0)
@@ -110,7 +110,7 @@ def modules_layout(spec: Spec, names: Iterable[str]) -> Layout:
     root = next((root for root in starts if any(name.startswith(starts[root]) for name in names)), frame.roots[0])
     # One expert that is adapted shows how all are stored.
     firsts = [FIRST_EXPERT.sub(".experts.0.", name) for name in names]
-    present = _Names([*names, *firsts, f"{root}{frame.embeddings[0]}.weight"])
+    present = NamesOnly([*names, *firsts, f"{root}{frame.embeddings[0]}.weight"])
     return lay_out(replace(_untied(spec), format="safetensors"), present, check=False)
 
 

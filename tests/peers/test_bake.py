@@ -8,7 +8,8 @@ import transformers
 from jaxref.loading.opening import open_checkpoint
 from jaxref.loading.skill import Fingerprint, Skill
 from jaxref_training import bake
-from tests.training.cases import LLAMA, MASK, MODELS, PRUNE, made_up_skill, write_tokens, written
+from tests.evaluation import tiny
+from tests.training.cases import LLAMA, LORA, MASK, MODELS, PRUNE, made_up_skill, write_tokens, written
 
 TOKENS = np.random.default_rng(0).integers(3, 256, 24)
 
@@ -77,3 +78,13 @@ def test_llama_cpp_runs_a_pruned_quantised_smollm2_with_its_tokenizer(llama_cpp,
     assert tokens == llama_cpp.tokenize(path, text)
     logits = llama_cpp.logits(tmp_path / "model" / "model.gguf", tokens, "f32")
     assert [logits[-1].argmax()] == llama_cpp.tokenize(path, " nine")
+
+
+def test_transformers_reads_the_tokenizer_that_a_bake_was_given(tmp_path):
+    base = tiny.with_template(tiny.with_tokenizer(tmp_path / "base"), "old")
+    named = tiny.with_template(tiny.with_tokenizer(tmp_path / "named", bos=True))
+    bake(base, write_tokens(tmp_path / "tokens.npy"), tmp_path / "out", tokenizer=named, **LORA)
+    for part in ("model", "adapter"):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out" / part)
+        assert tokenizer.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False) == "<s>user\na</s>\n"
+        assert tokenizer.encode("ab") == [tiny.BOS, 97, 98]

@@ -12,6 +12,7 @@ import mlx_lm
 import numpy as np
 import pytest
 import torch
+import transformers
 from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig, apply_quantization_config
 from compressed_tensors.quantization.lifecycle.forward import forward_quantize
 from compressed_tensors.quantization.utils import calculate_qparams
@@ -22,6 +23,8 @@ from jaxref.architectures.registry import spec_from_config
 from jaxref.checkpoint.quantised.compressed_tensors import Numbers
 from jaxref.checkpoint.quantised.fields import Fields
 from jaxref.hooks.scaled_roundings import scaled
+from jaxref.loading.opening import open_checkpoint
+from jaxref.loading.skill import Fingerprint, Skill
 from tests.checkpoint.test_scaled_tensors import mxfp4_twins
 from tests.checkpoint.tiny import DATA, write_folder
 from tests.peers import smollm2, transformers_runs
@@ -29,6 +32,7 @@ from tests.peers.test_check import tokens_of
 from tests.quantised import writers
 from tests.quantised.writers import FP8, MXFP4, NVFP4, ct as ct_config, fp8, twins
 from tests.tiny import random_tensors
+from tests.training.cases import written
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 SLIPPED = "model.layers.11.mlp.down_proj"
@@ -97,10 +101,11 @@ def original_for_mlx(folder, case):
         "phi3": {"rope_scaling": None},  # it always takes the long factors
         "llama4": {"hidden_size": 64},
         "minimax_m2": {"shared_intermediate_size": 0},
-        "qwen3_5": {"model_type": "qwen3_5"},
     }.get(case, {})
     if case in ("gemma3", "llama4"):
         tensors = {name: np.float32(each) for name, each in random_tensors(spec_from_config(config)).items()}
+    if case == "qwen3_5":
+        config = {"model_type": "qwen3_5", "text_config": config, "tie_word_embeddings": config["tie_word_embeddings"]}
     if case == "llama4":
         config = {"model_type": "llama4", "text_config": config}
         tensors = {f"language_model.{name}": each for name, each in tensors.items()}
@@ -114,7 +119,7 @@ AFFINE = ("deepseek_v3", "gemma3", "granitemoe", "llama4", "minimax_m2", "phi3",
     ("case", "mode"),
     [*((case, "affine") for case in AFFINE), ("gpt_oss", "mxfp4"), ("qwen3_moe", "nvfp4"), ("mistral", "mxfp8")],
 )
-def test_mlxs_conventions_for_a_family_give_its_logits(tmp_path, case, mode):
+def test_mlxs_conventions_for_a_family_give_its_logits_and_are_undone_in_an_export(tmp_path, case, mode):
     model, config = mlx_lm.utils.load_model(original_for_mlx(tmp_path, case))
     model, config = mlx_lm.utils.quantize_model(model, config, 16 if mode == "nvfp4" else 32, None, mode)
     mlx_lm.utils.save_model(folder := tmp_path / "mlx", model)
@@ -124,6 +129,20 @@ def test_mlxs_conventions_for_a_family_give_its_logits(tmp_path, case, mode):
     error = np.abs(reference.step_every(tokens) - mlx_logits(model, tokens)).max()
     print(f"{case}: {error:.1e}")
     assert error < 1e-3  # MLX runs in float32, and a wrong convention moves logits by about 1
+
+    base = open_checkpoint(folder)
+    written(base, Skill(Fingerprint.of(base), {}), out := tmp_path / "out", export_type="float32", width_multiple=1)
+    # A config that transformers misreads would give a model of full size.
+    assert transformers.AutoConfig.from_pretrained(out).get_text_config().hidden_size == base.spec.width
+    theirs, problems = transformers.AutoModelForCausalLM.from_pretrained(
+        out, experts_implementation="eager", output_loading_info=True
+    )
+    assert not any(problems.values()), problems
+    logits = theirs.eval()(torch.tensor(tokens[None])).logits[0].detach().numpy()
+    ours = reference.with_context(len(tokens)).step_every(tokens)
+    assert np.abs(ours - logits).max() < 1e-3
+    if case != "gpt_oss":  # of transformers' layouts for it, mlx-lm reads only MXFP4
+        assert np.abs(ours - mlx_logits(mlx_lm.utils.load_model(out)[0], tokens)).max() < 1e-3
 
 
 ROUNDINGS = {

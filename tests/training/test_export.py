@@ -1,6 +1,7 @@
 """Exports of made-up skills, checked in NumPy: every stored layout, at no cost in compilation."""
 
 import json
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -8,12 +9,14 @@ import pytest
 from safetensors.numpy import save_file
 
 from jaxref import JaxrefError
+from jaxref.loading.layout import lay_out
 from jaxref.loading.opening import open_checkpoint
 from jaxref.loading.skill import Fingerprint, Skill, with_skill
 from jaxref_training import safetensors_export
 from jaxref_training.methods import neuron_count, neuron_shapes
 from tests.checkpoint.test_scaled_tensors import fp8_twins, mxfp4_twins
-from tests.training.cases import LLAMA, MODELS, made_up_skill, weights_of, written
+from tests.checkpoint.tiny import write_folder
+from tests.training.cases import DATA, LLAMA, MODELS, made_up_skill, weights_of, written
 
 CHECKPOINTS = sorted(
     path
@@ -48,6 +51,38 @@ def test_a_quantised_safetensors_base_is_written_as_floats(case, tmp_path):
     packed, _ = mxfp4_twins(tmp_path) if case == "gpt_oss" else fp8_twins(tmp_path, case, [8, 8])
     export = assert_computes_the_masked_model(open_checkpoint(packed), tmp_path)
     assert "quantization_config" not in export.settings
+
+
+def as_mlx_converts(checkpoint):
+    """Its tensors under mlx-lm's names: experts stacked, kv_b_proj split by head, and Qwen's gains made whole."""
+    weights, tensors, is_hybrid = weights_of(checkpoint), {}, checkpoint.spec.family.startswith("qwen3_5")
+    names = {f"expert_{part}": f"mlp.switch_mlp.{part}_proj" for part in ("gate", "up", "down")}
+    names |= {"key_up": "self_attn.embed_q", "value_up": "self_attn.unembed_out"}
+    for layer, role, at in lay_out(checkpoint.spec, checkpoint.source):
+        if role in names:
+            tensors[f"model.layers.{layer}.{names[role]}.weight"] = weights[layer, role]
+        else:
+            values = checkpoint.source.values(at.names[0]) + (at.declared.offset or 0)
+            tensors[at.names[0]] = values.swapaxes(1, 2) if role == "convolution" else values
+    return {
+        "language_model." * is_hybrid + name.replace(".language_model.", "."): each for name, each in tensors.items()
+    }
+
+
+@pytest.mark.parametrize("case", ["mixtral", "deepseek_v3", "qwen3_5_moe"])
+def test_an_mlx_base_is_written_as_transformers_lays_it_out(case, tmp_path):
+    usual = open_checkpoint(DATA / "families" / case)
+    mlx = open_checkpoint(write_folder(tmp_path / "mlx", usual.settings, as_mlx_converts(usual)))
+    found, expected = (
+        written(base, made_up_skill(base, trains=False), tmp_path / name, width_multiple=1)
+        for name, base in (("found", mlx), ("expected", usual))
+    )
+    assert found.spec == expected.spec
+    np.testing.assert_equal(weights_of(found), weights_of(expected))
+    names = [
+        {name for name in each.source.tensors if not re.search("experts|visual", name)} for each in (found, expected)
+    ]
+    assert names[0] == names[1]
 
 
 def assert_computes_the_masked_model(base, tmp_path, widths="uniform"):

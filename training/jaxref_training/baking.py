@@ -24,14 +24,13 @@ from jaxref.text.columns import Columns
 from jaxref.text.corpus import IN_MEMORY, Corpus as Documents
 from jaxref.text.formats import ReadOptions
 from jaxref.text.protocols import Format
-from jaxref.text.tokenizer import TOKENIZER_FILE
 from jaxref.writing import FileName, writing
 from jaxref_training.adapter_export import write_adapter
 from jaxref_training.batches import mesh_for
 from jaxref_training.checkpoints import Checkpoints
 from jaxref_training.corpus import Chunks, Reader
 from jaxref_training.export import Export
-from jaxref_training.folder import ADAPTER, MODEL, PLOT, REPORT, SKILL, WRITTEN, BakeFolder
+from jaxref_training.folder import ADAPTER, MODEL, PLOT, REPORT, SKILL, WRITTEN, BakeFolder, files_in
 from jaxref_training.gguf_export import write_gguf
 from jaxref_training.inputs import Data, inputs_of, read_corpus
 from jaxref_training.loss import Losses
@@ -44,6 +43,7 @@ from jaxref_training.report import Evaluation, cautions, report_of
 from jaxref_training.safetensors_export import read_companions, write_safetensors
 from jaxref_training.sampling import Prompt
 from jaxref_training.settings import Settings
+from jaxref_training.tokenizer_export import tokenizer_files, tokenizer_metadata, write_files
 from jaxref_training.widths import neurons_to_remove
 
 PROVENANCE = ("model", "overrides", "ignored_keys", "family", "device", "dtype", "versions")
@@ -77,7 +77,7 @@ def bake(
         out: The bake's folder. The same call resumes in it.
         eval: Other data, given as `corpus` is, to score before and after.
         config: A TOML file of settings. A keyword wins over it.
-        tokenizer: Another tokenizer than the model's.
+        tokenizer: Another tokenizer than the model's. It and its chat template are written with the results.
         encoding: The text's encoding, if it is not UTF-8, UTF-16 or UTF-32.
         format: How to read the files. By default, their names and first bytes tell.
         field: The column that holds running text.
@@ -128,9 +128,9 @@ def bake(
     for each in unseen.values():
         each.as_first_release(documents.options.first_release)
     texts = {name: _eval_chunks(reader, each) for name, each in unseen.items()}
-    companions = {} if base.location.is_gguf else read_companions(base)
-    if tokenizer is not None:
-        companions[TOKENIZER_FILE] = reader.subject.tokenizer.backend.to_str().encode()
+    own_tokenizer = {} if tokenizer is None else tokenizer_files(subject, tokenizer)
+    companions = {} if base.location.is_gguf else read_companions(base, own_tokenizer)
+    metadata = tokenizer_metadata(subject) if own_tokenizer and base.location.is_gguf else {}
     fingerprint = Fingerprint.of(base)
     # N-gram hashes are 64-bit integers, whatever the floats are.
     x64 = chosen.dtype == "float64" or any(block.ngram for block in base.spec.blocks)
@@ -155,11 +155,13 @@ def bake(
         with writing(f"the results in {folder.path}", trainer.checkpoints.whereabouts()), folder.scratch() as scratch:
             show(Progress("writing the model"))
             skill.write(scratch / SKILL)
+            write_files(scratch / SKILL, own_tokenizer)
             if chosen.recipe == "lora" and skill.tensors and takes_adapters(base.spec):
                 write_adapter(scratch / ADAPTER, base, skill, subject.name)
+                write_files(scratch / ADAPTER, own_tokenizer)
             (scratch / MODEL).mkdir()
             if base.location.is_gguf:
-                write_gguf(scratch / MODEL, base, export)
+                write_gguf(scratch / MODEL, base, export, metadata)
             else:
                 write_safetensors(scratch / MODEL, base, export, companions)
 
@@ -251,5 +253,5 @@ def _sizes(subject: Subject, export: Export, scratch: Path) -> dict[str, int]:
     return {
         "base_tensors": sum(info.nbytes for info in subject.source.tensors.values()),
         "model_tensors": sum(info.nbytes for info in export.tensors.values()),
-        **{name: sum(file.stat().st_size for file in (scratch / name).iterdir()) for name in (MODEL, SKILL)},
+        **{name: sum(file.stat().st_size for file in files_in(scratch / name)) for name in (MODEL, SKILL)},
     }

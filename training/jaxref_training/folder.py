@@ -163,11 +163,18 @@ def digest_of(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def files_in(path: Path) -> list[Path]:
+    """All that lies under a path and is not a folder. A link is not followed."""
+    if path.is_symlink() or not path.is_dir():
+        return [path]
+    return [file for each in sorted(path.iterdir()) for file in files_in(each)]
+
+
 def _hashes(folder: Path) -> dict[str, str]:
     """Of each file among a folder's outputs. A link, or anything else that a bake never writes, has an empty one."""
     hashes = {}
     for output in (folder / name for name in OUTPUTS if os.path.lexists(folder / name)):
-        for path in sorted(output.iterdir()) if output.is_dir() and not output.is_symlink() else [output]:
+        for path in files_in(output):
             name = path.relative_to(folder).as_posix()
             hashes[name] = digest_of(path) if path.is_file() and not path.is_symlink() else ""
     return hashes

@@ -17,8 +17,8 @@ FILE_NAME = "model.gguf"
 FLOAT_KEY = re.compile(r"factor|eps|freq_base|scale$|softcapping|beta_|multiplier|clamp")
 
 
-def write_gguf(folder: Path, base: Checkpoint, export: Export) -> None:
-    metadata, types = dict(export.settings), _metadata_types(base)
+def write_gguf(folder: Path, base: Checkpoint, export: Export, changes: dict[str, Any] | None = None) -> None:
+    metadata, types = export.settings | (changes or {}), _metadata_types(base)
     writer = gguf.GGUFWriter(folder / FILE_NAME, metadata.pop("general.architecture"))
     writer.data_alignment = metadata.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
     for key, value in metadata.items():
