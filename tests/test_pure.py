@@ -146,12 +146,12 @@ def test_a_row_of_padding_leaves_the_gradient_finite_and_unchanged():
 
 
 @pytest.mark.thorough
-def test_grad_over_stored_leaves_reaches_the_experts():
+def test_grad_over_widened_leaves_reaches_the_experts():
     model, tokens = model_of("granitemoe"), random_tokens(9)
-    gradient = jax.grad(jaxref.loss)(model, tokens).blocks[0]["expert_down"].data
+    gradient = jax.grad(jaxref.loss)(model.widen(), tokens).blocks[0]["expert_down"].data
     exact = jaxref.grads(model, tokens, "*.0.*.output_linear.weight").popitem()[1]
-    assert gradient.dtype == jnp.bfloat16
-    assert_close(np.asarray(gradient, float), exact, 2**-7 * np.abs(exact).max())
+    assert gradient.dtype == jnp.float64
+    assert_close(gradient, exact)
 
 
 def test_forced_routes_replay_a_flip_and_a_new_flip_compiles_nothing(compilations):

@@ -29,7 +29,7 @@ class InTransformersLayout(Source):
         spec, old = export.spec, lay_out(export.spec, export)
         kept = [name for name in export.tensors if not FOREIGN.search(name)]
         if spec.family in RELEASED_STACKED and len(kept) < len(export.tensors):
-            starts = (layer_prefix(spec, export, layer) for layer in spec.routers)
+            starts = (layer_prefix(spec, export, layer) for layer in range(spec.layers) if layer in spec.routers)
             kept += [f"{start}mlp.experts.{stack}" for start in starts for stack in ("gate_up_proj", "down_proj")]
         usual = lay_out(spec, NamesOnly(kept), check=False)
         # For each layer: where a weight is, where it goes, and what the base has added to a gain.
