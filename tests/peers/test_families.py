@@ -111,7 +111,8 @@ CASES = [
     case("gpt_oss-plain-rope", "gpt_oss", MIXTRAL | rope() | dict(
         head_dim=6, sliding_window=2, attention_bias=False, swiglu_limit=0.8, swiglu_alpha=1.2)),
     case("deepseek_v2-groups", "deepseek_v2", LATENT | yarn(mscale=0.6, mscale_all_dim=1.4) | dict(
-        q_lora_rank=7, topk_method="group_limited_greedy", attention_bias=True, mlp_bias=True, routed_scaling_factor=3.0)),
+        q_lora_rank=7, topk_method="group_limited_greedy", attention_bias=True, mlp_bias=True,
+        routed_scaling_factor=3.0)),
     case("deepseek_v3-halves", "deepseek_v3", LATENT | yarn(mscale_all_dim=0.8) | dict(
         q_lora_rank=None, rope_interleave=False, first_k_dense_replace=0, n_shared_experts=2, norm_topk_prob=False,
     ), as_in_memory=True),

@@ -37,6 +37,9 @@ LINES = [
     "jaxref check llama logits.npz --precision f32",
     "jaxref check llama nan.npz --precision f32 --no-cause",
     "jaxref inspect llama --tensors",
+    "jaxref inspect llama --sites --set rms_norm_eps=0.001 --ignore-key use_cache",
+    "jaxref eval llama questions.jsonl --window 40",
+    "jaxref check llama gradients.npz --precision f32",
     *(f"jaxref inspect models/{case}" for case in ("deepseek_v3", "gpt_oss", "llama4", "phi3", "qwen4_exp")),
 ]
 

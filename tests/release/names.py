@@ -25,8 +25,8 @@ MODELS = ROOT / "tests" / "data" / "conformance"
 MODULES = ("jaxref", "jaxref.errors", "jaxref.ops", "jaxref.ops.pure", "jaxref.testing", "jaxref_training")
 # It can be imported only with the `lm-eval` extra, so its names are checked in tests/peers.
 LM_EVAL = "jaxref.evaluation.lm_eval"
-# Of these classes, which the manual shows only in "Adding a family", only the members that it shows are public.
-SHOWN_MEMBERS = {"jaxref.architectures.settings.Settings": ("expect", "ignore")}
+# The line of a name that need only exist, such as a class that users receive but never make.
+PRESENT = "present"
 
 
 def resolve(dotted):
@@ -45,33 +45,6 @@ def exported(module):
     return [f"{module}.{name}" for name in names]
 
 
-def python_blocks(root):
-    pages = [*sorted(root.glob("*.md")), *sorted(root.glob("docs/**/*.md"))]
-    blocks = [block for page in pages for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)]
-    cells = [cell for path in sorted(root.glob("notebooks/*.ipynb")) for cell in json.loads(path.read_text())["cells"]]
-    code = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
-    return blocks + [re.sub(r"(?m)^[%!].*", "", source) for source in code]
-
-
-def shown(root):
-    """The imports and dotted names in the README, the manual and the notebooks under `root`."""
-    files = [*root.glob("*.md"), *root.glob("docs/**/*.md"), *root.glob("notebooks/*.ipynb")]
-    names = {
-        name for path in files for name in re.findall(r"\bjaxref(?:_training)?(?:\.[A-Za-z]\w*)+", path.read_text())
-    }
-    for block in python_blocks(root):
-        nodes = list(ast.walk(ast.parse(block)))
-        imports = [node for node in nodes if isinstance(node, ast.ImportFrom) and node.module.startswith("jaxref")]
-        aliases = {
-            alias.asname or alias.name: f"{node.module}.{alias.name}" for node in imports for alias in node.names
-        }
-        names.update(aliases.values())
-        for node in nodes:
-            if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) in aliases:
-                names.add(f"{aliases[node.value.id]}.{node.attr}")
-    return names
-
-
 def uses(dotted):
     """The line of a name, and those of its members."""
     found = resolve(dotted)
@@ -84,8 +57,6 @@ def uses(dotted):
     if issubclass(found, Exception | enum.Enum):
         bases = [base for base in found.__mro__[1:] if issubclass(base, Exception | str)]
         lines |= {f"{dotted} derives from {base.__name__}": "yes" for base in bases}
-    if dotted in SHOWN_MEMBERS:
-        return {name: lines[name] for name in (dotted, *(f"{dotted}.{each}" for each in SHOWN_MEMBERS[dotted]))}
     if isinstance(found, abc.ABCMeta):
         lines[f"{dotted} leaves to a subclass"] = " ".join(sorted(found.__abstractmethods__)) or "nothing"
     return lines
@@ -104,6 +75,7 @@ def results(folder):
         "Output.margins[][] of a site": margins[0],
         "Output.margins[][] of a router": margins[-1],
         "load_tokenizer()": jaxref.load_tokenizer(folder),
+        "sites()[]": jaxref.sites(spec)["0.out"],
         "Source.tensors[]": next(iter(source.tensors.values())),
         "State.blocks[]": blocks[0],
         **{f"State.blocks[].{name}": part for name, part in parts.items()},
@@ -166,7 +138,7 @@ def _parameters(line):
 def serves(old, new):
     """Whether every use that the line `old` allowed means the same under the line `new`."""
     if not (old.startswith("(") and new.startswith("(")):
-        return old == new
+        return old in (new, PRESENT)
     before, after = _parameters(old), _parameters(new)
     for name, (place, by_name, default) in before.items():
         if name not in after:
@@ -175,6 +147,11 @@ def serves(old, new):
         if place not in (None, new_place) or by_name > new_by_name or default not in (None, new_default):
             return False
     return all(default is not None for name, (_, _, default) in after.items() if name not in before)
+
+
+def site_shapes(family):
+    sites = jaxref.sites(jaxref.open(MODELS.parent / "families" / family)[0])
+    return {name: list(site.shape) for name, site in sites.items()}
 
 
 def parameter_keys(checkpoint):

@@ -17,12 +17,13 @@ CHECKPOINTS = [case["checkpoint"] for case in json.loads((MODELS / "cases.json")
 
 LOGITS = "jaxref logits llama ids.npy --layers --out"
 GRADIENTS = "jaxref grads llama ids.npy --only *.1.self_attn.k_proj.weight --only *norm* --out"
-EVALUATION = "jaxref eval llama corpus.jsonl --window 40 --batch 1 --out"
+CAPTURES = "jaxref logits llama ids.npy --capture 1.mixer.pattern --capture *.ffn.hidden --out"
 _BAKE = "--chunk 16 --held-out 3 --batch 3 --shuffle --eval-every 2 --polish-steps 4 --export-type float32"
 RECIPES = {
     "mask": f"{_BAKE} --mask-steps 4 --mask-rate 0.5 --mask-start 0.3 --target-sparsity 0.2 --polish-rate 1e-3 "
     "--polish-layers 1 --train-attention --width-multiple 2",
     "lora": f"{_BAKE} --recipe lora --polish-rate 3e-3 --lora-rank 2",
+    "prune": f"{_BAKE} --recipe prune --polish-rate 3e-3 --lora-rank 2 --prune-tokens 96 --width-multiple 2",
 }
 # They describe the machine, or are wording.
 _UNPROMISED = {"versions", "device", "notes", "explanation"}
@@ -38,14 +39,20 @@ def workplace(folder, release=None):
         with zipfile.ZipFile(FORMATS / f"{release}.zip") as archive:
             archive.extractall(folder)
     (folder / "models").symlink_to(MODELS)
+    (folder / "families").symlink_to(MODELS.parent / "families")
     (folder / "llama").mkdir(exist_ok=True)
     for name in ("config.json", "model.safetensors"):
         (folder / "llama" / name).symlink_to(MODELS / "llama" / name)
     return folder
 
 
-def documents(out):
-    return [json.loads(line) for line in (Path(out) / "documents.jsonl").read_text().splitlines()]
+def documents(out, name="documents"):
+    return [json.loads(line) for line in (Path(out) / f"{name}.jsonl").read_text().splitlines()]
+
+
+def rows(out):
+    """Those of each file of results that an evaluation has."""
+    return {name: documents(out, name) for name in ("documents", "tokens") if (Path(out) / f"{name}.jsonl").exists()}
 
 
 def weight_sums(model):
@@ -55,8 +62,8 @@ def weight_sums(model):
     return {name: float(each @ np.cos(np.arange(each.size))) for name, each in values.items()}
 
 
-def loss_with(model, skill):
-    return printed(f"jaxref eval {model} ids.npy --window 40 --skill {skill}")["nll"]
+def loss_with(model, folder, flag="--skill"):
+    return printed(f"jaxref eval {model} ids.npy --window 40 {flag} {folder}")["nll"]
 
 
 def differences(recorded, found, tolerance, path=""):

@@ -1,18 +1,33 @@
 """A program written against a release keeps working. Additions pass; removals and changes fail."""
 
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 
-import jaxref
+from tests import manual
+from tests.checkpoint.tiny import config_of
 from tests.release import commands, names
-from tests.release.stored import RECORDS, each
+from tests.release.stored import RECORDS, differences, each
 
 # Deliberate changes, each as (released, now), with the reason why no program that was right is broken.
 CORRECTED = {
     # The default is still room for 1,024 tokens, but it no longer declares a context, which misled LongRope.
     "jaxref.init_state": ("capacity=1024", "capacity=None"),
 }
+# Runs a command as if the files of a folder lay in jaxref/architectures/families.
+WITH_A_FAMILY = f"""
+import pkgutil, sys, jaxref.architectures.families
+jaxref.architectures.families.__path__.append(sys.argv.pop(1))
+pkgutil.resolve_name("{commands.SCRIPTS["jaxref"]}")()
+"""
+
+
+@pytest.fixture(scope="module")
+def example_files(tmp_path_factory):
+    return manual.write_files(tmp_path_factory.mktemp("manual"))
 
 
 def broken(recorded, current):
@@ -41,12 +56,28 @@ def test_results_keep_their_members(release, workplace):
 
 
 @pytest.mark.parametrize("release", RECORDS)
-def test_a_family_written_as_the_manual_showed_describes_a_model(release):
-    exec("\n".join(RECORDS[release]["adding a family"]), example := {})
-    config = json.loads((names.MODELS / "llama" / "config.json").read_text())
-    spec = example["FAMILY"].describe(example["Settings"](config, "config.json"))
-    assert isinstance(spec, jaxref.Spec) and isinstance(spec.blocks[0], example["Block"])
-    assert (spec.family, spec.layers, spec.width, spec.vocab) == ("example", 2, 64, 256)
+def test_a_family_written_as_the_manual_showed_is_found_and_read(release, tmp_path):
+    (tmp_path / "example.py").write_text("\n".join(RECORDS[release]["adding a family"]))
+    config = config_of("llama", {"model_type": "example"})
+    sizes = ("model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+    (tmp_path / "config.json").write_text(json.dumps({key: config[key] for key in sizes}))
+    arguments = [sys.executable, "-c", WITH_A_FAMILY, tmp_path, "inspect", tmp_path / "config.json", "--json"]
+    done = subprocess.run(arguments, capture_output=True, text=True, env=os.environ | {"XDG_CACHE_HOME": os.devnull})
+    assert done.returncode == 0, done.stderr
+    found = json.loads(done.stdout)
+    assert [found[key] for key in ("family", "layers", "width", "vocab")] == ["example", 2, 64, 256]
+
+
+@pytest.mark.parametrize(("release", "page"), each("examples"))
+@pytest.mark.thorough
+def test_the_examples_of_a_released_page_run(release, page, example_files, tmp_path):
+    (tmp_path / "page.md").write_text("\n".join(RECORDS[release]["examples"][page]))
+    manual.run_page(str(tmp_path / "page.md"), example_files, tmp_path / "folder")
+
+
+@pytest.mark.parametrize(("release", "family"), each("site shapes"))
+def test_sites_keep_their_names_and_shapes(release, family):
+    assert differences(RECORDS[release]["site shapes"][family], names.site_shapes(family), 0) == []
 
 
 @pytest.mark.parametrize(("release", "checkpoint"), each("parameter keys"))

@@ -18,7 +18,7 @@ FLOAT32 = 1e-6
 def test_an_evaluation_killed_within_a_document_resumes(release, line, workplace):
     recorded = RECORDS[release]["unfinished evaluations"][line]
     assert 0 < recorded["summary"]["resumed_windows"] < recorded["summary"]["windows"]
-    found = {"summary": printed(line), "documents": stored.documents(line.split()[-1])}
+    found = {"summary": printed(line), **stored.rows(line.split()[-1])}
     assert differences(recorded, found, EXACT) == []
 
 
@@ -28,9 +28,15 @@ def test_an_evaluation_still_knows_its_model_and_tokenizer(release, line, workpl
     assert differences(recorded | {"resumed_windows": recorded["windows"]}, printed(line), EXACT) == []
 
 
-@pytest.mark.parametrize(("release", "line"), each("unfinished bakes"), ids=lambda text: text.split()[-1])
-def test_a_killed_bake_resumes(release, line, workplace):
-    recorded, out = RECORDS[release]["unfinished bakes"][line], workplace / line.split()[-1]
+@pytest.mark.parametrize(
+    ("release", "line", "kind"),
+    [(*pair, kind) for kind in ("unfinished bakes", "finished bakes") for pair in each(kind)],
+    ids=lambda text: text.split()[-1],
+)
+def test_a_bake_resumes_or_is_exported_again(release, line, kind, workplace):
+    recorded, out = RECORDS[release][kind][line], workplace / line.split()[-1]
+    if kind == "finished bakes":
+        assert differences(recorded["model"], stored.weight_sums(out / "model"), EXACT) == []
     # A bake that began again would end alike. Only one that resumes keeps this mark, in a loss that nothing reads.
     (history,) = out.glob("checkpoints/step-*/history.json")
     first_loss = repr(next(iter(recorded["report"]["phases"].values()))["losses"][0])
@@ -53,6 +59,12 @@ def test_a_skill_computes_what_it_did(release, pair, workplace):
     assert stored.loss_with(*pair.split()) == pytest.approx(RECORDS[release]["skills"][pair], rel=EXACT)
 
 
+@pytest.mark.parametrize(("release", "pair"), each("adapters"))
+def test_an_adapter_computes_what_it_did(release, pair, workplace):
+    loss = stored.loss_with(*pair.split(), "--adapter")
+    assert loss == pytest.approx(RECORDS[release]["adapters"][pair], rel=EXACT)
+
+
 @pytest.mark.parametrize(("release", "line"), each("dumps"))
 def test_a_dump_opens_whole(release, line, workplace):
     assert differences(RECORDS[release]["dumps"][line], printed(line), EXACT) == []
@@ -64,6 +76,10 @@ def test_logits_and_gradients_are_written_as_they_were(release, workplace):
     printed(f"{stored.GRADIENTS} new.safetensors")
     with np.load("logits.npz") as old, np.load("new.npz") as new:
         pairs = [(dict(old), dict(new)), (load_file("grads.safetensors"), load_file("new.safetensors"))]
+    if (workplace / "captures.npz").exists():
+        printed(f"{stored.CAPTURES} new.npz")
+        with np.load("captures.npz") as old, np.load("new.npz") as new:
+            pairs.append((dict(old), dict(new)))
     for old, new in pairs:
         for name in old:
             np.testing.assert_allclose(new[name], old[name], rtol=0, atol=EXACT, strict=True)
