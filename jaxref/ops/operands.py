@@ -23,7 +23,7 @@ Option = TypeVar("Option")
 def operand(name: str, value: Any, dtype: Any) -> Array:
     """`value` as a JAX array of `dtype`, which later changes to `value` cannot reach."""
     dtype = compute_dtype(dtype)
-    if not isinstance(value, Array):
+    if not isinstance(value, Array) or _loses_subnormals(value, dtype):
         value = as_numpy(name, value)
     if not np.can_cast(value.dtype, np.float64, "same_kind"):
         raise InputError(f"{name} must be an array of real numbers, not of {value.dtype}")
@@ -31,6 +31,12 @@ def operand(name: str, value: Any, dtype: Any) -> Array:
         # JAX may alias the NumPy array that it is given, so it gets a private copy.
         return jnp.asarray(np.array(value, dtype, order="C"))
     return jax.lax.convert_element_type(value, dtype)
+
+
+def _loses_subnormals(array: Array, dtype: Any) -> bool:
+    """XLA on a CPU reads them as zero when it widens an array, and NumPy does not."""
+    widens = not isinstance(array, Tracer) and array.dtype.itemsize < np.dtype(dtype).itemsize
+    return widens and [device.platform for device in array.devices()] == ["cpu"]
 
 
 def by_heads(queries: Any, keys: Any, values: Any, dtype: Any) -> tuple[Array, Array, Array]:

@@ -1,4 +1,5 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -78,3 +79,8 @@ def test_shapes_that_do_not_fit_are_refused_with_both():
     _, backward = ops.mul(np.ones((2, 3)), np.ones(3))
     with pytest.raises(InputError, match=r"\(3,\).*\(2, 3\)"):
         backward(np.ones(3))
+
+
+def test_a_narrow_jax_array_keeps_its_subnormals():
+    tiny = np.float32([1e-40])
+    assert ops.mul(jnp.asarray(tiny), np.ones(1))[0] == tiny.astype(np.float64)
