@@ -57,7 +57,7 @@ def _odds_of_blas(simulator: Simulator, declared: Judgement) -> np.ndarray:
     except UnsupportedError:  # these are not weights that llama.cpp could have read
         return np.zeros(len(exact.values))
     sound, *others = (difference(values, exact.values, stage.output) for values in runs)
-    mark, sound, engine = (_direction(error, declared) for error in (sum(others), sound, declared.error(exact)))
+    mark, sound, engine = (_direction(error, declared) for error in (np.add(*others), sound, declared.error(exact)))
     telling = mark.any(axis=1)
     if telling.sum() < BLAS_LEAST:
         return np.zeros(len(mark))

@@ -86,8 +86,8 @@ def evaluate(
             score_corpus(corpus, subject, windowing, scorer, tally, save=save, advance=advance, keep_tokens=keep_tokens)
 
         summary = tally.summary() | {"resumed_windows": resumed} | windowing.describe() | described
-        summary |= {"files": corpus.accounts, "notes": [*described["notes"], *corpus.notes]}
-        summary["notes"] += _truncation_notes(tally, windowing)
+        notes = [*described["notes"], *corpus.notes, *_truncation_notes(tally, windowing)]
+        summary |= {"files": corpus.accounts, "notes": notes}
         summary["audit"] = audit(subject.weights, tally.sample, options) if audited else None
         if breakdown:
             summary["breakdown"] = costs(options.arithmetic, tally.means)

@@ -44,7 +44,8 @@ def require_same_tokens(
             continue
         if tally.records_digest is None and not digest:
             begun = tally.open_document
-            line = kept(number) if number < tally.documents else vars(begun) | {"nll": begun.loss / begun.tokens}
+            line: Mapping[str, Any]
+            line = kept(number) if number < tally.documents else {**vars(begun), "nll": begun.loss / begun.tokens}
             same = _scores_as_before(windows[: line["windows"]], scorer, line)
         digest = extended(digest, windows)
     if not same or tally.records_digest not in (None, digest):

@@ -48,7 +48,7 @@ class Tally:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Tally":
-        parts = {
+        parts: dict[str, Any] = {
             "sample": Sample(**stored["sample"]),
             "means": {name: Mean(**sums) for name, sums in stored["means"].items()},
             "per_byte": Mean(**stored["per_byte"]),

@@ -86,7 +86,7 @@ class GenerationSettings:
                     f"the jaxref model does not handle the generation setting {named}. "
                     f"To generate without it, pass --gen_kwargs '{{\"{key}\": null}}'"
                 )
-        no_top_k = {"top_k": 0} if "top_k" in asked else {}
+        no_top_k: dict[str, Any] = {"top_k": 0} if "top_k" in asked else {}
         return cls(**no_top_k | {key: value for key, value in given.items() if key in APPLIED})
 
     def sampler(self, seed: int) -> Sampler:
