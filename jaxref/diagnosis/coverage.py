@@ -16,10 +16,10 @@ MOST_UNJUDGED = 0.25  # as a share
 LONGEST_GAP = 3  # llama-server reports on only the last of a character's tokens, and there can be four
 
 
-def shortfall(positions: Sequence[int] | np.ndarray, judged: np.ndarray) -> str | None:
-    """A clause, if too few of the `positions` that were asked for are `judged`, or too many in a row are not."""
+def shortfall(positions: Sequence[int] | np.ndarray, judged: np.ndarray, share: float = MOST_UNJUDGED) -> str | None:
+    """A clause, if more than a `share` of the `positions` that were asked for are not `judged`, or many in a row."""
     longest_gap = np.diff(np.flatnonzero([True, *judged, True])).max() - 1
-    if longest_gap <= LONGEST_GAP and np.count_nonzero(~judged) <= MOST_UNJUDGED * len(judged):
+    if longest_gap <= LONGEST_GAP and np.count_nonzero(~judged) <= share * len(judged):
         return None
     first = positions[int(judged.argmin())]
     return f"{judged.sum()} of {len(judged)} positions could be judged, and the first that could not is {first}"

@@ -105,13 +105,14 @@ def test_a_server_that_gives_nothing_from_its_third_token_is_inconclusive(model,
     assert list(verdicts(report)) == ["decoding", "prefix", "together"]
 
 
-def test_llama_server_with_a_draft_model_is_inconclusive(model, words):
+@pytest.mark.parametrize(("drafted", "judged"), [(slice(1, None), "1 of 32"), (slice(4, None, 8), "28 of 32")])
+def test_llama_server_with_a_draft_model_is_inconclusive(model, words, drafted, judged):
     def spoil(reply):
-        for entry in reply["completion_probabilities"][1:]:
+        for entry in reply["completion_probabilities"][drafted]:
             entry |= {"logprob": 0.0, "top_logprobs": []}
 
     report = live(model, words, engine("llamacpp", spoil=spoil))
-    assert report["verdict"] == "inconclusive" and "1 of 32" in report["unjudged"][0]
+    assert report["verdict"] == "inconclusive" and judged in report["unjudged"][0]
     assert "draft model" in report["unjudged"][0]
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from jaxref.diagnosis.checking import Inquiry
-from jaxref.diagnosis.coverage import shortfall
+from jaxref.diagnosis.coverage import MOST_UNJUDGED, shortfall
 from jaxref.diagnosis.dumps import Dump, as_dump
 from jaxref.diagnosis.precisions import Precision
 from jaxref.diagnosis.report import Report
@@ -98,7 +98,9 @@ def _shortfall(sequence: Observed) -> str | None:
     rows = sequence.rows
     entries = np.array([len(rows.get(position, ())) for position in sequence.asked])
     untold = np.array([position in rows and sequence.steps[position].untold for position in sequence.asked])
-    return shortfall(sequence.asked, (entries > 0) & (entries + untold > (entries.max() > 2)))
+    # Drafted tokens take a path of their own through the server, so the others cannot stand for them.
+    share = 0 if any(step.drafted for step in sequence.steps.values()) else MOST_UNJUDGED
+    return shortfall(sequence.asked, (entries > 0) & (entries + untold > (entries.max() > 2)), share)
 
 
 def _judge(dump: Dump, vocab: int, asked: Sampling, inquire: Callable[[Dump], Inquiry], on_run: OnRun) -> Judged:

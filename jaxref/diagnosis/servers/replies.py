@@ -24,6 +24,7 @@ class Step(NamedTuple):
     top: Top
     untold: int = 0  # entries of the list whose token cannot be told
     contradiction: str | None = None  # between two things that the reply says of this position
+    drafted: bool = False
 
 
 @dataclass(frozen=True)
@@ -153,7 +154,7 @@ def _listed_steps(entries: Any, tokens: list[int] | None, count: int | None, spe
         top = [(token_of(each), value_of(each)) for each in entry.get("top_logprobs") or entry.get("top_probs") or ()]
         own = value_of(entry) if entry.get("prob", entry.get("logprob")) is not None else None
         # For a token of a draft model's, llama-server gives no list, and a log-probability of 0 that it never computed.
-        return _step(token_of(entry), own if top or own else None, top)
+        return Step(token_of(entry), {}, drafted=True) if own == 0 and not top else _step(token_of(entry), own, top)
 
     steps = [step_of(entry) for entry in entries]
     if tokens:
