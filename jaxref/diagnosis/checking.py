@@ -102,7 +102,8 @@ class Inquiry:
         dump = replace(dump, notes=(*dump.notes, *notes_on_roundings(weights, arithmetic)))
         self._dump, self._arithmetic = dump, arithmetic
         declared = as_mode(Precision, precision, "precision")
-        self._profile = Profile(declared, declared == Precision.LLAMA_CPP_BLAS, arithmetic.activations == "exact")
+        through_blas, narrows = declared == Precision.LLAMA_CPP_BLAS, arithmetic.activations == "exact"
+        self._profile = Profile(declared, through_blas, narrows, padding=dump.padding)
         if context is not None and len(dump.tokens) > context:
             raise CapacityError(f"the dump's {len(dump.tokens)} tokens exceed the declared context of {context}")
         executor = Executor(Residence.of(weights)) if isinstance(weights, Model) else weights.executor

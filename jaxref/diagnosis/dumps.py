@@ -29,6 +29,7 @@ class Dump:
     notes: tuple[str, ...] = ()
     sites: Mapping[str, Values] = field(default_factory=dict)  # in the order of computation
     positions: np.ndarray | None = None  # of the rows of logits that were given, if the others are only filled in
+    padding: int = 0  # positions that the engine may have counted before the first token
     unjudged: tuple[str, ...] = ()  # what its file holds besides
     excused: frozenset[int] = frozenset()  # tokens that a sound top k may lack
     untold: Mapping[int, int] = field(default_factory=dict)  # by position, entries of a top k whose token is not known
@@ -56,6 +57,7 @@ def as_dump(
         logits = logits if isinstance(logits, Values) else as_values("logits", logits)
     elif top_ids is not None:
         raise InputError("top_ids needs their log-probabilities, as logits")
+    counted = padding.counted(positions)
     if positions is not None:
         positions = padding.rows_named_by(positions, len(logits.array) if logits else 0)
     if logits:
@@ -82,7 +84,7 @@ def as_dump(
     streams, sites = tuple(map(placed, streams)), {name: placed(values) for name, values in sites.items()}
     embedding = streams[0] if len(streams) > spec.layers else None
     logits, streams = logits and placed(logits), streams[-spec.layers :]
-    return Dump(tokens.astype(np.int32), logits, streams, embedding, (*notes,), sites, positions)
+    return Dump(tokens.astype(np.int32), logits, streams, embedding, (*notes,), sites, positions, counted)
 
 
 def _streams(spec: Spec, layers: Any, padding: Padding) -> tuple[Values, ...]:

@@ -40,6 +40,7 @@ class Profile:
     through_blas: bool = False
     narrows: bool = True  # llama.cpp's activation rounding, unless the run makes a declared one instead
     extra: tuple[Points, float] = ((), 0.0)
+    padding: int = 0  # positions before the first token, which the engine may count, and so round larger angles
 
     def __str__(self) -> str:
         inferred = self.through_blas and self.precision == Precision.LLAMA_CPP
@@ -66,6 +67,7 @@ class Noise(Hook):
     summing: float  # of a product's partial sums, for each root of a term
     accumulator: float  # the unit in which attention sums its values
     smallest_normal: float
+    padding: float = 0.0
     jitter: Float[np.ndarray, "batch time experts"] | None = None  # added to a router's merits
 
     @classmethod
@@ -94,6 +96,7 @@ class Noise(Hook):
             F32_UNIT * (HEAD_SUMMING if place is None else SUMMING),
             F16_UNIT if llama_cpp else F32_UNIT,
             F16_SMALLEST_NORMAL * (profile.precision == Precision.F16),
+            float(profile.padding),
         )
 
     def wants(self, site: Site) -> bool:
@@ -116,7 +119,7 @@ class Noise(Hook):
                 hashed = value + jnp.arange(value.shape[-1])
                 variance += variance.mean(axis=-1, keepdims=True)
             case Holds.ANGLE:
-                variance = (ANGLE_UNITS * self.single * size) ** 2
+                variance = (ANGLE_UNITS * self.single * (size + self.padding * site.setting.frequencies())) ** 2
             case Holds.LOG_DECAY:
                 # A chunked kernel takes each decay as the difference of two running sums.
                 variance = (self.single * (size + (site.setting or CHUNK) / 2 * size.mean(axis=1, keepdims=True))) ** 2

@@ -45,6 +45,11 @@ class Padding:
             raise InputError(f"{name} has only the last {len(rows)} positions, which attention_mask calls padding")
         return rows[max(self.start - first, 0) : self.stop - first]
 
+    def counted(self, positions: Any) -> int:
+        """How much of the padding the engine may have counted in its positions."""
+        given = np.ravel(() if positions is None else whole_numbers("positions", positions))
+        return int(given[self.start]) if len(given) == self.time else self.start
+
     def rows_named_by(self, positions: Any, rows: int) -> np.ndarray | None:
         """Where each of so many rows of logits stands in the sequence. None if they are its last, as is usual."""
         given = without_batch("positions", np.atleast_1d(whole_numbers("positions", positions)), 1).astype(np.int64)

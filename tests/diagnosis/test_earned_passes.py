@@ -7,7 +7,7 @@ from scipy.special import log_softmax
 import jaxref
 from jaxref.diagnosis.statistics import Floor
 from tests.cases import flowing
-from tests.diagnosis.engines import TOKENS, arrays_of, dump_with_sites, kept, top_entries, without_layers
+from tests.diagnosis.engines import TOKENS, arrays_of, dump_with_sites, kept, top_entries, with_weight, without_layers
 
 ROWS, IDS = np.arange(48)[:, None], np.arange(256)
 
@@ -111,6 +111,18 @@ def test_padding_is_left_out_whatever_it_holds(llama, clean, sides):
     assert check(llama, common | last | {"sites": {"1.mixer.scores": padded(scores, 2, 3)}}).verdict == "rounding"
     whole["layers"][1, sides[0] + 7] *= 1.01
     assert check(llama, common | whole).first_position == 7
+
+
+def test_an_engine_may_count_the_padding_and_so_round_larger_angles(llama):
+    def logits(model):
+        turned = np.float32(4000) * model.spec.blocks[0].mixer.rope.frequencies().astype(np.float32)
+        state = jaxref.init_state(model.spec, capacity=64, dtype=np.float32)
+        return jaxref.forward(model, state, TOKENS[None], hooks={"*.angle": lambda angle: angle + turned}).logits
+
+    padded = {"tokens": np.pad(TOKENS, (4000, 0)), "attention_mask": np.arange(4048) >= 4000}
+    assert check(llama, {"tokens": TOKENS, "logits": logits(llama)}).verdict == "fault"
+    assert check(llama, padded, logits=logits(llama)).verdict == "rounding"
+    assert check(llama, padded, logits=logits(with_weight(llama, "1.down", lambda w: 1.01 * w))).verdict == "fault"
 
 
 @pytest.mark.parametrize(
