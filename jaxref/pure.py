@@ -18,7 +18,7 @@ from jaxtyping import Float, Int
 from jaxref.arrays import as_numpy
 from jaxref.batches import Rows, for_loss, with_shares
 from jaxref.errors import CapacityError, InputError
-from jaxref.hooks.calls import Call, FlipTable, table_of
+from jaxref.hooks.calls import TABLE_COLUMNS, Call, FlipTable, table_of
 from jaxref.hooks.modes import EXACT, Arithmetic
 from jaxref.hooks.near_calls import Margins
 from jaxref.looking import Captures
@@ -116,7 +116,7 @@ def forward(
     sites = named_sites(spec) if watch else {}
     if any(sites[name][1].key_axis for name in (*watch.patches, *watch.captures)):
         room = _with_room_for_padding(rows, state.capacity, room)
-    if flips is not None and (np.ndim(flips) != 2 or np.shape(flips)[1] != 5):
+    if flips is not None and (np.ndim(flips) != 2 or np.shape(flips)[1] != TABLE_COLUMNS):
         raise InputError("flips must be a table made by jaxref.flip_table")
     routes = {layer: rows.packed(forced, -1) for layer, forced in _checked_routes(spec, routes, tokens).items()}
     options = Options(
@@ -306,9 +306,9 @@ def _checked_routes(spec: Spec, routes: Mapping[int, Any] | None, tokens: Any) -
         if not isinstance(forced, Tracer):
             forced = whole_numbers("routes", forced)
             ordered = np.sort(forced[(forced != -1).any(axis=-1)], axis=-1)
-            if (ordered < 0).any() or (ordered >= router.setting).any() or (np.diff(ordered) == 0).any():
+            if (ordered < 0).any() or (ordered >= router.experts).any() or (np.diff(ordered) == 0).any():
                 raise InputError(
-                    f"each route of layer {layer} must be different experts below {router.setting}, or all -1"
+                    f"each route of layer {layer} must be different experts below {router.experts}, or all -1"
                 )
         checked[layer] = forced.astype(np.int32)
     return checked

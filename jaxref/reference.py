@@ -329,7 +329,7 @@ class Reference:
         Returns:
             A sequence of `RoundingCall` and `RoutingCall`, by position, then layer, then order of computation.
         """
-        return NearCalls(self._all_calls())
+        return NearCalls(self._all_calls(), self.spec.calls)
 
     def closest_routing(self) -> RoutingCall | None:
         """Gives the router's decision of least margin so far, near or not, or None if no expert was passed over."""

@@ -7,16 +7,32 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
+
+from jaxref.errors import UnsupportedError
+
+
+class GivenEmbeddings(struct.PyTreeNode):
+    """Vectors that take the place of some tokens' embeddings, as an image's do."""
+
+    vectors: Float[Array, "batch time width"]
+    where: Bool[Array, "batch time"]
 
 
 class Span(struct.PyTreeNode):
-    """Each row is `lengths` tokens from the position `start`, then padding. LongRope chooses by `context`."""
+    """Each row is `lengths` tokens from the slot `start`, then padding. LongRope chooses by `context`.
+
+    A token's *slot* is its row in the caches. Its *position* is what rope sees, which is the slot unless one is given.
+    """
 
     tokens: Int[Array, "batch time"]
     start: Int[Array, " batch"]
     lengths: Int[Array, " batch"]
     context: Int[Array, " batch"]
+    position_ids: Int[Array, "batch time"] | None = None
+    # Where several sequences are packed in a row: the slot at which each token's own began.
+    segment_starts: Int[Array, "batch time"] | None = None
+    embeddings: GivenEmbeddings | None = None
 
     @classmethod
     def of(cls, rows: Sequence[np.ndarray], time: int, start: Any = 0, context: Any = None) -> "Span":
@@ -29,12 +45,25 @@ class Span(struct.PyTreeNode):
         return cls(tokens, start, lengths, context)  # type: ignore[arg-type]
 
     @property
-    def positions(self) -> Int[Array, "batch time"]:
+    def slots(self) -> Int[Array, "batch time"]:
         return self.start[:, None] + jnp.arange(self.tokens.shape[1], dtype=jnp.int32)
+
+    @property
+    def positions(self) -> Int[Array, "batch time"]:
+        return self.slots if self.position_ids is None else self.position_ids
+
+    @property
+    def depths(self) -> Int[Array, "batch time"] | None:
+        """How many tokens of its own sequence come before each, where a row is packed."""
+        return None if self.segment_starts is None else self.slots - self.segment_starts
 
     @property
     def valid(self) -> Bool[Array, "batch time"]:
         return jnp.arange(self.tokens.shape[1], dtype=jnp.int32) < self.lengths[:, None]
+
+    def require_slots_as_positions(self, layer: str) -> None:
+        if self.position_ids is not None or self.segment_starts is not None:
+            raise UnsupportedError(f"{layer} groups its keys by slot, so it takes no given positions or packed rows")
 
 
 def pad_time(array: Any, time: int, value: int = 0) -> Any:

@@ -7,15 +7,15 @@ from typing import Any, Literal
 
 from jaxref.layers.activations import Activation
 from jaxref.layers.attention import Attention, Temperature
-from jaxref.layers.block import Block, SecondMixer
+from jaxref.layers.block import Block, Sublayer
 from jaxref.layers.channel_delta import ChannelDelta
-from jaxref.layers.declaration import Holds, Site, Weight, by_name, fields_of, later
+from jaxref.layers.declaration import Holds, Site, Weight, by_name, changed_fields
 from jaxref.layers.experts import ExpertGroups, Experts
 from jaxref.layers.feed_forward import ClampedSwiglu, FeedForward
 from jaxref.layers.gated_delta import GatedDelta
 from jaxref.layers.head import Ends, Head
 from jaxref.layers.indexer import Indexer
-from jaxref.layers.joins import HyperConnections
+from jaxref.layers.joins import HyperConnections, MixedStreams, Residual
 from jaxref.layers.latent_attention import LatentAttention
 from jaxref.layers.layer_inputs import LayerInputs
 from jaxref.layers.mamba import Mamba
@@ -29,8 +29,8 @@ from jaxref.layers.short_convolution import ShortConvolution
 __all__ = [
     "Activation", "Attention", "Block", "ChannelDelta", "ClampedSwiglu", "ExpertGroups", "Experts", "FeedForward",
     "GatedDelta", "Head", "HyperConnections", "Indexer", "LatentAttention", "LayerNorm", "LinearScaling",
-    "Llama3Scaling", "LongRopeScaling", "Mamba", "NgramEmbedding", "Norm", "Rope", "Scaling", "SecondMixer",
-    "ShortConvolution", "Spec", "TableScaling", "Temperature", "YarnScaling",
+    "Llama3Scaling", "LongRopeScaling", "Mamba", "MixedStreams", "NgramEmbedding", "Norm", "Residual", "Rope",
+    "Scaling", "ShortConvolution", "Spec", "Sublayer", "TableScaling", "Temperature", "YarnScaling",
 ]  # fmt: skip
 
 # A layer's number, or None for the embedding and the head.
@@ -75,9 +75,9 @@ class Spec:
     trained_context: int | None = None
     draft_layers: int = 0
     notes: tuple[str, ...] = field(default=(), compare=False)
-    learned_positions: int | None = later(None)
-    layer_inputs: LayerInputs | None = later(None)
-    limit: Limit | None = later(None)
+    learned_positions: int | None = None
+    layer_inputs: LayerInputs | None = None
+    limit: Limit | None = None
 
     @property
     def layers(self) -> int:
@@ -135,18 +135,23 @@ class Spec:
         return {layer: site for layer in range(self.layers) if (site := self.site_that(Holds.ROUTES, layer))}
 
     @functools.cached_property
+    def calls(self) -> tuple[str, ...]:
+        """The names of the vectors that an engine may round, as a `RoundingCall` has them."""
+        sites = (site for place in (*range(self.layers), None) for site in self.sites_of(place).values())
+        return tuple(dict.fromkeys(site.call for site in sites if site.call))
+
+    @functools.cached_property
     def short_context(self) -> int | None:
         """The longest context that takes LongRope's short factors. None if the context changes nothing."""
         angles = filter(None, (self.site_that(Holds.ANGLE, layer) for layer in range(self.layers)))
-        return min(filter(None, (site.setting.short_context for site in angles)), default=None)
+        return min(filter(None, (site.rope.short_context for site in angles)), default=None)
 
     def __str__(self) -> str:
         lines = [f"{self.family} ({self.format}): {self.layers} layers, width {self.width}, vocabulary {self.vocab}"]
         for block in dict.fromkeys(self.blocks):
             layers = [layer for layer, other in enumerate(self.blocks) if other == block]
             lines.append(f"  layers {_as_ranges(layers)}")
-            parts = block.ngram, block.mixer, block.second_mixer, block.feed_forward, block.layer_input
-            lines += [f"    {_brief(part)}" for part in parts if part]
+            lines += [f"    {_brief(sublayer.layer)}" for sublayer in block.sublayers]
         return "\n".join([*lines, f"  {_brief(self.head)}"])
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
@@ -160,9 +165,9 @@ def declared(kind: type, part: Block | Ends, width: int) -> dict[str, Any]:
 
 
 def identity(part: Any) -> str:
-    """A spec as stored records know it: its repr, with the `later` fields that are set. A limit changes no result."""
+    """A spec as stored records know it: the fields that differ from their defaults, and no notes."""
     if dataclasses.is_dataclass(part):
-        fields = (f"{name}={identity(each)}" for name, each in fields_of(part).items() if not isinstance(each, Limit))
+        fields = (f"{name}={identity(each)}" for name, each in changed_fields(part).items() if name != "notes")
         return f"{type(part).__name__}({', '.join(fields)})"
     if isinstance(part, tuple):
         return f"({', '.join(map(identity, part))}{',' * (len(part) == 1)})"
@@ -174,8 +179,8 @@ def _brief(part: Any) -> str:
     if not dataclasses.is_dataclass(part):
         long_table = isinstance(part, tuple) and len(part) > 4
         return f"<{len(part)} values>" if long_table else f"{part:.10g}" if isinstance(part, float) else str(part)
-    changed = [each.name for each in dataclasses.fields(part) if getattr(part, each.name) != each.default]
-    return f"{type(part).__name__}({', '.join(f'{name}={_brief(getattr(part, name))}' for name in changed)})"
+    fields = (f"{name}={_brief(value)}" for name, value in changed_fields(part).items())
+    return f"{type(part).__name__}({', '.join(fields)})"
 
 
 def _as_ranges(numbers: list[int]) -> str:

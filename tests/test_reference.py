@@ -117,7 +117,7 @@ def test_lengths_share_a_few_programs(compilations):
 
 def test_a_window_of_4_sees_3_tokens_back_and_not_4():
     spec, tensors = opened("llama")
-    block = dataclasses.replace(spec.blocks[0], mixer=dataclasses.replace(spec.blocks[0].mixer, window=4))
+    block = spec.blocks[0].changed("mixer", layer=dataclasses.replace(spec.blocks[0].mixer, window=4))
     kept = {name: values for name, values in tensors.items() if ".layers.1." not in name}
     reference = jaxref.Reference(dataclasses.replace(spec, blocks=(block,)), jaxref.MemorySource(kept))
     tokens = random_tokens(12)
@@ -135,7 +135,7 @@ def test_the_sources_rope_factors_reach_the_logits():
     def logits(scaling, base=10000.0, **table):
         mixer = spec.blocks[0].mixer
         mixer = dataclasses.replace(mixer, rope=dataclasses.replace(mixer.rope, scaling=scaling, base=base))
-        blocks = tuple(dataclasses.replace(block, mixer=mixer) for block in spec.blocks)
+        blocks = tuple(block.changed("mixer", layer=mixer) for block in spec.blocks)
         source = jaxref.MemorySource(tensors | {f"{name}.weight": values for name, values in table.items()})
         return jaxref.Reference(dataclasses.replace(spec, blocks=blocks), source).step([1, 2, 3])
 

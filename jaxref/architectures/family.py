@@ -83,5 +83,6 @@ class Family:
     # The beginnings of the names, within a layer, of tensors that releases keep although the block does not use them.
     leftovers: Callable[[Block], tuple[str, ...]] = lambda block: ()
     gguf_scales_weights: bool = False  # the converter multiplies them, so that no adapter fits both formats
+    peft_swaps_experts: bool = False  # it does not know that their stacks are stored transposed
     # Changes to a config, with whatever else must change for a width in them to be taken as it is.
     with_exact_widths: Callable[[Mapping[str, Any]], Mapping[str, Any]] = lambda changes: changes

@@ -1,11 +1,10 @@
 """The usual tensor names of each format. A bias is found beside its matrix."""
 
 import re
-from collections.abc import Callable
 
 from jaxref.architectures.family import Names, Rows, Stored
 from jaxref.layers.declaration import Weight, by_name
-from jaxref.spec import Attention, Block, GatedDelta, LatentAttention
+from jaxref.spec import Block
 
 # Vision towers, draft heads, and rope frequencies that old checkpoints saved and transformers recomputes.
 UNUSED = re.compile(
@@ -38,6 +37,22 @@ PLAIN_NAMES = {
     "memory_output": ("linear_attn.out_proj", "ssm_out"),
     "router": ("mlp.gate", "ffn_gate_inp"),
 }
+QKV = "query", "key", "value"
+# Where each format keeps the tensors that are a `Constant`.
+CONSTANTS: dict[str, dict[str, list[Stored]]] = {
+    "safetensors": {
+        "hashed_routes": [Stored("ffn.gate.tid2eid"), Stored("mlp.gate.tid2eid"), Stored("ffn_gate_tid2eid.weight")],
+        "ngram_moduli": [Stored("ple.ple_embedding.ngram_heads_vocab_sizes")],
+        "ngram_offsets": [Stored("ple.ple_embedding.ngram_heads_offsets")],
+        "ngram_multipliers": [Stored("ple.ple_embedding.layer_multipliers")],
+    },
+    "gguf": {
+        "hashed_routes": [Stored("ffn_gate_tid2eid.weight")],
+        "rope_divisors": [Stored("rope_freqs.weight", outside=True)],
+        "short_divisors": [Stored("rope_factors_short.weight", outside=True)],
+        "long_divisors": [Stored("rope_factors_long.weight", outside=True)],
+    },
+}
 
 
 def weights(**names: str) -> Names:
@@ -58,12 +73,14 @@ def feed_forward(pattern: str, role_prefix: str = "") -> Names:
     return {role_prefix + role: [pattern.replace("{}", role)] for role in ("gate", "up", "down")}
 
 
+def _weights_of(block: Block) -> dict[str, Weight]:
+    return by_name(Weight, block.declare(1))
+
+
 def fused_gate_up(
     name: str, block: Block, role_prefix: str = "", *, interleaved: bool = False, transposed: bool = False
 ) -> Names:
-    if (
-        up := by_name(Weight, block.feed_forward.declare(1) if block.feed_forward else ()).get(f"{role_prefix}up")
-    ) is None:
+    if (up := _weights_of(block).get(f"{role_prefix}up")) is None:
         return {}
     hidden = up.shape[-2]
     sizes, repeats = ((1, 1), hidden) if interleaved else ((hidden, hidden), 1)
@@ -77,73 +94,83 @@ def split(name: str, sizes: tuple[int, ...], *roles: str) -> Names:
 
 
 def fused_qkv(name: str, block: Block, *, by_head: bool = False, transposed: bool = False) -> Names:
-    """For attention with as many key heads as heads. `by_head`, each head's three parts lie together."""
-    assert isinstance(block.mixer, Attention)
-    heads, size = block.mixer.heads, block.mixer.head_dim
-    sizes, repeats = ((size,) * 3, heads) if by_head else ((heads * size,) * 3, 1)
-    roles = enumerate(("query", "key", "value"))
-    return {role: [Stored(name, Rows(sizes, (part,), repeats), transposed)] for part, role in roles}
+    """`by_head`, each head's three parts lie together."""
+    parts = [_weights_of(block)[role] for role in QKV]
+    repeats = parts[1].heads if by_head else 1
+    sizes = tuple(each.shape[0] // repeats for each in parts)
+    return {role: [Stored(name, Rows(sizes, (part,), repeats), transposed)] for part, role in enumerate(QKV)}
 
 
-def _attention(spec: Attention, gguf: bool) -> Names:
+def _queries(declared: dict[str, Weight], gguf: bool) -> Names:
+    """They may be alone, or lie with their gate, or with the keys and the values too."""
+    if "query" not in declared:
+        return {}
     query = "attn_q.weight" if gguf else "self_attn.q_proj.weight"
     fused = "attn_qkv.weight" if gguf else "self_attn.qkv_proj.weight"
-    key_width = spec.key_heads * spec.head_dim
-    if not spec.gate:
-        widths = (spec.heads * spec.head_dim, key_width, spec.key_heads * spec.value_size)
-        return combined({"query": [query]}, split(fused, widths, "query", "key", "value"))
+    rows, heads = {role: declared[role].shape[0] if role in declared else 0 for role in QKV}, declared["query"].heads
+    if "query_down" in declared:
+        return weights(query="attn_q_b" if gguf else "self_attn.q_b_proj")
+    if "output_gate" not in declared:
+        return combined({"query": [query]}, split(fused, tuple(rows.values()), *QKV))
     # Each head's query rows, then its gate's. In the fused form, the keys and the values follow the last head.
-    head = (spec.head_dim, spec.head_dim if spec.gate == "channel" else 1)
-    sizes, end = (*head * spec.heads, key_width, key_width), 2 * spec.heads
+    head = rows["query"] // heads, declared["output_gate"].shape[0] // heads
+    sizes, end = (*head * heads, rows["key"], rows["value"]), 2 * heads
     names: Names = {
-        role: [Stored(query, Rows(head, (part,), spec.heads)), Stored(fused, Rows(sizes, tuple(range(part, end, 2))))]
+        role: [Stored(query, Rows(head, (part,), heads)), Stored(fused, Rows(sizes, tuple(range(part, end, 2))))]
         for part, role in enumerate(("query", "output_gate"))
     }
     return names | {"key": [Stored(fused, Rows(sizes, (end,)))], "value": [Stored(fused, Rows(sizes, (end + 1,)))]}
 
 
-def _latent_attention(spec: LatentAttention, gguf: bool) -> Names:
+def _from_latent(declared: dict[str, Weight], gguf: bool) -> Names:
+    """One tensor holds each head's rows for its key, and then those for its value."""
+    if "key_up" not in declared:
+        return {}
     fused = "attn_kv_b.weight" if gguf else "self_attn.kv_b_proj.weight"
-    from_latent, direct = ("attn_q_b", "attn_q") if gguf else ("self_attn.q_b_proj", "self_attn.q_proj")
-    sizes, shape = (spec.plain_dim, spec.value_dim), (spec.heads * (spec.plain_dim + spec.value_dim), spec.latent_rank)
-    return weights(query=from_latent if spec.query_rank else direct) | {
-        "key_up": [Stored(fused, Rows(sizes, (0,), spec.heads), transposed_by_head=True, shape=shape)],
-        "value_up": [Stored(fused, Rows(sizes, (1,), spec.heads), shape=shape)],
+    (heads, rank, key_dim), value_dim = declared["key_up"].shape, declared["value_up"].shape[1]
+    sizes, shape = (key_dim, value_dim), (heads * (key_dim + value_dim), rank)
+    return {
+        "key_up": [Stored(fused, Rows(sizes, (0,), heads), transposed_by_head=True, shape=shape)],
+        "value_up": [Stored(fused, Rows(sizes, (1,), heads), shape=shape)],
     }
 
 
-def _gated_delta(spec: GatedDelta, gguf: bool) -> Names:
+def _into_memory(declared: dict[str, Weight], gguf: bool) -> Names:
     """The fused forms repeat their parts for each key head."""
+    names: Names = {
+        "convolution": ["ssm_conv1d.weight" if gguf else Stored("linear_attn.conv1d.weight", depthwise=True)]
+    }
+    if "query_key_value" not in declared:
+        return names
     fused_qkvz = "ssm_in.weight" if gguf else "linear_attn.in_proj_qkvz.weight"
     fused_ba = "ssm_ba.weight" if gguf else "linear_attn.in_proj_ba.weight"
-    ratio, values = spec.value_heads // spec.key_heads, spec.value_heads * spec.value_dim
-    sizes = (spec.key_dim, spec.key_dim, ratio * spec.value_dim, ratio * spec.value_dim)
-    names: Names = {
-        "query_key_value": [Stored(fused_qkvz, Rows(sizes, (0, 1, 2), spec.key_heads))],
-        "memory_gate": [Stored(fused_qkvz, Rows(sizes, (3,), spec.key_heads))],
-        "beta": [Stored(fused_ba, Rows((ratio, ratio), (0,), spec.key_heads))],
-        "step_size": [Stored(fused_ba, Rows((ratio, ratio), (1,), spec.key_heads))],
-        "convolution": ["ssm_conv1d.weight" if gguf else Stored("linear_attn.conv1d.weight", depthwise=True)],
+    heads = declared["query_key_value"].heads
+    inputs, values, betas = (declared[role].shape[0] for role in ("query_key_value", "memory_gate", "beta"))
+    sizes = (*[(inputs - values) // (2 * heads)] * 2, *[values // heads] * 2)
+    names |= {
+        "query_key_value": [Stored(fused_qkvz, Rows(sizes, (0, 1, 2), heads))],
+        "memory_gate": [Stored(fused_qkvz, Rows(sizes, (3,), heads))],
+        "beta": [Stored(fused_ba, Rows((betas // heads,) * 2, (0,), heads))],
+        "step_size": [Stored(fused_ba, Rows((betas // heads,) * 2, (1,), heads))],
     }
     if not gguf:
         return names
     # GGUF's converter lays whole projections end to end.
-    widths = (2 * spec.key_heads * spec.key_dim + values, values)
-    inputs = split("attn_qkv_gate.weight", widths, "query_key_value", "memory_gate")
-    return combined(names, inputs, split("ssm_beta_alpha.weight", (spec.value_heads,) * 2, "beta", "step_size"))
-
-
-# For each kind of mixer, the names that depend on its sizes.
-MIXERS: dict[type, Callable] = {Attention: _attention, LatentAttention: _latent_attention, GatedDelta: _gated_delta}
+    with_gate = split("attn_qkv_gate.weight", (inputs, values), "query_key_value", "memory_gate")
+    return combined(names, with_gate, split("ssm_beta_alpha.weight", (betas, betas), "beta", "step_size"))
 
 
 def _common_names(block: Block, *, gguf: bool) -> Names:
     plain = weights(**{role: in_gguf if gguf else name for role, (name, in_gguf) in PLAIN_NAMES.items()})
-    return combined(plain, MIXERS.get(type(block.mixer), lambda *_: {})(block.mixer, gguf))
+    return combined(plain, *(fused(_weights_of(block), gguf) for fused in (_queries, _from_latent, _into_memory)))
+
+
+def _norms_outputs(block: Block) -> bool:
+    return any(sublayer.output_norm for sublayer in block.sublayers)
 
 
 def safetensors_names(block: Block) -> Names:
-    ffn_norm = "pre_feedforward_layernorm" if block.output_norms else "post_attention_layernorm"
+    ffn_norm = "pre_feedforward_layernorm" if _norms_outputs(block) else "post_attention_layernorm"
     return combined(
         _common_names(block, gguf=False),
         weights(ffn_norm=ffn_norm, shared_weight="mlp.shared_expert_gate"),
@@ -167,7 +194,7 @@ def gguf_names(block: Block) -> Names:
     return combined(
         weights(ffn_norm="ffn_norm", sinks="attn_sinks", key_up="attn_k_b", value_up="attn_v_b"),
         _common_names(block, gguf=True),
-        {} if block.output_norms else weights(ffn_norm="post_attention_norm"),
+        {} if _norms_outputs(block) else weights(ffn_norm="post_attention_norm"),
         {"decay_rate": ["ssm_a"], "step_size_bias": ["ssm_dt.bias", "ssm_dt"], "selection_bias": ["exp_probs_b.bias"]},
         {"shared_weight": [Stored("ffn_gate_inp_shexp.weight", squeezable=True)]},
         feed_forward("ffn_{}_shexp.weight", "shared_"),

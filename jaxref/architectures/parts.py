@@ -150,9 +150,9 @@ def with_groups(settings: Settings, routed: Experts, scored_by: int) -> Experts:
     return replace(routed, groups=ExpertGroups(count, chosen, scored_by))
 
 
-def blocks(settings: Settings, mixers: Iterable[Layer], feed_forward: OfLayer, norm: Norm) -> list[Block]:
-    """A block for each layer's mixer."""
-    return [Block(mixer, feed_forward(settings, layer), norm) for layer, mixer in enumerate(mixers)]
+def blocks(settings: Settings, mixers: Iterable[Layer], feed_forward: OfLayer, norm: Norm, **both: Any) -> list[Block]:
+    """A block for each layer's mixer. Its sublayers `both` get any further settings."""
+    return [Block(mixer, feed_forward(settings, layer), norm, **both) for layer, mixer in enumerate(mixers)]
 
 
 def vocabulary(settings: Settings) -> int:

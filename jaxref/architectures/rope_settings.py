@@ -178,7 +178,7 @@ def _gguf_rope(settings: Settings, head_dim: int, pairing: Pairing) -> Rope:
     elif kind != "none" and factor != 1:
         scaling = LinearScaling(factor)
 
-    # The tables themselves are tensors: `with_tables` fills them in.
+    # The tables themselves are tensors: `with_constants` fills them in.
     long = "rope_factors_long.weight" in settings.tensors or "rope_factors_short.weight" in settings.tensors
     if long or kind == "longrope" or "rope_freqs.weight" in settings.tensors:
         if scaling is not None:

@@ -1,6 +1,6 @@
 """The faults that cost too much to be in every program: too narrow a type, the wrong keys, and the wrong experts."""
 
-from collections.abc import Callable
+import functools
 from dataclasses import replace
 from typing import Any
 
@@ -9,10 +9,13 @@ import numpy as np
 from flax import struct
 from jax import Array
 
+from jaxref.diagnosis.site_errors import error_at
 from jaxref.hooks import grids
 from jaxref.hooks.scope import Scope
 from jaxref.hooks.sites import Holds, Site
-from jaxref.kernels.attention import UNLIMITED
+from jaxref.kernels.attention import UNLIMITED, Operands
+from jaxref.kernels.attention.formula import as_written
+from jaxref.kernels.attention.late_cache import through_cache
 from jaxref.kernels.cache import KVCache
 from jaxref.layers.declaration import Weight
 from jaxref.weights.matrix import Matrix
@@ -36,7 +39,7 @@ class Narrowing(struct.PyTreeNode):
         if site.holds is Holds.VARIANCE and (inputs := context.get("inputs")) is not None:
             sizes = jnp.stack([jnp.abs(inputs).max(axis=-1), jnp.sqrt(value * inputs.shape[-1])], axis=-1)
             return jnp.where((sizes > self.limits[number]).any(axis=-1), jnp.inf, value)
-        return value if site.error is None else _rounded(value, self.site_bits[number])
+        return value if error_at(site) is None else _rounded(value, self.site_bits[number])
 
     def vector(self, number: int, weight: Weight, values: Array) -> Array:
         """A gain is rounded with its offset, as it is by an engine that adds the two when it loads them."""
@@ -78,22 +81,23 @@ class Misreading(struct.PyTreeNode):
     values: tuple[float, float] = (1.0, 0.0)
     seed: int = 0  # of the choice of donors, which are other rows of the same sequence
 
-    def attended(self, heads: Array, at: Scope, rows: KVCache, as_written: Callable[..., Array]) -> Array:
-        queries, keys = at.span.positions[..., None], at.span.positions[:, None]
+    def attended(self, heads: Array, at: Scope, given: Operands) -> Array:
+        queries, keys = at.span.slots[..., None], at.span.slots[:, None]
         within = (keys >= self.first.of(queries)) & (keys < self.end.of(queries)) & at.span.valid[:, None]
 
         def mask(sees: Array) -> Array:
             edited = jnp.where(within, (sees | self.seen) & jnp.logical_not(self.missed), sees)
             return jnp.where(edited.any(axis=-1, keepdims=True), edited, sees)
 
-        wrong = as_written(self._rows(rows, within[0, 0], at), at.by_tile, mask)
+        rows, form = given.rows, functools.partial(as_written, edit_mask=mask)
+        wrong = through_cache(form, given.replace(rows=self._rows(rows, within[0, 0], at)), at.by_tile)
         key_heads = jnp.arange(heads.shape[2]) // (heads.shape[2] // rows.keys.shape[1])
         reads = (queries >= self.start) & ((self.key_head < 0) | (key_heads == self.key_head))
         return jnp.where(reads[..., None], wrong, heads)
 
     def _rows(self, rows: KVCache, within: Array, at: Scope) -> KVCache:
         # The first row is no donor: in a trained model it draws most of the attention.
-        donors = 1 + (at.span.positions[0] * DONOR_STRIDE + self.seed) % jnp.maximum(at.span.lengths[0] - 1, 1)
+        donors = 1 + (at.span.slots[0] * DONOR_STRIDE + self.seed) % jnp.maximum(at.span.lengths[0] - 1, 1)
 
         def mixed(own: Array, donated: Array, shares: tuple[float, float]) -> Array:
             return jnp.where(within[:, None], shares[0] * own + shares[1] * donated, own)
@@ -107,7 +111,7 @@ def _moved_keys(rows: KVCache, donors: Array, at: Scope) -> Array:
     keys = rows.keys[:, :, donors]
     for name, angle in at.passed.items():
         if (site := at.sites[name]).holds is Holds.ANGLE:
-            rope = replace(site.setting, gain=1.0)
+            rope = replace(site.rope, gain=1.0)
             latent = keys.shape[-1] - rope.dims if rows.values is None else 0
             turned = rope.rotate(keys[..., latent:].swapaxes(1, 2), angle - angle[:, donors]).swapaxes(1, 2)
             return keys.at[..., latent:].set(turned)

@@ -8,6 +8,7 @@ from flax import struct
 from jax import Array
 
 from jaxref.diagnosis.fault_parts import Misreading, Narrowing, renumbered
+from jaxref.diagnosis.site_errors import error_at
 from jaxref.hooks.scope import Hook, Scope
 from jaxref.hooks.sites import Holds, Site
 from jaxref.kernels.attention import UNLIMITED, softcap
@@ -20,7 +21,7 @@ from jaxref.weights.matrix import Weights
 EDITED = (Use.GAIN, Use.BIAS, Use.SINKS)
 SCALED = (
     *(Holds.VALUES, Holds.OPERAND, Holds.PRODUCT, Holds.QUERY, Holds.CACHED, Holds.LOG_DECAY),
-    *(Holds.CONVOLVED, Holds.UPDATE, Holds.STREAM, Holds.LOGITS),
+    *(Holds.CONVOLVED, Holds.RECALLED, Holds.UPDATE, Holds.STREAM, Holds.LOGITS),
 )
 FORGETTING = -100.0  # a log decay that leaves nothing of a memory
 
@@ -57,23 +58,24 @@ class Faults(Hook):
 
     @classmethod
     def none(cls, spec: Spec, place: Place, context: int) -> "Faults":
-        def setting(*holds: Holds) -> Any:
-            return next((site.setting for each in holds if (site := spec.site_that(each, place))), None)
+        def setting(name: str, *holds: Holds) -> Any:
+            return next((getattr(site, name) for each in holds if (site := spec.site_that(each, place))), None)
 
         def where(holds: Holds, value: Any) -> Any:
             return value if spec.site_that(holds, place) else None
 
-        sites, rope = spec.sites_of(place).values(), setting(Holds.ANGLE)
-        epsilon = next((float(site.setting) for site in sites if site.holds is Holds.VARIANCE), None)
+        sites, rope = spec.sites_of(place).values(), setting("rope", Holds.ANGLE)
+        epsilon = next((float(site.epsilon) for site in sites if site.epsilon is not None), None)
         declared = tuple(each for each in spec.weights_of(place).values() if each.use in EDITED)
-        context, cap = UNLIMITED * (context > (spec.short_context or context)), setting(Holds.SCORES, Holds.LOGITS)
+        context = UNLIMITED * (context > (spec.short_context or context))
+        cap = setting("softcap", Holds.SCORES, Holds.LOGITS)
         return cls(
             *(spec.part(place), declared, epsilon, rope, context, epsilon),
             vectors=np.tile([1.0, 0.0], (len(declared), 1)),
             factors=np.ones(len(sites)),
             expert=where(Holds.ROUTES, -1),
             softcap=cap and float(cap),
-            window=setting(Holds.WINDOW),
+            window=setting("window", Holds.WINDOW),
             frequencies=rope and np.stack([rope.frequencies(context)] * 2),
             memory_lost_at=where(Holds.LOG_DECAY, UNLIMITED),
             ring_lost_at=where(Holds.CONVOLVED, UNLIMITED),
@@ -91,7 +93,7 @@ class Faults(Hook):
         return self.part, weights
 
     def wants(self, site: Site) -> bool:
-        return site.error is not None or takes_a_factor(site) or site.holds in (Holds.VARIANCE, Holds.WINDOW)
+        return error_at(site) is not None or takes_a_factor(site) or site.holds in (Holds.VARIANCE, Holds.WINDOW)
 
     def __call__(self, site: Site, value: Array, at: Scope, **context: Any) -> Array:
         value, number = self._made_anew(site, value, at, context), list(at.sites).index(site.name)
@@ -100,10 +102,10 @@ class Faults(Hook):
         return self.narrowing.value(number, site, value, context) if self.narrowing else value
 
     def _made_anew(self, site: Site, value: Array, at: Scope, context: dict[str, Any]) -> Array:
-        positions = at.span.positions[..., None]
+        positions = at.span.slots[..., None]
         match site.holds:
-            case Holds.VARIANCE if self.epsilon is not None and site.setting == self.own_epsilon:
-                return value + (self.epsilon - site.setting)
+            case Holds.VARIANCE if self.epsilon is not None and site.epsilon == self.own_epsilon:
+                return value + (self.epsilon - (site.epsilon or 0))
             case Holds.ANGLE if self.frequencies is not None:
                 later = positions >= self.rope_changes_at
                 counted = jnp.where(later, positions + self.offset, positions).astype(value.dtype)
@@ -113,8 +115,8 @@ class Faults(Hook):
                 return jnp.full_like(value, self.window)  # type: ignore[arg-type]
             case Holds.SCORES | Holds.LOGITS if self.softcap is not None:
                 return softcap(context["uncapped"], self.softcap)
-            case Holds.ATTENDED if self.misreading and "as_written" in context:
-                return self.misreading.attended(value, at, context["rows"], context["as_written"])
+            case Holds.ATTENDED if self.misreading and "operands" in context:
+                return self.misreading.attended(value, at, context["operands"])
             case Holds.LOG_DECAY:
                 return jnp.where(positions == self.memory_lost_at, FORGETTING, value)
             case Holds.CONVOLVED if self.ring_lost_at is not None:
@@ -126,7 +128,7 @@ class Faults(Hook):
         return value
 
     def _factor(self, site: Site, factor: Array, at: Scope) -> Array:
-        if self.expert is None or "chosen" not in dict(site.axes):
+        if self.expert is None or not site.by_route:
             return factor
         (routes,) = (values for name, values in at.passed.items() if at.sites[name].holds is Holds.ROUTES)
         factors = jnp.where((self.expert < 0) | (routes == self.expert), factor, 1)

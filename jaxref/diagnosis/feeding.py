@@ -67,7 +67,7 @@ class Feeder(Hook):
 
     def __call__(self, site: Site, value: Array, at: Scope, **context: Any) -> Array:
         fed, own = self.fed[site.name], jnp.moveaxis(value, site.time_axis, 1)
-        given, known = fed.at(at.span.positions, own.shape[2:])
+        given, known = fed.at(at.span.slots, own.shape[2:])
         given, mine = given.astype(own.dtype), own
         if site.holds is Holds.ROUTES:
             # The same experts in another order are the same route.

@@ -157,7 +157,7 @@ def _watch_sublayer(
     owner = IN_MEMORY[sublayer.name] if owner and owner not in modules else owner
     own = modules.get(owner) if owner else None
 
-    if sublayer.name == "ffn" and not (block.parallel or block.hyper):
+    if sublayer.name == "ffn" and not sublayer.beside and block.streams == 1:
         recorder.input_of(module_of("ffn_norm"), f"{layer}middle")
     if sublayer.input_scale == 1:
         recorder.input_of(own, f"{prefix}in")

@@ -55,8 +55,8 @@ def _at_site(name: str, site: Site, given: Any, padding: Padding) -> Values:
 
 def _routes(name: str, site: Site, given: Any) -> np.ndarray:
     routes = as_numpy(name, given)
-    if routes.dtype.kind not in "iu" or not routes.size or routes.min() < 0 or routes.max() >= site.setting:
-        raise InputError(f"{name} must be the numbers of experts, from 0 to {site.setting - 1}")
+    if routes.dtype.kind not in "iu" or not routes.size or routes.min() < 0 or routes.max() >= site.experts:
+        raise InputError(f"{name} must be the numbers of experts, from 0 to {site.experts - 1}")
     return routes.astype(np.float64)
 
 

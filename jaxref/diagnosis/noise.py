@@ -12,6 +12,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from jaxref.diagnosis.precisions import BF16_UNIT, F16_SMALLEST_NORMAL, F16_UNIT, F32_UNIT, Precision
+from jaxref.diagnosis.site_errors import error_at
 from jaxref.hooks.roundings import GGML_ROUNDINGS, Q8_K
 from jaxref.hooks.scope import Hook, Scope
 from jaxref.hooks.sites import Holds, Site
@@ -79,7 +80,8 @@ class Noise(Hook):
         unit = profile.unit * (FLOAT32_FUNCTIONS if profile.unit == F32_UNIT else 1)
         llama_cpp, tf32 = profile.precision.is_llama_cpp, profile.precision == Precision.TF32
         sizes = [
-            math.hypot(unit * (site.error or 0), _summed_scores(site), llama_cpp * _ggml_halves(site)) for site in sites
+            math.hypot(unit * (error_at(site) or 0), _summed_scores(site), llama_cpp * _ggml_halves(site))
+            for site in sites
         ]
         narrows = llama_cpp and profile.narrows
         by_kind = [0.0, F16_UNIT, BF16_UNIT, 0.0] if narrows else [0.74 * unit * (not profile.holds(k)) for k in KINDS]
@@ -100,7 +102,7 @@ class Noise(Hook):
         )
 
     def wants(self, site: Site) -> bool:
-        return site.error is not None
+        return error_at(site) is not None
 
     def __call__(self, site: Site, value: Array, at: Scope, *, weight: Any = None, **_: Any) -> Array:
         size, hashed = jnp.abs(value), value
@@ -113,7 +115,7 @@ class Noise(Hook):
                 partial = size**2 + jnp.mean(size**2, axis=-1, keepdims=True)
                 variance += self.summing**2 * weight.columns * partial
             case Holds.ATTENDED:
-                variance += (SUMMING * self.accumulator * size) ** 2 * (at.span.positions + 1)[..., None, None]
+                variance += (SUMMING * self.accumulator * size) ** 2 * (at.span.slots + 1)[..., None, None]
             case Holds.INDEX_SCORES:
                 # Many are exactly zero, and engines break such ties as they please.
                 hashed = value + jnp.arange(value.shape[-1])
@@ -122,7 +124,9 @@ class Noise(Hook):
                 variance = (ANGLE_UNITS * self.single * (size + self.padding * site.setting.frequencies())) ** 2
             case Holds.LOG_DECAY:
                 # A chunked kernel takes each decay as the difference of two running sums.
-                variance = (self.single * (size + (site.setting or CHUNK) / 2 * size.mean(axis=1, keepdims=True))) ** 2
+                variance = (
+                    self.single * (size + (site.summed_over or CHUNK) / 2 * size.mean(axis=1, keepdims=True))
+                ) ** 2
             case Holds.MERIT if self.jitter is not None:
                 value += self.jitter
         # The matrices that read one vector meet the same error in it.
@@ -155,12 +159,12 @@ def _tf32_products(site: Site) -> float:
     """Attention, convolutions and a recurrence's chunks may be products too. A recurrence has several in a row."""
     if site.holds in (Holds.QUERY, Holds.CACHED, Holds.ATTENDED, Holds.CONVOLVED):
         return 1.1 * F16_UNIT
-    return 2 * F16_UNIT * site.name.endswith(".recalled")
+    return 2 * F16_UNIT * (site.holds is Holds.RECALLED)
 
 
 def _ggml_halves(site: Site) -> float:
     """llama.cpp's attention is in float16, and so is its table of GELU."""
-    if site.holds is Holds.ACTIVATED and site.setting in ("gelu", "gelu_tanh", "gelu_sigmoid"):
+    if site.activation in ("gelu", "gelu_tanh", "gelu_sigmoid"):
         return 1.5 * F16_UNIT
     return F16_UNIT * (site.holds in (Holds.QUERY, Holds.CACHED, Holds.ATTENDED))
 

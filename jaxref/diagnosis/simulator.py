@@ -99,7 +99,7 @@ def rerouted(
     noise: Noise, router: Site, jitter: np.ndarray | None, forced: np.ndarray | None, time: int, *, records: bool
 ) -> tuple[Noise, Rerouter]:
     """The hooks that jitter a router's merits and force its routes, in one row that is padded to `time`."""
-    jitter = np.zeros((time, router.setting)) if jitter is None else jitter
+    jitter = np.zeros((time, router.experts)) if jitter is None else jitter
     forced = np.full((time, router.axes[-1][1] or 0), -1, np.int32) if forced is None else forced
     return noise.replace(jitter=pad_time(jitter[None], time)), Rerouter(records, None, pad_time(forced[None], time, -1))
 
@@ -120,7 +120,7 @@ class Simulator:
     def start(self, stage: Stage, trial: Trial) -> Run:
         time = len(stage.tokens)
         span = jax.device_put(Span.of([stage.tokens], bucket(time), context=self.context))
-        shared = self._executor.embed(span, None, Options(self.context)).flow.shared if self.spec.layer_inputs else {}
+        shared = self._executor.embed(span, None, Options(self.context)).flow.shared if self.spec.ends.shares else {}
         for each in (*stage.sharers, stage):
             options = self._options(each, trial)
             current = Pass(span, None, Flow(self._input(each, span, trial), shared), options)

@@ -9,14 +9,15 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from jaxref.hooks import grids
-from jaxref.hooks.calls import EXPERT_HIDDEN, FlipTable, call_number, flipped_elements
+from jaxref.hooks.calls import FlipTable, flipped_elements
 from jaxref.hooks.choosing import cache_rotation, cache_rounding, keeper_of_cache, operand_rounding
 from jaxref.hooks.mode_names import cache_mode
 from jaxref.hooks.modes import Activations, Arithmetic, StateStorage
 from jaxref.hooks.rotation import while_rotated
 from jaxref.hooks.roundings import Rounded, Rounding, straight_through
-from jaxref.hooks.scope import Hook, LateCache, Scope
+from jaxref.hooks.scope import Hook, Scope
 from jaxref.hooks.sites import Holds, Site
+from jaxref.kernels.attention.late_cache import LateCache
 from jaxref.kernels.dispatch import Routed
 from jaxref.kernels.product import minimums_product
 from jaxref.weights.schemes import CACHE_SCALES, OPERAND_SCALE
@@ -53,7 +54,7 @@ class Rounder(Hook):
                     return self._under_own_scale(site, value, at, weight)
                 # A vector is rounded once, however many matrices read it. It is kept so that its id stays its own.
                 if (key := (id(value), rounding.scheme or rounding)) not in at.memo:
-                    routes = weight.routes if site.call == EXPERT_HIDDEN else None
+                    routes = weight.routes if site.by_route else None
                     at.memo[key] = value, self._round(rounding, site, value, at, routes)
                 at.memo["sum error"] = at.memo[key][1].sum_error
                 return at.memo[key][1].values
@@ -84,7 +85,7 @@ class Rounder(Hook):
         scale, routes, factor = weight.shared[OPERAND_SCALE], None, None
         if isinstance(weight, Routed):
             scale = scale[weight.routes]
-            if site.call == EXPERT_HIDDEN:
+            if site.by_route:
                 routes = weight.routes
             else:
                 value, factor = jnp.repeat(value[:, :, None], weight.routes.shape[-1], axis=2), weight.factor
@@ -99,10 +100,9 @@ class Rounder(Hook):
         def flipped(word: int) -> Array | None:
             if self.flips is None or at.layer is None or word not in rounding.words:
                 return None
-            number, positions = call_number(site.call), at.span.positions
-            if routes is not None:
-                number, positions = number + routes, jnp.where(routes < 0, -1, positions[..., None])  # type: ignore[assignment]
-            found = flipped_elements(jnp.asarray(self.flips), at.layer, number, word, positions, rows.shape[-1])
+            slots = at.span.slots if routes is None else jnp.where(routes < 0, -1, at.span.slots[..., None])
+            table, expert = jnp.asarray(self.flips), 0 if routes is None else routes
+            found = flipped_elements(table, at.layer, site.call, expert, word, slots, rows.shape[-1])
             return jnp.broadcast_to(found[:, :, None], rows.shape) if for_each_route else found
 
         read = lax.stop_gradient(rows)

@@ -1,5 +1,6 @@
 """Calls that a run could make the other way, and the table that flips them under jit."""
 
+import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from math import nan
@@ -9,19 +10,16 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Int
 
-from jaxref.errors import InputError, UnsupportedError
 from jaxref.kernels.tiles import round_up
 
-SITES = (
-    "routing", "mixer_in", "query_latent", "key", "value", "mixer_out", "ffn_in", "ffn_hidden", "shared_hidden",
-    "head_in", "decay_latent", "gate_latent", "ssm_in", "ssm_out", "experts_in", "experts_out",
-    "expert_hidden",
-)  # fmt: skip
-EXPERT_HIDDEN = SITES[-1]  # last, so that expert E's site can be its number plus E
+EXPERT_HIDDEN = "expert_hidden"  # each expert has its own, as "expert_hidden.3"
+HEAD_IN = "head_in"
+ROUTING_NUMBER = 0
 TABLE_ROWS = 256
 
-# Each row is (layer, site number, position, element, word). Unused rows are -1.
-FlipTable = Int[Array, "flips 5"] | np.ndarray
+# Each row is (layer, the number of the call's name, position, element, word, expert). Unused rows are -1.
+FlipTable = Int[Array, "flips 6"] | np.ndarray
+TABLE_COLUMNS = 6
 
 
 @dataclass(frozen=True)
@@ -75,48 +73,47 @@ class RoutingCall:
 Call = RoundingCall | RoutingCall
 
 
-def site_number(site: str) -> int:
+def name_and_expert(site: str) -> tuple[str, int | None]:
+    """The parts of a `RoundingCall`'s site."""
     name, _, expert = str(site).partition(".")
-    canonical_expert = expert.isdecimal() and len(expert) < 9 and str(int(expert)) == expert
-    if name == EXPERT_HIDDEN and canonical_expert:
-        return SITES.index(name) + int(expert)
-    if site not in SITES[1:-1]:
-        raise InputError(f"there is no site {site!r}; the sites are {', '.join(SITES[1:])}.E")
-    return SITES.index(site)
+    if expert.isdecimal() and len(expert) < 9 and str(int(expert)) == expert:
+        return name, int(expert)
+    return str(site), None
+
+
+def call_number(name: str | None) -> int:
+    """Stands in a table for whatever name a layer declares as a site's `call`."""
+    return zlib.crc32(str(name).encode()) >> 1 | 1
 
 
 def table_of(calls: Iterable[Call]) -> np.ndarray:
     """The table grows in steps of TABLE_ROWS, so that one more flip rarely changes its shape."""
-    rows = [
-        (call.layer, 0, call.position, 0, 0)
-        if isinstance(call, RoutingCall)
-        else (call.layer, site_number(call.site), call.position, call.element, call.word)
-        for call in calls
-    ]
-    table = np.full((round_up(max(len(rows), 1), TABLE_ROWS), 5), -1, np.int32)
-    table[: len(rows)] = np.reshape(rows, (-1, 5))
+
+    def row(call: Call) -> tuple[int, ...]:
+        if isinstance(call, RoutingCall):
+            return call.layer, ROUTING_NUMBER, call.position, 0, 0, 0
+        name, expert = name_and_expert(call.site)
+        return call.layer, call_number(name), call.position, call.element, call.word, expert or 0
+
+    rows = list(map(row, calls))
+    table = np.full((round_up(max(len(rows), 1), TABLE_ROWS), TABLE_COLUMNS), -1, np.int32)
+    table[: len(rows)] = np.reshape(rows, (-1, TABLE_COLUMNS))
     return table
 
 
 def flipped_routes(table: Array, layer: Array, positions: Int[Array, "*shape"]) -> Bool[Array, "*shape"]:
-    here = (table[:, 0] == layer) & (table[:, 1] == 0)
+    here = (table[:, 0] == layer) & (table[:, 1] == ROUTING_NUMBER)
     return (here & (table[:, 2] == positions[..., None])).any(axis=-1)
 
 
 def flipped_elements(
-    table: Array, layer: Array, site: Array | int, word: int, positions: Int[Array, "*shape"], width: int
+    table: Array, layer: Array, call: str | None, expert: Array | int, word: int, positions: Array, width: int
 ) -> Bool[Array, "*shape width"]:
-    here, none = (table[:, 0] == layer) & (table[:, 4] == word), jnp.zeros((*positions.shape, width), bool)
-    here &= table[:, 1] == jnp.asarray(site)[..., None]
+    here = (table[:, 0] == layer) & (table[:, 1] == call_number(call)) & (table[:, 4] == word)
+    here &= table[:, 5] == jnp.asarray(expert)[..., None]
+    none = jnp.zeros((*positions.shape, width), bool)
 
     def mark() -> Array:
         return none.at[..., table[:, 3]].max(here & (table[:, 2] == positions[..., None]), mode="drop")
 
     return lax.cond(here.any(), mark, lambda: none)
-
-
-def call_number(name: str | None) -> int:
-    """For the name that a layer declares as a site's `call`."""
-    if name not in SITES:
-        raise UnsupportedError(f"roundings at {name!r} cannot be listed or flipped: only those at {', '.join(SITES)}")
-    return SITES.index(name)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxref.errors import UnsupportedError
+from jaxref.hooks.calls import HEAD_IN
 from jaxref.hooks.mode_names import BY_WEIGHT, FLOAT_CACHES, Format, cache_mode, operand_mode
 from jaxref.hooks.modes import Activations, Arithmetic, KVStorage
 from jaxref.hooks.rotation import rotation_size
@@ -29,7 +30,7 @@ def operand_rounding(arithmetic: Arithmetic, site: Site, weight: Any, stored: Ar
     """Of the vector that `weight` reads, which is a `Matrix` or its `TensorInfo`."""
     mode = operand_mode(arithmetic.activations)
     if mode.format.codes not in BY_WEIGHT or mode.format.shared_by:
-        rounded = weight.kind not in FLOAT_KINDS or not site.spared or (mode.head and site.call == "head_in")
+        rounded = weight.kind not in FLOAT_KINDS or not site.spared or (mode.head and site.call == HEAD_IN)
         return _declared(mode.format) if rounded else None
     if arithmetic.activations != Activations.CHECKPOINT:
         return activation_rounding(arithmetic.activations, weight.kind)

@@ -35,17 +35,17 @@ class Rerouter(Hook):
 
     def __call__(self, site: Site, value: Array, at: Scope, **_: Any) -> Array:
         earlier = [(at.sites[name], values) for name, values in at.passed.items()]
-        contests = [(each.setting, merits) for each, merits in earlier if each.holds is Holds.CONTEST]
+        contests = [(each.kept, merits) for each, merits in earlier if each.holds is Holds.CONTEST]
         # The last kept and the first passed over, in each contest. The last contest is between the experts.
         edges = [best(merits, kept + 1)[..., -2:] if kept else None for kept, merits in contests]
         routes = value
         if self.flips is not None and at.layer is not None and edges and edges[-1] is not None:
-            flipped = flipped_routes(jnp.asarray(self.flips), at.layer, at.span.positions)
+            flipped = flipped_routes(jnp.asarray(self.flips), at.layer, at.span.slots)
             routes = routes.at[..., -1].set(jnp.where(flipped, edges[-1][..., 1], routes[..., -1]))
         if self.forced is not None:
             routes = jnp.where(self.forced[..., :1] >= 0, self.forced.astype(jnp.int32), routes)
         if self.records:
-            unranked = jnp.zeros((*value.shape[:2], site.setting))  # where a table names the experts
+            unranked = jnp.zeros((*value.shape[:2], site.experts))  # where a table names the experts
             merit = next((values for each, values in earlier if each.holds is Holds.MERIT), unranked)
             with_edges = zip((merits for _, merits in contests), edges, strict=True)
             cuts = [jnp.take_along_axis(merits, edge, axis=-1) for merits, edge in with_edges if edge is not None]

@@ -4,30 +4,20 @@ A layer calls `at("query", queries)`, and goes on with what comes back. Without 
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
 from jaxref.hooks.sites import Site
+from jaxref.kernels.attention.late_cache import LateCache
 from jaxref.span import Span
 from jaxref.weights.matrix import Weights
 
 Record = OrderedDict[str, Any]  # what the hooks of one block hand back, in the order of computation
-
-
-class LateCache(NamedTuple):
-    """A cache that only decoding reads: queries from `position` on meet rounded rows, and earlier ones exact rows."""
-
-    position: int
-    stored: Callable[[str, Array], Array]  # takes "key" or "value", and [batch, time, heads, dim]
-
-    def both(self, call: str, rows: Array) -> list[Array]:
-        """Rows of a cache, [batch, heads, time, dim], exact and rounded."""
-        return [rows, self.stored(call, rows.swapaxes(1, 2)).swapaxes(1, 2)]
 
 
 class Hook(struct.PyTreeNode):
@@ -87,7 +77,7 @@ class Scope:
     def watched(self, *names: str) -> bool:
         """Whether a hook wants any of these sites, or without names, any site in this scope."""
         full = [self.prefix + name for name in names] or [name for name in self.sites if name.startswith(self.prefix)]
-        return any(hook.wants(self.sites[name]) for hook in self.hooks for name in full)
+        return any(hook.wants(self.sites[name]) for hook in self.hooks for name in full if name in self.sites)
 
     @property
     def late_cache(self) -> LateCache | None:
@@ -102,8 +92,3 @@ class Scope:
     def whole(self) -> "Scope":
         """The scope of the other hooks, which need a site's whole value at once."""
         return replace(self, hooks=tuple(hook for hook in self.hooks if not hook.by_tile))
-
-
-def unwatched(name: str, value: Array, **context: Any) -> Array:
-    """Stands for a scope where a kernel runs outside any model."""
-    return value

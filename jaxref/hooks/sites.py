@@ -1,7 +1,7 @@
 """What a layer declares about each of its values."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any
 
@@ -12,46 +12,55 @@ class Holds(Enum):
     VALUES = auto()
     OPERAND = auto()  # what a matrix reads
     PRODUCT = auto()  # and what it gives
-    VARIANCE = auto()  # a norm's mean square. The setting is its epsilon
-    ANGLE = auto()  # the setting is the Rope
+    VARIANCE = auto()  # a norm's mean square
+    ANGLE = auto()
     QUERY = auto()
     CACHED = auto()  # keys or values, as the cache will keep them
-    WINDOW = auto()  # the setting is the model's own
-    SCORES = auto()  # the setting is the softcap
+    WINDOW = auto()
+    SCORES = auto()
+    PATTERN = auto()  # their softmax
     ATTENDED = auto()  # a sum over the keys
-    INDEX_SCORES = auto()  # the setting is the size of a group
+    INDEX_SCORES = auto()
     CONVOLVED = auto()
-    LOG_DECAY = auto()  # the setting, if any, is how many tokens engines sum it over
+    LOG_DECAY = auto()
     MEMORY = auto()  # of a recurrence, after each token
-    ACTIVATED = auto()  # the setting is the activation
+    RECALLED = auto()  # what a query reads from it
+    ACTIVATED = auto()
     MERIT = auto()  # of each expert
-    CONTEST = auto()  # the best are kept. The setting is how many, or None if no contender is passed over
-    ROUTES = auto()  # the setting is the number of experts
+    CONTEST = auto()  # the best are kept
+    ROUTES = auto()
     UPDATE = auto()  # to the stream
     STREAM = auto()
-    LOGITS = auto()  # the setting is the softcap
+    LOGITS = auto()
 
 
 @dataclass(frozen=True)
 class Site:
-    """One named value of a layer."""
+    """One named value of a layer, and the settings of the formula that makes it."""
 
     name: str
     meaning: str
     axes: tuple[tuple[str, int | None], ...]  # a size of None depends on the call
     holds: Holds = Holds.VALUES
-    setting: Any = None
-    # A 16-bit engine's error here, in units of its type, or None if it makes none. One rounding is 0.74 units, and most
-    # sites stand for several: a rope rounds its table, two products and their sum. The figures are fitted to engines.
-    error: float | None = None
+    steps: int | None = None  # that an engine rounds on the way from the last site, where `holds` does not tell
     call: str | None = None  # the name under which its roundings are listed and flipped
     role: str | None = None  # of the matrix that reads an operand
     spared: bool = False  # an engine that quantises a model of floats leaves this matrix alone, as it does a router
 
+    epsilon: float | None = None  # of a variance
+    rope: Any = None  # the `Rope` of an angle
+    softcap: float | None = None  # of scores or logits
+    window: int | None = None
+    group_size: int = 1  # the keys in each entry of an axis of groups
+    summed_over: int | None = None  # the most tokens over which engines sum a log decay, if that is not one chunk
+    activation: Any = None
+    kept: int | None = None  # of a contest, or None if no contender is passed over
+    experts: int = 0  # that routes choose among
+
     def shape(self, batch: int, time: int, keys: int) -> tuple[int, ...]:
-        """In a call whose queries can meet so many `keys`. An axis of groups has its `setting` keys in each."""
-        sizes = {"batch": batch, "time": time, "keys": keys}
-        return tuple(size or sizes.get(name) or -(-keys // self.setting) for name, size in self.axes)
+        """In a call whose queries can meet so many `keys`."""
+        sizes = {"batch": batch, "time": time, "keys": keys, "groups": -(-keys // self.group_size)}
+        return tuple(size or sizes[name] for name, size in self.axes)
 
     @property
     def time_axis(self) -> int:
@@ -63,23 +72,20 @@ class Site:
         return next((axis for axis, (name, _) in enumerate(self.axes) if name == "keys"), None)
 
     @property
+    def by_route(self) -> bool:
+        """Whether a token has a row for each expert that it visits."""
+        return "chosen" in dict(self.axes)
+
+    @property
     def width(self) -> int:
         """How many elements one token has here, for one of its routes."""
         return math.prod(size or 1 for name, size in self.axes if name != "chosen")
 
+    def given(self, **settings: Any) -> "Site":
+        return replace(self, **settings)
 
-def site(
-    name: str,
-    meaning: str,
-    holds: Holds = Holds.VALUES,
-    setting: Any = None,
-    *,
-    error: float | None = None,
-    call: str | None = None,
-    role: str | None = None,
-    spared: bool = False,
-    **axes: Any,
-) -> Site:
+
+def site(name: str, meaning: str, holds: Holds = Holds.VALUES, **axes: Any) -> Site:
     """The `axes` follow batch and time, unless they name those too."""
     axes = axes if "time" in axes else {"batch": None, "time": None} | axes
-    return Site(name, meaning, tuple(axes.items()), holds, setting, error, call, role, spared)
+    return Site(name, meaning, tuple(axes.items()), holds)

@@ -27,7 +27,7 @@ def append_rows(stored: Array, rows: Array, span: Span) -> Array:
     """Writes [*layers, batch, heads, time, dim] into a cache. Padding, and rows past the capacity, are dropped."""
     if stored.ndim > 4:
         return jax.vmap(append_rows, (0, 0, None))(stored, rows, span)
-    slots = jnp.where(span.valid, span.positions, stored.shape[2])
+    slots = jnp.where(span.valid, span.slots, stored.shape[2])
     # Heads are indexed too: given a slice between two indices, XLA transposes the whole cache, and back.
     sequences, heads = (jnp.arange(size, dtype=jnp.int32) for size in stored.shape[:2])
     return stored.at[sequences[:, None, None], heads[:, None], slots[:, None]].set(rows, mode="drop")

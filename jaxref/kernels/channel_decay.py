@@ -1,10 +1,9 @@
-"""The delta rule in chunks, with a decay for each row of the memory. `delta_rule.step` is its plain form."""
+"""The delta rule in chunks, with a decay for each row of the memory. `DeltaInputs.step` is its plain form."""
 
 import jax
 from jax import Array, lax
 
-from jaxref.kernels.delta_rule import DeltaInputs
-from jaxref.kernels.recurrence import Memory, decays, from_chunks, in_chunks
+from jaxref.kernels.recurrence import Inputs, Memory, decays, from_chunks, in_chunks
 from jaxref.precision import einsum
 
 # Each pair of a chunk's tokens has a decay for each channel, so a short chunk costs least. The usual way round that
@@ -12,7 +11,7 @@ from jaxref.precision import einsum
 CHUNK = 16
 
 
-def by_chunk(inputs: DeltaInputs, memory: Memory) -> tuple[Array, Memory]:
+def by_chunk(inputs: Inputs, memory: Memory) -> tuple[Array, Memory]:
     """Within a chunk, with G the running sum of g, and products of vectors taken by channel, the corrections u solve
 
     u_i + β_i Σ_{j<i} (k_i · exp(G_i - G_j) k_j) u_j = β_i (v_i - Sᵀ(exp(G_i) k_i)).
@@ -23,7 +22,7 @@ def by_chunk(inputs: DeltaInputs, memory: Memory) -> tuple[Array, Memory]:
 
 
 @jax.checkpoint
-def _advance(memory: Memory, chunk: DeltaInputs) -> tuple[Memory, Array]:
+def _advance(memory: Memory, chunk: tuple[Array, ...]) -> tuple[Memory, Array]:
     queries, keys, values, log_decay, beta = chunk
     decay, since_start = decays(log_decay.mT)
     faded = decay * keys.mT[..., None, :]  # [key dim, i, j]: key j as token i finds it

@@ -11,12 +11,19 @@ def causal_convolution(
     ring: Float[Array, "batch reach channels"],
     lengths: Int[Array, " batch"],
     dilation: int = 1,
+    depths: Int[Array, "batch time"] | None = None,
 ) -> tuple[Float[Array, "batch time channels"], Float[Array, "batch reach channels"]]:
-    """Each channel on its own; the last tap reads the current token. `ring` holds the inputs before `x`."""
+    """Each channel on its own; the last tap reads the current token. `ring` holds the inputs before `x`.
+
+    In a packed row, a token reads no further back than its entry of `depths`.
+    """
     history, time = jnp.concatenate([ring, x], axis=1), x.shape[1]
-    first, *rest = (
-        history[:, tap * dilation : tap * dilation + time] * weight for tap, weight in enumerate(taps.astype(x.dtype).T)
-    )
+
+    def read_from(first: int) -> Array:
+        inputs = history[:, first : first + time]
+        return inputs if depths is None else jnp.where(depths[..., None] >= ring.shape[1] - first, inputs, 0)
+
+    first, *rest = (read_from(tap * dilation) * weight for tap, weight in enumerate(taps.astype(x.dtype).T))
     return sum(rest, first), latest(history, lengths, ring.shape[1])
 
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxref.kernels import fused_scan, recurrence
+from jaxref.kernels import channel_decay, fused_scan
 from jaxref.kernels.fusing import on_gpu
 from jaxref.kernels.recurrence import Memory, decays, from_chunks, in_chunks
 from jaxref.precision import HIGHEST, einsum
@@ -27,17 +27,16 @@ class DeltaInputs(NamedTuple):
     log_decay: Float[Array, "batch time heads *key_dim"]  # with one for each channel, see `channel_decay`
     beta: Float[Array, "batch time heads"]
 
+    def step(self, memory: Memory) -> tuple[Memory, Array]:
+        """The rule as written, for one token of each row."""
+        query, key, value, log_decay, beta = self
+        memory = memory * jnp.exp(log_decay).reshape(*beta.shape, -1, 1)
+        correction = beta[..., None] * (value - (memory * key[..., None]).sum(axis=-2))
+        memory = memory + key[..., None] * correction[..., None, :]
+        return memory, (memory * query[..., None]).sum(axis=-2)
 
-def step(memory: Memory, token: DeltaInputs) -> tuple[Memory, Array]:
-    """The rule as written, for one token of each row."""
-    query, key, value, log_decay, beta = token
-    memory = memory * jnp.exp(log_decay).reshape(*beta.shape, -1, 1)
-    correction = beta[..., None] * (value - (memory * key[..., None]).sum(axis=-2))
-    memory = memory + key[..., None] * correction[..., None, :]
-    return memory, (memory * query[..., None]).sum(axis=-2)
-
-
-by_token = functools.partial(recurrence.by_token, step)
+    def by_chunk(self, memory: Memory) -> tuple[Array, Memory]:
+        return (channel_decay.by_chunk if self.log_decay.ndim > self.beta.ndim else by_chunk)(self, memory)
 
 
 class Chunk(NamedTuple):

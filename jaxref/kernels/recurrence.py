@@ -1,7 +1,7 @@
-"""What the recurrences share: the loop over tokens, and the decays within a chunk."""
+"""What the recurrences share: the choice of a form, the loop over tokens, and the decays within a chunk."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,22 +9,67 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from jaxref.kernels.tiles import round_up
+from jaxref.kernels.watcher import Watcher
 from jaxref.precision import einsum
 from jaxref.span import pad_time
 
 FORGETS_ALL = -1e6  # a log decay whose exponential is 0, and which a product with 0 does not make NaN
 
 Memory = Float[Array, "batch heads key_dim value_dim"]
-Step = Callable[[Memory, Any], tuple[Memory, Array]]
+
+
+class Inputs(Protocol):
+    """What the tokens bring to a recurrence, with its two forms."""
+
+    @property
+    def values(self) -> Array: ...
+
+    @property
+    def log_decay(self) -> Array: ...
+
+    def step(self, memory: Memory) -> tuple[Memory, Array]: ...
+
+    def by_chunk(self, memory: Memory) -> tuple[Array, Memory]: ...
+
+    def _replace(self, *, log_decay: Array) -> Self: ...
+
+
+def recall(inputs: Inputs, memory: Memory, at: Watcher) -> tuple[Array, Memory]:
+    """What the queries read, and the last memory. Only the rule as written has the memory after each token."""
+    if (depths := at.span.depths) is not None:
+        restarts = jnp.expand_dims((depths == 0) & at.span.valid, range(2, inputs.log_decay.ndim))
+        inputs = inputs._replace(log_decay=jnp.where(restarts, FORGETS_ALL, inputs.log_decay))
+    if inputs.values.shape[1] > 1 and not at.watched("memory"):
+        return inputs.by_chunk(memory)
+    recalled, last, memories = by_token(inputs, memory, lambda memory, _: at.by_tile("memory", memory))
+    if not at.whole.watched("memory"):
+        return recalled, last
+
+    def carried_on(before: Array, after: Array) -> Array:
+        """An element that a hook changed takes its new value. The rest follow from the rule, and from such changes."""
+
+        def store(memory: Memory, index: Array) -> Memory:
+            old, new = before[:, index], after[:, index]
+            # Where nothing changed, new - old is 0, but it carries the gradient with respect to the site.
+            return jnp.where(
+                (new != old) & at.span.valid[:, index, None, None, None],
+                new,
+                at.by_tile("memory", memory) + (new - old) * (new == old),
+            )
+
+        return by_token(inputs, memory, store)[2]
+
+    memories = at.whole("memory", memories, carried_on=carried_on)
+    return inputs.step(jnp.concatenate([memory[:, None], memories[:, :-1]], axis=1))[1], memories[:, -1]
 
 
 def by_token(
-    step: Step, inputs: Any, memory: Memory, store: Callable[[Memory, Array], Memory] = lambda memory, _: memory
+    inputs: Inputs, memory: Memory, store: Callable[[Memory, Array], Memory] = lambda memory, _: memory
 ) -> tuple[Array, Memory, Float[Array, "batch time heads key_dim value_dim"]]:
     """The outputs, the last memory and every memory. Each goes through `store`, with its index, once it is read."""
 
     def advance(memory: Memory, own: tuple[Any, Array]) -> tuple[Memory, tuple[Array, Memory]]:
-        memory, out = step(memory, own[0])
+        memory, out = own[0].step(memory)
         return (stored := store(memory, own[1])), (out, stored)
 
     tokens = jax.tree.map(lambda x: x.swapaxes(0, 1), inputs), jnp.arange(inputs.values.shape[1], dtype=jnp.int32)

@@ -6,7 +6,6 @@ In the paper's letters, q is C, k is B, v is Δx and g is ΔA. Neighbouring head
 A token with g = 0 and v = 0 leaves the memory as it is, which is how padding stays out.
 """
 
-import functools
 from typing import NamedTuple
 
 import jax
@@ -14,7 +13,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxref.kernels import recurrence
 from jaxref.kernels.recurrence import Memory, decays, from_chunks, in_chunks
 from jaxref.precision import einsum
 
@@ -27,16 +25,15 @@ class ScanInputs(NamedTuple):
     values: Float[Array, "batch time heads value_dim"]
     log_decay: Float[Array, "batch time heads"]
 
+    def step(self, memory: Memory) -> tuple[Memory, Array]:
+        """The scan as written, for one token of each row."""
+        query, key, value, log_decay = self
+        query, key = (x.repeat(value.shape[-2] // x.shape[-2], axis=-2) for x in (query, key))
+        memory = jnp.exp(log_decay)[..., None, None] * memory + key[..., None] * value[..., None, :]
+        return memory, (memory * query[..., None]).sum(axis=-2)
 
-def step(memory: Memory, token: ScanInputs) -> tuple[Memory, Array]:
-    """The scan as written, for one token of each row."""
-    query, key, value, log_decay = token
-    query, key = (x.repeat(value.shape[-2] // x.shape[-2], axis=-2) for x in (query, key))
-    memory = jnp.exp(log_decay)[..., None, None] * memory + key[..., None] * value[..., None, :]
-    return memory, (memory * query[..., None]).sum(axis=-2)
-
-
-by_token = functools.partial(recurrence.by_token, step)
+    def by_chunk(self, memory: Memory) -> tuple[Array, Memory]:
+        return by_chunk(self, memory)
 
 
 def by_chunk(inputs: ScanInputs, memory: Memory) -> tuple[Array, Memory]:

@@ -1,4 +1,7 @@
-"""Grouped-query attention: heads = softmax(scale q kᵀ) v, with the features that families add to it."""
+"""Grouped-query attention: heads = softmax(scale q kᵀ) v, with the features that families add to it.
+
+The softmax itself is `plain`, in jaxref/kernels/attention/formula.py.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -10,14 +13,16 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxref.kernels.attention import UNLIMITED, Visibility
+from jaxref.kernels.attention import UNLIMITED, Operands, Visibility, as_read, attend
 from jaxref.kernels.cache import KVCache
-from jaxref.layers.attending import as_read, attend, attending
-from jaxref.layers.declaration import Declarations, Holds, Layer, Scope, Use, Vectors, Weight, later, prefixed, site
+from jaxref.layers.attention_sites import softmax_sites, window_site
+from jaxref.layers.declaration import Declarations, Holds, Layer, Scope, Use, Vectors, prefixed, site, weight
 from jaxref.layers.indexer import Indexer
 from jaxref.layers.linear import linear, projection
 from jaxref.layers.norm import BLOCKS_NORM, Norm
 from jaxref.layers.rope import Rope
+
+ByRole = dict[str, Float[Array, "batch time heads dim"]]
 
 
 @dataclass(frozen=True)
@@ -26,7 +31,10 @@ class Temperature:
 
     scale: float
     interval: int
-    offset: int = later(1)
+    offset: int = 1
+
+    def factors(self, positions: Array, dtype: np.dtype) -> Array:
+        return 1 + self.scale * jnp.log1p(((positions + self.offset) // self.interval).astype(dtype))
 
 
 @dataclass(frozen=True)
@@ -49,17 +57,17 @@ class Attention(Layer):
     indexer: Indexer | None = None
     # Query head h reads key head h // (heads / key_heads) if "grouped", and h % key_heads if "tiled".
     head_order: Literal["grouped", "tiled"] = "grouped"
-    norm: Norm = later(BLOCKS_NORM)
-    key_scale: float = later(1.0)
+    norm: Norm = BLOCKS_NORM
+    key_scale: float = 1.0
     # Without rope, GGUF's converter may still order the rows of q and k as for a rope that pairs neighbours.
-    paired_rows: bool = later(False)
-    value_dim: int | None = later(None)  # where it is not `head_dim`
-    value_scale: float = later(1.0)
-    value_norm: bool = later(False)  # of each head, with no gain
-    values_from_keys: bool = later(False)  # one projection makes both
+    paired_rows: bool = False
+    value_dim: int | None = None  # where it is not `head_dim`
+    value_scale: float = 1.0
+    value_norm: bool = False  # of each head, with no gain
+    values_from_keys: bool = False  # one projection makes both
     # A layer that `leaves` its keys and values under a name serves the later ones that `take` it, and make none.
-    leaves: str | None = later(None)
-    takes: str | None = later(None)
+    leaves: str | None = None
+    takes: str | None = None
 
     keeps = "cache"
 
@@ -72,39 +80,28 @@ class Attention(Layer):
         return self.value_dim or self.head_dim
 
     def apply(self, x: Vectors, cache: KVCache | None, at: Scope) -> tuple[Vectors, KVCache | None]:
-        vectors = self._projected(x, at)
-        matched = [role for role in vectors if role != "value"]
-        if self.rope:
-            angle = at("angle", self.rope.angles(at.span.positions, at.span.context, x.dtype))
-            vectors |= {role: self.rope.rotate(vectors[role], angle) for role in matched}
-        if self.qk_norm == "unit":
-            vectors |= {role: self.norm(vectors[role], f"{role}_norm", at) for role in matched}
-        if self.temperature:
-            intervals = ((at.span.positions + self.temperature.offset) // self.temperature.interval).astype(x.dtype)
-            vectors["query"] *= (1 + self.temperature.scale * jnp.log1p(intervals))[..., None, None]
+        vectors = self._placed(self._projected(x, at), at)
         queries = at("query", vectors["query"])
         if self.takes:
             rows, cache = at.shared[self.takes]
         else:
             rows = KVCache(at("key", vectors["key"]).swapaxes(1, 2), at("value", vectors["value"]).swapaxes(1, 2))
         if self.leaves:
-            at.shared[self.leaves] = as_read(rows, cache, at)
+            at.shared[self.leaves] = as_read(rows, at), as_read(cache, at)
 
-        window = at.constant("window", self.window or UNLIMITED)
-        visibility = Visibility(at.span.positions, chunk=self.chunk).with_window(window)
+        visibility = Visibility.of(at.span, at.constant("window", self.window or UNLIMITED), self.chunk)
         if self.indexer and self.rope:
             choice = self.indexer.choose(x, cache, self.rope, self.norm, at.within("index_", "index_"))
             visibility = replace(visibility, groups=choice.groups, group_size=self.indexer.group_size)
             queries, rows = choice.spoil(queries), rows.replace(index_keys=choice.rows)
         sinks = at.weights["sinks"].astype(x.dtype) if self.sinks else None
-        features: dict = {"cap": self.softcap, "sinks": sinks, "taken": bool(self.takes)}
-        heads = attend(queries * self.scale, *self._shared(rows, cache), visibility, at, **features)
+        heads = attend(Operands(queries * self.scale, *self._grouped(rows, cache), visibility, self.softcap, sinks), at)
 
         if self.gate:
             heads *= jax.nn.sigmoid(linear(x, "output_gate", at)).reshape(*heads.shape[:3], -1)
         return linear(at("heads", heads).reshape(*x.shape[:2], -1), "output", at), None if self.takes else rows
 
-    def _projected(self, x: Vectors, at: Scope) -> dict[str, Float[Array, "batch time heads dim"]]:
+    def _projected(self, x: Vectors, at: Scope) -> ByRole:
         """The queries, and any keys and values of its own, each after its norm."""
         queries = self._heads(linear(x, "query", at), "query", at)
         if self.takes:
@@ -121,22 +118,38 @@ class Attention(Layer):
         y = y.reshape(*y.shape[:2], -1, self.head_dim)
         return self.norm(y, f"{role}_norm", at) if self.qk_norm == "head" else y
 
-    def _shared(self, rows: KVCache, cache: KVCache | None) -> tuple[KVCache, KVCache | None]:
+    def _placed(self, vectors: ByRole, at: Scope) -> ByRole:
+        """All that tells queries and keys their positions: rope, a norm that follows it, and the temperature."""
+        matched, dtype = {role: each for role, each in vectors.items() if role != "value"}, vectors["query"].dtype
+        if self.rope:
+            angle = at("angle", self.rope.angles(at.span.positions, at.span.context, dtype))
+            matched = {role: self.rope.rotate(each, angle) for role, each in matched.items()}
+        if self.qk_norm == "unit":
+            matched = {role: self.norm(each, f"{role}_norm", at) for role, each in matched.items()}
+        if self.temperature:
+            matched["query"] *= self.temperature.factors(at.span.positions, dtype)[..., None, None]
+        return vectors | matched
+
+    def _grouped(self, rows: KVCache, cache: KVCache | None) -> tuple[KVCache, KVCache | None]:
         """Kernels take the grouped order, so in the tiled one each head gets its own copy of its keys and values."""
         copies = 1 if self.head_order == "grouped" else self.heads // self.key_heads
         return jax.tree.map(lambda x: x if copies == 1 else jnp.tile(x, (1, copies, 1, 1)), (rows, cache))
 
     def declare(self, width: int) -> Declarations:
         heads, key_heads, dim, value_dim = self.heads, self.key_heads, self.head_dim, self.value_size
+
+        def by_head(role: str, count: int, size: int) -> Declarations:
+            return projection(role, count * size, width, "mixer_in", bias=self.qkv_bias, heads=count)
+
         matched = {"query": heads} if self.takes else {"query": heads, "key": key_heads}
         for role, count in matched.items():
-            yield from projection(role, count * dim, width, "mixer_in", bias=self.qkv_bias)
+            yield from by_head(role, count, dim)
             if self.qk_norm == "projection":
                 yield from self.norm.declare(f"{role}_norm", count * dim)
             if self.qk_norm == "head":
                 yield from self.norm.declare(f"{role}_norm", dim, heads=count)
         if not (self.takes or self.values_from_keys):
-            yield from projection("value", key_heads * value_dim, width, "mixer_in", bias=self.qkv_bias)
+            yield from by_head("value", key_heads, value_dim)
         if self.value_norm and not self.takes:
             yield from self.norm.declare("value_norm", None, heads=key_heads)
         if self.rope:
@@ -144,20 +157,19 @@ class Attention(Layer):
         if self.qk_norm == "unit":
             for role, count in matched.items():
                 yield from self.norm.declare(f"{role}_norm", None, heads=count)
-        yield site("query", "after its norm and rope, before the scale", Holds.QUERY, error=1.3, heads=heads, dim=dim)
+        yield site("query", "after its norm and rope, before the scale", Holds.QUERY, heads=heads, dim=dim)
         if not self.takes:
-            yield site("key", "after its norm and rope", Holds.CACHED, error=1.3, call="key", heads=key_heads, dim=dim)
-            meaning, error = "as the cache keeps it", 0.74 * (self.value_norm or self.value_scale != 1)
-            yield site("value", meaning, Holds.CACHED, error=error, call="value", heads=key_heads, dim=value_dim)
-        yield site("window", "how many keys a query sees, its own among them", Holds.WINDOW, self.window or UNLIMITED)
+            yield site("key", "after its norm and rope", Holds.CACHED, heads=key_heads, dim=dim).given(call="key")
+            values = site("value", "as the cache keeps it", Holds.CACHED, heads=key_heads, dim=value_dim)
+            yield values.given(call="value", steps=int(self.value_norm or self.value_scale != 1))
+        yield window_site(self.window or UNLIMITED)
         if self.indexer:
             yield from prefixed(self.indexer.declare(width, self.norm), "index_", "index_")
         if self.sinks:
-            yield Weight("sinks", (heads,), Use.SINKS)
-        yield from attending(heads, value_dim, self.softcap)
+            yield weight("sinks", Use.SINKS, heads=heads)
+        yield from softmax_sites(heads, value_dim, self.softcap)
         if self.gate:
-            gates = heads * value_dim if self.gate == "channel" else heads
-            yield from projection("output_gate", gates, width, "mixer_in", bias=self.qkv_bias)
+            yield from by_head("output_gate", heads, value_dim if self.gate == "channel" else 1)
         yield site("heads", "what the output projection reads", heads=heads, dim=value_dim)
         yield from projection("output", width, heads * value_dim, "mixer_out", bias=self.output_bias)
 

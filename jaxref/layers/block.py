@@ -1,6 +1,5 @@
 """One block: sublayers, each of which reads the residual stream and adds to it."""
 
-import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
@@ -12,10 +11,21 @@ from jax import Array
 
 from jaxref.errors import UnsupportedError
 from jaxref.kernels.cache import KVCache
-from jaxref.layers.declaration import Declarations, Holds, Layer, Scope, Site, Vectors, Weight, later, prefixed, site
-from jaxref.layers.joins import Hyper, Join, Residual, Stream, join_of
-from jaxref.layers.layer_inputs import GatedInput
-from jaxref.layers.ngram import NgramEmbedding
+from jaxref.layers.declaration import (
+    Declarations,
+    Holds,
+    Initial,
+    Layer,
+    Scope,
+    Site,
+    Use,
+    Vectors,
+    Weight,
+    prefixed,
+    site,
+    weight,
+)
+from jaxref.layers.joins import Join, Residual, Stream
 from jaxref.layers.norm import BLOCKS_NORM, Norm
 
 
@@ -42,7 +52,7 @@ class BlockState(struct.PyTreeNode):
 # What a sublayer has in common with the one before it, when the two stand side by side: the stream that they read,
 # each through its own norm, or the input that one norm makes of it.
 Beside = Literal["same_stream", "same_input"]
-SECOND_MIXER = "ssm"  # the name of its sublayer
+MIXER, FEED_FORWARD = "mixer", "ffn"  # the names of the usual sublayers
 
 
 class Reading(NamedTuple):
@@ -55,17 +65,30 @@ class Reading(NamedTuple):
 
 @dataclass(frozen=True)
 class Sublayer:
+    """stream + scale * output_norm(layer(input_scale * norm(stream))), where the `join` has the norm and the sum."""
+
     name: str  # of its sites, and of its norms' roles
     layer: Layer
     join: Join
-    after: str  # the site of the stream once it has added to it
+    after: str  # the site of the stream once it has added to it, unless it is the block's last
     output_norm: Norm | None = None
     scale: float = 1.0
-    roles: str = ""  # the prefix of the layer's own weights
-    widths: int = 1  # how many of the model's widths the layer reads and gives
-    beside: Beside | None = None
     input_scale: float = 1.0
+    beside: Beside | None = None
+    widths: int = 1  # how many of the model's widths the layer reads and gives
     rescales: bool = False  # the whole stream, by a learned factor, once it has added to it
+
+    @classmethod
+    def of(cls, name: str, layer: Any, norm: Norm, **settings: Any) -> "Sublayer":
+        """By default it reads the stream through `norm`, which is also that of a layer which has none of its own."""
+        layer = replace(layer, norm=norm) if getattr(layer, "norm", None) == BLOCKS_NORM else layer
+        usual = {"join": Residual(norm), "after": "middle" if name == MIXER else f"with_{name}"}
+        return cls(name, layer, **usual | settings | ({"join": Residual(None)} if layer.norms_its_input else {}))
+
+    @property
+    def roles(self) -> str:
+        """The prefix of its layer's weights. The two usual sublayers need none."""
+        return "" if self.name in (MIXER, FEED_FORWARD) else f"{self.name}_"
 
     def read(self, stream: Stream, previous: Reading | None, at: Scope) -> Reading:
         if previous and self.beside == "same_input":
@@ -80,75 +103,57 @@ class Sublayer:
         if self.output_norm:
             y = self.output_norm(y, "output_norm", around)
         stream = self.join.add(stream, around("out", y * self.scale), strengths)
-        if self.rescales:
-            stream *= at.weights["output_scale"].astype(stream.dtype)
-        return at(self.after, stream), state
+        return stream * at.weights["output_scale"].astype(stream.dtype) if self.rescales else stream, state
 
-    def declare(self, width: int, streams: int) -> Declarations:
+    def declare(self, width: int) -> Declarations:
         sites, roles, own = f"{self.name}.", f"{self.name}_", width * self.widths
         if self.beside != "same_input":
             yield from prefixed(self.join.declare(width), sites, roles)
-        yield site(f"{sites}in", "what the sublayer reads, after its norm", error=0.0, width=own)
+        yield site(f"{sites}in", "what the sublayer reads, after its norm", width=own).given(steps=0)
         yield from prefixed(map(self._with_own_call, self.layer.declare(own)), sites, self.roles)
         if self.output_norm:
             yield from prefixed(self.output_norm.declare("output_norm", own), sites, roles)
-        yield site(f"{sites}out", "what the sublayer adds to the stream", Holds.UPDATE, error=0.7, width=own)
+        yield site(f"{sites}out", "what the sublayer adds to the stream", Holds.UPDATE, width=own)
         if self.rescales:
-            yield Weight("output_scale", (1,))
-        yield site(self.after, f"the stream after the {self.name}", Holds.STREAM, error=0.85, width=width * streams)
+            yield weight("output_scale", Use.OTHER, Initial(1.0), scalar=1)
 
     def _with_own_call(self, declared: Weight | Site) -> Weight | Site:
         """A second mixer reads other vectors than the first, so near calls must tell the two apart."""
-        if self.name != SECOND_MIXER or isinstance(declared, Weight) or declared.call is None:
+        if not self.roles or isinstance(declared, Weight) or declared.call is None:
             return declared
-        return replace(declared, call=declared.call.replace("mixer", self.name))
+        return replace(declared, call=declared.call.replace(MIXER, self.name))
 
 
-@dataclass(frozen=True)
-class SecondMixer:
-    """A state space beside the block's mixer, which reads the same norm. Each scale is the mixer's, then its own."""
-
-    layer: Layer
-    input_scales: tuple[float, float] = (1.0, 1.0)
-    output_scales: tuple[float, float] = (1.0, 1.0)
-
-    def with_first(self, first: Sublayer) -> tuple[Sublayer, Sublayer]:
-        second = replace(first, name=SECOND_MIXER, layer=self.layer, roles=f"{SECOND_MIXER}_", beside="same_input")
-        first, second = (
-            replace(each, input_scale=before, scale=each.scale * after)
-            for each, before, after in zip(
-                (replace(first, after="with_mixer"), second), self.input_scales, self.output_scales, strict=True
-            )
-        )
-        return first, second
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Block:
-    """middle = x + mixer(norm(x)), and out = middle + feed_forward(norm(middle)).
+    """Sublayers in turn. `Block(mixer, feed_forward, norm)` is the usual pair, of which either may be None:
 
-    In a `parallel` block, out = middle + feed_forward(norm(x)). A block may lack either layer.
+        middle = x + mixer(norm(x))        out = middle + feed_forward(norm(middle))
+
+    Any `settings` are fields of both `Sublayer`s, such as `output_norm`. Any other `sublayers` come before the pair.
     """
 
-    mixer: Layer | None
-    feed_forward: Layer | None
-    norm: Norm
-    output_norms: bool = False  # each layer's output is normed too
-    residual_scale: float = 1.0
-    hyper: Hyper | None = None
-    ngram: NgramEmbedding | None = None
-    input_norms: bool = later(True)  # without them, each layer reads the stream as it is
-    parallel: Beside | None = later(None)
-    second_mixer: SecondMixer | None = later(None)
-    layer_input: GatedInput | None = later(None)  # a last sublayer, which reads the stream as it is
-    scaled_output: bool = later(False)  # `out` is multiplied by a learned factor
+    sublayers: tuple[Sublayer, ...]
 
-    def __post_init__(self) -> None:
-        if not (self.mixer or self.feed_forward):
+    def __init__(
+        self,
+        mixer: Layer | None = None,
+        feed_forward: Layer | None = None,
+        norm: Norm = BLOCKS_NORM,
+        *,
+        sublayers: Iterable[Sublayer] = (),
+        **settings: Any,
+    ) -> None:
+        pair = {MIXER: mixer, FEED_FORWARD: feed_forward}
+        held = [*sublayers, *(Sublayer.of(name, layer, norm, **settings) for name, layer in pair.items() if layer)]
+        if not held:
             raise UnsupportedError("a block needs a mixer or a feed-forward layer")
-        kept = [name for each in self.sublayers for name in each.layer.state_names]
-        if len(kept) > len(set(kept)):
-            raise UnsupportedError(f"a block's layers must keep their states under different names, not {kept}")
+        for names in ([each.name for each in held], [name for each in held for name in each.layer.state_names]):
+            if len(names) > len(set(names)):
+                raise UnsupportedError(
+                    f"a block's layers, and their states, must go under different names, not {names}"
+                )
+        object.__setattr__(self, "sublayers", (replace(held[0], beside=None), *held[1:]))
 
     def apply(self, stream: Stream, state: BlockState, at: Scope) -> tuple[Stream, BlockState]:
         """Of a cache, the new state holds only this call's rows. They are appended once every block has succeeded."""
@@ -156,48 +161,16 @@ class Block:
         for sublayer in self.sublayers:
             reading = sublayer.read(stream, reading, at)
             stream, own = sublayer.apply(stream, reading, state.part(sublayer.layer), at)
+            stream = at(self._site_after(sublayer), stream)
             states.append((sublayer.layer, own))
         return stream, BlockState.of(states)
 
-    @functools.cached_property
-    def sublayers(self) -> tuple[Sublayer, ...]:
-        def own(layer: Any) -> Layer:
-            return replace(layer, norm=self.norm) if getattr(layer, "norm", None) == BLOCKS_NORM else layer
-
-        join = join_of(self.hyper, self.norm) if self.input_norms else Residual(None)
-        output_norm = self.norm if self.output_norms else None
-        found: list[Sublayer] = []
-        if self.ngram:
-            ngram = own(replace(self.ngram, streams=self.streams))
-            found.append(Sublayer("ngram", ngram, Residual(None), "with_ngrams", roles="ngram_", widths=self.streams))
-        if self.mixer:
-            after = "middle" if self.feed_forward else "out"
-            mixer = Sublayer("mixer", own(self.mixer), join, after, output_norm, self.residual_scale)
-            found += self.second_mixer.with_first(mixer) if self.second_mixer else [mixer]
-        if self.feed_forward:
-            ffn = own(self.feed_forward)
-            join, after = Residual(None) if ffn.norms_its_input else join, "with_ffn" if self.layer_input else "out"
-            found.append(Sublayer("ffn", ffn, join, after, output_norm, self.residual_scale, beside=self.parallel))
-        if last := self.layer_input:
-            found.append(Sublayer("layer_input", last, Residual(None), "out", output_norm, roles="layer_input_"))
-        return (*found[:-1], replace(found[-1], rescales=self.scaled_output))
-
-    @property
-    def streams(self) -> int:
-        return self.hyper.streams if self.hyper else 1
-
-    @property
-    def shares(self) -> bool:
-        return any(sublayer.layer.shares for sublayer in self.sublayers)
-
-    @property
-    def numbered(self) -> bool:
-        return any(sublayer.layer.numbered for sublayer in self.sublayers)
-
     def declare(self, width: int) -> Declarations:
         for sublayer in self.sublayers:
-            for each in sublayer.declare(width, self.streams):
+            for each in sublayer.declare(width):
                 yield replace(each, sublayer=sublayer.name) if isinstance(each, Weight) else each
+            meaning = f"the stream after the {sublayer.name}"
+            yield site(self._site_after(sublayer), meaning, Holds.STREAM, width=width * self.streams)
 
     def init_state(self, width: int, batch: int, capacity: int, dtype: np.dtype) -> BlockState:
         def zeros(*shape: int) -> Array:
@@ -206,3 +179,43 @@ class Block:
         return BlockState.of(
             (each.layer, each.layer.init_state(zeros, width * each.widths, capacity)) for each in self.sublayers
         )
+
+    def _site_after(self, sublayer: Sublayer) -> str:
+        return "out" if sublayer is self.sublayers[-1] else sublayer.after
+
+    def sublayer(self, name: str) -> Sublayer | None:
+        return next((each for each in self.sublayers if each.name == name), None)
+
+    def changed(self, *names: str, **settings: Any) -> "Block":
+        """With other values for some fields of the named sublayers, or of all."""
+        own = names or [each.name for each in self.sublayers]
+        return Block(sublayers=(replace(each, **settings) if each.name in own else each for each in self.sublayers))
+
+    @property
+    def mixer(self) -> Layer | None:
+        return own.layer if (own := self.sublayer(MIXER)) else None
+
+    @property
+    def feed_forward(self) -> Layer | None:
+        return own.layer if (own := self.sublayer(FEED_FORWARD)) else None
+
+    @property
+    def norm(self) -> Norm:
+        """The first that stands around a sublayer."""
+        return next(norm for each in self.sublayers for norm in (each.join.norm, each.output_norm) if norm)
+
+    @property
+    def streams(self) -> int:
+        return max(each.join.streams for each in self.sublayers)
+
+    @property
+    def shares(self) -> bool:
+        return any(sublayer.layer.shares for sublayer in self.sublayers)
+
+    @property
+    def needs_x64(self) -> bool:
+        return any(sublayer.layer.needs_x64 for sublayer in self.sublayers)
+
+    @property
+    def numbered(self) -> bool:
+        return any(sublayer.layer.numbered for sublayer in self.sublayers)

@@ -11,16 +11,14 @@ import jax
 from jax import Array
 from jaxtyping import Float
 
-from jaxref.kernels import channel_decay
 from jaxref.layers.declaration import Declarations, Holds, Scope, Vectors, site
 from jaxref.layers.gated_delta import GatedDelta
 from jaxref.layers.linear import linear, projection
+from jaxref.layers.recurring import STEP_SIZE_BIAS
 
 
 @dataclass(frozen=True)
 class ChannelDelta(GatedDelta):
-    by_chunk = staticmethod(channel_decay.by_chunk)
-
     def log_decay(self, x: Vectors, rate: Float[Array, " heads"], at: Scope) -> Float[Array, "batch time heads dim"]:
         step = jax.nn.softplus(linear(linear(x, "step_size_down", at), "step_size", at))
         return at("log_decay", rate.repeat(self.key_dim) * step).reshape(*x.shape[:2], -1, self.key_dim)
@@ -31,9 +29,9 @@ class ChannelDelta(GatedDelta):
     def declare_log_decay(self, width: int) -> Declarations:
         channels = self.value_heads * self.key_dim
         yield from projection("step_size_down", self.key_dim, width, "mixer_in")
-        yield from projection("step_size", channels, self.key_dim, "decay_latent", bias=True)
+        yield from projection("step_size", channels, self.key_dim, "decay_latent", bias=STEP_SIZE_BIAS)
         meaning = "the logarithm of what is kept of each row of the memory, head after head"
-        yield site("log_decay", meaning, Holds.LOG_DECAY, error=0.0, channels=channels)
+        yield site("log_decay", meaning, Holds.LOG_DECAY, channels=channels)
 
     def declare_gate(self, width: int) -> Declarations:
         yield from projection("memory_gate_down", self.value_dim, width, "mixer_in")

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 
 from jax import Array
 
-from jaxref.kernels.attention import Visibility
+from jaxref.kernels.attention import Operands, Visibility, attend
 from jaxref.kernels.cache import CompressedCache, by_group
 from jaxref.kernels.product import product_by_head
 from jaxref.kernels.ranking import nan_if_unranked
-from jaxref.layers.attending import attend, attending
+from jaxref.layers.attention_sites import softmax_sites, window_site
 from jaxref.layers.compressor import Compressor, Tail
-from jaxref.layers.declaration import Declarations, Holds, Layer, Scope, Use, Vectors, Weight, prefixed, site
+from jaxref.layers.declaration import Declarations, Holds, Layer, Scope, Use, Vectors, prefixed, site, weight
 from jaxref.layers.indexer import best_up_to
 from jaxref.layers.linear import linear, projection
 from jaxref.layers.norm import BLOCKS_NORM, Norm
@@ -56,14 +56,14 @@ class CompressedAttention(Layer):
         queries = at("query", rope.rotate(queries, angle))
         keys = at("key", rope.rotate(norm(linear(x, "key", at), "key_norm", at)[:, :, None], angle))
         rows, compressed = CompressedCache(keys.swapaxes(1, 2)), None
-        visibility = Visibility(span.positions).with_window(at.constant("window", self.window))
+        visibility = Visibility.of(span, at.constant("window", self.window))
 
         if compressor := self.compressor:
             keys, tail = compressor.apply(x, tails["keys"], rope, norm, at.within("compress_", "compress_"))
             keys = at("compressed_key", keys).swapaxes(1, 2)
             rows, tails = rows.replace(compressed=keys), tails | {"keys": tail}
             compressed = by_group(cache.compressed if cache else None, keys, span, compressor.size)
-            last, chosen = (span.positions + 1) // compressor.size - 1, None  # the last group that is complete
+            last, chosen = (span.slots + 1) // compressor.size - 1, None  # the last group that is complete
             if self.indexer and (compressor := self.index_compressor):
                 keys, tail = compressor.apply(x, tails["index_keys"], rope, norm, at.within("index_key_", "index_key_"))
                 keys = keys.swapaxes(1, 2)
@@ -75,9 +75,7 @@ class CompressedAttention(Layer):
             visibility = visibility.replace(compressed=Visibility(last, groups=chosen))
 
         sinks, dim = at.weights["sinks"].astype(x.dtype), self.head_dim
-        heads = attend(
-            queries * self.scale, rows, cache, visibility, at, sinks=sinks, value_dim=dim, compressed=compressed
-        )
+        heads = attend(Operands(queries * self.scale, rows, cache, visibility, None, sinks, dim, compressed), at)
         groups = at("heads", rope.rotate(heads, -angle)).reshape(*x.shape[:2], self.output_groups, -1)
         narrowed = linear(groups, "output_down", at, product_by_head).reshape(*x.shape[:2], -1)
         return linear(narrowed, "output", at), (rows, tails)
@@ -87,27 +85,27 @@ class CompressedAttention(Layer):
         yield self.rope.site()
         yield from projection("query_down", self.query_rank, width, "mixer_in")
         yield from self.norm.declare("query_latent_norm", self.query_rank)
-        yield from projection("query", heads * dim, self.query_rank, "query_latent")
+        yield from projection("query", heads * dim, self.query_rank, "query_latent", heads=heads)
         yield from self.norm.declare("query_norm", None, heads=heads)
-        yield site("query", "after its norm and rope, before the scale", Holds.QUERY, error=1.3, heads=heads, dim=dim)
+        yield site("query", "after its norm and rope, before the scale", Holds.QUERY, heads=heads, dim=dim)
         yield from projection("key", dim, width, "mixer_in")
         yield from self.norm.declare("key_norm", dim)
         meaning = "after its norm and rope. It is the value too"
-        yield site("key", meaning, Holds.CACHED, error=1.3, call="key", heads=1, dim=dim)
-        yield site("window", "how many keys a query sees, its own among them", Holds.WINDOW, self.window)
+        yield site("key", meaning, Holds.CACHED, heads=1, dim=dim).given(call="key")
+        yield window_site(self.window)
         if self.compressor:
             yield from prefixed(self.compressor.declare(width, self.norm), "compress_", "compress_")
             meaning = "of the group that this token completes, or 0"
-            yield site("compressed_key", meaning, Holds.CACHED, error=1.5, call="value", heads=1, dim=dim)
+            yield site("compressed_key", meaning, Holds.CACHED, heads=1, dim=dim).given(call="value", steps=4)
         if self.indexer and (compressor := self.index_compressor):
             yield from prefixed(compressor.declare(width, self.norm, trained=False), "index_key_", "index_key_")
             yield from prefixed(
                 self.indexer.declare_scores(width, self.query_rank, compressor.size), "index_", "index_"
             )
-        yield Weight("sinks", (heads,), Use.SINKS)
-        yield from attending(heads, dim, group_size=self.compressor.size if self.compressor else None)
-        yield site("heads", "what the output projections read, turned back", error=1.1, heads=heads, dim=dim)
-        yield from projection("output_down", self.output_rank, heads * dim // groups, heads=groups)
+        yield weight("sinks", Use.SINKS, heads=heads)
+        yield from softmax_sites(heads, dim, group_size=self.compressor.size if self.compressor else None)
+        yield site("heads", "what the output projections read, turned back", heads=heads, dim=dim).given(steps=2)
+        yield from projection("output_down", self.output_rank, heads * dim // groups, stack=groups)
         yield from projection("output", width, groups * self.output_rank, "mixer_out")
 
     def init_state(self, zeros: Callable[..., Array], width: int, capacity: int) -> Kept:

@@ -14,7 +14,7 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxref.kernels.convolution import latest
-from jaxref.layers.declaration import Declarations, Scope, Vectors, Weight
+from jaxref.layers.declaration import Declarations, Scope, Vectors, weight
 from jaxref.layers.linear import linear, projection
 from jaxref.layers.norm import Norm
 from jaxref.layers.rope import Rope
@@ -43,17 +43,18 @@ class Compressor:
     ) -> tuple[Float[Array, "batch time 1 dim"], Tail]:
         """The key of the group that each token completes, or 0 if it completes none."""
         span, size = at.span, self.size
+        span.require_slots_as_positions("compressed attention")
         proposals = linear(x, "proposal", at)
-        gates = linear(x, "gate", at) + at.weights["offsets"].astype(x.dtype)[span.positions % size]
+        gates = linear(x, "gate", at) + at.weights["offsets"].astype(x.dtype)[span.slots % size]
         history = jnp.concatenate([tail, jnp.stack([proposals, gates], axis=2)], axis=1)
 
         proposals, gates = self._by_group(history, span)
         pooled = (jax.nn.softmax(gates, axis=2) * proposals).sum(axis=2)
 
-        own_group = span.positions // size - span.start[:, None] // size
+        own_group = span.slots // size - span.start[:, None] // size
         keys = jnp.take_along_axis(pooled, own_group[..., None], axis=1, mode="clip")
-        keys = norm(jnp.where(((span.positions + 1) % size == 0)[..., None], keys, 0), "norm", at)
-        keys = rope.rotate(keys[:, :, None], rope.angles(span.positions // size * size, span.context, x.dtype))
+        keys = norm(jnp.where(((span.slots + 1) % size == 0)[..., None], keys, 0), "norm", at)
+        keys = rope.rotate(keys[:, :, None], rope.angles(span.slots // size * size, span.context, x.dtype))
         return keys, latest(history, span.lengths, self.members - 1)
 
     def _by_group(self, history: Array, span: Span) -> tuple[Array, Array]:
@@ -71,7 +72,7 @@ class Compressor:
     def declare(self, width: int, norm: Norm, *, trained: bool = True) -> Declarations:
         for role in ("proposal", "gate"):
             yield from projection(role, self.channels, width, "mixer_in", trained=trained)
-        yield Weight("offsets", (self.size, self.channels))
+        yield weight("offsets", members=self.size, channels=self.channels)
         yield from norm.declare("norm", self.dim)
 
     def init_tail(self, zeros: Callable[..., Array]) -> Tail:

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 from jax import Array
@@ -28,18 +28,30 @@ class Use(Enum):
     OTHER = auto()
 
 
+class Initial(NamedTuple):
+    """The normal distribution from which a fresh model, which is yet to be trained, draws a weight."""
+
+    mean: float = 0.0
+    deviation: float = 0.0
+
+
+ZERO, TABLE_ROWS = Initial(), Initial(0.0, 0.02)
+
+
 @dataclass(frozen=True)
 class Weight:
     """One weight of a layer. Its `name` is its role: the key in a block's weights, in `parameters` and in skills."""
 
     name: str
     shape: tuple[int, ...]
+    axes: tuple[str, ...]  # a name for each entry of the shape, such as "experts", "neurons" or "width"
     use: Use = Use.OTHER
+    initial: Initial = ZERO
     trained: bool = False  # by a bake
     sliced: bool = False  # a run may need only some entries of its first axis
     offset: float | None = None  # that the layer adds to a gain. None for one that every family stores whole
-    neurons: str | None = None  # the set of neurons that it has a row or a column for: the prefix of that set's roles
-    by_column: bool = False
+    heads: int = 1  # among which its rows are divided
+    prefix: str = ""  # that the parts around it have put before its name
     sublayer: str = ""
 
     @property
@@ -50,7 +62,39 @@ class Weight:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def neurons(self) -> str | None:
+        """The set of neurons that it has a row or a column for: the prefix of that set's roles."""
+        return self.prefix if "neurons" in self.axes else None
 
+    @property
+    def by_column(self) -> bool:
+        return self.is_matrix and self.axes[-1] == "neurons"
+
+    def given(self, **settings: Any) -> "Weight":
+        return replace(self, **settings)
+
+
+def weight(name: str, use: Use = Use.OTHER, initial: Initial | None = None, /, **axes: int) -> Weight:
+    """By default a gain begins at 1, a matrix keeps the size of what it reads, and anything else begins at 0."""
+    shape = tuple(axes.values())
+    usual = {Use.GAIN: Initial(1.0), Use.PROJECTION: Initial(0.0, max(shape[-1], 1) ** -0.5), Use.TABLE: TABLE_ROWS}
+    return Weight(name, shape, tuple(axes), use, initial or usual.get(use, ZERO))
+
+
+class Constant(NamedTuple):
+    """A small tensor that is part of a model's description, and not a weight. Its values lie in `least` to `most`."""
+
+    role: str
+    shape: tuple[int, ...]
+    least: float
+    most: float = math.inf
+    whole: bool = True
+    by_token: bool = False  # before its `shape`, it has an axis over the vocabulary
+
+
+# What a part's method `with_constants` is given. It answers None if the checkpoint's format has no such tensor.
+ReadConstant = Callable[[Constant], np.ndarray | None]
 Declarations = Iterable[Weight | Site]
 
 
@@ -62,6 +106,7 @@ class Layer(ABC):
     # With several names, its state is a tuple.
     keeps: ClassVar[str | tuple[str, ...] | None] = None
     numbered: ClassVar[bool] = False  # whether it needs `at.layer`
+    needs_x64: ClassVar[bool] = False  # for integers, even in a float32 run
     norms_its_input: ClassVar[bool] = False  # if so, it is given the stream as it is
 
     @property
@@ -94,15 +139,14 @@ class Layer(ABC):
         return self
 
 
-def later(default: Any) -> Any:
-    """A field that the first release lacked. Stored records identify a model by its other fields while it is unset."""
-    return dataclasses.field(default=default, repr=False, kw_only=True)
-
-
 def fields_of(part: Any) -> dict[str, Any]:
-    """A dataclass's fields, but for the `later` ones that are unset."""
-    values = {field: getattr(part, field.name) for field in dataclasses.fields(part)}
-    return {field.name: value for field, value in values.items() if field.repr or value != field.default}
+    return {field.name: getattr(part, field.name) for field in dataclasses.fields(part)}
+
+
+def changed_fields(part: Any) -> dict[str, Any]:
+    """Those that differ from their defaults, so that a new setting changes no description of an older model."""
+    values = fields_of(part)
+    return {field.name: values[field.name] for field in dataclasses.fields(part) if values[field.name] != field.default}
 
 
 def prefixed(declarations: Declarations, sites: str, roles: str) -> Iterator[Weight | Site]:
@@ -111,7 +155,7 @@ def prefixed(declarations: Declarations, sites: str, roles: str) -> Iterator[Wei
         if isinstance(each, Site):
             yield replace(each, name=sites + each.name, role=each.role and roles + each.role)
         else:
-            yield replace(each, name=roles + each.name, neurons=None if each.neurons is None else roles + each.neurons)
+            yield replace(each, name=roles + each.name, prefix=roles + each.prefix)
 
 
 def by_name(kind: type[Part], declarations: Declarations) -> dict[str, Part]:

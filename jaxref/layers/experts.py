@@ -21,9 +21,9 @@ from jaxref.layers.declaration import (
     Use,
     Vectors,
     Weight,
-    later,
     prefixed,
     site,
+    weight,
 )
 from jaxref.layers.feed_forward import FeedForward
 from jaxref.layers.linear import linear, projection
@@ -59,9 +59,9 @@ class Experts(Layer):
     weigh_input: bool = False  # the routing weight multiplies an expert's input instead of its output
     shared: FeedForward | None = None
     shared_gate: bool = False
-    latent: int | None = later(None)  # the width that the routed experts work in, between two projections
-    latent_bias: bool = later(False)
-    epsilon: float = later(0.0)  # added to the sum that normalises the weights
+    latent: int | None = None  # the width that the routed experts work in, between two projections
+    latent_bias: bool = False
+    epsilon: float = 0.0  # added to the sum that normalises the weights
 
     def apply(self, x: Vectors, state: None, at: Scope) -> tuple[Vectors, None]:
         return self.mix(x, *self.route(x, at), at), None
@@ -104,7 +104,7 @@ class Experts(Layer):
         yield from projection("router", count, width, "ffn_in", bias=self.router_bias, trained=False)
         yield site("router", "the router's logits", experts=count)
         yield from self.declare_choice()
-        yield site("routes", "the chosen experts, the best first", Holds.ROUTES, count, chosen=chosen)
+        yield site("routes", "the chosen experts, the best first", Holds.ROUTES, chosen=chosen).given(experts=count)
         yield site("route_weights", "the weights of the chosen experts", chosen=chosen)
         if self.latent:
             yield from projection("to_latent", self.latent, width, "ffn_in", bias=self.latent_bias)
@@ -120,19 +120,21 @@ class Experts(Layer):
     def declare_choice(self) -> Declarations:
         count, chosen = self.count, self.chosen
         if self.selection_bias:
-            yield Weight("selection_bias", (count,), Use.BIAS)
-        yield site("merit", "what experts are ranked by", Holds.MERIT, error=0.8, experts=count)
+            yield weight("selection_bias", Use.BIAS, merits=count)
+        yield site("merit", "what experts are ranked by", Holds.MERIT, experts=count)
         if groups := self.groups:
             kept = groups.chosen if groups.chosen < groups.count else None
-            yield site("group_merit", "what groups are ranked by", Holds.CONTEST, kept, groups=groups.count)
+            yield site("group_merit", "what groups are ranked by", Holds.CONTEST, groups=groups.count).given(kept=kept)
         contenders = count // groups.count * groups.chosen if groups else count
         kept = chosen if chosen < contenders else None
-        yield site("contenders", "the merit, or -inf outside the best groups", Holds.CONTEST, kept, experts=count)
+        meaning = "the merit, or -inf outside the best groups"
+        yield site("contenders", meaning, Holds.CONTEST, experts=count).given(kept=kept)
 
     def _by_expert(self, declared: Weight | Site) -> Weight | Site:
         """Weights are stacked by expert, and each value after the input has a row for each of a token's routes."""
         if isinstance(declared, Weight):
-            return replace(declared, shape=(self.count, *declared.shape), sliced=declared.is_matrix)
+            shape, axes = (self.count, *declared.shape), ("experts", *declared.axes)
+            return replace(declared, shape=shape, axes=axes, sliced=declared.is_matrix)
         if declared.holds is Holds.OPERAND and declared.call != EXPERT_HIDDEN:
             return replace(declared, call="experts_in") if self.latent else declared
         return replace(declared, axes=(*declared.axes[:2], ("chosen", self.chosen), *declared.axes[2:]))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from jaxref.layers.declaration import Declarations, Scope, Site, Vectors, Weight
+from jaxref.layers.declaration import Declarations, Initial, Scope, Site, Use, Vectors, Weight, weight
 from jaxref.layers.experts import Experts
 from jaxref.layers.feed_forward import FeedForward
 from jaxref.layers.norm import BLOCKS_NORM, Norm
@@ -30,7 +30,7 @@ class ExpertsBesideDense(Experts):
         yield from self.dense.declare(width)
         for role in ("dense_output_norm", "routed_norm", "router_norm"):
             yield from self.norm.declare(role, width)
-        yield Weight("route_scales", (self.count,))
+        yield weight("route_scales", Use.OTHER, Initial(1.0), merits=self.count)
         yield from map(_with_own_call, super().declare(width))
         yield from self.norm.declare("routed_output_norm", width)
 

@@ -1,14 +1,14 @@
 """The feed-forward layer: down(activation(gate x) * up x), or without a gate, down(activation(up x))."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxref.layers.activations import ACTIVATIONS, Activation
-from jaxref.layers.declaration import Declarations, Holds, Layer, Scope, Vectors, Weight, later, site
+from jaxref.layers.declaration import Declarations, Holds, Layer, Scope, Vectors, site
 from jaxref.layers.linear import linear, projection
 
 
@@ -32,9 +32,9 @@ class FeedForward(Layer):
     hidden: int
     activation: Activation | ClampedSwiglu = "silu"
     bias: bool = False
-    gated: bool = later(True)
-    multipliers: tuple[float, float] | None = later(None)  # on the gate before its activation, and on the result
-    limit: float | None = later(None)  # the gate is at most this, and `up` within plus or minus this
+    gated: bool = True
+    multipliers: tuple[float, float] | None = None  # on the gate before its activation, and on the result
+    limit: float | None = None  # the gate is at most this, and `up` within plus or minus this
 
     def apply(self, x: Vectors, state: None, at: Scope) -> tuple[Vectors, None]:
         if self.gated or isinstance(self.activation, ClampedSwiglu):
@@ -53,10 +53,8 @@ class FeedForward(Layer):
 
     def declare(self, width: int, hidden_call: str = "ffn_hidden") -> Declarations:
         for role in ("gate", "up") if self.gated else ("up",):
-            for each in projection(role, self.hidden, width, "ffn_in", bias=self.bias):
-                yield replace(each, neurons="") if isinstance(each, Weight) else each
+            yield from projection(role, self.hidden, width, "ffn_in", bias=self.bias, axes=("neurons", "width"))
         meaning = f"the {'gate' if self.gated else 'up projection'} after its activation"
-        yield site("activated", meaning, Holds.ACTIVATED, self.activation, error=0.5, neurons=self.hidden)
+        yield site("activated", meaning, Holds.ACTIVATED, neurons=self.hidden).given(activation=self.activation)
         yield site("hidden", "what the down projection reads", neurons=self.hidden)
-        for each in projection("down", width, self.hidden, hidden_call, bias=self.bias):
-            yield replace(each, neurons="", by_column=True) if isinstance(each, Weight) and each.is_matrix else each
+        yield from projection("down", width, self.hidden, hidden_call, bias=self.bias, axes=("width", "neurons"))

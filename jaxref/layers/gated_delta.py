@@ -11,13 +11,13 @@ from flax import struct
 from jax import Array
 from jaxtyping import Float
 
-from jaxref.kernels import delta_rule
 from jaxref.kernels.delta_rule import DeltaInputs
+from jaxref.kernels.recurrence import recall
 from jaxref.layers.activations import ACTIVATIONS, Activation
-from jaxref.layers.declaration import Declarations, Holds, Layer, Scope, Use, Vectors, Weight, later, site
+from jaxref.layers.declaration import Declarations, Holds, Layer, Scope, Use, Vectors, site, weight
 from jaxref.layers.linear import linear, projection
 from jaxref.layers.norm import BLOCKS_NORM, Norm, l2_norm
-from jaxref.layers.recurring import Ring, convolution, convolve, memory_site, recall
+from jaxref.layers.recurring import STEP_SIZE_BIAS, Ring, convolution, convolve, decay_rate, recalling
 
 
 class DeltaState(struct.PyTreeNode):
@@ -36,12 +36,11 @@ class GatedDelta(Layer):
     gate_activation: Activation = "silu"
     head_order: Literal["grouped", "tiled"] = "grouped"  # as in Attention, for value heads
     log_decay_rate: bool = True  # the checkpoint holds log A; otherwise -A
-    norm: Norm = later(BLOCKS_NORM)
-    apart: bool = later(False)  # queries, keys and values each have a matrix of their own
-    most_beta: float = later(1.0)  # above 1, a token can turn the sign of what its key recalls
+    norm: Norm = BLOCKS_NORM
+    apart: bool = False  # queries, keys and values each have a matrix of their own
+    most_beta: float = 1.0  # above 1, a token can turn the sign of what its key recalls
 
     keeps = "delta"
-    by_chunk = staticmethod(delta_rule.by_chunk)
 
     @property
     def inputs(self) -> dict[str, int]:
@@ -67,7 +66,7 @@ class GatedDelta(Layer):
         beta = at("beta", self.most_beta * jax.nn.sigmoid(linear(x, "beta", at)))
         gates = (jnp.where(jnp.expand_dims(at.span.valid, range(2, gate.ndim)), gate, 0) for gate in (log_decay, beta))
         inputs = DeltaInputs(self._shared(queries) * self.key_dim**-0.5, self._shared(keys), values, *gates)
-        recalled, memory = recall(delta_rule.step, self.by_chunk, inputs, state.memory, at)
+        recalled, memory = recall(inputs, state.memory, at)
 
         heads = Norm(self.norm.epsilon)(at("recalled", recalled), "memory_norm", at)
         heads *= ACTIVATIONS[self.gate_activation](self.gate(x, at)).reshape(heads.shape)
@@ -86,18 +85,17 @@ class GatedDelta(Layer):
     def declare(self, width: int) -> Declarations:
         heads, dim = self.value_heads, self.value_dim
         for role, rows in self.inputs.items():
-            yield from projection(role, rows, width, "mixer_in")
+            yield from projection(role, rows, width, "mixer_in", heads=self.key_heads)
         yield from convolution(self.channels, self.taps)
         yield site("query", "after its norm, before the scale", heads=self.key_heads, dim=self.key_dim)
         yield site("key", "after its norm", heads=self.key_heads, dim=self.key_dim)
         yield site("value", "what is written to the memory", heads=heads, dim=dim)
-        yield Weight("decay_rate", (heads,))
+        yield decay_rate(heads, as_log=self.log_decay_rate)
         yield from self.declare_log_decay(width)
         yield from projection("beta", heads, width, "mixer_in")
         yield site("beta", "how strongly a token writes", heads=heads)
-        yield memory_site(heads, self.key_dim, dim)
-        yield site("recalled", "what the query reads from the memory", error=1.3, heads=heads, dim=dim)
-        yield Weight("memory_norm", (dim,), Use.GAIN)  # never stored less one, even where the block's other gains are
+        yield from recalling(heads, self.key_dim, dim)
+        yield weight("memory_norm", Use.GAIN, channels=dim)  # never stored less one, even where the other gains are
         yield from self.norm.declare("memory_norm", None, heads=heads)
         yield from self.declare_gate(width)
         yield site("heads", "what the output projection reads", heads=heads, dim=dim)
@@ -105,8 +103,8 @@ class GatedDelta(Layer):
 
     def declare_log_decay(self, width: int) -> Declarations:
         heads = self.value_heads
-        yield from projection("step_size", heads, width, "mixer_in", bias=True)
-        yield site("log_decay", "the logarithm of what is kept of the memory", Holds.LOG_DECAY, error=0.0, heads=heads)
+        yield from projection("step_size", heads, width, "mixer_in", bias=STEP_SIZE_BIAS)
+        yield site("log_decay", "the logarithm of what is kept of the memory", Holds.LOG_DECAY, heads=heads)
 
     def declare_gate(self, width: int) -> Declarations:
         return projection("memory_gate", self.value_heads * self.value_dim, width, "mixer_in")

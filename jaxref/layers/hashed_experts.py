@@ -1,14 +1,14 @@
 """Hash routing: a table names each token's experts, and the router only weighs them."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Int
 
-from jaxref.layers.declaration import Declarations, Scope
+from jaxref.layers.declaration import Constant, Declarations, ReadConstant, Scope
 from jaxref.layers.experts import Experts, Routes
 
 
@@ -39,3 +39,7 @@ class HashedExperts(Experts):
 
     def declare_choice(self) -> Declarations:
         return ()
+
+    def with_constants(self, read: ReadConstant) -> "HashedExperts":
+        routes = read(Constant("hashed_routes", (self.chosen,), 0, self.count - 1, by_token=True))
+        return self if routes is None else replace(self, table=RouteTable(routes))

@@ -8,11 +8,12 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from jaxref.errors import InputError
+from jaxref.hooks.calls import HEAD_IN
 from jaxref.kernels import likelihood
 from jaxref.kernels.attention import softcap
 from jaxref.kernels.likelihood import Likelihood
 from jaxref.kernels.product import product
-from jaxref.layers.declaration import Declarations, Holds, Scope, Site, Use, Vectors, Weight, later, prefixed, site
+from jaxref.layers.declaration import Declarations, Holds, Scope, Site, Use, Vectors, prefixed, site, weight
 from jaxref.layers.joins import Hyper, Stream, join_of
 from jaxref.layers.layer_inputs import LayerInputs
 from jaxref.layers.linear import projection
@@ -27,7 +28,7 @@ class Head:
     divisor: float = 1.0
     softcap: float | None = None
     hyper: Hyper | None = None
-    bias: bool = later(False)
+    bias: bool = False
 
     @property
     def role(self) -> str:
@@ -46,8 +47,15 @@ class Ends:
     layer_inputs: LayerInputs | None = None
     most_tokens: int | None = None
 
+    @property
+    def shares(self) -> bool:
+        """Whether the embedding leaves values in `at.shared` for the blocks."""
+        return self.layer_inputs is not None
+
     def embed(self, dtype: np.dtype, at: Scope) -> Stream:
         rows = at.weights["embedding"].look_up(at.span.tokens, dtype) * self.embedding_scale
+        if given := at.span.embeddings:
+            rows = jnp.where(given.where[..., None], given.vectors.astype(dtype), rows)
         if self.learned_positions:
             positions = jnp.where(at.span.valid, at.span.positions, 0)  # padding may stand beyond the table
             learned = at.weights["position_embedding"].look_up(positions, dtype)
@@ -91,9 +99,10 @@ class Ends:
         return softcap(products / self.head.divisor, self.head.softcap)
 
     def declare_embedding(self) -> Declarations:
-        yield Weight("embedding", (self.vocab, self.width), Use.TABLE, sliced=True)
+        yield weight("embedding", Use.TABLE, vocab=self.vocab, width=self.width).given(sliced=True)
         if self.learned_positions:
-            yield Weight("position_embedding", (self.learned_positions, self.width), Use.TABLE, sliced=True)
+            table = weight("position_embedding", Use.TABLE, positions=self.learned_positions, width=self.width)
+            yield table.given(sliced=True)
         yield site("embedding", "the stream that layer 0 reads", width=self.streams * self.width)
         if self.layer_inputs:
             yield from prefixed(self.layer_inputs.declare(self.width), "", "inputs_")
@@ -102,13 +111,14 @@ class Ends:
         head = self.head
         yield from self.declare_embedding()
         yield from prefixed(join_of(head.hyper, head.norm).declare(self.width, adds=False), "head.", "")
-        yield site("head.in", "the stream after the final norm", error=0.0, width=self.width)
-        for each in prefixed(projection("output", self.vocab, self.width, "head_in", trained=False), "head.", ""):
+        yield site("head.in", "the stream after the final norm", width=self.width).given(steps=0)
+        output = projection("output", self.vocab, self.width, HEAD_IN, trained=False, axes=("vocab", "width"))
+        for each in prefixed(output, "head.", ""):
             if isinstance(each, Site):
                 yield replace(each, role=head.role)
             elif not head.tied:
                 yield replace(each, name=head.role, sliced=True)
         if head.bias:
-            yield Weight("head_bias", (self.vocab,), Use.BIAS)
-        error = None if head.softcap is None and head.divisor == 1 else 0.7
-        yield site("logits", "the result", Holds.LOGITS, head.softcap, error=error, vocab=self.vocab)
+            yield weight("head_bias", Use.BIAS, vocab=self.vocab)
+        steps = None if head.softcap is None and head.divisor == 1 else 1
+        yield site("logits", "the result", Holds.LOGITS, vocab=self.vocab).given(softcap=head.softcap, steps=steps)

@@ -14,14 +14,12 @@ from jaxtyping import Bool, Float, Int
 
 from jaxref.kernels.cache import KVCache, by_position
 from jaxref.kernels.ranking import among_best, nan_if_unranked
-from jaxref.layers.declaration import Declarations, Holds, Scope, Use, Vectors, Weight, site
+from jaxref.layers.declaration import Declarations, Holds, Scope, Vectors, site
 from jaxref.layers.linear import linear, projection
 from jaxref.layers.norm import Norm
 from jaxref.layers.rope import Rope
 from jaxref.precision import einsum
 from jaxref.span import pad_time
-
-CHOICE_ERROR = 20.0  # far more than rounding, so that a floor holds each near choice of keys taken both ways
 
 
 class Choice(NamedTuple):
@@ -44,9 +42,10 @@ class Indexer:
 
     def choose(self, x: Vectors, cache: KVCache | None, rope: Rope, norm: Norm, at: Scope) -> Choice:
         span, size = at.span, self.group_size
+        span.require_slots_as_positions("the sparse indexer")
         projected = linear(x, "query_key", at).reshape(*x.shape[:2], -1, self.head_dim)
         queries, rows = norm(projected[:, :, :-1], "query_norm", at), projected[:, None, :, -1]
-        queries = rope.rotate(queries, rope.angles(span.positions, span.context, x.dtype))
+        queries = rope.rotate(queries, rope.angles(span.slots, span.context, x.dtype))
 
         keys = by_position(cache.index_keys if cache else None, rows, span)[:, 0]
         groups = jnp.arange(-(-keys.shape[1] // size), dtype=jnp.int32)
@@ -54,16 +53,17 @@ class Indexer:
         keys = norm(means, "key_norm", Scope(at.weights, span))  # these belong to no token, so they have no site
         keys = rope.rotate(keys[:, :, None], rope.angles(size * groups[None], span.context, x.dtype))[:, :, 0]
 
-        last = (span.positions + 1) // size - 1  # of the whole groups
+        last = (span.slots + 1) // size - 1  # of the whole groups
         chosen, scores = best_up_to(at("scores", summed_matches(queries, keys)), last, self.budget // size)
         return Choice(chosen | (groups > last[..., None]), scores, rows)
 
     def declare(self, width: int, norm: Norm) -> Declarations:
         yield from projection("query_key", (self.heads + 1) * self.head_dim, width, "mixer_in", trained=False)
         yield from norm.declare("query_norm", self.head_dim, heads=self.heads)
-        yield Weight("key_norm", (self.head_dim,), Use.GAIN, offset=norm.offset)
-        meaning = "for each group of keys"
-        yield site("scores", meaning, Holds.INDEX_SCORES, self.group_size, error=CHOICE_ERROR, groups=None)
+        yield norm.gain("key_norm", self.head_dim)
+        yield site("scores", "for each group of keys", Holds.INDEX_SCORES, groups=None).given(
+            group_size=self.group_size
+        )
 
 
 def summed_matches(

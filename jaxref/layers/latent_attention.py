@@ -10,11 +10,11 @@ from typing import Literal
 import jax.numpy as jnp
 from jax import Array
 
-from jaxref.kernels.attention import Visibility
+from jaxref.kernels.attention import Operands, Visibility, attend
 from jaxref.kernels.cache import KVCache
 from jaxref.kernels.product import product_by_head
-from jaxref.layers.attending import attend, attending
-from jaxref.layers.declaration import Declarations, Holds, Layer, Scope, Vectors, later, prefixed, site
+from jaxref.layers.attention_sites import softmax_sites
+from jaxref.layers.declaration import Declarations, Holds, Layer, Scope, Vectors, prefixed, site
 from jaxref.layers.linear import linear, projection
 from jaxref.layers.norm import Norm
 from jaxref.layers.rope import Rope
@@ -34,10 +34,10 @@ class LatentAttention(Layer):
     rope: Rope | None
     norm: Norm
     bias: bool = False
-    unturned_dim: int = later(0)  # without rope, the channels of the key that all heads share
-    indexer: TokenIndexer | None = later(None)
+    unturned_dim: int = 0  # without rope, the channels of the key that all heads share
+    indexer: TokenIndexer | None = None
     # Whether it leaves its indexer's choice of keys for later layers, or takes the last one that was left.
-    choice: Literal["leaves", "takes"] | None = later(None)
+    choice: Literal["leaves", "takes"] | None = None
 
     keeps = "cache"
 
@@ -76,8 +76,8 @@ class LatentAttention(Layer):
         if self.choice == "leaves":
             at.shared[CHOSEN] = chosen
 
-        visibility = Visibility(at.span.positions, groups=chosen)
-        latents = attend(queries * self.scale, rows, cache, visibility, at, value_dim=self.latent_rank)
+        visibility = Visibility.of(at.span).replace(groups=chosen)
+        latents = attend(Operands(queries * self.scale, rows, cache, visibility, value_dim=self.latent_rank), at)
         heads = at("heads", linear(latents, "value_up", at, product_by_head))
         return linear(heads.reshape(*x.shape[:2], -1), "output", at), rows
 
@@ -89,18 +89,18 @@ class LatentAttention(Layer):
             yield from projection("query_down", self.query_rank, width, "mixer_in", bias=self.bias)
             yield from self.norm.declare("query_latent_norm", self.query_rank)
         source = (self.query_rank, "query_latent") if self.query_rank else (width, "mixer_in")
-        yield from projection("query", heads * (self.plain_dim + self.shared_dim), *source)
-        yield from projection("key_up", rank, self.plain_dim, heads=heads)
+        yield from projection("query", heads * (self.plain_dim + self.shared_dim), *source, heads=heads)
+        yield from projection("key_up", rank, self.plain_dim, stack=heads)
         meaning = "Kᵀq, then the rotated part, before the scale"
-        yield site("query", meaning, Holds.QUERY, error=1.3, heads=heads, dim=dim)
+        yield site("query", meaning, Holds.QUERY, heads=heads, dim=dim)
         yield from projection("latent", dim, width, "mixer_in", bias=self.bias)
         yield from self.norm.declare("latent_norm", rank)
         meaning = "the normed latent, then the rotated key"
-        yield site("key", meaning, Holds.CACHED, error=1.3, call="key", heads=1, dim=dim)
+        yield site("key", meaning, Holds.CACHED, heads=1, dim=dim).given(call="key")
         if self.indexer:
             yield from prefixed(self.indexer.declare(width, source[0]), "index_", "index_")
-        yield from attending(heads, rank)
-        yield from projection("value_up", self.value_dim, rank, heads=heads)
+        yield from softmax_sites(heads, rank)
+        yield from projection("value_up", self.value_dim, rank, stack=heads)
         yield site("heads", "what the output projection reads", heads=heads, dim=self.value_dim)
         yield from projection("output", width, heads * self.value_dim, "mixer_out", bias=self.bias)
 

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from jaxref.layers.activations import ACTIVATIONS, Activation
-from jaxref.layers.declaration import Declarations, Holds, Layer, Scope, Use, Vectors, Weight, site
+from jaxref.layers.declaration import Declarations, Holds, Layer, Scope, Use, Vectors, site, weight
 from jaxref.layers.linear import linear, projection
 from jaxref.layers.norm import Norm
 
@@ -33,9 +33,9 @@ class LayerInputs:
         at.shared[SHARED] = (self.norm(projected, "norm", own) + rows * self.dim**0.5) * 0.5**0.5
 
     def declare(self, width: int) -> Declarations:
-        yield Weight("projection", (self.layers * self.dim, width), Use.PROJECTION, sliced=True)
-        yield Weight("table", (self.rows, self.layers * self.dim), Use.TABLE, sliced=True)
-        yield Weight("norm", (self.dim,), Use.GAIN, offset=self.norm.offset)
+        yield weight("projection", Use.PROJECTION, outputs=self.layers * self.dim, width=width).given(sliced=True)
+        yield weight("table", Use.TABLE, vocab=self.rows, channels=self.layers * self.dim).given(sliced=True)
+        yield self.norm.gain("norm", self.dim)
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,6 @@ class GatedInput(Layer):
     def declare(self, width: int) -> Declarations:
         yield from projection("gate", self.dim, width)
         meaning = "the gate after its activation"
-        yield site("activated", meaning, Holds.ACTIVATED, self.activation, error=0.5, dim=self.dim)
-        # It stands for every rounding on the way from the embedding.
-        yield site("given", "this layer's own input", error=2.0, dim=self.dim)
+        yield site("activated", meaning, Holds.ACTIVATED, dim=self.dim).given(activation=self.activation)
+        yield site("given", "this layer's own input", dim=self.dim).given(steps=7)  # all the way from the embedding
         yield from projection("down", width, self.dim)

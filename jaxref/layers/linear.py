@@ -5,16 +5,16 @@ from collections.abc import Callable
 from jax import Array
 
 from jaxref.kernels.product import product
-from jaxref.layers.declaration import Declarations, Holds, Scope, Use, Weight, site
+from jaxref.layers.declaration import Declarations, Holds, Initial, Scope, Use, site, weight
 from jaxref.weights.matrix import Matrix
 
 
 def linear(x: Array, role: str, at: Scope, multiply: Callable[[Array, Matrix], Array] = product) -> Array:
-    weight = at.weights[role]
-    y = weight.through(multiply, at(f"{role}.operand", x, weight=weight))
+    matrix = at.weights[role]
+    y = matrix.through(multiply, at(f"{role}.operand", x, weight=matrix))
     if (bias := at.weights.get(f"{role}_bias")) is not None:
         y += bias.astype(y.dtype)
-    return at(f"{role}.product", y, weight=weight)
+    return at(f"{role}.product", y, weight=matrix)
 
 
 def projection(
@@ -23,15 +23,21 @@ def projection(
     columns: int,
     reads: str | None = None,
     *,
-    bias: bool = False,
+    bias: bool | Initial = False,
     trained: bool = True,
-    heads: int | None = None,
+    axes: tuple[str, str] = ("outputs", "inputs"),
+    heads: int = 1,
+    stack: int | None = None,
 ) -> Declarations:
-    """`reads` names its operand in near calls. Without that, no declared arithmetic rounds the operand."""
-    stack: dict = {"heads": heads} if heads else {}
-    yield Weight(role, (*stack.values(), rows, columns), Use.PROJECTION, trained)
+    """`reads` names its operand in near calls. Without that, no declared arithmetic rounds the operand.
+
+    The rows are divided among so many `heads`. With `stack`, each of so many heads has a matrix of its own.
+    """
+    each, sizes = {"heads": stack} if stack else {}, dict(zip(axes, (rows, columns), strict=True))
+    yield weight(role, Use.PROJECTION, **each, **sizes).given(trained=trained, heads=heads)
     if bias:
-        yield Weight(f"{role}_bias", (rows,), Use.BIAS, trained)
-    operand: dict = {"call": reads, "role": role, "spared": not trained, **stack, "columns": columns}
-    yield site(f"{role}.operand", "what this matrix reads", Holds.OPERAND, error=1.1, **operand)
-    yield site(f"{role}.product", "and what it gives", Holds.PRODUCT, error=0.9, call=reads, **stack, rows=rows)
+        initial = bias if isinstance(bias, Initial) else None
+        yield weight(f"{role}_bias", Use.BIAS, initial, **{axes[0]: rows}).given(trained=trained, heads=heads)
+    operand = site(f"{role}.operand", "what this matrix reads", Holds.OPERAND, **each, columns=columns)
+    yield operand.given(call=reads, role=role, spared=not trained)
+    yield site(f"{role}.product", "and what it gives", Holds.PRODUCT, **each, rows=rows).given(call=reads)

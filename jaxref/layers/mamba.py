@@ -15,14 +15,13 @@ import numpy as np
 from flax import struct
 from jax import Array
 
-from jaxref.kernels import state_space
-from jaxref.kernels.recurrence import Memory
+from jaxref.kernels.recurrence import Memory, recall
 from jaxref.kernels.state_space import ScanInputs
 from jaxref.layers.activations import ACTIVATIONS, Activation
-from jaxref.layers.declaration import Declarations, Holds, Layer, Scope, Use, Vectors, Weight, site
+from jaxref.layers.declaration import Declarations, Holds, Initial, Layer, Scope, Use, Vectors, site, weight
 from jaxref.layers.linear import linear, projection
 from jaxref.layers.norm import Norm
-from jaxref.layers.recurring import Ring, convolution, convolve, memory_site, recall
+from jaxref.layers.recurring import STEP_SIZE_BIAS, Ring, convolution, convolve, decay_rate, recalling
 
 ANY_STEP = (0.0, math.inf)
 ENGINES_CHUNK = 256  # the most tokens over which engines sum the log decay
@@ -81,7 +80,7 @@ class Mamba(Layer):
         log_decay = at("log_decay", step * (-jnp.exp(rate) if self.log_decay_rate else rate))
         step, log_decay = (jnp.where(at.span.valid[..., None], each, 0) for each in (step, log_decay))
         inputs = ScanInputs(queries, keys, step[..., None] * values, log_decay)
-        recalled, memory = recall(state_space.step, state_space.by_chunk, inputs, state.memory, at)
+        recalled, memory = recall(inputs, state.memory, at)
         y = at("recalled", recalled) + at.weights["skip"].astype(x.dtype)[:, None] * values
 
         y = self._gated(split(y, self.groups), split(jax.nn.silu(gate), self.groups), at)
@@ -98,20 +97,19 @@ class Mamba(Layer):
         heads, groups, dim = self.heads, self.groups, self.value_dim
         yield from projection("input", sum(self.sizes), width, "mixer_in", bias=self.input_bias)
         if self.multipliers:
-            yield site("multiplied", "the projection, times its multipliers", error=1.0, rows=sum(self.sizes))
+            yield site("multiplied", "the projection, times its multipliers", rows=sum(self.sizes)).given(steps=2)
         yield from convolution(self.channels, self.taps, bias=self.convolution_bias)
         yield site("query", "C, which reads the memory", groups=groups, dim=self.key_dim)
         yield site("key", "B, which says where the value is written", groups=groups, dim=self.key_dim)
         yield site("value", "x, before the step size multiplies it", heads=heads, dim=dim)
-        yield Weight("step_size_bias", (heads,), Use.BIAS)
-        yield site("raw_step", "the step size before its softplus", error=0.74, heads=heads)
-        yield site("step_size", "Δ, after any limits", error=0.74, heads=heads)
-        yield Weight("decay_rate", (heads,))
+        yield weight("step_size_bias", Use.BIAS, STEP_SIZE_BIAS, heads=heads)
+        yield site("raw_step", "the step size before its softplus", heads=heads).given(steps=1)
+        yield site("step_size", "Δ, after any limits", heads=heads).given(steps=1)
+        yield decay_rate(heads, as_log=self.log_decay_rate)
         meaning = "the logarithm of what is kept of the memory"
-        yield site("log_decay", meaning, Holds.LOG_DECAY, ENGINES_CHUNK, error=0.0, heads=heads)
-        yield memory_site(heads, self.key_dim, dim)
-        yield site("recalled", "what the query reads from the memory", error=1.3, heads=heads, dim=dim)
-        yield Weight("skip", (heads,))
+        yield site("log_decay", meaning, Holds.LOG_DECAY, heads=heads).given(summed_over=ENGINES_CHUNK)
+        yield from recalling(heads, self.key_dim, dim)
+        yield weight("skip", Use.OTHER, Initial(1.0), heads=heads)
         if self.norm:
             yield from self.norm.declare("memory_norm", heads * dim, groups=groups)
         yield site("heads", "what the output projection reads", heads=heads, dim=dim)

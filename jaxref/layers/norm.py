@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxref.layers.declaration import Declarations, Holds, Scope, Use, Weight, site
+from jaxref.layers.declaration import Declarations, Holds, Initial, Scope, Use, Weight, site, weight
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,11 @@ class Norm:
     def declare(self, role: str, size: int | None, *, trained: bool = False, **axes: int) -> Declarations:
         """`size` is the gain's, if it has one. `axes` are those of the vectors that are normed apart."""
         if size:
-            yield Weight(role, (size,), Use.GAIN, trained, offset=self.offset)
-        yield site(f"{role}.variance", "a norm's mean square", Holds.VARIANCE, self.epsilon, **axes)  # type: ignore[arg-type]
+            yield self.gain(role, size).given(trained=trained)
+        yield site(f"{role}.variance", "a norm's mean square", Holds.VARIANCE, **axes).given(epsilon=self.epsilon)
+
+    def gain(self, role: str, size: int) -> Weight:
+        return weight(role, Use.GAIN, Initial(1 - self.offset), channels=size).given(offset=self.offset)
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ class LayerNorm(Norm):
     def declare(self, role: str, size: int | None, *, trained: bool = False, **axes: int) -> Declarations:
         yield from super().declare(role, size, trained=trained, **axes)
         if size and self.bias:
-            yield Weight(f"{role}_bias", (size,), Use.BIAS)
+            yield weight(f"{role}_bias", Use.BIAS, channels=size)
 
 
 BLOCKS_NORM = Norm(math.inf)  # stands for the norm of whichever block the layer is in

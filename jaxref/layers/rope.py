@@ -1,6 +1,7 @@
 """Rotary position embedding: pair i of a head turns by the angle position * frequency[i]."""
 
 import math
+import sys
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -11,7 +12,7 @@ from jaxtyping import Float, Int
 
 from jaxref.hooks.sites import Holds, Site, site
 from jaxref.kernels.tiles import computed_once
-from jaxref.layers.declaration import later
+from jaxref.layers.declaration import Constant, ReadConstant
 from jaxref.layers.rope_scaling import Llama3Scaling, LongRopeScaling, ProportionalScaling, Scaling, TableScaling
 
 
@@ -24,7 +25,7 @@ class Rope:
     pairing: Literal["halves", "neighbours"] = "halves"
     scaling: Scaling | None = None
     gain: float = 1.0
-    trailing: bool = later(False)  # it is the last channels that turn
+    trailing: bool = False  # it is the last channels that turn
 
     def rotate(self, x: Float[Array, "*shape heads dim"], angle: Float[Array, "*shape pairs"]) -> Array:
         cos, sin = computed_once(jnp.stack([jnp.cos(angle), jnp.sin(angle)]))[..., None, :]
@@ -57,7 +58,22 @@ class Rope:
         return jnp.where(context[:, None, None] > limit, _angles(positions, self.frequencies(limit + 1), dtype), short)
 
     def site(self) -> Site:
-        return site("angle", "by which rope turns each pair", Holds.ANGLE, self, error=0.0, pairs=self.dims // 2)
+        return site("angle", "by which rope turns each pair", Holds.ANGLE, pairs=self.dims // 2).given(rope=self)
+
+    def with_constants(self, read: ReadConstant) -> "Rope":
+        """GGUF holds the divisors of the frequencies as tensors."""
+
+        def divisors(role: str, own: tuple[float, ...]) -> tuple[float, ...]:
+            stored = read(Constant(role, (self.dims // 2,), sys.float_info.min, whole=False))
+            return own if stored is None else tuple(stored.tolist())
+
+        match self.scaling:
+            case TableScaling(own):
+                return replace(self, scaling=TableScaling(divisors("rope_divisors", own)))
+            case LongRopeScaling(short, long, context):
+                scaling = LongRopeScaling(divisors("short_divisors", short), divisors("long_divisors", long), context)
+                return replace(self, scaling=scaling)
+        return self
 
     def by_halves(self, dim: int) -> np.ndarray:
         """The channels of a head, in the order in which its pairs would be halves."""

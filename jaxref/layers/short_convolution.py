@@ -30,7 +30,7 @@ class ShortConvolution(Layer):
 
     def declare(self, width: int) -> Declarations:
         yield from projection("input", 3 * width, width, "mixer_in", bias=self.bias)
-        yield site("gated", "what the convolution reads", error=0.74, channels=width)
+        yield site("gated", "what the convolution reads", channels=width).given(steps=1)
         yield from convolution(width, self.taps, bias=self.bias)
         yield site("hidden", "what the output projection reads", channels=width)
         yield from projection("output", width, width, "mixer_out", bias=self.bias)

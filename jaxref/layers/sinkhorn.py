@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxref.layers.declaration import Declarations, Scope, Vectors, Weight, site
+from jaxref.layers.declaration import Declarations, Initial, Scope, Use, Vectors, site, weight
 from jaxref.layers.linear import linear, projection
 from jaxref.layers.norm import Norm
 from jaxref.precision import einsum
@@ -36,6 +36,10 @@ class Mixing(NamedTuple):
 class SinkhornStreams:
     hyper: SinkhornConnections
     norm: Norm
+
+    @property
+    def streams(self) -> int:
+        return self.hyper.streams
 
     def read(self, stream: Array, at: Scope) -> tuple[Vectors, Mixing | None]:
         """The head only reads, and so has only the first set of weights."""
@@ -77,10 +81,11 @@ class SinkhornStreams:
         sizes = (streams, streams, streams**2) if adds else (streams,)
         yield from self.norm.declare("streams_norm", None)
         yield from projection("mix", sum(sizes), streams * width, trained=False)
-        yield Weight("mix_scales", (len(sizes),))
-        yield Weight("mix_base", (sum(sizes),))
-        yield site("reads", "each stream's share in the input", error=0.74, streams=streams)
+        yield weight("mix_scales", Use.OTHER, Initial(0.01), parts=len(sizes))
+        yield weight("mix_base", outputs=sum(sizes))
+        yield site("reads", "each stream's share in the input", streams=streams).given(steps=1)
         yield from self.norm.declare("norm", width, trained=True)
         if adds:
-            yield site("writes", "how strongly the output is added to each stream", error=0.74, streams=streams)
-            yield site("carries", "how much of each stream goes to each", error=0.74, sources=streams, streams=streams)
+            yield site("writes", "how strongly the output is added to each stream", streams=streams).given(steps=1)
+            meaning = "how much of each stream goes to each"
+            yield site("carries", meaning, sources=streams, streams=streams).given(steps=1)

@@ -5,12 +5,13 @@ A key scores Σ_heads weight relu(q · k) / √(heads dim). A query sees the `bu
 
 from dataclasses import dataclass
 
+import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
 from jaxref.kernels.cache import KVCache, by_position
 from jaxref.layers.declaration import Declarations, Holds, Scope, Vectors, site
-from jaxref.layers.indexer import CHOICE_ERROR, Choice, best_up_to, summed_matches
+from jaxref.layers.indexer import Choice, best_up_to, summed_matches
 from jaxref.layers.linear import linear, projection
 from jaxref.layers.norm import Norm
 from jaxref.layers.rope import Rope
@@ -36,9 +37,7 @@ class IndexQueries:
         yield from projection("query", self.heads * self.head_dim, query_rank, "query_latent", trained=False)
         yield from projection("head_weights", self.heads, width, "mixer_in", trained=False)
         axis: dict = {"keys" if group_size == 1 else "groups": None}
-        yield site(
-            "scores", "for each key that it may pick", Holds.INDEX_SCORES, group_size, error=CHOICE_ERROR, **axis
-        )
+        yield site("scores", "for each key that it may pick", Holds.INDEX_SCORES, **axis).given(group_size=group_size)
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,9 @@ class TokenIndexer(IndexQueries):
         scores = self.scores(
             x, latent, by_position(cache.index_keys if cache else None, rows, at.span)[:, 0], angle, at
         )
-        return Choice(*best_up_to(scores, at.span.positions, self.budget), rows)
+        if (starts := at.span.segment_starts) is not None:
+            scores = jnp.where(jnp.arange(scores.shape[-1]) >= starts[..., None], scores, -jnp.inf)
+        return Choice(*best_up_to(scores, at.span.slots, self.budget), rows)
 
     def declare(self, width: int, query_rank: int) -> Declarations:
         yield from projection("key", self.head_dim, width, "mixer_in", trained=False)

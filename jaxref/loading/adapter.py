@@ -116,7 +116,7 @@ def modules_layout(spec: Spec, names: Iterable[str]) -> Layout:
 
 def as_peft_sees(spec: Spec, term: Factors) -> Factors:
     """PEFT does not know that Llama 4's experts are stored transposed, so it swaps their factors. So does this."""
-    swaps = spec.family == "llama4" and term.up.ndim == 3
+    swaps = family_named(spec.family).peft_swaps_experts and term.up.ndim == 3
     return Factors(term.up.swapaxes(1, 2), term.down.swapaxes(1, 2)) if swaps else term
 
 

@@ -24,7 +24,7 @@ class ImpliedSource(Source):
     """The names and shapes that a spec needs, all of one type, with no values."""
 
     def __init__(self, spec: Spec, kind: str) -> None:
-        experts = sum(router.setting for router in spec.routers.values())
+        experts = sum(router.experts for router in spec.routers.values())
         if experts > MOST_ENTRIES:
             raise UnsupportedError(f"the config has {experts} experts in all, and the limit is {MOST_ENTRIES}")
         self.layout, size = lay_out(spec, MemorySource({}), check=False), np.dtype(PLAIN_TYPES[kind]).itemsize
@@ -49,7 +49,7 @@ def open_or_imply(model: ModelName, overrides: Mapping[str, Any], ignore_keys: I
         dtypes = [section[key] for section in sections for key in ("dtype", "torch_dtype") if section.get(key)]
         kind = KINDS.get(str(dtypes[0]), "BF16") if dtypes else "BF16"
         note = f"{absence}. The tensors are those that the config implies, each counted as {kind}"
-    if any(block.ngram for block in spec.blocks):
+    if any(each.is_matrix and not each.shape[0] for at in range(spec.layers) for each in spec.weights_of(at).values()):
         note += "; n-gram tables are left out, since only the weights say how large they are"
     spec = replace(spec, notes=(*spec.notes, note))
     return Checkpoint(location, config, spec, ImpliedSource(spec, kind), changes.values, changes.ignored)

@@ -18,12 +18,12 @@ from jaxref.checkpoint.source import Source
 from jaxref.errors import CheckpointError, InputError, UnsupportedError
 from jaxref.loading.adapter import with_adapter
 from jaxref.loading.checkpoint import Checkpoint
+from jaxref.loading.constants import with_constants
 from jaxref.loading.layout import Layout, lay_out, refuse_surplus
 from jaxref.loading.mlx_gains import with_mlx_gains
 from jaxref.loading.overrides import Overrides
 from jaxref.loading.peft_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_adapter_config
 from jaxref.loading.skill import with_skill
-from jaxref.loading.tables import with_tables
 from jaxref.loading.tied_head import TIED, head_is_tied
 from jaxref.spec import Spec
 
@@ -159,7 +159,7 @@ def bind(spec: Spec, source: Source) -> tuple[Spec, Layout]:
     if not isinstance(spec, Spec) or not isinstance(source, Source):
         found = f"{type(spec).__name__} and {type(source).__name__}"
         raise InputError(f"expected a Spec and a Source, as from jaxref.open or jaxref.MemorySource; got {found}")
-    spec, tables = with_tables(spec, source)
+    spec, constants = with_constants(spec, source)
     layout = lay_out(spec, source)
-    refuse_surplus(spec, source, layout, tables)
+    refuse_surplus(spec, source, layout, set(constants))
     return spec, layout

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxref.errors import InputError
-from jaxref.hooks.calls import EXPERT_HIDDEN, Call, RoundingCall, RoutingCall, site_number
+from jaxref.hooks.calls import Call, RoundingCall, RoutingCall, name_and_expert
 from jaxref.hooks.choosing import cache_rounding, keeper_of_cache, operand_rounding
 from jaxref.hooks.modes import Arithmetic
 from jaxref.hooks.sites import Holds, Site
@@ -28,15 +28,16 @@ def check_flip(spec: Spec, weight_of: Callable[[Place, str], Any], arithmetic: A
         raise refuse(f"the model has {spec.layers} layers")
     place = None if call.layer == spec.layers else call.layer
     if isinstance(call, RoutingCall):
-        if not (contest := spec.site_that(Holds.CONTEST, place)) or contest.setting is None:
+        if not (contest := spec.site_that(Holds.CONTEST, place)) or contest.kept is None:
             raise refuse("that layer passes over no expert")
         return
 
-    site_number(call.site)
-    name, _, expert = call.site.partition(".")
+    name, expert = name_and_expert(call.site)
+    if name not in spec.calls:
+        raise InputError(f"there is no site {call.site!r}; the sites are {', '.join(spec.calls)}")
     sites = [site for site in spec.sites_of(place).values() if site.call == name and site.holds is not Holds.PRODUCT]
-    if not sites or (name == EXPERT_HIDDEN and int(expert) >= spec.routers[place].setting):
-        raise refuse("that layer has no such site")
+    if not sites or expert not in (range(spec.routers[place].experts) if sites[0].by_route else [None]):
+        raise refuse("that layer has no such site. An expert's own is named with its number, as 'expert_hidden.3'")
     if call.element >= (width := sites[0].width):
         raise refuse(f"that site has {width} elements")
 

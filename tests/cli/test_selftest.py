@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jaxref.architectures.registry import spec_from_config
-from jaxref.kernels import tiled_attention
+from jaxref.kernels.attention import tiled
 from jaxref.layers.activations import ACTIVATIONS
 from jaxref.layers.declaration import Layer, with_each
 from jaxref.selftest import configs
@@ -34,8 +34,8 @@ def test_this_device_passes():
 
 
 def test_a_kernel_that_errs_by_a_billionth_fails(monkeypatch):
-    attend = tiled_attention.attend
-    monkeypatch.setattr(tiled_attention, "attend", lambda *operands: attend(*operands) * (1 + 1e-9))
+    attend = tiled.attend
+    monkeypatch.setattr(tiled, "attend", lambda *operands: attend(*operands) * (1 + 1e-9))
     # No other test has compiled this size, and none will meet the faulty program.
     monkeypatch.setattr(configs, "CONFIGS", {"wrong": configs.CONFIGS["attention"] | {"intermediate_size": 17}})
     ended = run("selftest", "--json")

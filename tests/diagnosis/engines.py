@@ -9,6 +9,7 @@ import numpy as np
 from scipy.special import log_softmax
 
 import jaxref
+from jaxref.layers.declaration import with_each
 from tests.cases import DATA, random_tokens
 
 FOLDER = Path(os.environ.get("JAXREF_ENGINES") or DATA / "engines")
@@ -51,8 +52,9 @@ def top_entries(dump, k):
 
 
 def with_part(model, layer, part, **changes):
-    blocks = list(model.spec.blocks)
-    blocks[layer] = replace(blocks[layer], **{part: replace(getattr(blocks[layer], part), **changes)})
+    """`part` is "mixer", "feed_forward" or "norm"."""
+    blocks, own = list(model.spec.blocks), getattr(model.spec.blocks[layer], part)
+    blocks[layer] = with_each(blocks[layer], lambda each: replace(own, **changes) if each == own else each)
     return model.replace(spec=replace(model.spec, blocks=tuple(blocks)))
 
 

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxref.kernels import delta_rule
+from jaxref.kernels import delta_rule, recurrence
 from jaxref.layers.norm import l2_norm
 from tests.cases import assert_close
 
@@ -34,7 +34,7 @@ def with_gradient(rule):
 
 
 BY_CHUNK = with_gradient(delta_rule.by_chunk)
-BY_TOKEN = with_gradient(lambda inputs, memory: delta_rule.by_token(inputs, memory)[:2])
+BY_TOKEN = with_gradient(lambda inputs, memory: recurrence.by_token(inputs, memory)[:2])
 
 
 @pytest.mark.parametrize("case", ["ordinary", "steep decay", "resets", "equal keys", "one token repeated"])

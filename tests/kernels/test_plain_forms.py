@@ -9,21 +9,18 @@ import numpy as np
 import pytest
 from jax.experimental import pallas
 
-from jaxref.hooks.scope import unwatched
-from jaxref.kernels import (
-    attention,
-    delta_rule,
-    dispatch,
-    fused_attention,
-    fused_scan,
-    likelihood,
-    product,
-    tiled_attention,
-    tiles as tuning,
+from jaxref.kernels import delta_rule, dispatch, fused_scan, likelihood, product, recurrence, tiles as tuning
+from jaxref.kernels.attention import (
+    UNLIMITED,
+    Operands,
+    Visibility,
+    formula,
+    fused as fused_attention,
+    tiled as tiled_attention,
 )
-from jaxref.kernels.attention import Visibility
 from jaxref.kernels.cache import KVCache
 from jaxref.kernels.fusing import device_has_kernels, has_triton
+from jaxref.kernels.watcher import unwatched
 from jaxref.weights.matrix import LowRank, Matrix
 from tests.cases import assert_close
 
@@ -70,7 +67,7 @@ ATTENTION = {
 def test_attention(feature, time):
     start, capacity = np.array([9, 2]), 30
     positions = jnp.asarray(start[:, None] + np.arange(time), jnp.int32)
-    visibility = Visibility(positions, feature.get("window", attention.UNLIMITED), feature.get("chunk"))
+    visibility = Visibility(positions, feature.get("window", UNLIMITED), feature.get("chunk"))
     if feature.get("traced"):
         groups = (normal(2, time, 10) > 0) | (jnp.arange(10) == positions[..., None] // 3)
         visibility = Visibility(positions, groups=groups, group_size=3, windows=1 + positions % 7)
@@ -79,11 +76,11 @@ def test_attention(feature, time):
     def fast(queries, keys, values):
         past = KVCache(keys, None if value_dim else values)
         fresh = jax.tree.map(lambda rows: jnp.take_along_axis(rows, positions[:, None, :, None], axis=2), past)
-        return tiled_attention.attend(queries, fresh, past, visibility, cap, sinks, unwatched, value_dim)
+        return tiled_attention.attend(Operands(queries, fresh, past, visibility, cap, sinks, value_dim), unwatched)
 
     def plain(queries, keys, values):
         values, sees = keys[..., :value_dim] if value_dim else values, visibility.sees(jnp.arange(capacity)[None])
-        return attention.plain(queries, keys, values, sees, cap, sinks, unwatched)
+        return formula.plain(queries, keys, values, sees, cap, sinks, unwatched)
 
     assert_same(fast, plain, normal(2, time, 4, 6), normal(2, 2, capacity, 6), normal(2, 2, capacity, 5))
 
@@ -96,7 +93,7 @@ def test_fused_attention(feature):
     queries, keys, values = normal(2, 100, 4, 16), normal(2, 2, 150, 16), normal(2, 2, 150, 16, seed=1)
     cap, sinks = feature.get("cap"), feature.get("sinks")
     fused = functools.partial(fused_attention.attend, cap=cap, sinks=sinks, interpret=not device_has_kernels())
-    expected = attention.plain(queries, keys, values, visibility.sees(jnp.arange(150)[None]), cap, sinks, unwatched)
+    expected = formula.plain(queries, keys, values, visibility.sees(jnp.arange(150)[None]), cap, sinks, unwatched)
     assert_close(jax.jit(fused)(queries, keys, values, visibility), expected, 1e-13)
 
 
@@ -110,7 +107,7 @@ def test_the_fused_scan(monkeypatch):
     inputs = delta_rule.DeltaInputs(normal(2, 70, 2, 16, seed=1), keys, normal(2, 70, 2, 64), -gates[0], gates[1])
     memory = normal(2, 2, 16, 64)
     assert fused_scan.handles(memory, 70)
-    expected = delta_rule.by_token(inputs, memory)[:2]
+    expected = recurrence.by_token(inputs, memory)[:2]
     jax.tree.map(assert_close, jax.jit(lambda *both: delta_rule.by_chunk(*both))(inputs, memory), expected)
 
 
@@ -166,7 +163,7 @@ def test_the_dispatch_to_experts(rows, side_by_side, monkeypatch):
 def as_logits(products, ids=None):
     """With a bias for each token."""
     ids = np.arange(products.shape[-1]) if ids is None else ids
-    return attention.softcap((products + jnp.sin(ids.astype(float))) / 0.7, 3.0)
+    return formula.softcap((products + jnp.sin(ids.astype(float))) / 0.7, 3.0)
 
 
 def test_the_likelihood():

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxref.hooks.scope import Scope, unwatched
-from jaxref.kernels import attention, tiled_attention, tiles
-from jaxref.kernels.attention import Visibility
+from jaxref.hooks.scope import Scope
+from jaxref.kernels import tiles
+from jaxref.kernels.attention import Operands, Visibility, formula, tiled as tiled_attention
 from jaxref.kernels.cache import KVCache
+from jaxref.kernels.watcher import unwatched
 from jaxref.layers.compressor import Compressor
 from jaxref.span import Span
 from jaxref.spec import Norm, Rope
@@ -67,8 +68,10 @@ def test_tiles_of_compressed_keys_share_the_softmax_with_the_window(monkeypatch,
         visibility = Visibility(
             jnp.asarray(positions), 3, compressed=Visibility(jnp.asarray(last), groups=jnp.asarray(chosen))
         )
-        tiled = tiled_attention.attend(queries, KVCache(keys), None, visibility, None, sinks, unwatched, 3, compressed)
+        tiled = tiled_attention.attend(
+            Operands(queries, KVCache(keys), None, visibility, None, sinks, 3, compressed), unwatched
+        )
         every = jnp.concatenate([keys, compressed], axis=2)
-        return tiled, attention.plain(queries, every, every, sees, None, sinks, unwatched)
+        return tiled, formula.plain(queries, every, every, sees, None, sinks, unwatched)
 
     assert_close(*both(queries))

@@ -15,7 +15,7 @@ from jaxref.architectures import names, parts
 from jaxref.architectures.family import Family
 from jaxref.architectures.registry import FAMILIES, spec_from_config
 from jaxref.hooks.sites import Holds, site
-from jaxref.layers.declaration import Layer, Weight
+from jaxref.layers.declaration import Layer, weight
 from jaxref.layers.linear import linear, projection
 from jaxref.spec import Block
 from jaxref_training import bake
@@ -39,10 +39,10 @@ class FadingAverage(Layer):
 
     def declare(self, width):
         yield from projection("collect", self.channels, width, "mixer_in")
-        yield Weight("rate", (self.channels,))
-        yield site("log_decay", "of the total", Holds.LOG_DECAY, error=0.0, channels=self.channels)
-        yield site("totals", "after each token", error=1.0, channels=self.channels)
-        yield from projection("emit", width, self.channels, "mixer_out")
+        yield weight("rate", channels=self.channels)
+        yield site("log_decay", "of the total", Holds.LOG_DECAY, channels=self.channels)
+        yield site("totals", "after each token", channels=self.channels).given(steps=2)
+        yield from projection("emit", width, self.channels, "totals")
 
     def init_state(self, zeros, width, capacity):
         return Average(zeros(self.channels))
@@ -145,7 +145,18 @@ def test_check_judges_it_and_names_its_faults(folder):
     assert checked(float32_dump(model, cut=24, at_cut=forget)) == ("fault", 2, "lost_state")
 
 
+def test_fp8_rounds_and_flips_an_operand_under_its_own_name(folder):
+    reference = jaxref.Reference.load(folder).with_activations("fp8")
+    rounded = reference.step_every(TOKENS)
+    assert 1e-3 < np.abs(rounded - by_hand(folder)).max() < 1
+    call = next(call for call in reference.near_calls() if call.site == "totals" and call.position > 0)
+    reference.flip(call)
+    reference.reset()
+    moved = np.abs(reference.step_every(TOKENS) - rounded).max(axis=1)
+    assert moved[: call.position].max() == 0 < moved[call.position]
+
+
 def test_two_layers_of_a_block_cannot_share_a_state(folder):
     block = jaxref.open(folder)[0].blocks[1]
     with pytest.raises(jaxref.UnsupportedError, match="under different names"):
-        replace(block, feed_forward=block.mixer)
+        Block(block.mixer, block.mixer, block.norm)

@@ -133,7 +133,7 @@ def bake(
     metadata = tokenizer_metadata(subject) if own_tokenizer and base.location.is_gguf else {}
     fingerprint = Fingerprint.of(base)
     # N-gram hashes are 64-bit integers, whatever the floats are.
-    x64 = chosen.dtype == "float64" or any(block.ngram for block in base.spec.blocks)
+    x64 = chosen.dtype == "float64" or any(block.needs_x64 for block in base.spec.blocks)
 
     with BakeFolder.locked(out) as folder, jax.enable_x64(x64), Display(progress) as show:
         folder.claim(

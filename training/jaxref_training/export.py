@@ -9,11 +9,11 @@ import numpy as np
 
 from jaxref.checkpoint.source import PLAIN_TYPES, Source, TensorInfo
 from jaxref.errors import InputError
+from jaxref.loading.constants import with_constants
 from jaxref.loading.layout import lay_out, layer_prefix
 from jaxref.loading.opening import Checkpoint
 from jaxref.loading.placement import Placement
 from jaxref.loading.skill import Skill, SkillSource, by_tensor, described
-from jaxref.loading.tables import with_tables
 from jaxref.spec import Spec
 from jaxref_training.methods import neuron_shapes
 from jaxref_training.settings import Settings
@@ -76,7 +76,7 @@ class Export(Source):
         self.settings: dict[str, Any] = with_settings(base, changes)
         if drafts and base.location.is_gguf:
             self.settings = _without_draft_entries(self.settings, base.spec)
-        self.spec = with_tables(described(base, self.settings), base.source)[0]
+        self.spec = with_constants(described(base, self.settings), base.source)[0]
 
         # Without its packed name to go by, an MXFP4 weight takes the place that it has in an unquantised checkpoint.
         packed = {name for name in base.source.tensors if self._must_unpack(name) and name.endswith("_blocks")}

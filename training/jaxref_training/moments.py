@@ -46,7 +46,7 @@ def _in_turn(executor: Executor, current: Pass, layer: int, number: int) -> np.n
     """Routes that deal the tokens out evenly, so that an expert which the text seldom visits is measured too."""
     router, (batch, time) = executor.spec.routers[layer], current.span.tokens.shape
     shape = router.shape(batch, time, time)
-    return ((np.arange(np.prod(shape)) + number) % router.setting).reshape(shape).astype(np.int32)
+    return ((np.arange(np.prod(shape)) + number) % router.experts).reshape(shape).astype(np.int32)
 
 
 def _read_block(

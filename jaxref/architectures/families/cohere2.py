@@ -26,7 +26,7 @@ def describe(settings: Settings) -> Spec:
     windows = parts.alternating_windows(settings, settings.whole("sliding_window_pattern", 4))
     mixers = (replace(sliding, window=window) if window else replace(sliding, rope=None) for window in windows)
     norm = parts.layer_norm(settings, bias=False)
-    blocks = (replace(block, parallel="same_input") for block in parts.blocks(settings, mixers, parts.dense, norm))
+    blocks = parts.blocks(settings, mixers, parts.dense, norm, beside="same_input")
     # In GGUF a scale of 0 means none.
     scale = (settings.optional_number("logit_scale") or 1.0) if settings.gguf else settings.number("logit_scale")
     return parts.decoder(settings, "cohere2", blocks, divisor=1 / scale)

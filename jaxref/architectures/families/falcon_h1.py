@@ -1,10 +1,11 @@
 """Falcon-H1: attention beside Mamba-2 in every block, and fourteen multipliers, which GGUF folds into the weights."""
 
 from dataclasses import replace
+from typing import Any
 
 from jaxref.architectures import Family, Frame, Names, Settings, names, parts
 from jaxref.architectures.families import granitemoehybrid, mamba2
-from jaxref.spec import Block, Mamba, Norm, SecondMixer, Spec
+from jaxref.spec import Attention, Block, Mamba, Norm, Spec, Sublayer
 
 KEYS = granitemoehybrid.KEYS._replace(output_bias="projectors_bias")
 
@@ -33,13 +34,19 @@ def describe(settings: Settings) -> Spec:
     settings.ignore("mamba_chunk_size", "num_logits_to_keep", "mlp_expansion_factor", "time_step_min", "time_step_max")
     settings.expect("mamba_use_mlp", True)
     norm, attention = parts.norm(settings), parts.attention(settings, key_scale=multiplier("key"))
-    inputs, outputs = ((multiplier(f"attention_{side}"), multiplier(f"ssm_{side}")) for side in ("in", "out"))
-    mamba, multipliers = (
-        SecondMixer(_mamba(settings, norm), inputs, outputs),
-        _multipliers(settings, "mlp_multipliers", 2),
+
+    def mixer(name: str, layer: Attention | Mamba, key: str, **more: Any) -> Sublayer:
+        return Sublayer.of(
+            name, layer, norm, input_scale=multiplier(f"{key}_in"), scale=multiplier(f"{key}_out"), **more
+        )
+
+    mixers = (
+        mixer("mixer", attention, "attention", after="with_mixer"),
+        mixer("ssm", _mamba(settings, norm), "ssm", after="middle", beside="same_input"),
     )
+    multipliers = _multipliers(settings, "mlp_multipliers", 2)
     dense = (replace(parts.dense(settings, layer), multipliers=multipliers) for layer in settings.layers)  # type: ignore[arg-type]
-    blocks = (Block(attention, each, norm, second_mixer=mamba) for each in dense)
+    blocks = (Block(None, each, norm, sublayers=mixers) for each in dense)
     return parts.decoder(settings, "falcon_h1", blocks, multiplier("embedding"), divisor=1 / multiplier("lm_head"))
 
 

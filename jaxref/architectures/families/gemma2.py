@@ -26,7 +26,7 @@ def decoder(settings: Settings, family: str, mixers: Iterable[Attention], softca
     activation = parts.activation(settings, "hidden_activation", "gelu_pytorch_tanh")
     norm = parts.norm(settings, zero_centred=True)
     blocks = (
-        Block(mixer, FeedForward(settings.of_layer("intermediate_size", layer), activation), norm, output_norms=True)
+        Block(mixer, FeedForward(settings.of_layer("intermediate_size", layer), activation), norm, output_norm=norm)
         for layer, mixer in enumerate(mixers)
     )
     return parts.decoder(settings, family, blocks, settings.whole("hidden_size") ** 0.5, softcap=softcap)

@@ -7,7 +7,7 @@ from jaxref.architectures.rope_settings import read_rope, section_of_rope
 from jaxref.layers.experts_beside_dense import ExpertsBesideDense
 from jaxref.layers.layer_inputs import GatedInput, LayerInputs
 from jaxref.layers.rope_scaling import ProportionalScaling
-from jaxref.spec import Attention, Block, FeedForward, Rope, Spec
+from jaxref.spec import Attention, Block, FeedForward, Residual, Rope, Spec, Sublayer
 
 SLIDING, FULL = parts.SLIDING, parts.FULL
 ROPES = {
@@ -113,8 +113,11 @@ def describe(settings: Settings) -> Spec:
     gated = GatedInput(dim, parts.activation(settings, "hidden_activation", "gelu_pytorch_tanh")) if dim else None
     for layer, mixer in enumerate(_sharing_keys(settings, _layer_types(settings))):
         scaled = not settings.gguf or f"blk.{layer}.layer_output_scale.weight" in settings.tensors
-        block = Block(mixer, _feed_forward(settings, layer, mixer), norm, output_norms=True)
-        blocks.append(replace(block, layer_input=gated, scaled_output=scaled))
+        block = Block(mixer, _feed_forward(settings, layer, mixer), norm, output_norm=norm)
+        if gated:
+            last = Sublayer.of("layer_input", gated, norm, join=Residual(None), output_norm=norm)
+            block = Block(sublayers=(*block.sublayers, last))
+        blocks.append(block.changed(block.sublayers[-1].name, rescales=scaled))
     softcap = settings.optional_number("final_logit_softcapping")
     spec = parts.decoder(settings, "gemma4", blocks, settings.whole("hidden_size") ** 0.5, softcap=softcap)
     if not dim:

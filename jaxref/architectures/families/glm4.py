@@ -11,7 +11,7 @@ def describe(settings: Settings) -> Spec:
         raise settings.unsupported("rope.dimension_sections", "it marks a GLM-4V, whose rope pairs other channels")
     rope = read_rope(settings, parts.head_dim(settings), pairing="neighbours", fraction=0.5)
     mixer, norm = parts.attention(settings, rope, output_bias=False), parts.norm(settings)
-    blocks = (Block(mixer, parts.dense(settings, layer), norm, output_norms=True) for layer in settings.layers)
+    blocks = (Block(mixer, parts.dense(settings, layer), norm, output_norm=norm) for layer in settings.layers)
     return parts.decoder(settings, "glm4", blocks)
 
 

@@ -26,7 +26,7 @@ def describe(settings: Settings) -> Spec:
     settings.expect("num_key_value_heads", mixer.heads)
     parallel: Beside | None = "same_stream" if settings.flag("use_parallel_residual", True) else None
     widths = (settings.of_layer("intermediate_size", layer) for layer in settings.layers)
-    blocks = (Block(mixer, parts.ungated(settings, each, default="gelu"), norm, parallel=parallel) for each in widths)
+    blocks = (Block(mixer, parts.ungated(settings, each, default="gelu"), norm, beside=parallel) for each in widths)
     return parts.decoder(settings, "gpt_neox", blocks)
 
 

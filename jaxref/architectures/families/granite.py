@@ -20,7 +20,7 @@ def decoder(settings: Settings, family: str, feed_forward: parts.OfLayer) -> Spe
         if not settings.flag("rope.scaling.finetuned", True):
             mixer = replace(mixer, rope=None, paired_rows=True)
     mixer, norm = replace(mixer, scale=scale or mixer.scale), parts.norm(settings)
-    blocks = (Block(mixer, feed_forward(settings, at), norm, residual_scale=residual or 1.0) for at in settings.layers)
+    blocks = (Block(mixer, feed_forward(settings, at), norm, scale=residual or 1.0) for at in settings.layers)
     return parts.decoder(settings, family, blocks, embedding or 1.0, divisor=divisor or 1.0)
 
 

@@ -54,7 +54,7 @@ def describe(settings: Settings) -> Spec:
     inner = None if settings.gguf else settings.whole("mamba_expand") * settings.whole("hidden_size")
     mamba = mamba2.mamba(settings, KEYS, norm, inner)
     blocks = (
-        Block(mamba if recurrent else attention, _feed_forward(settings, layer), norm, residual_scale=residual or 1.0)
+        Block(mamba if recurrent else attention, _feed_forward(settings, layer), norm, scale=residual or 1.0)
         for layer, recurrent in enumerate(_recurrent_layers(settings))
     )
     return parts.decoder(settings, "granitemoehybrid", blocks, embedding or 1.0, divisor=divisor or 1.0)

@@ -81,5 +81,13 @@ DEFAULTS = {
 }
 MODEL_TYPES = ("llama4_text", "llama4")
 FAMILY = Family(
-    "llama4", describe, MODEL_TYPES, ("llama4",), DEFAULTS, tensor_names, wrapper_owns_head=False, pairs_neighbours=True
+    "llama4",
+    describe,
+    MODEL_TYPES,
+    ("llama4",),
+    DEFAULTS,
+    tensor_names,
+    wrapper_owns_head=False,
+    pairs_neighbours=True,
+    peft_swaps_experts=True,
 )

@@ -5,12 +5,13 @@ from dataclasses import replace
 
 from jaxref.architectures import Family, Settings, parts, read_rope
 from jaxref.architectures.rope_settings import ropes_by_layer_type
-from jaxref.spec import Attention, Spec
+from jaxref.spec import Attention, Residual, Spec
 
 
 def decoder(settings: Settings, family: str, mixers: Iterable[Attention]) -> Spec:
-    blocks = parts.blocks(settings, mixers, parts.dense, parts.norm(settings))
-    return parts.decoder(settings, family, (replace(block, input_norms=False, output_norms=True) for block in blocks))
+    norm = parts.norm(settings)
+    blocks = parts.blocks(settings, mixers, parts.dense, norm, join=Residual(None), output_norm=norm)
+    return parts.decoder(settings, family, blocks)
 
 
 def windowed(settings: Settings, base: float) -> list[Attention]:

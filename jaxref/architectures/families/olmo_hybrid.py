@@ -2,7 +2,7 @@
 
 from jaxref.architectures import Family, Names, Settings, Stored, names, parts
 from jaxref.architectures.families.qwen3_5 import LINEAR, MOST_TAPS
-from jaxref.spec import Attention, Block, GatedDelta, Norm, Spec
+from jaxref.spec import Attention, Block, GatedDelta, Norm, Residual, Spec
 
 
 def _attention(settings: Settings) -> Attention:
@@ -39,7 +39,7 @@ def describe(settings: Settings) -> Spec:
     blocks = (
         Block(delta, parts.dense(settings, layer), norm)
         if kind == LINEAR
-        else Block(attention, parts.dense(settings, layer), norm, output_norms=True, input_norms=False)
+        else Block(attention, parts.dense(settings, layer), norm, join=Residual(None), output_norm=norm)
         for layer, kind in enumerate(types)
     )
     return parts.decoder(settings, "olmo_hybrid", blocks)

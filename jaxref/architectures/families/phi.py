@@ -9,7 +9,7 @@ def describe(settings: Settings) -> Spec:
     qk_norm = "head" if settings.flag("qk_layernorm") else None
     mixer = parts.attention(settings, rope, qk_norm=qk_norm, qkv_bias=True, output_bias=True)
     norm, widths = parts.layer_norm(settings), (settings.of_layer("intermediate_size", at) for at in settings.layers)
-    blocks = (Block(mixer, parts.ungated(settings, each), norm, parallel="same_input") for each in widths)
+    blocks = (Block(mixer, parts.ungated(settings, each), norm, beside="same_input") for each in widths)
     return parts.decoder(settings, "phi", blocks, bias=True)
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from jaxref.architectures import Family, Names, Settings, names, parts
 from jaxref.architectures.families import qwen3_5
-from jaxref.spec import Attention, Block, HyperConnections, Indexer, Spec
+from jaxref.spec import Attention, Block, HyperConnections, Indexer, MixedStreams, Spec
 
 RATIOS = "attention.compress_ratios"
 
@@ -26,6 +26,10 @@ def _indexed(settings: Settings, attention: Attention, layer: int) -> Attention:
     return replace(attention, indexer=Indexer(heads, size, budget, ratio))
 
 
+def hyper_connections(settings: Settings) -> HyperConnections:
+    return HyperConnections(settings.whole("hc_count", 4, least=2), settings.whole("hc_lowrank", 320))
+
+
 def blocks(settings: Settings, feed_forward: parts.OfLayer) -> list[Block]:
     settings.ignore(*(f"indexer_{key}" for key in ("n_heads", "kv_heads", "head_dim", "budget", "compress_ratio")))
     settings.ignore(RATIOS, "number_of_conv_states", "mtp_layer_types")
@@ -35,17 +39,15 @@ def blocks(settings: Settings, feed_forward: parts.OfLayer) -> list[Block]:
     usual = "sigmoid" if settings.gguf else parts.activation(settings)
     gate = settings.choice("output_gate_type", ("sigmoid", "silu"), usual)
     delta = replace(qwen3_5.gated_delta(settings), gate_activation=gate)
-    hyper = HyperConnections(settings.whole("hc_count", 4, least=2), settings.whole("hc_lowrank", 320))
     mixers = qwen3_5.mixers(settings, delta, (parts.FULL, "indexed_attention"), fraction=1.0)
     mixers = [_indexed(settings, each, at) if isinstance(each, Attention) else each for at, each in enumerate(mixers)]
-    plain = parts.blocks(settings, mixers, feed_forward, parts.norm(settings, zero_centred=True))
-    return [replace(block, hyper=hyper) for block in plain]
+    norm = parts.norm(settings, zero_centred=True)
+    return parts.blocks(settings, mixers, feed_forward, norm, join=MixedStreams(hyper_connections(settings), norm))
 
 
 def describe(settings: Settings) -> Spec:
     settings.expect("ple_layer_ids", [])
-    described = blocks(settings, parts.dense)
-    return parts.decoder(settings, "qwen4", described, hyper=described[0].hyper)
+    return parts.decoder(settings, "qwen4", blocks(settings, parts.dense), hyper=hyper_connections(settings))
 
 
 def tensor_names(block: Block) -> Names:

@@ -6,7 +6,7 @@ from jaxref.architectures import Family, Frame, Names, Settings, Stored, names, 
 from jaxref.architectures.families import qwen2_moe, qwen3_5, qwen4
 from jaxref.architectures.family import Rows
 from jaxref.errors import CheckpointError
-from jaxref.spec import Block, HyperConnections, NgramEmbedding, Spec
+from jaxref.spec import Block, MixedStreams, NgramEmbedding, Residual, Spec, Sublayer
 
 GGUF_TABLE = "per_layer_token_embd.weight"
 NGRAM_NAMES = {"ngram_key_norm": "norm_key", "ngram_query_norm": "norm_query", "ngram_convolution_norm": "norm_conv"}
@@ -54,6 +54,12 @@ def _with_hashes(settings: Settings, ngram: NgramEmbedding) -> NgramEmbedding:
     return replace(ngram, multipliers=multipliers, moduli=moduli, offsets=offsets)
 
 
+def _after_ngrams(settings: Settings, block: Block) -> Block:
+    ngram, whole = replace(_ngram(settings), streams=block.streams), Residual(None)
+    first = Sublayer.of("ngram", ngram, block.norm, join=whole, after="with_ngrams", widths=block.streams)
+    return Block(sublayers=(first, *block.sublayers))
+
+
 def decoder(settings: Settings, family: str) -> Spec:
     # The checkpoint stores the multipliers and primes that the seed and the base lead to.
     settings.ignore("seed", "ngram_vocab_size_base", "split_ngram_parts", "make_ngram_vocab_size_divisible_by")
@@ -66,8 +72,8 @@ def decoder(settings: Settings, family: str) -> Spec:
     if settings.gguf and len(with_ngrams) > 1:
         raise settings.unsupported(key, "GGUF holds the n-gram table of one layer only")
     blocks = qwen4.blocks(settings, qwen2_moe.feed_forward)
-    blocks = [replace(block, ngram=_ngram(settings)) if at in with_ngrams else block for at, block in enumerate(blocks)]
-    return parts.decoder(settings, family, blocks, hyper=blocks[0].hyper)
+    blocks = [_after_ngrams(settings, block) if at in with_ngrams else block for at, block in enumerate(blocks)]
+    return parts.decoder(settings, family, blocks, hyper=qwen4.hyper_connections(settings))
 
 
 def describe(settings: Settings) -> Spec:
@@ -83,7 +89,8 @@ def tensor_names(block: Block) -> Names:
 
 
 def gguf_names(block: Block) -> Names:
-    assert isinstance(block.hyper, HyperConnections)
+    join = block.sublayers[-1].join
+    assert isinstance(join, MixedStreams)
     table = names.weights(
         index_query_norm="indexer.q_norm",
         index_key_norm="indexer.k_norm",
@@ -97,7 +104,7 @@ def gguf_names(block: Block) -> Names:
     for layer, module in (("mixer", "hc_attn"), ("ffn", "hc_ffn")):
         table |= names.weights(**{f"{layer}_norm": f"{module}_norm", f"{layer}_mix_up": f"{module}_up"})
         for part, (role, name) in enumerate((("mix_down", "down"), ("inject", "inject"))):
-            fused = Stored(f"{module}_down_inject.weight", Rows((block.hyper.rank, block.hyper.streams), (part,)))
+            fused = Stored(f"{module}_down_inject.weight", Rows((join.hyper.rank, join.streams), (part,)))
             table[f"{layer}_{role}"] = [f"{module}_{name}.weight", fused]
     return table
 

@@ -35,7 +35,7 @@ class BothWays(Hook):
     totals: Totals | None = None  # at the head
 
     def wants(self, site: Site) -> bool:
-        return self.noise.wants(site) or site.holds in (Holds.VALUES, Holds.VARIANCE, Holds.LOGITS)
+        return self.noise.wants(site) or site.holds in (Holds.VALUES, Holds.PATTERN, Holds.VARIANCE, Holds.LOGITS)
 
     def __call__(self, site: Site, value: Array, at: Scope, **context: Any) -> Array:
         noise, number, held = self.noise, list(at.sites).index(site.name), lax.stop_gradient(value)
@@ -105,10 +105,10 @@ class RowTerms(Hook):
     seed: np.uint32
 
     def wants(self, site: Site) -> bool:
-        return site.name.endswith(".pattern")
+        return site.holds is Holds.PATTERN
 
-    def __call__(self, site: Site, value: Array, at: Scope, **_: Any) -> Array:
-        scores = at.passed[site.name.removesuffix("pattern") + "scores"]
+    def __call__(self, site: Site, value: Array, at: Scope, **context: Any) -> Array:
+        *_, scores = (values for name, values in at.passed.items() if at.sites[name].holds is Holds.SCORES)
         return _with_row_errors(value, scores, jnp.asarray(self.unit), jnp.asarray(self.seed))
 
 

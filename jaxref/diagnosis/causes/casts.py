@@ -17,6 +17,7 @@ from jaxref.diagnosis.causes.screen import Scope, Screen
 from jaxref.diagnosis.noise import Points, Profile, among
 from jaxref.diagnosis.precisions import Precision
 from jaxref.diagnosis.simulator import Simulator, Trial
+from jaxref.diagnosis.site_errors import error_at
 from jaxref.diagnosis.statistics import NOTICEABLE, RUN
 from jaxref.errors import UnsupportedError
 from jaxref.hooks.sites import Holds
@@ -133,7 +134,7 @@ def _tf32(screen: Screen) -> Iterator[Rounding]:
 def _casts(screen: Screen, scope: Scope, types: Sequence[Precision]) -> Iterator[Rounding]:
     declared, casts = screen.judgement.profile, dict(STRAY_CASTS)
     if len(screen.stage.places) <= 2:
-        sites = [site for part in screen.parts(scope) for site in part.sites if site.error is not None]
+        sites = [site for part in screen.parts(scope) for site in part.sites if error_at(site) is not None]
         casts |= {f"the value at {site.name} is": (site.name,) for site in sites if (site.name,) not in casts.values()}
     for what, points in casts.items():
         for precision in types:

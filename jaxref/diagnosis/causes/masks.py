@@ -50,7 +50,7 @@ def _seen(words: str, start: int, first: Edge, end: Edge) -> Hypothesis:
 
 def shapes(screen: Screen, scope: Scope) -> Iterator[Proposal]:
     """The masks that move with the query."""
-    windows = sorted({site.setting for site in screen.sites(scope, Holds.WINDOW)} - {UNLIMITED})
+    windows = sorted({site.window or UNLIMITED for site in screen.sites(scope, Holds.WINDOW)} - {UNLIMITED})
     by_start = [list(_from(start, windows, screen)) for start in screen.starts]
     yield from (Variants(variants) for variants in zip(*by_start, strict=True))
     if not screen.dear:

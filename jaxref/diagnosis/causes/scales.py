@@ -59,7 +59,7 @@ def of_expert(parts: Sequence[Part], expert: int) -> Iterator[Dial]:
         return lambda part: (faults := _at_sites(_named(name), factor)(part)) and faults.replace(expert=expert)
 
     for site in {site.name: site for part in parts for site in part.sites}.values():
-        if takes_a_factor(site) and "chosen" in dict(site.axes) and site.holds is not Holds.OPERAND:
+        if takes_a_factor(site) and site.by_route and site.holds is not Holds.OPERAND:
             yield _dial(f"expert {expert}'s value at {site.name}", functools.partial(change, site.name))
 
 

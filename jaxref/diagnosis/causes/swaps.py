@@ -42,7 +42,7 @@ def suspects(screen: Screen, scope: Scope) -> list[int]:
     """The experts, by how much worse than the others their tokens fit."""
     misfits, routers = np.log1p(screen.squares(screen.error)), screen.simulator.spec.routers
     layers = [layer for layer in screen.exact.routings if layer in scope]
-    evidence = np.zeros(max((routers[layer].setting for layer in layers), default=0))
+    evidence = np.zeros(max((routers[layer].experts for layer in layers), default=0))
     for layer in layers:
         routes = np.asarray(screen.exact.routings[layer].routes)[screen.positions]
         visits = (routes[..., None] == np.arange(len(evidence))).any(axis=1)

@@ -10,10 +10,9 @@ from jaxtyping import Int
 
 from jaxref.arrays import as_numpy
 from jaxref.errors import InputError
-from jaxref.hooks.scope import unwatched
-from jaxref.kernels import attention as written, tiled_attention
-from jaxref.kernels.attention import UNLIMITED, Visibility
+from jaxref.kernels.attention import UNLIMITED, Operands, Visibility, formula, tiled
 from jaxref.kernels.cache import KVCache
+from jaxref.kernels.watcher import unwatched
 from jaxref.ops.operands import broadcasts, by_heads, cap_of, operand, require
 from jaxref.tokens import positive, whole_numbers
 
@@ -118,13 +117,13 @@ def _plain(
         if name != "scores":
             return value
         # The scale follows the product, as in fused kernels, so that a measured floor does not round scaled queries.
-        scores = written.softcap(value * options.scale, options.cap)
+        scores = formula.softcap(value * options.scale, options.cap)
         scores = jnp.where(sees if mask is None else sees & mask, scores if bias is None else scores + bias, -jnp.inf)
         blind = (scores == -jnp.inf).all(axis=-1, keepdims=True)
         found.update(blind=blind[..., 0], scores=jnp.where(blind, 0, scores))
         return found["scores"]
 
-    output = written.plain(queries, keys, values, jnp.ones((1, 1, 1), bool), None, sinks, at)
+    output = formula.plain(queries, keys, values, jnp.ones((1, 1, 1), bool), None, sinks, at)
     log_total = jnp.where(found["blind"], -jnp.inf, jax.nn.logsumexp(found["scores"], axis=-1))
     if sinks is not None:
         log_total = jnp.logaddexp(log_total, sinks[None, :, None])
@@ -147,7 +146,7 @@ def _in_tiles(queries: Array, keys: Array, values: Array, sinks: Array | None, o
     positions = jnp.tile(jnp.arange(length - time, length, dtype=jnp.int32), (batch, 1))
     visibility = Visibility(positions, options.window, options.chunk)
     fresh, past = KVCache(keys[:, :, -time:], values[:, :, -time:]), KVCache(keys, values) if length > time else None
-    return tiled_attention.attend(queries * options.scale, fresh, past, visibility, options.cap, sinks, unwatched)
+    return tiled.attend(Operands(queries * options.scale, fresh, past, visibility, options.cap, sinks), unwatched)
 
 
 def _places(lengths: Any, key_lengths: Any, time: int, length: int, causal: bool) -> _Places:

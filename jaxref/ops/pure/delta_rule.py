@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxref.kernels import channel_decay, delta_rule
+from jaxref.kernels import delta_rule, recurrence
 from jaxref.ops.operands import by_heads, operand, require
 
 # The rule as written serves while all its memories together have no more elements than this.
@@ -41,5 +41,5 @@ def gated_delta_rule(
 @jax.jit
 def _delta_rule(inputs: delta_rule.DeltaInputs, memory: Array) -> tuple[Array, Array]:
     if memory.size * inputs.beta.shape[1] <= MOST_PLAIN_ELEMENTS:
-        return delta_rule.by_token(inputs, memory)[:2]
-    return (channel_decay if inputs.log_decay.ndim > inputs.beta.ndim else delta_rule).by_chunk(inputs, memory)
+        return recurrence.by_token(inputs, memory)[:2]
+    return inputs.by_chunk(memory)

@@ -8,9 +8,9 @@ import numpy as np
 from jax import Array
 
 from jaxref.errors import InputError
-from jaxref.hooks.scope import unwatched
 from jaxref.kernels import product
 from jaxref.kernels.dispatch import dispatch
+from jaxref.kernels.watcher import unwatched
 from jaxref.layers.activations import ACTIVATIONS
 from jaxref.layers.feed_forward import ClampedSwiglu, gated
 from jaxref.ops.operands import choice, indices, number, operand, require

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxref.kernels import convolution, state_space
+from jaxref.kernels import convolution, recurrence, state_space
 from jaxref.layers.activations import ACTIVATIONS
 from jaxref.ops.operands import by_heads, choice, operand, require
 from jaxref.ops.pure.delta_rule import MOST_PLAIN_ELEMENTS
@@ -52,7 +52,7 @@ def mamba2_scan(
 @jax.jit
 def _scan(inputs: state_space.ScanInputs, memory: Array) -> tuple[Array, Array]:
     if memory.size * inputs.values.shape[1] <= MOST_PLAIN_ELEMENTS:
-        return state_space.by_token(inputs, memory)[:2]
+        return recurrence.by_token(inputs, memory)[:2]
     return state_space.by_chunk(inputs, memory)
 
 

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from jaxref.kernels.attention import Visibility, softcap
+from jaxref.kernels.attention.formula import softcap
+from jaxref.kernels.attention.operands import Heads, Operands, Visibility
 from jaxref.kernels.cache import KVCache
 from jaxref.kernels.tiles import round_up, tiles
 from jaxref.precision import einsum
@@ -37,21 +38,10 @@ AddKeys = Callable[[RunningSoftmax, KVCache, Array, Array | None], RunningSoftma
 Arrays = TypeVar("Arrays")
 
 
-def attend(
-    queries: Float[Array, "batch time heads dim"],
-    fresh: KVCache,
-    past: KVCache | None,
-    visibility: Visibility,
-    cap: float | None,
-    sinks: Float[Array, " heads"] | None,
-    at: Callable[..., Array],
-    value_dim: int | None = None,
-    compressed: Float[Array, "batch key_heads groups dim"] | None = None,
-) -> Float[Array, "batch time heads value_dim"]:
-    """As `attention.plain`, over the `past` rows before the first query and this call's `fresh` rows.
-
-    `compressed` keys, which are their own values, share the softmax with those.
-    """
+def attend(given: Operands, at: Callable[..., Array]) -> Heads:
+    """As `formula.plain`, over the `past` rows before the first query and this call's `fresh` rows."""
+    queries, fresh, past, visibility = given.queries, given.rows, given.cache, given.visibility
+    cap, sinks, value_dim, compressed = given.softcap, given.sinks, given.value_dim, given.compressed
     (batch, time, heads, dim), key_heads, start = queries.shape, fresh.keys.shape[1], visibility.positions[:, 0]
     value_width = fresh.values.shape[-1] if fresh.values is not None else value_dim or dim
     fresh, group = KVCache(fresh.keys, fresh.values), heads // key_heads

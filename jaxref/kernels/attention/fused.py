@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxref.kernels.attention import Visibility, softcap
-from jaxref.kernels.cache import KVCache
+from jaxref.kernels.attention.formula import softcap
+from jaxref.kernels.attention.operands import Operands, Visibility
 from jaxref.kernels.fusing import device_has_kernels, triton_settings
 from jaxref.kernels.tiles import round_up
 from jaxref.precision import HIGHEST
@@ -34,10 +34,11 @@ TILINGS = {
 }
 
 
-def handles(queries: Array, rows: KVCache, visibility: Visibility) -> bool:
-    _, time, _, dim = queries.shape
-    plain = rows.values is not None and rows.values.shape[-1] == dim and visibility.groups is None
-    return plain and dim in TILINGS and queries.dtype == jnp.float64 and time >= FEWEST_QUERIES and device_has_kernels()
+def handles(given: Operands) -> bool:
+    (_, time, _, dim), values = given.queries.shape, given.rows.values
+    plain = values is not None and values.shape[-1] == dim and given.visibility.groups is None
+    fits = dim in TILINGS and given.queries.dtype == jnp.float64 and time >= FEWEST_QUERIES
+    return plain and given.compressed is None and fits and device_has_kernels()
 
 
 def attend(
@@ -50,7 +51,7 @@ def attend(
     *,
     interpret: bool = False,
 ) -> Float[Array, "batch time heads dim"]:
-    """As `attention.plain`, where row j of the keys is position j. It has no derivative."""
+    """As `formula.plain`, where row j of the keys is position j. It has no derivative."""
     from jax.experimental import pallas  # slow to import
 
     (batch, time, heads, dim), tiling = queries.shape, TILINGS[queries.shape[-1]]

@@ -1,0 +1,48 @@
+"""Fills a spec with the small tensors that are constants of the computation, such as rope's divisors."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from jaxref.architectures.names import CONSTANTS
+from jaxref.checkpoint.source import Source
+from jaxref.errors import CheckpointError
+from jaxref.layers.declaration import Constant, with_each
+from jaxref.loading.layout import layer_prefix, require_tensor
+from jaxref.spec import Spec
+
+
+def with_constants(
+    spec: Spec, source: Source, values_of: Callable[[str, Constant], np.ndarray] | None = None
+) -> tuple[Spec, dict[str, np.ndarray]]:
+    """The spec with its constants in it, and their tensors. They come from `values_of`, or else from the source."""
+    values_of, found = values_of or functools.partial(_stored, source), dict[str, np.ndarray]()
+
+    def read(layer: int, constant: Constant) -> np.ndarray | None:
+        if not (places := CONSTANTS[spec.format].get(constant.role)):
+            return None
+        names = [place.name if place.outside else layer_prefix(spec, source, layer) + place.name for place in places]
+        name = next((name for name in names if name in source.tensors), names[0])
+        if name not in found:
+            found[name] = values_of(name, constant._replace(shape=(spec.vocab,) * constant.by_token + constant.shape))
+        return found[name]
+
+    def filled(layer: int, part: Any) -> Any:
+        return part.with_constants(functools.partial(read, layer)) if hasattr(part, "with_constants") else part
+
+    blocks = (with_each(block, functools.partial(filled, layer)) for layer, block in enumerate(spec.blocks))
+    return replace(spec, blocks=tuple(blocks)), found
+
+
+def _stored(source: Source, name: str, constant: Constant) -> np.ndarray:
+    require_tensor(source, name, constant.shape, *[("I32", "I64")] * constant.whole)
+    values = source.read(name) if constant.whole else source.values(name)
+    if not np.all(np.isfinite(values) & (values >= constant.least) & (values <= constant.most)):
+        bounded = constant.most < math.inf
+        wanted = f"numbers from {constant.least} to {constant.most}" if bounded else "positive numbers"
+        raise CheckpointError(f"the tensor {name!r} should hold {wanted}")
+    return values
