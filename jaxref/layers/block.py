@@ -82,7 +82,7 @@ class Sublayer:
     def of(cls, name: str, layer: Any, norm: Norm, **settings: Any) -> "Sublayer":
         """By default it reads the stream through `norm`, which is also that of a layer which has none of its own."""
         layer = replace(layer, norm=norm) if getattr(layer, "norm", None) == BLOCKS_NORM else layer
-        usual = {"join": Residual(norm), "after": "middle" if name == MIXER else f"with_{name}"}
+        usual: dict[str, Any] = {"join": Residual(norm), "after": "middle" if name == MIXER else f"with_{name}"}
         return cls(name, layer, **usual | settings | ({"join": Residual(None)} if layer.norms_its_input else {}))
 
     @property

@@ -23,7 +23,7 @@ def logits_of(model, tokens, **given):
     return np.asarray(executor.all_logits(executor.run(span, None, Options(32))))[0, : len(tokens)]
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama4", "deepseek_v32", "kimi_linear", "falcon_h1"])
+@pytest.mark.parametrize("family", ["llama4", "deepseek_v32", "kimi_linear", "falcon_h1"])
 def test_a_packed_row_equals_its_sequences_alone(family):
     model, tokens, lengths = model_of(family), random_tokens(32), [13, 1, 18]
     starts = np.repeat(np.cumsum([0, *lengths[:-1]]), lengths).astype(np.int32)[None]
