@@ -33,7 +33,6 @@ if TYPE_CHECKING:
         StateStorage as StateStorage,
     )
     from jaxref.loading.opening import open as open
-    from jaxref.looking import sites as sites
     from jaxref.model import Model as Model, load as load
     from jaxref.pure import (
         Output as Output,
@@ -44,6 +43,7 @@ if TYPE_CHECKING:
         unembed as unembed,
     )
     from jaxref.reference import Reference as Reference
+    from jaxref.running.captures import sites as sites
     from jaxref.spec import Spec as Spec
     from jaxref.state import State as State, init_state as init_state
     from jaxref.text.tokenizer import load_tokenizer as load_tokenizer
@@ -65,7 +65,7 @@ _EXPORTS = {
     "hooks.calls": ("RoundingCall", "RoutingCall"),
     "hooks.modes": ("Activations", "Arithmetic", "KVStorage", "StateStorage"),
     "loading.opening": ("open",),
-    "looking": ("sites",),
+    "running.captures": ("sites",),
     "model": ("Model", "load"),
     "pure": ("Output", "flip_table", "forward", "log_probs", "loss", "unembed"),
     "reference": ("Reference",),

@@ -7,18 +7,18 @@ import jax
 import numpy as np
 from flax import struct
 
-from jaxref.batches import for_loss, with_shares
+from jaxref.boundary.tokens import as_sequence
 from jaxref.errors import InputError, UnsupportedError
 from jaxref.hooks.sites import Holds
+from jaxref.kernels.precision import in_x64
 from jaxref.model import Key, Model, Patterns, matching_names, select, widened, with_values
-from jaxref.precision import in_x64
 from jaxref.running.backward import Arrays, backward
 from jaxref.running.budget import default_budget, parse_bytes, usable_memory
 from jaxref.running.executor import Executor
 from jaxref.running.residence import Residence
+from jaxref.running.rows import for_loss, with_shares
 from jaxref.running.transfers import Homecoming
 from jaxref.spec import Place
-from jaxref.tokens import as_sequence
 from jaxref.weights.matrix import Weights
 
 FLOAT64 = np.dtype(np.float64)

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from jaxref.boundary.writing import FileName, require_apart
 from jaxref.checkpoint.files import LocalFile, read_json
 from jaxref.checkpoint.folders import LocalFolder
 from jaxref.checkpoint.gguf_file import PART_NAME
@@ -15,7 +16,6 @@ from jaxref.errors import JaxrefError
 from jaxref.loading.peft_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from jaxref.loading.skill import FILE_NAME as SKILL_FILE
 from jaxref.text.files import STANDARD_INPUT
-from jaxref.writing import FileName, require_apart
 
 # The files that go with a model's config and weights.
 COMPANIONS = (

@@ -15,14 +15,14 @@ from jax import Array
 from jax.core import Tracer
 from jax.custom_derivatives import SymbolicZero
 
+from jaxref.boundary.display import as_html
 from jaxref.checkpoint.locate import ModelName
 from jaxref.checkpoint.source import Source
-from jaxref.display import as_html
 from jaxref.errors import InputError
+from jaxref.kernels.precision import compute_dtype, in_x64
 from jaxref.loading.layout import Layout, check_tied_copy
 from jaxref.loading.opening import bind, open_checkpoint
 from jaxref.loading.placement import read_weights
-from jaxref.precision import compute_dtype, in_x64
 from jaxref.spec import Spec
 from jaxref.weights.matrix import Matrix, Weights
 

@@ -15,26 +15,26 @@ from jax import Array
 from jax.core import Tracer
 from jaxtyping import Float, Int
 
-from jaxref.arrays import as_numpy
-from jaxref.batches import Rows, for_loss, with_shares
+from jaxref.boundary.arrays import as_numpy
+from jaxref.boundary.tokens import whole_numbers
 from jaxref.errors import CapacityError, InputError
 from jaxref.hooks.calls import TABLE_COLUMNS, Call, FlipTable, table_of
 from jaxref.hooks.modes import EXACT, Arithmetic
 from jaxref.hooks.near_calls import Margins
-from jaxref.looking import Captures
+from jaxref.kernels.precision import compute_dtype
+from jaxref.kernels.span import Span
 from jaxref.model import Model, refusing_rounded_gradients
-from jaxref.precision import compute_dtype
 from jaxref.running.advancing import advanced
 from jaxref.running.backward import Batch
+from jaxref.running.captures import Captures
 from jaxref.running.executor import Executor
 from jaxref.running.flips import check_flip
 from jaxref.running.options import Options
 from jaxref.running.residence import Residence
+from jaxref.running.rows import Rows, for_loss, with_shares
 from jaxref.running.watching import Capture, Hooks, Watch, named_sites
-from jaxref.span import Span
 from jaxref.spec import Spec
 from jaxref.state import State, check_state, require_room
-from jaxref.tokens import whole_numbers
 
 
 class Output(struct.PyTreeNode):

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxref.boundary.tokens import as_sequence, positive
 from jaxref.checkpoint.locate import ModelName
 from jaxref.checkpoint.source import Source
 from jaxref.errors import InputError, UnsupportedError
@@ -19,10 +20,10 @@ from jaxref.hooks.modes import EXACT, Activations, Arithmetic, KVStorage, StateS
 from jaxref.hooks.near_calls import ROW, NearCalls, closest_cut, tabulate
 from jaxref.hooks.patches import Patch
 from jaxref.hooks.sites import Site
+from jaxref.kernels.precision import in_x64
 from jaxref.loading.opening import bind, open_checkpoint
-from jaxref.looking import Captures
-from jaxref.precision import in_x64
 from jaxref.running.budget import parse_bytes
+from jaxref.running.captures import Captures
 from jaxref.running.executor import Pass
 from jaxref.running.flips import check_flip
 from jaxref.running.options import Options
@@ -31,7 +32,6 @@ from jaxref.running.store import WeightStore
 from jaxref.running.watching import Capture, Hooks, Watch
 from jaxref.spec import Spec
 from jaxref.state import State, check_state, init_state, require_room
-from jaxref.tokens import as_sequence, positive
 
 REPLAY_CHUNK = 128  # margins are several arrays the size of every activation
 

@@ -12,12 +12,12 @@ from flax import struct
 from jax import Array
 from jaxtyping import Int
 
-from jaxref.display import as_html
+from jaxref.boundary.display import as_html
+from jaxref.boundary.tokens import positive
 from jaxref.errors import CapacityError, InputError, UnsupportedError
+from jaxref.kernels.precision import compute_dtype
 from jaxref.layers.block import BlockState
-from jaxref.precision import compute_dtype
 from jaxref.spec import Spec
-from jaxref.tokens import positive
 
 
 class State(struct.PyTreeNode):

@@ -15,22 +15,22 @@ import jaxlib
 import numpy as np
 
 from jaxref import __version__
+from jaxref.boundary.tokens import as_sequence
 from jaxref.checkpoint.locate import ModelName
 from jaxref.errors import InputError, UnsupportedError
 from jaxref.hooks.modes import Arithmetic
 from jaxref.loading.opening import bind, open_checkpoint
 from jaxref.loading.skill import Fingerprint
+from jaxref.migrations import released_text
 from jaxref.notes import model_notes
 from jaxref.running.budget import parse_bytes
 from jaxref.running.devices import ONE_DEVICE, Devices
 from jaxref.running.executor import Executor
 from jaxref.running.store import WeightStore
-from jaxref.spec import identity
 from jaxref.text.chat import Chat
 from jaxref.text.files import Text
 from jaxref.text.tokenising import STRETCH, tokenise
 from jaxref.text.tokenizer import Tokenizer, chat_settings, end_tokens, has_tokenizer, load_tokenizer, tokenizer_of
-from jaxref.tokens import as_sequence
 
 LONGEST_SEQUENCE = 1 << 20  # tokens, where a text is not cut into windows
 
@@ -175,7 +175,7 @@ class Subject:
 
     def fingerprint(self) -> dict[str, str | None]:
         """Digests of what the model computes and of how it tokenises, wherever its files lie. Reads every weight."""
-        digest = hashlib.sha256(f"{identity(self.spec)} {Fingerprint.of(self.checkpoint).sha256}".encode())
+        digest = hashlib.sha256(f"{released_text(self.spec)} {Fingerprint.of(self.checkpoint).sha256}".encode())
         for key, term in self.source.low_rank.items():
             digest.update(repr((key, term.up.shape)).encode() + term.down.tobytes() + term.up.tobytes())
         tokenizer = self.optional_tokenizer

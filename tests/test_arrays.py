@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import ml_dtypes
 import numpy as np
 
-from jaxref.arrays import as_numpy
+from jaxref.boundary.arrays import as_numpy
 
 VALUES = np.array([1.5, -0.375], np.float32)
 

@@ -36,7 +36,7 @@ def test_no_two_parts_import_each_other_even_through_others():
 
 def test_layers_know_no_file_and_files_know_no_model():
     graph = graph_of_parts()
-    assert graph["layers"] <= {"errors", "hooks", "kernels", "precision", "span", "weights"}
+    assert graph["layers"] <= {"errors", "hooks", "kernels", "weights"}
     assert graph["checkpoint"] <= {"errors", "weights"}
 
 

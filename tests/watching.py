@@ -3,11 +3,11 @@
 from flax import struct
 
 from jaxref.hooks.scope import Hook
+from jaxref.kernels.span import Span
 from jaxref.kernels.tiles import bucket
 from jaxref.running.executor import Executor
 from jaxref.running.options import Options
 from jaxref.running.residence import Residence
-from jaxref.span import Span
 
 
 class Watcher(Hook):

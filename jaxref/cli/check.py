@@ -6,6 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
+from jaxref.boundary.writing import atomically, require_suffix, writable
 from jaxref.cli import options
 from jaxref.cli.output import print_json, printable, progress, say
 from jaxref.cli.process import STATUS_OF_VERDICT, computing
@@ -13,7 +14,6 @@ from jaxref.diagnosis.precisions import Precision
 from jaxref.diagnosis.report_parts import as_text
 from jaxref.errors import InputError
 from jaxref.hooks.modes import EXACT, Arithmetic
-from jaxref.writing import atomically, require_suffix, writable
 
 
 @dataclass(frozen=True)

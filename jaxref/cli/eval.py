@@ -5,13 +5,13 @@ from typing import Annotated, Any
 
 from typer import Argument, Context, Option
 
+from jaxref.boundary.writing import require_suffix, writable
 from jaxref.cli import options, reports
 from jaxref.cli.output import print_json, print_table, say
 from jaxref.cli.process import computing
 from jaxref.errors import InputError
 from jaxref.hooks.modes import EXACT, Arithmetic
 from jaxref.text.protocols import DEFAULT_WINDOW, Dtype, Format, Protocol
-from jaxref.writing import require_suffix, writable
 
 AUDITED_WINDOWS = 2
 LARGEST_ID = (1 << 31) - 1  # JAX numbers processes in 32 bits

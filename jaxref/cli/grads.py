@@ -6,11 +6,11 @@ from typing import Annotated
 
 from typer import Option
 
+from jaxref.boundary.writing import require_suffix, writable
 from jaxref.cli import options, reports
 from jaxref.cli.output import print_json, progress, say_wrapped
 from jaxref.cli.process import computing
 from jaxref.hooks.modes import EXACT
-from jaxref.writing import require_suffix, writable
 
 
 @dataclass(frozen=True)

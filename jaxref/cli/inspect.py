@@ -30,10 +30,10 @@ def command(
       jaxref inspect HuggingFaceTB/SmolLM2-135M-Instruct --tensors
     """
     with computing():
-        from jaxref import looking
-        from jaxref.inventory import inventory
         from jaxref.loading.implied import open_or_imply
         from jaxref.loading.opening import open_checkpoint
+        from jaxref.running import captures
+        from jaxref.running.inventory import inventory
 
         overrides, ignored = options.overrides_of(assignments), ignore_keys or ()
         if skill is None and adapter is None:
@@ -45,7 +45,7 @@ def command(
         changes = {"overrides": checkpoint.overrides, "ignored_keys": sorted(checkpoint.ignored_keys)}
         result: dict[str, Any] = {"model": model, "adapter": checkpoint.adapter, **changes}
         result |= inventory(checkpoint.spec, checkpoint.source, window)
-        named = looking.sites(checkpoint.spec) if sites else {}
+        named = captures.sites(checkpoint.spec) if sites else {}
         result |= {"sites": {name: vars(site) for name, site in named.items()}} if sites else {}
         if as_json:
             print_json(result)

@@ -5,11 +5,11 @@ from typing import Annotated
 
 from typer import Option
 
+from jaxref.boundary.writing import require_suffix, writable
 from jaxref.cli import options, reports
 from jaxref.cli.output import print_json, progress, say_wrapped
 from jaxref.cli.process import computing
 from jaxref.hooks.modes import EXACT, Arithmetic
-from jaxref.writing import require_suffix, writable
 
 
 def command(

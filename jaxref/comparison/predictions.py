@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxref.boundary.writing import writing
 from jaxref.errors import InputError
 from jaxref.evaluation.distributions import Measures, Side, measure
 from jaxref.evaluation.documents import named_windows
@@ -18,7 +19,6 @@ from jaxref.subject import Subject
 from jaxref.text.corpus import Corpus, Document
 from jaxref.text.tokenizer import Tokenizer
 from jaxref.text.windows import Window, Windowing
-from jaxref.writing import writing
 
 CONTEXT_TOKENS = 12  # shown before each of the worst positions
 

@@ -24,8 +24,8 @@ from jaxref.diagnosis.stages import stretches_of
 from jaxref.diagnosis.suspects import suspect_sublayer
 from jaxref.errors import CapacityError, InputError
 from jaxref.hooks.modes import EXACT, Activations, Arithmetic, KVStorage, StateStorage, as_mode
+from jaxref.kernels.precision import in_x64
 from jaxref.model import Model
-from jaxref.precision import in_x64
 from jaxref.reference import Reference, setting_of
 from jaxref.running.executor import Executor
 from jaxref.running.residence import Residence

@@ -9,10 +9,10 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
+from jaxref.boundary.writing import atomically, sort_metadata
 from jaxref.running.executor import Executor
 from jaxref.running.options import Options
 from jaxref.running.reader import Reader
-from jaxref.writing import atomically, sort_metadata
 
 DUMP_VERSION = 1
 GRADIENTS_VERSION = 1

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxref.arrays import as_numpy
+from jaxref.boundary.arrays import as_numpy
+from jaxref.boundary.tokens import check_range, whole_numbers
 from jaxref.diagnosis.given_logits import ANOTHER_MODEL, as_logits, spread_over
 from jaxref.diagnosis.given_sites import as_sites
 from jaxref.diagnosis.padding import Padding
@@ -15,7 +16,6 @@ from jaxref.diagnosis.values import Values, as_values, contexts_of, require_same
 from jaxref.errors import InputError
 from jaxref.running.watching import named_sites
 from jaxref.spec import Spec
-from jaxref.tokens import check_range, whole_numbers
 
 
 @dataclass(frozen=True)

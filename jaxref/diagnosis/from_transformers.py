@@ -13,6 +13,7 @@ from typing import Any
 from unittest import mock
 
 from jaxref.architectures.registry import spec_from_config
+from jaxref.boundary.tokens import check_range, whole_numbers
 from jaxref.checkpoint.source import MemorySource
 from jaxref.diagnosis.values import without_batch
 from jaxref.errors import InputError
@@ -21,7 +22,6 @@ from jaxref.layers.block import Block, Sublayer
 from jaxref.loading.layout import lay_out
 from jaxref.running.watching import named_sites
 from jaxref.spec import Spec
-from jaxref.tokens import check_range, whole_numbers
 
 # A sublayer's module, where transformers renames a release's tensors as it loads them.
 IN_MEMORY = {"mixer": "self_attn", "ffn": "mlp"}

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxref.arrays import as_numpy
+from jaxref.boundary.arrays import as_numpy
 from jaxref.diagnosis.padding import Padding
 from jaxref.diagnosis.precisions import F32_UNIT
 from jaxref.diagnosis.values import Values, without_batch

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxref.arrays import as_numpy
+from jaxref.boundary.arrays import as_numpy
 from jaxref.diagnosis.padding import Padding
 from jaxref.diagnosis.values import UNITS, Values, as_floats
 from jaxref.errors import InputError, UnsupportedError

@@ -121,7 +121,7 @@ class Noise(Hook):
                 hashed = value + jnp.arange(value.shape[-1])
                 variance += variance.mean(axis=-1, keepdims=True)
             case Holds.ANGLE:
-                variance = (ANGLE_UNITS * self.single * (size + self.padding * site.setting.frequencies())) ** 2
+                variance = (ANGLE_UNITS * self.single * (size + self.padding * site.rope.frequencies())) ** 2
             case Holds.LOG_DECAY:
                 # A chunked kernel takes each decay as the difference of two running sums.
                 variance = (

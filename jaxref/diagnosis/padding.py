@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxref.arrays import as_numpy
+from jaxref.boundary.arrays import as_numpy
+from jaxref.boundary.tokens import whole_numbers
 from jaxref.diagnosis.values import without_batch
 from jaxref.errors import InputError, UnsupportedError
-from jaxref.tokens import whole_numbers
 
 
 @dataclass(frozen=True)

@@ -18,12 +18,12 @@ from jaxref.diagnosis.values import Values, row_tiles
 from jaxref.hooks.modes import EXACT, Arithmetic
 from jaxref.hooks.routing import ROUTING, Rerouter
 from jaxref.hooks.sites import Site
+from jaxref.kernels.span import Span, pad_time
 from jaxref.kernels.tiles import bucket
 from jaxref.running.executor import Executor, Pass
 from jaxref.running.options import Options
 from jaxref.running.programs import Flow
 from jaxref.running.watching import named_sites
-from jaxref.span import Span, pad_time
 from jaxref.spec import Place
 
 # For each layer with experts, [time, chosen]. A row of -1 is left to the router.

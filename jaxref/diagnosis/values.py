@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxref.arrays import as_numpy
+from jaxref.boundary.arrays import as_numpy
 from jaxref.diagnosis.precisions import BF16_UNIT, F16_SMALLEST_NORMAL, F16_UNIT, F32_UNIT
 from jaxref.errors import InputError
 

@@ -14,13 +14,13 @@ from typing import IO
 import numpy as np
 from jax import Array
 
+from jaxref.boundary.tokens import check_range
 from jaxref.checkpoint.files import LocalFile
 from jaxref.errors import InputError
 from jaxref.evaluation.distributions import POSITIONS, Computed
 from jaxref.kernels.tiles import round_up
 from jaxref.running.mesh import on_host
 from jaxref.text.windows import Window
-from jaxref.tokens import check_range
 
 MAGIC = b"_logits_"
 HEADER = struct.Struct("<8s3i")

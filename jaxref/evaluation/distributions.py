@@ -13,12 +13,12 @@ from jaxtyping import Float
 
 from jaxref.evaluation.scoring import read_windows
 from jaxref.kernels.likelihood import divergence
+from jaxref.kernels.span import Span
 from jaxref.kernels.tiles import round_up, tiles
 from jaxref.running.batching import batched, chunk_length, default_batch
 from jaxref.running.executor import Executor
 from jaxref.running.mesh import filled, on_host
 from jaxref.running.options import Options
-from jaxref.span import Span
 from jaxref.text.windows import Window
 
 POSITIONS = 64  # in a tile. It divides every chunk's length.

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from jaxref.boundary.tokens import positive
 from jaxref.checkpoint.locate import ModelName
 from jaxref.errors import InputError
 from jaxref.evaluation import evaluating
@@ -17,7 +18,6 @@ from jaxref.text.corpus import Corpus, rows_of
 from jaxref.text.files import with_first
 from jaxref.text.protocols import DEFAULT_WINDOW
 from jaxref.text.windows import Windowing
-from jaxref.tokens import positive
 
 
 def evaluate(

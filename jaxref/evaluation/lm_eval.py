@@ -25,6 +25,7 @@ except ModuleNotFoundError as missing:
     advice = f"the adapter needs lm-eval ({missing}): pip install 'jaxref[lm-eval]'"
     raise (SystemExit(advice) if __name__ == "__main__" else ModuleNotFoundError(advice)) from None
 
+from jaxref.boundary.tokens import as_sequence, positive
 from jaxref.checkpoint.locate import at_revision, locate
 from jaxref.errors import InputError, JaxrefError, UnsupportedError
 from jaxref.evaluation.scoring import require_finite
@@ -42,7 +43,6 @@ from jaxref.running.reader import Reader
 from jaxref.running.watching import Hooks, Watch
 from jaxref.text.template import TemplateRefusal
 from jaxref.text.windows import Window
-from jaxref.tokens import as_sequence, positive
 
 __all__ = ["JaxrefLM"]
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxref.boundary.writing import atomically
 from jaxref.evaluation import hosts
 from jaxref.evaluation.base_file import BaseWriter, Recorded
 from jaxref.evaluation.distributions import Computed, measure
@@ -20,7 +21,6 @@ from jaxref.running.options import Options
 from jaxref.subject import Subject
 from jaxref.text.files import with_first
 from jaxref.text.windows import Window
-from jaxref.writing import atomically
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from jaxref.boundary.tokens import as_sequence
 from jaxref.errors import InputError
 from jaxref.subject import Subject
 from jaxref.text.contents import Answered, Conversation, Instruction, Pair, Question
 from jaxref.text.tokenising import tokenise
 from jaxref.text.windows import Passage
-from jaxref.tokens import as_sequence
 
 
 def passage_of(content: Answered, subject: Subject) -> Passage:

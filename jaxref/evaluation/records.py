@@ -13,10 +13,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from jaxref.boundary.strict_json import as_json
+from jaxref.boundary.writing import atomically, writing
 from jaxref.errors import InputError
 from jaxref.evaluation.tally import Tally
-from jaxref.strict_json import as_json
-from jaxref.writing import atomically, writing
 
 FORMAT_VERSION = 1
 RUN, PROGRESS, SUMMARY = "run.json", "progress.json", "summary.json"

@@ -7,12 +7,12 @@ import jax
 import numpy as np
 
 from jaxref.errors import JaxrefError
+from jaxref.kernels.span import Span
 from jaxref.running.batching import batched
 from jaxref.running.executor import Executor, Pass
 from jaxref.running.mesh import filled, on_host
 from jaxref.running.options import Options
 from jaxref.running.reader import Reader
-from jaxref.span import Span
 from jaxref.text.windows import Window
 
 

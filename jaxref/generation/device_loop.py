@@ -9,11 +9,11 @@ import numpy as np
 from jax import lax
 
 from jaxref.generation.sampling import Choice, Ranking, Rule, Sampler
+from jaxref.kernels.span import Span
 from jaxref.running.compiling import compiled_with
 from jaxref.running.one_token import Stepper
 from jaxref.running.options import Options
 from jaxref.running.reader import Reader
-from jaxref.span import Span
 from jaxref.state import State
 
 TOKENS_A_CALL = 16  # few enough that the text still streams

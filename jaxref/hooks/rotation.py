@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxref.precision import einsum
+from jaxref.kernels.precision import einsum
 
 SMALLEST = 64  # a head whose size is no multiple of this is not turned
 

@@ -14,7 +14,7 @@ from jax import Array
 
 from jaxref.hooks.sites import Site
 from jaxref.kernels.attention.late_cache import LateCache
-from jaxref.span import Span
+from jaxref.kernels.span import Span
 from jaxref.weights.matrix import Weights
 
 Record = OrderedDict[str, Any]  # what the hooks of one block hand back, in the order of computation

@@ -6,7 +6,7 @@ from flax import struct
 from jax import Array
 from jaxtyping import Float
 
-from jaxref.span import Span
+from jaxref.kernels.span import Span
 
 
 class KVCache(struct.PyTreeNode):

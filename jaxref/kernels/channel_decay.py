@@ -3,8 +3,8 @@
 import jax
 from jax import Array, lax
 
+from jaxref.kernels.precision import einsum
 from jaxref.kernels.recurrence import Inputs, Memory, decays, from_chunks, in_chunks
-from jaxref.precision import einsum
 
 # Each pair of a chunk's tokens has a decay for each channel, so a short chunk costs least. The usual way round that
 # divides the keys by their decay, which overflows.

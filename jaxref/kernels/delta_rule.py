@@ -14,8 +14,8 @@ from jaxtyping import Float
 
 from jaxref.kernels import channel_decay, fused_scan
 from jaxref.kernels.fusing import on_gpu
+from jaxref.kernels.precision import HIGHEST, einsum
 from jaxref.kernels.recurrence import Memory, decays, from_chunks, in_chunks
-from jaxref.precision import HIGHEST, einsum
 
 CHUNK = 64
 

@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from jaxref.kernels.precision import HIGHEST, einsum
 from jaxref.kernels.tiles import computed_once, tiles
-from jaxref.precision import HIGHEST, einsum
 from jaxref.weights.matrix import Matrix
 
 # XLA's CPU backend widens a matrix as it reads it only if the vector is under 16 KiB.

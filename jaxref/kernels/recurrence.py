@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
+from jaxref.kernels.precision import einsum
+from jaxref.kernels.span import pad_time
 from jaxref.kernels.tiles import round_up
 from jaxref.kernels.watcher import Watcher
-from jaxref.precision import einsum
-from jaxref.span import pad_time
 
 FORGETS_ALL = -1e6  # a log decay whose exponential is 0, and which a product with 0 does not make NaN
 

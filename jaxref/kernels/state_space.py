@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
+from jaxref.kernels.precision import einsum
 from jaxref.kernels.recurrence import Memory, decays, from_chunks, in_chunks
-from jaxref.precision import einsum
 
 CHUNK = 64
 

@@ -4,7 +4,7 @@ from typing import Any, Protocol
 
 from jax import Array
 
-from jaxref.span import Span
+from jaxref.kernels.span import Span
 
 
 class Watcher(Protocol):

@@ -83,7 +83,8 @@ class Sublayer:
         """By default it reads the stream through `norm`, which is also that of a layer which has none of its own."""
         layer = replace(layer, norm=norm) if getattr(layer, "norm", None) == BLOCKS_NORM else layer
         usual: dict[str, Any] = {"join": Residual(norm), "after": "middle" if name == MIXER else f"with_{name}"}
-        return cls(name, layer, **usual | settings | ({"join": Residual(None)} if layer.norms_its_input else {}))
+        sublayer = cls(name, layer, **usual | settings)
+        return replace(sublayer, join=Residual(None)) if layer.norms_its_input else sublayer
 
     @property
     def roles(self) -> str:

@@ -14,11 +14,11 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxref.kernels.convolution import latest
+from jaxref.kernels.span import Span
 from jaxref.layers.declaration import Declarations, Scope, Vectors, weight
 from jaxref.layers.linear import linear, projection
 from jaxref.layers.norm import Norm
 from jaxref.layers.rope import Rope
-from jaxref.span import Span
 
 # The proposals and the gates of the last tokens, which a group that is not yet complete will need.
 Tail = Float[Array, "batch reach 2 channels"]

@@ -13,13 +13,13 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from jaxref.kernels.cache import KVCache, by_position
+from jaxref.kernels.precision import einsum
 from jaxref.kernels.ranking import among_best, nan_if_unranked
+from jaxref.kernels.span import pad_time
 from jaxref.layers.declaration import Declarations, Holds, Scope, Vectors, site
 from jaxref.layers.linear import linear, projection
 from jaxref.layers.norm import Norm
 from jaxref.layers.rope import Rope
-from jaxref.precision import einsum
-from jaxref.span import pad_time
 
 
 class Choice(NamedTuple):

@@ -11,12 +11,12 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from jaxref.kernels.convolution import causal_convolution, latest
+from jaxref.kernels.precision import in_x64
 from jaxref.layers.declaration import Constant, Declarations, Layer, ReadConstant, Scope, Use, weight
 from jaxref.layers.joins import Stream, norm_streams
 from jaxref.layers.linear import linear, projection
 from jaxref.layers.norm import BLOCKS_NORM, Norm
 from jaxref.layers.recurring import convolution_taps
-from jaxref.precision import in_x64
 
 
 class NgramState(struct.PyTreeNode):

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
+from jaxref.kernels.precision import einsum
 from jaxref.layers.declaration import Declarations, Initial, Scope, Use, Vectors, site, weight
 from jaxref.layers.linear import linear, projection
 from jaxref.layers.norm import Norm
-from jaxref.precision import einsum
 
 Square = Float[Array, "batch time streams streams"]
 

@@ -20,6 +20,7 @@ import numpy as np
 from safetensors.numpy import save
 
 from jaxref.architectures.registry import spec_from_config, spec_from_gguf
+from jaxref.boundary.writing import sort_metadata
 from jaxref.checkpoint.files import LocalFile, read_json
 from jaxref.checkpoint.folders import LocalFolder
 from jaxref.checkpoint.safetensors_file import read_extents
@@ -29,7 +30,6 @@ from jaxref.loading.checkpoint import Checkpoint
 from jaxref.loading.layout import Layout, lay_out
 from jaxref.loading.placement import Placement
 from jaxref.spec import Spec
-from jaxref.writing import sort_metadata
 
 FORMAT, VERSION = "jaxref-skill", 1
 FILE_NAME = "skill.safetensors"

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from jaxref.kernels.precision import in_x64
 from jaxref.ops import pure
 from jaxref.ops.convolution_inputs import BackwardData, BackwardWeight, Forward
 from jaxref.ops.operands import refuse_dtype, to_numpy
-from jaxref.precision import in_x64
 
 
 def conv_forward(

@@ -6,9 +6,9 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from jaxref.kernels.precision import in_x64
 from jaxref.ops import pure
 from jaxref.ops.operands import to_numpy
-from jaxref.precision import in_x64
 
 
 @in_x64

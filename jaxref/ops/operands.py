@@ -13,9 +13,9 @@ from jax import Array
 from jax.core import Tracer
 from numpy.typing import NDArray
 
-from jaxref.arrays import as_numpy
+from jaxref.boundary.arrays import as_numpy
 from jaxref.errors import InputError
-from jaxref.precision import Parameters, compute_dtype, in_x64
+from jaxref.kernels.precision import Parameters, compute_dtype, in_x64
 
 Option = TypeVar("Option")
 

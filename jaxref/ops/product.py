@@ -5,9 +5,9 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from jaxref.kernels.precision import in_x64
 from jaxref.ops import pure
 from jaxref.ops.operands import to_numpy
-from jaxref.precision import in_x64
 
 Gradients = tuple[NDArray[np.float64], NDArray[np.float64]]
 

@@ -13,6 +13,7 @@ from jaxtyping import Float, Int
 
 from jaxref.hooks.scope import Hook, Scope
 from jaxref.kernels.likelihood import with_slopes
+from jaxref.kernels.span import Span
 from jaxref.layers.block import Block
 from jaxref.layers.declaration import Weight, by_name
 from jaxref.layers.head import Ends
@@ -22,7 +23,6 @@ from jaxref.running.executor import Executor
 from jaxref.running.mesh import by_rows
 from jaxref.running.options import Options
 from jaxref.running.programs import Flow, Held
-from jaxref.span import Span
 from jaxref.spec import Place
 from jaxref.weights.matrix import Weights
 

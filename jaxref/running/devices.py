@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxref.errors import InputError, UnsupportedError
-from jaxref.precision import compute_dtype
+from jaxref.kernels.precision import compute_dtype
 from jaxref.running.budget import default_budget, model_bytes
 from jaxref.running.executor import Executor
 from jaxref.running.mesh import mesh_of

@@ -13,6 +13,7 @@ from jax.core import Tracer
 from jaxref.hooks.patches import Captured
 from jaxref.hooks.scope import Record
 from jaxref.kernels.likelihood import Likelihood
+from jaxref.kernels.span import Span
 from jaxref.kernels.tiles import tiles
 from jaxref.running import programs
 from jaxref.running.mesh import split_by_rows
@@ -20,7 +21,6 @@ from jaxref.running.options import Options
 from jaxref.running.programs import Flow, Held
 from jaxref.running.residence import Residence
 from jaxref.running.stacking import Stacked
-from jaxref.span import Span
 from jaxref.spec import Place
 from jaxref.state import State, require_positions
 from jaxref.weights.matrix import Weights

@@ -7,13 +7,13 @@ from flax import struct
 from jax import Array
 
 from jaxref.hooks.modes import Arithmetic
+from jaxref.kernels.span import Span
 from jaxref.running.advancing import advanced, caches_of, with_caches, without_caches
 from jaxref.running.compiling import compiled
 from jaxref.running.executor import Executor
 from jaxref.running.options import Options
 from jaxref.running.residence import Residence
 from jaxref.running.stacking import Stacked
-from jaxref.span import Span
 from jaxref.spec import Spec
 from jaxref.state import State
 

@@ -13,12 +13,12 @@ from jax.sharding import Mesh
 from jaxref.hooks.scope import Hook, Record, Scope
 from jaxref.hooks.sites import Site
 from jaxref.kernels.likelihood import Likelihood
+from jaxref.kernels.span import Span
 from jaxref.layers.block import Block, BlockState
 from jaxref.layers.head import Ends
 from jaxref.running.compiling import compiled
 from jaxref.running.mesh import by_rows
 from jaxref.running.stacking import Stacked
-from jaxref.span import Span
 from jaxref.spec import declared
 from jaxref.weights.matrix import Weights
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxref.kernels.span import Span
 from jaxref.kernels.tiles import bucket, round_up
 from jaxref.running.advancing import advanced, caches_of, empty_state, grown, laid_out, with_caches
 from jaxref.running.batching import chunk_length
@@ -15,7 +16,6 @@ from jaxref.running.executor import Executor, Pass
 from jaxref.running.mesh import filled, on_host
 from jaxref.running.one_token import Stepper
 from jaxref.running.options import Options
-from jaxref.span import Span
 from jaxref.state import State, require_positions
 
 SMALLEST_CAPACITY = 512

@@ -9,11 +9,11 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxref.checkpoint.source import Source
+from jaxref.kernels.precision import in_x64
 from jaxref.kernels.tiles import tiles
 from jaxref.loading.layout import Layout, check_tied_copy
 from jaxref.loading.placement import Placement, read_weights
 from jaxref.model import Model
-from jaxref.precision import in_x64
 from jaxref.running.mesh import on_every_device, spread
 from jaxref.running.stacking import Stacked, stretches_of
 from jaxref.spec import Spec

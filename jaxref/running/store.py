@@ -4,8 +4,8 @@ import functools
 from dataclasses import dataclass
 
 from jaxref.checkpoint.source import Source, TensorInfo
+from jaxref.kernels.precision import in_x64
 from jaxref.loading.layout import Layout
-from jaxref.precision import in_x64
 from jaxref.running.budget import default_budget, model_bytes
 from jaxref.running.executor import Executor
 from jaxref.running.residence import read_into_memory

@@ -13,6 +13,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from jaxref.boundary.writing import writing
 from jaxref.errors import InputError
 from jaxref.text import files
 from jaxref.text.columns import filled, flag_of, folded
@@ -21,7 +22,6 @@ from jaxref.text.folders import files_of, papers_among
 from jaxref.text.formats import Opened, ReadOptions, format_by_name
 from jaxref.text.protocols import Format
 from jaxref.text.records import Record
-from jaxref.writing import writing
 
 IN_MEMORY = "the records"
 

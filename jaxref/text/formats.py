@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxref.boundary.writing import writing
 from jaxref.errors import InputError
 from jaxref.text import files
 from jaxref.text.arrow_records import FILE_MAGIC, PARQUET_MAGIC, STREAM_MAGIC, arrow_records
@@ -17,7 +18,6 @@ from jaxref.text.columns import Columns
 from jaxref.text.csv_records import find_table, looks_like_table, table_records
 from jaxref.text.json_records import JsonValues, looks_like_json, records_within
 from jaxref.text.protocols import Format
-from jaxref.writing import writing
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines", ".json")
 SUFFIXES = dict.fromkeys(JSON_SUFFIXES, Format.JSON) | dict.fromkeys((".csv", ".tsv", ".tab", ".psv"), Format.CSV)

@@ -7,7 +7,7 @@ import pytest
 
 import jaxref
 from jaxref.architectures.registry import spec_from_config
-from jaxref.inventory import inventory
+from jaxref.running.inventory import inventory
 from jaxref.spec import identity
 from tests.architectures.variants import family_config, random_tensors
 from tests.checkpoint.tiny import ABSENT, write_folder

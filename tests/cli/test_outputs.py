@@ -13,9 +13,9 @@ import pytest
 from huggingface_hub import constants
 from safetensors.numpy import load_file, save_file
 
+from jaxref.boundary.writing import require_apart
 from jaxref.errors import InputError
 from jaxref.evaluation.estimates import Quantiles
-from jaxref.writing import require_apart
 from tests.evaluation import tiny
 from tests.evaluation.tiny import CONFORMANCE, TEXT, WINDOW, refusal, result
 

@@ -9,6 +9,7 @@ import pytest
 from jax.sharding import Mesh
 
 import jaxref
+from jaxref.kernels.span import Span
 from jaxref.running import programs
 from jaxref.running.advancing import advanced, empty_state
 from jaxref.running.devices import choose_dtype, computing_in
@@ -16,7 +17,6 @@ from jaxref.running.executor import Executor
 from jaxref.running.mesh import AXIS
 from jaxref.running.options import Options
 from jaxref.running.residence import Residence, read_into_memory
-from jaxref.span import Span
 from jaxref.subject import Subject
 from tests.evaluation.tiny import CONFORMANCE
 

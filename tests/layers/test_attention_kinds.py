@@ -6,13 +6,13 @@ import pytest
 
 from jaxref.hooks.scope import Scope
 from jaxref.kernels.cache import append_rows
+from jaxref.kernels.span import Span
 from jaxref.layers.attention import Attention
 from jaxref.layers.declaration import Weight, by_name
 from jaxref.layers.indexer import Indexer
 from jaxref.layers.latent_attention import LatentAttention
 from jaxref.layers.norm import Norm
 from jaxref.layers.rope import Rope
-from jaxref.span import Span
 from jaxref.weights.matrix import Matrix
 from tests.cases import assert_close
 

@@ -11,9 +11,9 @@ from jaxref.hooks.scope import Scope
 from jaxref.kernels import tiles
 from jaxref.kernels.attention import Operands, Visibility, formula, tiled as tiled_attention
 from jaxref.kernels.cache import KVCache
+from jaxref.kernels.span import Span
 from jaxref.kernels.watcher import unwatched
 from jaxref.layers.compressor import Compressor
-from jaxref.span import Span
 from jaxref.spec import Norm, Rope
 from jaxref.weights.matrix import Matrix
 from tests.cases import assert_close

@@ -16,6 +16,7 @@ from jaxref.architectures.registry import FAMILIES, spec_from_config
 from jaxref.diagnosis.faults import Faults
 from jaxref.diagnosis.noise import Noise, Profile
 from jaxref.diagnosis.precisions import Precision
+from jaxref.kernels.span import Span
 from jaxref.layers.declaration import with_each
 from jaxref.loading.opening import bind
 from jaxref.running.advancing import advanced, grown, laid_out
@@ -23,7 +24,6 @@ from jaxref.running.executor import Executor
 from jaxref.running.options import Options
 from jaxref.running.residence import Residence, read_into_memory
 from jaxref.running.streaming import Streaming
-from jaxref.span import Span
 from jaxref_training.batches import batch_of
 from jaxref_training.corpus import Chunks
 from jaxref_training.loss import loss_and_gradient

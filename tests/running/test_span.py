@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import jaxref
+from jaxref.kernels.span import GivenEmbeddings, Span
 from jaxref.running.executor import Executor
 from jaxref.running.options import Options
 from jaxref.running.residence import Residence
-from jaxref.span import GivenEmbeddings, Span
 from tests.cases import DATA, assert_close, random_tokens
 
 pytestmark = pytest.mark.usefixtures("x64")

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 
+from jaxref.boundary.writing import FileName, writing
 from jaxref.checkpoint.locate import ModelName
 from jaxref.checkpoint.source import Source, can_decode
 from jaxref.errors import InputError, UnsupportedError
@@ -24,7 +25,6 @@ from jaxref.text.columns import Columns
 from jaxref.text.corpus import IN_MEMORY, Corpus as Documents
 from jaxref.text.formats import ReadOptions
 from jaxref.text.protocols import Format
-from jaxref.writing import FileName, writing
 from jaxref_training.adapter_export import write_adapter
 from jaxref_training.batches import mesh_for
 from jaxref_training.checkpoints import Checkpoints

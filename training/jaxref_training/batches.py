@@ -7,10 +7,10 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxref.errors import InputError
+from jaxref.kernels.span import Span
 from jaxref.kernels.tiles import round_up
 from jaxref.running.backward import Batch
 from jaxref.running.mesh import mesh_of, size_of, split_by_rows
-from jaxref.span import Span
 from jaxref_training.corpus import Chunks
 
 

@@ -16,9 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as orbax
 
+from jaxref.boundary.writing import writing
 from jaxref.errors import CheckpointError
 from jaxref.running.allocator import release_free_pages
-from jaxref.writing import writing
 from jaxref_training.folder import CHECKPOINTS, BakeFolder, digest_of, sync
 from jaxref_training.methods import Trained
 from jaxref_training.record import Phase, Record, Score

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxref.writing import writing
+from jaxref.boundary.writing import writing
 
 TOKENS_AT_ONCE = 1 << 18
 

@@ -11,11 +11,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from jaxref.boundary.writing import atomically, writing
 from jaxref.checkpoint.files import LocalFile, read_json
 from jaxref.errors import CheckpointError, InputError, UnsupportedError
 from jaxref.evaluation.records import UNSTATED
 from jaxref.loading.skill import Fingerprint
-from jaxref.writing import atomically, writing
 from jaxref_training.settings import flag
 
 FORMAT, VERSION = "jaxref-bake", 1  # of bake.json and the checkpoints beside it

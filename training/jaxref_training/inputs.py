@@ -6,10 +6,10 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from jaxref.boundary.writing import FileName
 from jaxref.errors import InputError
 from jaxref.subject import Subject
 from jaxref.text.corpus import Corpus as Documents, Input, rows_of
-from jaxref.writing import FileName
 from jaxref_training.corpus import Corpus, Reader
 from jaxref_training.settings import Settings
 

@@ -7,12 +7,12 @@ import numpy as np
 
 from jaxref.errors import JaxrefError
 from jaxref.generation.sampling import Sampler
+from jaxref.kernels.span import Span
 from jaxref.model import Model
 from jaxref.running.advancing import advanced, empty_state
 from jaxref.running.executor import Executor
 from jaxref.running.options import Options
 from jaxref.running.residence import Residence
-from jaxref.span import Span
 from jaxref.subject import Subject
 from jaxref_training.chunk_file import Chunks
 from jaxref_training.settings import Settings

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from jaxref.arrays import as_numpy
+from jaxref.boundary.arrays import as_numpy
+from jaxref.boundary.tokens import as_sequence
 from jaxref.diagnosis.backward.causes import find_cause
 from jaxref.diagnosis.backward.judging import Judgement, judge
 from jaxref.diagnosis.backward.passes import Differentiator
@@ -16,11 +17,10 @@ from jaxref.diagnosis.report_parts import TakenRoute, verdict_of
 from jaxref.diagnosis.simulator import OnRun
 from jaxref.errors import InputError, UnsupportedError
 from jaxref.hooks.modes import as_mode
+from jaxref.kernels.precision import in_x64
 from jaxref.model import Model
-from jaxref.precision import in_x64
 from jaxref.running.executor import Executor
 from jaxref.running.residence import Residence
-from jaxref.tokens import as_sequence
 
 MOST_BLIND = 0.5  # of the gradients may be so noisy that zeros would pass for them
 VANISHING = 1e6  # times a gradient's size. With more noise than that, it is zero by its formula, as a key's bias's is

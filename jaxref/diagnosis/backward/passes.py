@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxref.batches import for_loss, with_shares
 from jaxref.diagnosis.backward.hook import BothWays, RowTerms, Totals, with_errors
 from jaxref.diagnosis.backward.targets import Target
 from jaxref.diagnosis.noise import LOST_TERMS, SUMMING, Noise, Profile
@@ -18,6 +17,7 @@ from jaxref.hooks.scope import Hook
 from jaxref.running.backward import Arrays, backward
 from jaxref.running.budget import default_budget
 from jaxref.running.executor import Executor
+from jaxref.running.rows import for_loss, with_shares
 from jaxref.spec import Place
 
 ROW_TERM_UNITS = 6.0  # of float32, in which the term is two sums over a head's channels. It is fitted

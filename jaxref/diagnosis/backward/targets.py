@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxref.arrays import as_numpy
+from jaxref.boundary.arrays import as_numpy
 from jaxref.diagnosis.values import UNITS
 from jaxref.errors import InputError
 from jaxref.gradients import AttnGrads

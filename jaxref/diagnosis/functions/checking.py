@@ -22,7 +22,7 @@ from jaxref.errors import InputError
 from jaxref.hooks import grids
 from jaxref.hooks.grids import Grid
 from jaxref.hooks.modes import as_mode
-from jaxref.precision import in_x64
+from jaxref.kernels.precision import in_x64
 
 MOST_SAMPLES = 48
 SAMPLED_ELEMENTS = 1 << 29  # that all the noisy runs together compute, if that allows more runs than the fewest

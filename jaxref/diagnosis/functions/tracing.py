@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
 
-from jaxref.arrays import as_numpy
+from jaxref.boundary.arrays import as_numpy
 from jaxref.diagnosis.functions.walking import is_float
 from jaxref.errors import InputError, UnsupportedError
 

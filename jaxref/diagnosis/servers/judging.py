@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from jaxref.boundary.tokens import as_sequence
 from jaxref.diagnosis.checking import Inquiry
 from jaxref.diagnosis.coverage import MOST_UNJUDGED, shortfall
 from jaxref.diagnosis.dumps import Dump, as_dump
@@ -18,7 +19,6 @@ from jaxref.diagnosis.servers.sampling import Sampling, fitted_sampling
 from jaxref.diagnosis.simulator import OnRun
 from jaxref.errors import InputError
 from jaxref.spec import Spec
-from jaxref.tokens import as_sequence
 
 MOST_ENTRIES = 256  # of a position that are judged
 TAKEN = "The log-probabilities were taken after"

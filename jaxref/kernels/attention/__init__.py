@@ -10,8 +10,8 @@ from jaxref.kernels.attention.operands import (
     Visibility as Visibility,
 )
 from jaxref.kernels.fusing import on_gpu
+from jaxref.kernels.span import Span
 from jaxref.kernels.watcher import Watcher, unwatched
-from jaxref.span import Span
 
 WHOLE_SITES = "scores", "pattern", "compressed_scores", "compressed_pattern"  # which only the plain form ever holds
 

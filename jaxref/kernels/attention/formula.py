@@ -9,8 +9,8 @@ from jax import Array
 from jaxtyping import Bool, Float
 
 from jaxref.kernels.attention.operands import Heads, Operands, Visibility
+from jaxref.kernels.precision import einsum
 from jaxref.kernels.watcher import Watcher
-from jaxref.precision import einsum
 
 
 def plain(

@@ -11,9 +11,9 @@ from jaxtyping import Float
 from jaxref.kernels.attention.formula import softcap
 from jaxref.kernels.attention.operands import Operands, Visibility
 from jaxref.kernels.fusing import device_has_kernels, triton_settings
+from jaxref.kernels.precision import HIGHEST
+from jaxref.kernels.span import pad_time
 from jaxref.kernels.tiles import round_up
-from jaxref.precision import HIGHEST
-from jaxref.span import pad_time
 
 FEWEST_QUERIES = 64
 

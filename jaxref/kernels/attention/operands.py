@@ -10,7 +10,7 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from jaxref.kernels.cache import KVCache, by_position
-from jaxref.span import Span
+from jaxref.kernels.span import Span
 
 UNLIMITED = 1 << 30  # a window, or a position, that no run reaches
 Heads = Float[Array, "batch time heads value_dim"]

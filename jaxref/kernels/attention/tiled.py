@@ -11,8 +11,8 @@ from jaxtyping import Float, Int
 from jaxref.kernels.attention.formula import softcap
 from jaxref.kernels.attention.operands import Heads, Operands, Visibility
 from jaxref.kernels.cache import KVCache
+from jaxref.kernels.precision import einsum
 from jaxref.kernels.tiles import round_up, tiles
-from jaxref.precision import einsum
 
 
 class RunningSoftmax(NamedTuple):

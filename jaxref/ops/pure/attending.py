@@ -8,13 +8,13 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Int
 
-from jaxref.arrays import as_numpy
+from jaxref.boundary.arrays import as_numpy
+from jaxref.boundary.tokens import positive, whole_numbers
 from jaxref.errors import InputError
 from jaxref.kernels.attention import UNLIMITED, Operands, Visibility, formula, tiled
 from jaxref.kernels.cache import KVCache
 from jaxref.kernels.watcher import unwatched
 from jaxref.ops.operands import broadcasts, by_heads, cap_of, operand, require
-from jaxref.tokens import positive, whole_numbers
 
 SCORES_AT_ONCE = 1 << 23
 MOST_PLAIN_SCORES = 1 << 28  # past this, causal attention takes the models' tiles, which skip what is masked

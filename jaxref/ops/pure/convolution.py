@@ -10,10 +10,10 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from jaxref.errors import InputError
+from jaxref.kernels.precision import HIGHEST
 from jaxref.ops.convolution_geometry import Geometry, Shape, as_shape, fit
 from jaxref.ops.convolution_inputs import BackwardData, BackwardWeight, Forward
 from jaxref.ops.operands import operand
-from jaxref.precision import HIGHEST
 
 
 def conv_forward(

@@ -6,10 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxref.boundary.tokens import positive
 from jaxref.errors import InputError
 from jaxref.layers.rope import Rope
 from jaxref.ops.operands import broadcasts, choice, indices, number, operand, require
-from jaxref.tokens import positive
 
 
 def rope(

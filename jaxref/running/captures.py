@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from jaxref.display import as_html
+from jaxref.boundary.display import as_html
 from jaxref.errors import InputError
 from jaxref.running.watching import named_sites
 from jaxref.spec import Spec

@@ -8,15 +8,15 @@ from jax import Array
 from jax.core import Tracer
 from jaxtyping import Int
 
-from jaxref.arrays import as_numpy
+from jaxref.boundary.arrays import as_numpy
+from jaxref.boundary.tokens import check_range, whole_numbers
 from jaxref.errors import InputError
 from jaxref.hooks.patches import Patch
 from jaxref.hooks.sites import Site
+from jaxref.kernels.span import Span, pad_time
 from jaxref.kernels.tiles import bucket
 from jaxref.running.backward import Batch
-from jaxref.span import Span, pad_time
 from jaxref.spec import Spec
-from jaxref.tokens import check_range, whole_numbers
 
 
 class Rows(NamedTuple):

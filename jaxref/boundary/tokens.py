@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxref.arrays import as_numpy
+from jaxref.boundary.arrays import as_numpy
 from jaxref.errors import InputError
 
 
