@@ -4,8 +4,8 @@ import argparse
 import time
 
 import jaxref
-from jaxref.diagnosis.checking import Inquiry
-from jaxref.diagnosis.dumps import as_dump
+from jaxref.diagnosis.dumps.dump import as_dump
+from jaxref.diagnosis.forward.check import Inquiry
 from tests.cases import DATA
 from tests.peers import smollm2, transformers_runs
 

@@ -14,7 +14,7 @@ import jax
 import torch
 
 from benchmarks.measuring import print_rows
-from jaxref.diagnosis.functions.checking import Examiner
+from jaxref.diagnosis.functions.check import Examiner
 from tests.peers.torch_kernels import KERNELS, TYPES, Case
 
 MULTIPLES = (1.2, 1.6, 2.0, 2.5, 3.1, 6.0)

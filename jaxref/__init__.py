@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from jaxref import ops as ops, plots as plots, testing as testing
     from jaxref.checkpoint.source import MemorySource as MemorySource, Source as Source
-    from jaxref.diagnosis.backward.checking import check_grads as check_grads
-    from jaxref.diagnosis.backward.report import GradientReport as GradientReport
-    from jaxref.diagnosis.checking import check as check
-    from jaxref.diagnosis.functions.checking import check_function as check_function
-    from jaxref.diagnosis.functions.report import FunctionReport as FunctionReport
-    from jaxref.diagnosis.report import Report as Report
+    from jaxref.diagnosis.backward.check import check_grads as check_grads
+    from jaxref.diagnosis.forward.check import check as check
+    from jaxref.diagnosis.functions.check import check_function as check_function
+    from jaxref.diagnosis.reports.backward import GradientReport as GradientReport
+    from jaxref.diagnosis.reports.forward import Report as Report
+    from jaxref.diagnosis.reports.functions import FunctionReport as FunctionReport
     from jaxref.errors import (
         CapacityError as CapacityError,
         CheckpointError as CheckpointError,
@@ -53,12 +53,12 @@ __version__ = "0.2.0"
 _SUBMODULES = ("ops", "plots", "testing")
 _EXPORTS = {
     "checkpoint.source": ("MemorySource", "Source"),
-    "diagnosis.backward.checking": ("check_grads",),
-    "diagnosis.backward.report": ("GradientReport",),
-    "diagnosis.checking": ("check",),
-    "diagnosis.functions.checking": ("check_function",),
-    "diagnosis.functions.report": ("FunctionReport",),
-    "diagnosis.report": ("Report",),
+    "diagnosis.backward.check": ("check_grads",),
+    "diagnosis.reports.backward": ("GradientReport",),
+    "diagnosis.forward.check": ("check",),
+    "diagnosis.functions.check": ("check_function",),
+    "diagnosis.reports.functions": ("FunctionReport",),
+    "diagnosis.reports.forward": ("Report",),
     "errors": ("CapacityError", "CheckpointError", "InputError", "JaxrefError", "UnsupportedError"),
     "evaluation.from_python": ("evaluate",),
     "gradients": ("AttnGrads", "attn_grads", "grads"),

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from jaxref.diagnosis.checking import check
-from jaxref.diagnosis.from_transformers import dump_transformers
-from jaxref.diagnosis.functions.checking import check_function
-from jaxref.diagnosis.functions.report import FunctionReport
+from jaxref.diagnosis.dumps.from_transformers import dump_transformers
+from jaxref.diagnosis.forward.check import check
+from jaxref.diagnosis.functions.check import check_function
 from jaxref.diagnosis.precisions import Precision
-from jaxref.diagnosis.report import Report
+from jaxref.diagnosis.reports.forward import Report
+from jaxref.diagnosis.reports.functions import FunctionReport
 from jaxref.model import Model
 from jaxref.reference import Reference
 

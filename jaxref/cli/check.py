@@ -11,7 +11,7 @@ from jaxref.cli import options
 from jaxref.cli.output import print_json, printable, progress, say
 from jaxref.cli.process import STATUS_OF_VERDICT, computing
 from jaxref.diagnosis.precisions import Precision
-from jaxref.diagnosis.report_parts import as_text
+from jaxref.diagnosis.reports.parts import as_text
 from jaxref.errors import InputError
 from jaxref.hooks.modes import EXACT, Arithmetic
 
@@ -76,8 +76,8 @@ def command(
         writable(html)
     with computing():
         from jaxref.cli.checker import Checker
-        from jaxref.diagnosis.dump_files import TOKENS_SUFFIX
-        from jaxref.diagnosis.page import as_html
+        from jaxref.diagnosis.dumps.reading import TOKENS_SUFFIX
+        from jaxref.diagnosis.reports.page import as_html
         from jaxref.diagnosis.servers.connection import Connection
         from jaxref.diagnosis.servers.saved import is_reply
         from jaxref.text.files import read_text

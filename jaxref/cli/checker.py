@@ -9,18 +9,18 @@ from typer import Exit
 
 from jaxref.cli.output import print_json, progress, say
 from jaxref.cli.process import STATUS_OF_VERDICT
-from jaxref.diagnosis.checking import Inquiry
-from jaxref.diagnosis.dump_files import read_dump
-from jaxref.diagnosis.dumps import Dump
+from jaxref.diagnosis.dumps.dump import Dump
+from jaxref.diagnosis.dumps.reading import read_dump
+from jaxref.diagnosis.forward.check import Inquiry
+from jaxref.diagnosis.forward.token_mismatch import with_tokens_compared
 from jaxref.diagnosis.precisions import Precision
-from jaxref.diagnosis.report import Report
+from jaxref.diagnosis.reports.forward import Report
 from jaxref.diagnosis.servers.apis import Server
+from jaxref.diagnosis.servers.check import Judged, judge_evidence, precision_of, worst
 from jaxref.diagnosis.servers.connection import Connection
 from jaxref.diagnosis.servers.exercises import Evidence, exercise
-from jaxref.diagnosis.servers.judging import Judged, judge_evidence, precision_of, worst
 from jaxref.diagnosis.servers.saved import read_saved
 from jaxref.diagnosis.servers.spelling import Spelling
-from jaxref.diagnosis.token_mismatch import with_tokens_compared
 from jaxref.errors import InputError
 from jaxref.evaluation.base_file import is_base_file
 from jaxref.hooks.modes import EXACT, Arithmetic

@@ -43,7 +43,7 @@ def command(
     with computing():
         import numpy as np
 
-        from jaxref.diagnosis.dump_writing import SUFFIXES, non_finite, write_gradients
+        from jaxref.diagnosis.dumps.writing import SUFFIXES, non_finite, write_gradients
         from jaxref.gradients import loss_and_grads
         from jaxref.model import Model
         from jaxref.running.devices import choose_dtype

@@ -35,7 +35,7 @@ def command(
     """
     writable(out)
     with computing():
-        from jaxref.diagnosis.dump_writing import SUFFIXES, compute_dump, non_finite, write_dump
+        from jaxref.diagnosis.dumps.writing import SUFFIXES, compute_dump, non_finite, write_dump
         from jaxref.running.devices import choose_dtype, computing_in
         from jaxref.running.options import Options
         from jaxref.running.watching import Watch

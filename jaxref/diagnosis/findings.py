@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from jaxref.diagnosis.places import Extent, locate
-from jaxref.diagnosis.report_parts import times_the_floor
-from jaxref.diagnosis.statistics import TINY, ColumnTies, Floor, Scores, slice_limit
-from jaxref.diagnosis.trends import Trend, root_mean_square
-from jaxref.diagnosis.values import Values
+from jaxref.diagnosis.dumps.values import Values
+from jaxref.diagnosis.floors.extents import Extent, locate
+from jaxref.diagnosis.floors.scores import TINY, ColumnTies, Floor, Scores, slice_limit
+from jaxref.diagnosis.floors.trends import Trend, root_mean_square
+from jaxref.diagnosis.reports.parts import times_the_floor
 
 ONE_ROUNDING = 0.43  # its root mean square, in units of the type
 LARGEST = 1e15  # its square is still a float32

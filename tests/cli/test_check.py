@@ -9,7 +9,8 @@ import pytest
 from safetensors.numpy import save_file
 
 import jaxref
-from jaxref.diagnosis import checking, dump_files
+from jaxref.diagnosis.dumps import reading as dump_files
+from jaxref.diagnosis.forward import check as checking
 from tests.cases import DATA, flowing
 from tests.diagnosis.engines import TOKENS, float32_dump, with_part
 from tests.evaluation.tiny import refusal, result, run

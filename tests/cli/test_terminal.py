@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from jaxref.cli.output import print_table, say_wrapped
-from jaxref.diagnosis.report_parts import as_text, listed
+from jaxref.diagnosis.reports.parts import as_text, listed
 from tests.cases import flowing
 
 LONG = "If the engine used BLAS, declare llama.cpp-blas, and if not, llama.cpp-no-blas. " * 3

@@ -60,7 +60,7 @@ def test_a_gradient_that_is_absent_denies_a_pass_but_hides_no_fault():
 
 
 def test_gradients_that_zeros_would_pass_for_are_inconclusive(monkeypatch):
-    monkeypatch.setattr("jaxref.diagnosis.backward.judging.MARGIN", 1e7)  # as if rounding were that much coarser
+    monkeypatch.setattr("jaxref.diagnosis.backward.verdicts.MARGIN", 1e7)  # as if rounding were that much coarser
     for grads in (sound(), {name: 0 * each for name, each in sound().items()}):
         report = checked(grads)
         assert report.verdict == "inconclusive" and "zeros would pass" in flowing(report)

@@ -5,7 +5,7 @@ import pytest
 from scipy.special import log_softmax
 
 import jaxref
-from jaxref.diagnosis.statistics import Floor
+from jaxref.diagnosis.floors.scores import Floor
 from tests.cases import flowing
 from tests.diagnosis.engines import TOKENS, arrays_of, dump_with_sites, kept, top_entries, with_weight, without_layers
 

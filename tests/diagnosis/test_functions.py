@@ -11,7 +11,7 @@ from ml_dtypes import bfloat16, float8_e4m3fn
 from scipy.special import softmax
 
 import jaxref
-from jaxref.diagnosis.functions.checking import Examiner
+from jaxref.diagnosis.functions.check import Examiner
 from tests.cases import flowing
 
 

@@ -7,7 +7,8 @@ import pytest
 from scipy.special import log_softmax
 
 import jaxref
-from jaxref.diagnosis import measuring, values
+from jaxref.diagnosis.dumps import values
+from jaxref.diagnosis.floors import judgement as measuring
 from jaxref.errors import InputError
 from tests.cases import flowing
 from tests.diagnosis.engines import TOKENS, float32_dump, top_entries, with_part, with_weight, without_layers
@@ -117,7 +118,7 @@ def test_logits_in_tiles_give_the_verdict_of_all_at_once(llama, clean, faulty, m
 def test_statistics_that_are_compiled_equal_numpys(llama, faulty, monkeypatch):
     dumps = [faulty, top_entries(faulty, 5)]
     expected = [check(llama, dump) for dump in dumps]
-    monkeypatch.setattr("jaxref.diagnosis.placing.on_accelerator", lambda: True)
+    monkeypatch.setattr("jaxref.diagnosis.numpy_or_jax.on_accelerator", lambda: True)
     for dump, report in zip(dumps, expected, strict=True):
         assert check(llama, dump).stages[-1].scores == pytest.approx(report.stages[-1].scores, rel=0.02)
 

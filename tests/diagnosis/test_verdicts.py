@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import jaxref
-from jaxref.diagnosis.checking import Inquiry
-from jaxref.diagnosis.dumps import as_dump
+from jaxref.diagnosis.dumps.dump import as_dump
+from jaxref.diagnosis.forward.check import Inquiry
 from tests.cases import checkpoint
 from tests.diagnosis.engines import TOKENS, arrays_of, float32_dump, kept, labelled, with_weight, without_layers
 from tests.tiny import model_of

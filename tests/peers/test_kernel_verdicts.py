@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from jaxref.diagnosis.functions.checking import Examiner
+from jaxref.diagnosis.functions.check import Examiner
 from tests import manual
 from tests.peers.torch_kernels import KERNELS, Case
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxref.diagnosis.backward.judging import Judgement
 from jaxref.diagnosis.backward.passes import Differentiator, Pass
 from jaxref.diagnosis.backward.targets import Target
+from jaxref.diagnosis.backward.verdicts import Judgement
 from jaxref.diagnosis.findings import factor_in_words
 from jaxref.hooks.sites import Holds
 

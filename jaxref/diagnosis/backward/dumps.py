@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxref.diagnosis.backward.checking import report_on
-from jaxref.diagnosis.backward.report import GradientReport
-from jaxref.diagnosis.padding import Padding
+from jaxref.diagnosis.backward.check import report_on
+from jaxref.diagnosis.dumps.padding import Padding
+from jaxref.diagnosis.dumps.values import without_batch
+from jaxref.diagnosis.engine.simulator import OnRun
 from jaxref.diagnosis.precisions import Precision
-from jaxref.diagnosis.report import Report
-from jaxref.diagnosis.report_parts import verdict_of
-from jaxref.diagnosis.simulator import OnRun
-from jaxref.diagnosis.values import without_batch
+from jaxref.diagnosis.reports.backward import GradientReport
+from jaxref.diagnosis.reports.forward import Report
+from jaxref.diagnosis.reports.parts import verdict_of
 from jaxref.errors import InputError
 from jaxref.model import Model
 from jaxref.subject import Subject

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxref.diagnosis.noise import Noise, uniform
+from jaxref.diagnosis.engine.noise import Noise, uniform
 from jaxref.hooks.scope import Hook, Scope
 from jaxref.hooks.sites import Holds, Site
 from jaxref.kernels.delta_rule import CHUNK

@@ -9,9 +9,9 @@ import numpy as np
 
 from jaxref.diagnosis.backward.hook import BothWays, RowTerms, Totals, with_errors
 from jaxref.diagnosis.backward.targets import Target
-from jaxref.diagnosis.noise import LOST_TERMS, SUMMING, Noise, Profile
+from jaxref.diagnosis.engine.noise import LOST_TERMS, SUMMING, Noise, Profile
+from jaxref.diagnosis.engine.simulator import OnRun, Routes, rerouted
 from jaxref.diagnosis.precisions import F16_SMALLEST_NORMAL, F32_UNIT, Precision
-from jaxref.diagnosis.simulator import OnRun, Routes, rerouted
 from jaxref.gradients import FLOAT64, Widened
 from jaxref.hooks.scope import Hook
 from jaxref.running.backward import Arrays, backward

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxref.boundary.arrays import as_numpy
-from jaxref.diagnosis.values import UNITS
+from jaxref.diagnosis.dumps.values import UNITS
 from jaxref.errors import InputError
 from jaxref.gradients import AttnGrads
 from jaxref.layers.declaration import Use

@@ -14,11 +14,11 @@ import ml_dtypes
 import numpy as np
 
 from jaxref.diagnosis.causes.screen import Scope, Screen
-from jaxref.diagnosis.noise import Points, Profile, among
+from jaxref.diagnosis.engine.noise import Points, Profile, among
+from jaxref.diagnosis.engine.simulator import Simulator, Trial
+from jaxref.diagnosis.engine.site_errors import error_at
+from jaxref.diagnosis.floors.scores import NOTICEABLE, RUN
 from jaxref.diagnosis.precisions import Precision
-from jaxref.diagnosis.simulator import Simulator, Trial
-from jaxref.diagnosis.site_errors import error_at
-from jaxref.diagnosis.statistics import NOTICEABLE, RUN
 from jaxref.errors import UnsupportedError
 from jaxref.hooks.sites import Holds
 

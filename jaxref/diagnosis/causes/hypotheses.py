@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from jaxref.diagnosis.fault_parts import Narrowing
-from jaxref.diagnosis.faults import Faults
+from jaxref.diagnosis.engine.costly_faults import Narrowing
+from jaxref.diagnosis.engine.faults import Faults
 from jaxref.layers.declaration import Site, Weight
 from jaxref.spec import Place, Spec
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from jaxref.diagnosis.causes.hypotheses import GENERAL, Hypothesis, Part, Proposal, Variants
 from jaxref.diagnosis.causes.screen import Scope, Screen
-from jaxref.diagnosis.fault_parts import Edge, Misreading
-from jaxref.diagnosis.faults import Faults
+from jaxref.diagnosis.engine.costly_faults import Edge, Misreading
+from jaxref.diagnosis.engine.faults import Faults
 from jaxref.hooks.sites import Holds
 from jaxref.kernels.attention import UNLIMITED
 

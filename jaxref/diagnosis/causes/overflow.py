@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxref.diagnosis.causes.hypotheses import FITTED, Hypothesis, Part
 from jaxref.diagnosis.causes.screen import Scope, Screen
-from jaxref.diagnosis.faults import Faults
+from jaxref.diagnosis.engine.faults import Faults
 from jaxref.hooks.sites import Holds
 
 MEASURES = ("that has a value beyond", "whose length is over")

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxref.diagnosis.causes.casts import NARROW_TYPES, significant_bits
 from jaxref.diagnosis.causes.hypotheses import GENERAL, Change, Dial, Hypothesis, Part, Proposal, Variants
-from jaxref.diagnosis.faults import Faults
+from jaxref.diagnosis.engine.faults import Faults
 from jaxref.hooks.sites import Holds
 from jaxref.kernels.attention import UNLIMITED
 from jaxref.layers.rope import Rope

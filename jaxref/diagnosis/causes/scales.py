@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxref.diagnosis.causes.casts import NARROW_TYPES, significant_bits
 from jaxref.diagnosis.causes.hypotheses import GENERAL, Change, Dial, Hypothesis, Part, Proposal
-from jaxref.diagnosis.faults import Faults, takes_a_factor
+from jaxref.diagnosis.engine.faults import Faults, takes_a_factor
 from jaxref.hooks.sites import Holds, Site
 from jaxref.layers.declaration import Use, Weight
 from jaxref.spec import Spec

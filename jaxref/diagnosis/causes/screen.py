@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from jaxref.diagnosis.causes.hypotheses import Hypothesis, Part
-from jaxref.diagnosis.faults import Faults
-from jaxref.diagnosis.measuring import Judgement
-from jaxref.diagnosis.simulator import Outcome, Simulator, Stage, Trial
-from jaxref.diagnosis.statistics import RUN
+from jaxref.diagnosis.engine.faults import Faults
+from jaxref.diagnosis.engine.simulator import Outcome, Simulator, Stage, Trial
+from jaxref.diagnosis.floors.judgement import Judgement
+from jaxref.diagnosis.floors.scores import RUN
 from jaxref.hooks.sites import Holds, Site
 from jaxref.kernels.tiles import bucket
 from jaxref.spec import Place

@@ -12,11 +12,11 @@ from jaxref.diagnosis.causes import casts, masks, overflow, ropes, scales, setti
 from jaxref.diagnosis.causes.fitting import Attempt, Fitter
 from jaxref.diagnosis.causes.hypotheses import FITTED, Hypothesis, Proposal
 from jaxref.diagnosis.causes.screen import Scope, Screen, own_places
-from jaxref.diagnosis.judging import judge
-from jaxref.diagnosis.measuring import Judgement
+from jaxref.diagnosis.engine.simulator import Simulator, Stage, Trial
+from jaxref.diagnosis.floors.judgement import Judgement
+from jaxref.diagnosis.floors.routes import judge
+from jaxref.diagnosis.floors.scores import Scores
 from jaxref.diagnosis.precisions import Precision
-from jaxref.diagnosis.simulator import Simulator, Stage, Trial
-from jaxref.diagnosis.statistics import Scores
 from jaxref.hooks.sites import Holds
 from jaxref.spec import Place
 

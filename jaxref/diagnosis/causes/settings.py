@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from jaxref.diagnosis.causes.hypotheses import Change, Dial, Hypothesis, Part, Proposal, Variants, instead, setting
-from jaxref.diagnosis.faults import Faults
+from jaxref.diagnosis.engine.faults import Faults
 from jaxref.hooks.sites import Holds, Site
 from jaxref.kernels.attention import UNLIMITED
 from jaxref.layers.declaration import Layer, fields_of, with_each

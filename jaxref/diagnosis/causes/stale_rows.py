@@ -13,7 +13,7 @@ from jaxref.diagnosis.causes import ropes
 from jaxref.diagnosis.causes.hypotheses import Hypothesis
 from jaxref.diagnosis.causes.masks import Rows, misread
 from jaxref.diagnosis.causes.screen import Scope, Screen
-from jaxref.diagnosis.statistics import NOTICEABLE
+from jaxref.diagnosis.floors.scores import NOTICEABLE
 
 OWN, DONATED = (1.0, 0.0), (0.0, 1.0)
 STAND_INS, STAND_INS_IF_DEAR = 8, 4

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxref.diagnosis.causes.hypotheses import Hypothesis, Part, Proposal, Variants
 from jaxref.diagnosis.causes.screen import Scope, Screen
-from jaxref.diagnosis.faults import Faults
+from jaxref.diagnosis.engine.faults import Faults
 from jaxref.hooks.sites import Holds
 from jaxref.layers.declaration import Use, Weight
 

@@ -11,10 +11,10 @@ import numpy as np
 from jax import Array
 from jax.extend.core import JaxprEqn, Literal
 
+from jaxref.diagnosis.engine.noise import FLOAT32_FUNCTIONS, LOST_TERMS, uniform
 from jaxref.diagnosis.functions import primitives
 from jaxref.diagnosis.functions.arithmetic import TENSOR_FLOAT, KernelArithmetic, KernelPrecision
 from jaxref.diagnosis.functions.walking import Value, evaluate, is_float
-from jaxref.diagnosis.noise import FLOAT32_FUNCTIONS, LOST_TERMS, uniform
 from jaxref.diagnosis.precisions import F32_UNIT, FP8_LOSS, FP8_PROMOTED_EVERY, FP8_SCATTER
 from jaxref.errors import UnsupportedError
 from jaxref.hooks import grids

@@ -11,8 +11,8 @@ from dataclasses import replace
 import numpy as np
 
 from jaxref.diagnosis.findings import Finding
+from jaxref.diagnosis.floors.trends import SIZE_MARGIN, Trend, root_mean_square
 from jaxref.diagnosis.functions.arithmetic import KernelPrecision
-from jaxref.diagnosis.trends import SIZE_MARGIN, Trend, root_mean_square
 
 
 def may_truncate(precision: KernelPrecision, primitives: Counter[str]) -> bool:

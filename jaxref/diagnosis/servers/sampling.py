@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxref.diagnosis.dumps import Dump
+from jaxref.diagnosis.dumps.dump import Dump
 
 EXPLAINED = 0.5  # of the error may be left once the sampling is undone
 FEWEST_ROWS = 4  # that are all raised, before that is taken for more than chance

@@ -1,0 +1,133 @@
+"""From a model's gradients to a report."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from jaxref.boundary.arrays import as_numpy
+from jaxref.boundary.tokens import as_sequence
+from jaxref.diagnosis.backward.causes import find_cause
+from jaxref.diagnosis.backward.passes import Differentiator
+from jaxref.diagnosis.backward.targets import targets_of
+from jaxref.diagnosis.backward.verdicts import Judgement, judge
+from jaxref.diagnosis.engine.noise import Profile
+from jaxref.diagnosis.engine.simulator import OnRun
+from jaxref.diagnosis.precisions import Precision
+from jaxref.diagnosis.reports.backward import GradientReport
+from jaxref.diagnosis.reports.parts import TakenRoute, verdict_of
+from jaxref.errors import InputError, UnsupportedError
+from jaxref.hooks.modes import as_mode
+from jaxref.kernels.precision import in_x64
+from jaxref.model import Model
+from jaxref.running.executor import Executor
+from jaxref.running.residence import Residence
+
+MOST_BLIND = 0.5  # of the gradients may be so noisy that zeros would pass for them
+VANISHING = 1e6  # times a gradient's size. With more noise than that, it is zero by its formula, as a key's bias's is
+CROWDED_NOTE = (
+    "Rounding could send too many tokens to other experts to follow each one. The expected rounding error "
+    "therefore includes such changes, and only whole tensors are tested. "
+    "Fewer tokens, or a dump with logits and layers, give a sharper verdict."
+)
+
+
+def check_grads(
+    model: Model,
+    tokens: Any,
+    grads: Mapping[Any, Any],
+    *,
+    precision: Precision | str,
+    mask: Any = None,
+    cause: bool = True,
+) -> GradientReport:
+    """Says whether an engine's gradients differ from float64 by rounding alone or by a fault.
+
+    They must be of the mean next-token loss over one sequence, with any loss scaling undone.
+
+    Args:
+        model: From `jaxref.load`.
+        tokens: The ids that the engine read, [time].
+        grads: Any of the checkpoint's tensor names, each with its gradient in that tensor's shape. Or layers' numbers,
+            each with an `AttnGrads`.
+        precision: What the engine computes in, such as "f32", "f16" or "bf16".
+        mask: [time]: the weight of each token as a target, as in `jaxref.loss`.
+        cause: On a fault, also search for its cause.
+
+    Returns:
+        The report, which prints as text. Its verdict is "inconclusive" if a gradient is None, or if most are so noisy
+        that zeros would pass.
+
+    Examples:
+        >>> grads = {name: p.grad for name, p in engine.named_parameters()}
+        >>> report = jaxref.check_grads(model, tokens, grads, precision="bf16")
+        >>> report.verdict, report.first_layer
+        ('fault', 11)
+    """
+    if not isinstance(model, Model):
+        raise InputError(f"check_grads needs a Model, as from jaxref.load; got a {type(model).__name__}")
+    return report_on(model, tokens, grads, precision, mask, cause)
+
+
+@in_x64
+def report_on(
+    model: Model,
+    tokens: Any,
+    grads: Mapping[Any, Any],
+    precision: Precision | str,
+    mask: Any,
+    cause: bool,
+    known_routes: Sequence[TakenRoute] = (),
+    on_run: OnRun = lambda share: None,
+) -> GradientReport:
+    if (precision := as_mode(Precision, precision, "precision")).is_llama_cpp:
+        raise UnsupportedError("llama.cpp's arithmetic is not modelled for gradients: declare f32, f16 or bf16")
+    targets = targets_of(model.layout, grads)
+    tokens = as_sequence(_one_row("tokens", tokens), model.spec.vocab)
+    mask = None if mask is None else _one_row("mask", mask)
+    differentiator = Differentiator(Executor(Residence.of(model)), tokens, mask, Profile(precision), on_run)
+    judgement, taken = (
+        judge(differentiator, targets, known_routes) if targets else (Judgement([], {}, {}, False, {}), [])
+    )
+    unjudged = tuple(_unjudged(grads, judgement))
+    report = GradientReport(
+        verdict=verdict_of(judgement.faulty, unjudged),
+        unjudged=unjudged,
+        precision=str(precision),
+        tokens=len(tokens),
+        first_layer=next((target.place for target in judgement.faulty if target.place is not None), None),
+        faulty_tensors=[target.name for target in judgement.faulty],
+        tensors=judgement.findings,
+        routing_calls=tuple(taken),
+        notes=(CROWDED_NOTE,) * judgement.routes_free,
+    )
+    if not (cause and judgement.faulty):
+        return report
+    if (found := find_cause(differentiator, judgement)) is None:
+        return replace(report, explanation="Neither a wrong scale nor a missing path fits.")
+    return replace(report, cause=found.name, factor=found.factor, explanation=found.sentence)
+
+
+def _unjudged(grads: Mapping[Any, Any], judgement: Judgement) -> Iterator[str]:
+    def some(names: Sequence[str]) -> str:
+        return names[0] + f" and {len(names) - 1} more" * (len(names) > 1)
+
+    if absent := [name for name, given in grads.items() if given is None]:
+        yield f"The gradient is None for {some(absent)}. Leave out a tensor that is frozen, and else pass zeros."
+    scales = {name: each.smallest_scale for name, each in judgement.findings.items()}
+    scales = {name: scale for name, scale in scales.items() if scale is not None and scale < VANISHING}
+    blind = [each for each in judgement.targets if (scales.get(each.name) or 0) >= 1]
+    if len(blind) <= MOST_BLIND * len(scales):
+        blind = [each for each in blind if not each.given.any()]
+    if judgement.faulty:
+        return
+    if blind:
+        names = some([each.name for each in blind])
+        yield f"Rounding is so large that zeros would pass for {names}. Check in f32, or with more tokens."
+    elif not scales and not absent:
+        yield "No gradient was given whose true value is other than zero. Give other tensors', or more tokens."
+
+
+def _one_row(name: str, given: Any) -> Any:
+    """torch's callers have a batch of one."""
+    array = as_numpy(name, given)
+    return array[0] if array.ndim == 2 and len(array) == 1 else array

@@ -1,0 +1,108 @@
+"""Reads a dump from npz, safetensors, or any of llama.cpp's three files."""
+
+import itertools
+import os
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxref.checkpoint.files import LocalFile
+from jaxref.checkpoint.gguf_file import read_header
+from jaxref.checkpoint.safetensors_file import read_extents
+from jaxref.checkpoint.source import FileSource
+from jaxref.diagnosis.backward.dumps import GradientDump
+from jaxref.diagnosis.dumps.array_names import FORWARD, by_role
+from jaxref.diagnosis.dumps.dump import Dump, as_dump
+from jaxref.diagnosis.dumps.padding import Padding
+from jaxref.diagnosis.dumps.values import Values
+from jaxref.diagnosis.precisions import F32_UNIT
+from jaxref.errors import InputError, JaxrefError
+from jaxref.evaluation.base_file import MAGIC, BaseReader
+from jaxref.spec import Spec
+
+MOST_WINDOWS = 16  # of a base file. The limits are set for one sequence, and each more is a chance of a false alarm
+LARGEST_DUMP = 16 << 30
+TOKENS_SUFFIX = "-tokens.bin"
+
+
+def dump_paths(name: str | os.PathLike[str]) -> tuple[Path, Path | None]:
+    """The dump, and if it is a bare array of llama.cpp's, the file of its tokens. Either of those names the pair."""
+    path = Path(os.path.expanduser(name))
+    if path.name.endswith(TOKENS_SUFFIX):
+        path = path.with_name(path.name.removesuffix(TOKENS_SUFFIX) + ".bin")
+    tokens = path.parent / (path.stem + TOKENS_SUFFIX)
+    return path, tokens if path.suffix == ".bin" and tokens.exists() else None
+
+
+def read_dump(
+    name: str | os.PathLike[str], spec: Spec, bos: Callable[[], int | None]
+) -> tuple[Iterable[Dump], GradientDump | None]:
+    """The file's sequences, and its gradients. `bos` gives what llama-perplexity puts first in each window, if any."""
+    path, tokens = dump_paths(name)
+    file = LocalFile(path)
+    head = file.read(0, min(file.size, 9)).tobytes()
+    if tokens:  # llama.cpp's bare arrays can begin with any bytes
+        return [as_dump(spec, _bare(LocalFile(tokens), "<i4"), _bare(file, "<f4"))], None
+    if head.startswith(MAGIC):
+        return _from_base_file(BaseReader(str(path)), spec, bos()), None
+    if head.startswith(b"PK"):
+        arrays = _from_npz(path, spec)
+    elif head.startswith(b"GGUF"):
+        source = FileSource(read_header(file)[1])
+        arrays = by_role(path, spec, source.tensors, source.read)
+        if "logits" not in arrays or not (time := arrays["tokens"].size) or arrays["logits"].size % time:
+            raise InputError(f"{path} is damaged: its logits are not a whole row for each token")
+        arrays |= {"tokens": arrays["tokens"].ravel(), "logits": arrays["logits"].reshape(time, -1)}
+    elif head[8:] == b"{":
+        source = FileSource(read_extents(file))
+        arrays = by_role(path, spec, source.tensors, source.read)
+    else:
+        raise InputError(
+            f"{path} is not a dump. Give an npz or safetensors file with tokens and logits; a file of llama-results; "
+            f"a base file of llama-perplexity; or llama-debug's .bin, with its {TOKENS_SUFFIX} beside it"
+        )
+    grads, mask = arrays.pop("grads", None), arrays.pop("mask", None)
+    if arrays.keys() & {*FORWARD, "top_ids"}:
+        dumps = [as_dump(spec, **arrays)]
+    else:
+        dumps = []
+        if "positions" in arrays:
+            Padding.of(arrays.get("attention_mask"), arrays["tokens"].size).rows_named_by(arrays["positions"], 0)
+    return dumps, grads and GradientDump.of(arrays["tokens"], grads, mask, arrays.get("attention_mask"))
+
+
+def _from_npz(path: Path, spec: Spec) -> dict[str, Any]:
+    try:
+        with open(path, "rb") as file, np.load(file, allow_pickle=False) as archive:
+            if (size := sum(member.file_size for member in archive.zip.infolist())) > LARGEST_DUMP:
+                advice = "dump fewer positions"
+                raise InputError(f"{path} unpacks to {size} bytes, and the limit is {LARGEST_DUMP}: {advice}")
+            return by_role(path, spec, archive.files, archive.__getitem__)
+    except JaxrefError:
+        raise
+    except (ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"{path} cannot be read as an npz file: {error}") from None
+
+
+def _bare(file: LocalFile, dtype: str) -> np.ndarray:
+    if file.size % 4:
+        raise InputError(f"{file.name} is cut short: its {file.size} bytes are not a whole number of 32-bit values")
+    return file.read(0, file.size).view(dtype)
+
+
+def _from_base_file(reader: BaseReader, spec: Spec, bos: int | None) -> Iterator[Dump]:
+    shape = reader.geometry
+    skipped = (
+        f"Only {MOST_WINDOWS} of the file's {shape.windows} windows were judged. "
+        f"Run llama-perplexity with --chunks {MOST_WINDOWS} or fewer."
+    )
+    for number, window in enumerate(itertools.islice(reader.windows(bos), MOST_WINDOWS)):
+        decoded, scale, codes = reader.rows(number, shape.window // 2, shape.window - 1 - shape.window // 2)
+        dump = as_dump(spec, window.tokens[:-1], Values(decoded, F32_UNIT, True, scale, codes > 0))
+        which = [f"This is the report on window {number + 1} of the file's {shape.windows}."] * (shape.windows > 1)
+        yield replace(dump, notes=(*dump.notes, *which), unjudged=(skipped,) * (shape.windows > MOST_WINDOWS))

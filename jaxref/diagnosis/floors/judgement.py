@@ -1,0 +1,178 @@
+"""Measures the floors of stages that one run gives together, and scores the engine's values against them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from jaxref.diagnosis.dumps.values import Values, row_tiles
+from jaxref.diagnosis.engine.noise import Profile
+from jaxref.diagnosis.engine.simulator import Outcome, Run, Simulator, Stage, Trial
+from jaxref.diagnosis.floors.scores import Floor, Scores, Sums, difference, sums_of
+from jaxref.diagnosis.numpy_or_jax import placed, taken, where_it_lies
+from jaxref.hooks.modes import EXACT
+
+SAMPLES = 8
+KEPT_ELEMENTS, FEWEST_KEPT_CHANNELS = 1 << 21, 1024  # of logits, for the searches that follow a verdict
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """`scores` are of the whole output. Of many logits, `stage`, `exact` and `floor` keep only a sample of channels."""
+
+    stage: Stage
+    profile: Profile
+    trial: Trial  # the exact run that the dump was held against, with the routes that were adopted
+    exact: Outcome
+    floor: np.ndarray
+    merit_floors: dict[int, np.ndarray]
+    rerouted: float  # the share of tokens for which noise would choose another expert in some layer
+    routes_free: bool  # whether the floor includes what that does
+    scores: Scores
+    floor_sizes: np.ndarray  # the root mean square of each row of the floor
+    added_sizes: np.ndarray | None  # and of what a block adds to the stream
+    finite: bool  # whether the model's own output is
+
+    @property
+    def faulty(self) -> bool:
+        return self.scores.excess > 1
+
+    def error(self, outcome: Outcome) -> np.ndarray:
+        return difference(self.stage.output.array, outcome.values, self.stage.output)
+
+    def scores_of(self, outcome: Outcome) -> Scores:
+        return Scores.of(self.error(outcome), self.floor, self.stage.output, self.scores.peers)
+
+    def without_arrays(self) -> "Judgement":
+        """All that a report needs of a stage that passed."""
+        return replace(self, exact=replace(self.exact, values=np.empty(0)), floor=np.empty(0))
+
+
+class _Tally:
+    """Some rows of one stage, to which noisy runs are added."""
+
+    def __init__(self, given: Values, exact: Any) -> None:
+        self.given, self.exact = placed(given), exact
+        self._floor = Floor(replace(self.given, array=_plausible(exact, self.given.array)))
+
+    def add(self, noisy: Any) -> None:
+        self._floor.add(difference(noisy, self.exact, self.given))
+
+    def result(self) -> tuple[Sums, Any]:
+        floor = self._floor.measured()
+        sums = sums_of(difference(self.given.array, self.exact, self.given), floor, self.given)
+        return Sums(*map(np.asarray, sums)), floor
+
+
+@where_it_lies
+def _plausible(xp: Any, exact: Any, given: Any) -> Any:
+    """Storing loses a share of each value, but a wild value must not widen its own floor."""
+    most = 2 * xp.maximum(exact.max(axis=1, keepdims=True), -exact.min(axis=1, keepdims=True)).astype(given.dtype)
+    return given.clip(-most, most)
+
+
+def measure(
+    simulator: Simulator,
+    stages: Sequence[Stage],
+    profile: Profile,
+    peers: int,
+    trial: Trial,
+    routes_free: bool = False,
+    samples: int = SAMPLES,
+) -> Iterator[Judgement]:
+    """The last of the `stages` passes through the others. `peers` is the number of stages in the dump."""
+    last = stages[-1]
+    exact = simulator.start(last, trial)
+    tallies = [_Tally(each.output.rows(), simulator.read(exact, each)) for each in stages if each.end != "logits"]
+    held, runs = trial.routes if routes_free else _held_routes(exact, stages), []
+    for seed in range(1, samples + 1):
+        noisy = simulator.start(last, replace(trial, routes=held, profile=profile, seed=seed))
+        for stage, tally in zip(stages, tallies, strict=False):
+            tally.add(simulator.read(noisy, stage))
+        noisy.finished.captured.clear()
+        runs.append(noisy)
+
+    merit_floors, moved = {}, {}
+    for layer, own in exact.routings.items():
+        routings = [each.routings[layer] for each in runs]
+        merit_floors[layer] = np.sqrt(np.mean([(each.merit - own.merit) ** 2 for each in routings], axis=0))
+        moved[layer] = np.array([differ(each.preferred, own.preferred) for each in routings])
+    for stage in stages:
+        parts = _logit_tallies(simulator, stage, exact, runs) if stage.end == "logits" else iter([tallies.pop(0)])
+        kept, sums, values, floor = _gathered(stage, parts)
+        layers = [layer for layer in exact.routings if layer in stage.layers]
+        has_input = stage.end == "stream" and stage.input and stage.input.array.shape == values.shape
+        # llama.cpp rounds what its projections read, and a head that attends to one token hands that error to all.
+        quantised = simulator.arithmetic != EXACT or (profile.precision.is_llama_cpp and stage.end == "site")
+        yield Judgement(
+            stage=kept,
+            profile=profile,
+            trial=trial,
+            exact=Outcome(values, {layer: exact.routings[layer] for layer in layers}),
+            floor=floor,
+            merit_floors={layer: merit_floors[layer] for layer in layers},
+            rerouted=float(np.any([moved[layer] for layer in layers], axis=0).mean()),
+            routes_free=routes_free,
+            scores=Scores.gathered(sums, peers, stage.output.contexts, quantised),
+            floor_sizes=row_sizes(floor, kept.output.known),
+            added_sizes=row_sizes(values - stage.input.array) if has_input and stage.input else None,
+            finite=bool(np.isfinite(values).all() and np.isfinite(floor).all()),
+        )
+
+
+def _held_routes(exact: Run, stages: Sequence[Stage]) -> dict[int, np.ndarray]:
+    """No search can find the route of a token of which nothing was dumped, so noise may move it."""
+    seen = np.zeros(len(stages[-1].tokens), bool)
+    for stage in stages if exact.routings else ():
+        seen[stage.first_position :] |= stage.output.counts() > 0
+    return {layer: np.where(seen[:, None], routing.routes, -1) for layer, routing in exact.routings.items()}
+
+
+def _logit_tallies(simulator: Simulator, stage: Stage, exact: Run, runs: Sequence[Run]) -> Iterator[_Tally]:
+    """Only a few rows of logits exist at once. The runs keep the streams that give them."""
+    for tile in row_tiles(len(stage.output.array), simulator.spec.vocab):
+        tally = _Tally(stage.output.rows(*tile), simulator.read(exact, stage, *tile))
+        for noisy in runs:
+            tally.add(simulator.read(noisy, stage, *tile))
+        yield tally
+        del tally
+
+
+def _gathered(stage: Stage, tallies: Iterator[_Tally]) -> tuple[Stage, list[Sums], np.ndarray, np.ndarray]:
+    """The stage as it is kept, the sums of all of it, and the exact values and floor of what is kept."""
+    columns, output = sampled_columns(stage), stage.output
+    sums, values, floors, done = [], [], [], 0
+    for tally in tallies:
+        own, floor = tally.result()
+        picked = None if columns is None else columns[done : done + len(floor)]
+        sums.append(own)
+        values.append(np.asarray(tally.exact if picked is None else taken(tally.exact, picked)))
+        floors.append(np.asarray(floor if picked is None else taken(floor, picked)))
+        done += len(floor)
+        del tally, floor
+    kept = replace(stage, output=output.rows() if columns is None else output.at(columns))
+    return kept, sums, np.concatenate(values), np.concatenate(floors)
+
+
+def sampled_columns(stage: Stage) -> np.ndarray | None:
+    """None if the whole output is small enough to keep."""
+    rows, channels = stage.output.array.shape
+    width = max(KEPT_ELEMENTS // rows, FEWEST_KEPT_CHANNELS)
+    return stage.output.sample(width) if stage.end == "logits" and channels > width else None
+
+
+def thinned(stage: Stage) -> Stage:
+    columns = sampled_columns(stage)
+    return replace(stage, output=stage.output.rows() if columns is None else stage.output.at(columns))
+
+
+def row_sizes(rows: np.ndarray, known: np.ndarray | None = None) -> np.ndarray:
+    """Root mean squares."""
+    totals = np.square(rows, dtype=np.float64).sum(axis=1, where=True if known is None else known)
+    return np.sqrt(totals / (rows.shape[1] if known is None else known.sum(axis=1).clip(1)))
+
+
+def differ(routes: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """For each token, whether two routings choose different experts."""
+    return (np.sort(routes, axis=-1) != np.sort(others, axis=-1)).any(axis=-1)

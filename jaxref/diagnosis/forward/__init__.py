@@ -1,0 +1,1 @@
+"""`check`: the verdict on a forward pass."""

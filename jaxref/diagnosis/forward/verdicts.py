@@ -1,0 +1,52 @@
+"""Judges every stage of a dump, by the declared arithmetic or by a finer one that the dump shows."""
+
+from collections.abc import Iterator, Sequence
+
+from jaxref.diagnosis.engine.noise import Profile
+from jaxref.diagnosis.engine.simulator import Simulator, Trial
+from jaxref.diagnosis.floors.judgement import Judgement, measure
+from jaxref.diagnosis.floors.routes import confirmed, with_routes
+from jaxref.diagnosis.forward.blas import through_blas
+from jaxref.diagnosis.forward.stages import Stretch
+from jaxref.errors import CheckpointError
+
+SUSPECT = 0.8  # of the limits, fitted: once there is a fault, an earlier stage of its kind this near to them shares it
+
+
+def judge_all(simulator: Simulator, stretches: Sequence[Stretch], profile: Profile) -> list[Judgement]:
+    peers, judgements = sum(map(len, stretches)), list[Judgement]()
+    for stretch in stretches:
+        for judgement in _judge_stretch(simulator, stretch, profile, peers):
+            if judgement.finite:
+                judgements.append(judgement if judgement.scores.excess > SUSPECT else judgement.without_arrays())
+            elif not any(each.faulty for each in judgements):  # or the model has been fed what a fault made
+                raise CheckpointError(
+                    "the model's own output is not finite on this dump's input, so nothing can be judged"
+                )
+    return judgements
+
+
+def _judge_stretch(simulator: Simulator, stretch: Stretch, profile: Profile, peers: int) -> Iterator[Judgement]:
+    """One measurement serves all the stages, until one of them shows that the engine took other routes."""
+    measured, after_fault = measure(simulator, stretch, profile, peers, Trial()), False
+    for number, stage in enumerate(stretch):
+        judgement = first = next(measured)
+        if first.finite and not after_fault and (first.faulty or stage is stretch[-1]):
+            judgement = confirmed(simulator, stage, with_routes(simulator, stage, first))
+        if judgement is not first and not judgement.faulty and stage is not stretch[-1]:
+            rest = stretch[number + 1 :]
+            measured = measure(simulator, rest, profile, peers, judgement.trial, judgement.routes_free)
+        after_fault |= judgement.faulty
+        yield judgement if judgement.faulty or stage.end == "site" else through_blas(simulator, stage, judgement)
+
+
+def faulty_stages(judgements: Sequence[Judgement]) -> list[Judgement]:
+    """From the first that is wrong. One fault often lies in every layer, and shows more in some than in others."""
+
+    def kind(judgement: Judgement) -> str:
+        stage = judgement.stage
+        return (stage.site or "").partition(".")[2] if stage.end == "site" else "stream"
+
+    kinds = {kind(each) for each in judgements if each.faulty}
+    suspects = [each for each in judgements if each.scores.excess > SUSPECT and kind(each) in kinds]
+    return suspects[:1] + [each for each in suspects[1:] if each.faulty]

@@ -1,0 +1,1 @@
+"""What the checks found, as attributes, as JSON, as text and as a page."""

@@ -1,0 +1,187 @@
+"""What `check` found, as attributes, as JSON and as text."""
+
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from jaxref.diagnosis.findings import percent
+from jaxref.diagnosis.reports.backward import GradientReport
+from jaxref.diagnosis.reports.parts import (
+    INCONCLUSIVE,
+    Exercise,
+    NonFinite,
+    TakenRoute,
+    TokenMismatch,
+    Verdict,
+    as_text,
+    beyond_rounding,
+    listed,
+    no_fault,
+    times_the_floor,
+)
+
+LISTED_CALLS = 5
+EXERCISES = {
+    "prefill": "prefill",
+    "decoding": "decoding",
+    "prefix": "a second request with the same prefix",
+    "together": "requests sent together",
+}
+SUBLAYERS = {"mixer": "mixer (attention or recurrence)", "ffn": "feed-forward part"}
+
+
+@dataclass(frozen=True)
+class StageScores:
+    """Error over floor at each position from `first_position` on, or None where nothing is known."""
+
+    name: str
+    first_position: int
+    limit: float  # for any one position
+    faulty: bool
+    scores: tuple[float | None, ...] = field(repr=False)
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Report:
+    """What `check` found. It prints as text, and its attributes are the keys of `jaxref check --json`.
+
+    The *floor* is the error that rounding alone would make. docs/reference/verdicts.md says more of each attribute.
+
+    Attributes:
+        verdict: "rounding", "fault", or "inconclusive" if too little could be judged.
+        unjudged: What could not be judged, and what to send instead.
+        precision: The precision that was declared.
+        judged_as: The arithmetic that decided the verdict.
+        tokens: How many tokens the engine read.
+        judged_positions: At how many of them it was judged. For a server, this counts all the requests.
+        has_layers: Whether it gave the stream after each block.
+        first_position: Where the fault first shows.
+        first_layer: The first faulty block. None without layers, or for a fault in the embedding or the head.
+        first_site: The first given site that is wrong.
+        suspect: "mixer" or "ffn", if the error points to one part of that block. It is a hint.
+        error_over_floor: The engine's error over the floor, at the median position. A sound engine has up to about 1.
+        worst_position_over_floor: The same at the worst position.
+        worst_channel_over_floor: The same on the worst channel.
+        smallest_fault: The root mean square change in the logits that would have been caught.
+        smallest_block_fault: The same, as a share of what a block adds to the stream.
+        rounding_cost: How many times wider the declared roundings make the floor.
+        routing_calls: The routers' close decisions that the engine took the other way.
+        non_finite: The first NaN or infinity.
+        mismatch: "shifted" if the rows are off by one position, "another_model", or "top_k" if a list of the
+            likeliest tokens lacks some.
+        cause: The name of a known bug that explains the fault.
+        explanation: A sentence about the cause.
+        notes: Cautions.
+        stages: The error over the floor by position, for each part of the model that was judged alone.
+        gradients: The verdict on a dump's gradients.
+        exercises: For a server, the verdict on each kind of request.
+        first_exercise: The first of those with a fault.
+        token_mismatch: Where the engine's ids differ from those of the text.
+        model: The model's name, if a command was given one.
+        family: The model's family.
+        activations: The declared rounding of what matrices read.
+        kv: The declared rounding of the cache.
+        state: The declared rounding of recurrent memories.
+        device: What the reference ran on.
+        versions: Those of jaxref and its libraries.
+    """
+
+    verdict: Verdict
+    unjudged: tuple[str, ...] = ()
+    precision: str
+    judged_as: str
+    tokens: int
+    judged_positions: int | None = None
+    has_layers: bool
+    first_position: int | None = None
+    first_layer: int | None = None
+    first_site: str | None = None
+    suspect: str | None = None
+    error_over_floor: float | None = None
+    worst_position_over_floor: float | None = None
+    worst_channel_over_floor: float | None = None
+    smallest_fault: float | None = None
+    smallest_block_fault: float | None = None
+    rounding_cost: float | None = None
+    routing_calls: tuple[TakenRoute, ...] = ()
+    non_finite: NonFinite | None = None
+    mismatch: str | None = None
+    cause: str | None = None
+    explanation: str | None = None
+    notes: tuple[str, ...] = ()
+    stages: tuple[StageScores, ...] = ()
+    gradients: GradientReport | None = None
+    exercises: tuple[Exercise, ...] = ()
+    first_exercise: str | None = None
+    token_mismatch: TokenMismatch | None = None
+    model: str | None = None
+    family: str
+    activations: str
+    kv: str
+    state: str
+    device: str
+    versions: dict[str, str]
+
+    def as_dict(self) -> dict[str, Any]:
+        """Gives the attributes as plain dicts and sequences, for JSON."""
+        return asdict(self)
+
+    def verdict_rows(self) -> list[tuple[str, str]]:
+        """Gives the printed report as pairs of a label and a text, without the cause."""
+        rows = [("verdict", self._headline())]
+        if tokens := self.token_mismatch:
+            logits = replace(self, verdict=tokens.logits_verdict)._headline()
+            rows = [("verdict", f"fault in the tokens: {tokens}"), ("logits", logits)]
+        rows += [("unjudged", each) for each in self.unjudged]
+        rows += listed("exercises", self.exercises, len(self.exercises))
+        if self.suspect:
+            rows.append(
+                ("suspect", f"The error points to the {SUBLAYERS.get(self.suspect, self.suspect)} of that layer.")
+            )
+        if self.error_over_floor is not None:
+            median = f"{times_the_floor(self.error_over_floor)} at the median position"
+            position, channel = self.worst_position_over_floor, self.worst_channel_over_floor
+            worst = f"{position:.3g} times at the worst position, and {channel:.3g} times on the worst channel"
+            rows.append(("error", f"{median}, {worst}."))
+        rows += [("sensitivity", text)] if self.verdict != "inconclusive" and (text := self._sensitivity()) else []
+        rows += listed("rerouted", self.routing_calls, LISTED_CALLS)
+        rows += [("note", note) for note in self.notes]
+        return rows + (self.gradients.rows("gradients") if self.gradients else [])
+
+    def cause_rows(self) -> list[tuple[str, str]]:
+        """Gives the pair of a label and a text for the cause, in a list that is empty if there is none."""
+        if self.explanation is None:
+            return []
+        return [("cause", f"{self.cause}. {self.explanation}" if self.cause else self.explanation)]
+
+    def _sensitivity(self) -> str | None:
+        changes = []
+        if self.smallest_block_fault is not None:
+            changes.append(f"changed what one layer adds by {percent(self.smallest_block_fault)}")
+        if self.smallest_fault is not None:
+            changes.append(f"moved the logits by {self.smallest_fault:.2g} (root mean square) at most positions")
+        caught = f"A bug would have been caught if it {', or '.join(changes)}."
+        return f"{caught} Smaller ones can hide in the rounding." if changes else None
+
+    def _headline(self) -> str:
+        if self.verdict == "rounding":
+            some = f"{self.judged_positions} of " * (self.judged_positions not in (None, self.tokens))
+            extent = f"{self.judged_positions} positions" if self.exercises else f"{some}{self.tokens} tokens"
+            return f"{no_fault(self.judged_as)}, over {extent}"
+        if self.verdict == "inconclusive":
+            return INCONCLUSIVE
+        if self.gradients:
+            return f"fault in the backward pass: {self.judged_as} explains the logits, but not the gradients"
+        if bad := self.non_finite:
+            array = f"layer {bad.layer}" if bad.array == "layers" else bad.array
+            array = f"the {array}" if array in ("embedding", "logits") else array
+            return f"fault: {bad.value} in {array}, at position {bad.position}, channel {bad.channel}"
+        part = "the head" if self.first_layer is None else f"layer {self.first_layer}"
+        place = f" in {part}" if self.has_layers else ""
+        if self.first_exercise:
+            place = f" in {EXERCISES[self.first_exercise]}"
+        if self.first_site:
+            place = " in the embedding" if self.first_site == "embedding" else f" at {self.first_site}"
+        return f"fault{place}, from position {self.first_position} of {self.tokens}: {beyond_rounding(self.judged_as)}"
+
+    def __repr__(self) -> str:
+        return as_text(self.verdict_rows() + self.cause_rows())
