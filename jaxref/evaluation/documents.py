@@ -8,7 +8,7 @@ import numpy as np
 from jaxref.errors import InputError
 from jaxref.evaluation.passages import choices_of, passage_of
 from jaxref.subject import Subject
-from jaxref.text.contents import Content, Question
+from jaxref.text.contents import Content, Masked, Question
 from jaxref.text.corpus import Corpus, Document
 from jaxref.text.files import with_first
 from jaxref.text.protocols import Protocol
@@ -43,7 +43,8 @@ class Reading:
         subject = self._subject
         passages = choices_of(content, subject) if isinstance(content, Question) else [passage_of(content, subject)]
         self.tokens = sum(int(each.scored.sum()) for each in passages)
-        self.bytes = sum(int(each.sizes[each.scored].sum()) for each in passages)
+        if not isinstance(content, Masked):
+            self.bytes = sum(int(each.sizes[each.scored].sum()) for each in passages)
         cut = [(number, window) for number, each in enumerate(passages) for window in self._windowing.cut_passage(each)]
         self.truncated = any(window.offset + len(passages[number].opening) > 0 for number, window in cut)
         return [

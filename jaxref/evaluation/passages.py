@@ -5,12 +5,15 @@ import numpy as np
 from jaxref.boundary.tokens import as_sequence
 from jaxref.errors import InputError
 from jaxref.subject import Subject
-from jaxref.text.contents import Answered, Conversation, Instruction, Pair, Question
+from jaxref.text.contents import Answered, Conversation, Instruction, Masked, Pair, Question
 from jaxref.text.tokenising import tokenise
 from jaxref.text.windows import Passage
 
 
 def passage_of(content: Answered, subject: Subject) -> Passage:
+    if isinstance(content, Masked):
+        ids = content.ids
+        return _passage(ids, np.zeros_like(ids), content.scored, subject.bos, subject, keeps_own_bos=True)
     if isinstance(content, Instruction):
         content = content.as_conversation() if subject.optional_chat else content.as_pair()
     if isinstance(content, Pair):

@@ -12,11 +12,11 @@ import numpy as np
 import tokenizers
 
 from jaxref.errors import InputError
-from jaxref.text.contents import Conversation, Message
-from jaxref.text.template import Template
+from jaxref.text.contents import SPELT_CALLS, Conversation, Message
+from jaxref.text.template import REASONING_KEYS, Template
 from jaxref.text.tokenising import byte_sizes
 from jaxref.text.tokenizer import Tokenizer
-from jaxref.text.turns import assistant_spans
+from jaxref.text.turns import Turns
 
 PRIVATE_USE = range(0xE000, 0xF900)
 STAND_IN = "\U0010fffe\U0010ffff"  # for the marker before a stretch of text, which decides whether it gets a space
@@ -46,15 +46,15 @@ class Chat:
 
     def prompt(self, conversation: Conversation) -> np.ndarray:
         """The tokens that ask for the assistant's next turn."""
-        guarded, guard, _ = self._guarded(conversation)
-        return self._encode(self._render(guarded, guard, guarded.messages, True), guard)[1]
+        turns, guard = self._turns(conversation, True)
+        return self._encode(turns.render(turns.messages, True), guard)[1]
 
     def transcript(self, conversation: Conversation) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The tokens, the bytes that each stands for, and whether each is part of a turn of the assistant."""
-        guarded, guard, tag = self._guarded(conversation)
-        render = functools.partial(self._render, guarded, guard)
-        marked = render(guarded.messages, False)
-        spans = assistant_spans(render, guarded.messages, marked, guarded.first_scored, self._any_marker, tag)
+        turns, guard = self._turns(conversation, False)
+        marked, counted = turns.render(turns.messages, False), conversation.scored
+        has_tags = "endgeneration" in self.template(conversation.variables).source
+        spans = (turns.generated(marked, counted) if has_tags else []) or turns.inferred(marked, counted)
         text, ids, ends = self._encode(marked, guard)
         # The tokens of one character all end where it does.
         starts = np.append(0, ends)[np.searchsorted(ends, ends)]
@@ -63,6 +63,20 @@ class Chat:
             start, end = (at - marked.count(guard, 0, at) for at in span)
             scored |= (ends > start) & (starts < end)
         return ids, byte_sizes(text, ends), scored
+
+    def _turns(self, conversation: Conversation, prompting: bool) -> tuple[Turns, str]:
+        """Also gives the guard. Whatever the template would lose is refused."""
+        guarded, guard, tag = self._guarded(conversation)
+        source = self.template(conversation.variables).source
+        messages = [_with_calls_for(source, each) for each in guarded.messages]
+        for keys in (("tools",), ("documents",), ("tool_calls", "function_call"), REASONING_KEYS):
+            holders = [guarded.variables] if len(keys) == 1 else messages
+            given = [key for key in keys if any(holder.get(key) for holder in holders)]
+            if given and not any(key in source for key in keys):
+                raise InputError(f"the chat template has no place for {given[0]!r}: remove it, or use another template")
+        turns = Turns(functools.partial(self._render, guarded, guard + tag), messages, self._any_marker, tag)
+        turns.require_all_written(prompting)
+        return turns, guard
 
     def _guarded(self, conversation: Conversation) -> tuple[Conversation, str, str]:
         """With a guard character inside each marker that is to stay text. Also gives a second unused character."""
@@ -91,9 +105,14 @@ class Chat:
         except RecursionError:
             raise InputError("the conversation is nested too deeply") from None
 
-    def _render(self, conversation: Conversation, guard: str, messages: Sequence[Message], prompting: bool) -> str:
-        text = self.template(conversation.variables).render(messages, conversation.variables, prompting=prompting)
-        return text.replace(f"\\u{ord(guard):04x}", guard)  # as JSON and Python's repr may spell it
+    def _render(
+        self, conversation: Conversation, unused: str, messages: Sequence[Message], prompting: bool, edge: str = ""
+    ) -> str:
+        variables = conversation.variables | {"generation_edge": edge}
+        text = self.template(variables).render(messages, variables, prompting=prompting)
+        for character in unused:
+            text = text.replace(f"\\u{ord(character):04x}", character)  # as JSON and Python's repr may spell it
+        return text
 
     def _encode(self, marked: str, guard: str) -> tuple[str, np.ndarray, np.ndarray]:
         """The text without its guards, its tokens, and the character at which each ends."""
@@ -134,6 +153,12 @@ class Chat:
         backend.add_tokens([tokenizers.AddedToken(STAND_IN, normalized=False)])
         backend.encode_special_tokens = True
         return backend
+
+
+def _with_calls_for(source: str, message: Message) -> Message:
+    if SPELT_CALLS in message and "tool_calls" not in source:
+        return {"role": message["role"], "content": message[SPELT_CALLS]}
+    return message
 
 
 def _spans(backend: tokenizers.Tokenizer, text: str) -> list[tuple[int, int, int]]:

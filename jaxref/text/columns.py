@@ -7,6 +7,8 @@ from typing import Any
 
 from jaxref.errors import InputError
 
+# Trainers' names for the columns that say which token ids count.
+MASKS = ("labels", "completion_mask", "assistant_masks", "loss_mask")
 USUAL_NAMES = {
     "text": ("text",),
     "ids": ("input_ids",),
@@ -14,21 +16,23 @@ USUAL_NAMES = {
     "answer": ("answer", "completion"),
     "messages": ("messages", "conversations", "conversation"),
     "choices": ("choices",),
-    "label": ("label", "answer"),
+    "label": ("label", "answer", "answerKey"),
     "id": ("id",),
     **{name: (name,) for name in ("instruction", "input", "output", "system", "history")},
-    **{name: (name,) for name in ("tools", "documents", "chat_template_kwargs")},
+    **{name: (name,) for name in ("tools", "documents", "chat_template_kwargs", "attention_mask", *MASKS)},
 }
 _OF_CHAT = ("system", "tools", "documents", "chat_template_kwargs")
+_OF_IDS = ("attention_mask", *MASKS)
 # Each kind of record with the parts that it needs, and those that it may have. The first that fits is taken.
 KINDS = (
-    ("text", ("text",), ()),
+    *(("ids", ("ids", mask), _OF_IDS) for mask in MASKS),
     ("choices", ("prompt", "choices"), ("label", *_OF_CHAT)),
     ("choices", ("messages", "choices"), ("label", *_OF_CHAT)),
     ("prompt", ("prompt", "answer"), _OF_CHAT),
     ("messages", ("messages",), _OF_CHAT),
     ("alpaca", ("instruction", "output"), ("input", "system", "history")),
-    ("ids", ("ids",), ()),
+    ("text", ("text",), _OF_IDS),
+    ("ids", ("ids",), _OF_IDS),
 )
 
 

@@ -3,7 +3,32 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
+# Its content is a text, or a list of parts that are texts.
 Message = dict[str, Any]
+SPELT_CALLS = "spelt_calls"  # a message's tool calls as its record wrote them, for a template that has no form for them
+
+
+def text_of(message: Message) -> str:
+    content = message["content"]
+    return content if isinstance(content, str) else "".join(part["text"] for part in content)
+
+
+def followed_by(message: Message, mark: str) -> Message:
+    """With `mark` after its last word, where a template that trims the content leaves it."""
+    if not isinstance(content := message["content"], str):
+        last = followed_by({"content": content[-1]["text"]}, mark)["content"]
+        return message | {"content": [*content[:-1], content[-1] | {"text": last}]}
+    return message | {"content": content.rstrip() + mark + content[len(content.rstrip()) :]}
+
+
+@dataclass(frozen=True, eq=False)
+class Masked:
+    """Token ids, of which only some are scored."""
+
+    ids: np.ndarray
+    scored: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -19,6 +44,12 @@ class Conversation:
     messages: list[Message]
     variables: dict[str, Any] = field(default_factory=dict)
     first_scored: int = 0
+
+    @property
+    def scored(self) -> list[int]:
+        """The indices of the messages that count."""
+        turns = list(enumerate(self.messages))[self.first_scored :]
+        return [index for index, each in turns if each["role"] == "assistant" and each.get("weight") != 0]
 
     def answered(self, answer: str) -> "Conversation":
         reply = {"role": "assistant", "content": answer}
@@ -53,5 +84,5 @@ class Question:
     label: int | None
 
 
-Answered = Pair | Conversation | Instruction
+Answered = Pair | Conversation | Instruction | Masked
 Content = Answered | Question

@@ -16,12 +16,13 @@ import numpy as np
 from jaxref.boundary.writing import writing
 from jaxref.errors import InputError
 from jaxref.text import files
-from jaxref.text.columns import filled, flag_of, folded
+from jaxref.text.columns import MASKS, Columns, filled, flag_of, folded
 from jaxref.text.contents import Content
 from jaxref.text.folders import files_of, papers_among
 from jaxref.text.formats import Opened, ReadOptions, format_by_name
 from jaxref.text.protocols import Format
-from jaxref.text.records import Record
+from jaxref.text.records import Record, listed_numbers
+from jaxref.text.unread import objection
 
 IN_MEMORY = "the records"
 
@@ -64,7 +65,7 @@ def rows_of(data: Any) -> Any:
 class Corpus:
     """Of what was read so far, `accounts` says how each file was read, and `normalised` what was changed.
 
-    The folder `skipped` is never read. For `training`, choices are not read, and an ambiguous record is refused.
+    The folder `skipped` is never read. For `training`, choices are not read.
     If it is `lenient`, the columns that were named may be meant for another corpus.
     """
 
@@ -200,22 +201,30 @@ class Corpus:
                 shutil.copyfileobj(source, target)
         return copy
 
+    def _fit(self, values: Mapping[str, Any], place: Document) -> tuple[str, dict[str, str]]:
+        """The first reading that loses nothing. A table of several kinds leaves the other kinds' columns empty."""
+        columns, objections = self.options.columns, []
+        if self.options.first_release and not columns.named and values.get("text") is not None:
+            columns = Columns("text")
+        # A classifier's `labels` are no mask.
+        names = [name for name in values if folded(name) not in MASKS or listed_numbers(values[name]) is not None]
+        full = filled(values)
+        for among in ([n for n in names if n in full], [n for n in names if values[n] is not None], names):
+            if fit := columns.fit(among, choices=not self._training):
+                if not (found := None if self.options.first_release else objection(values, *fit, columns)):
+                    return fit
+                objections.append(found)
+        raise InputError(f"{place.name}: {objections[0]}" if objections else f"{place.name} {columns.lack(values)}")
+
     def _documents(self, name: str, records: Iterable[tuple[int, Any]], unit: str) -> Iterator[Document]:
-        account, columns = self.accounts[-1], self.options.columns
+        account = self.accounts[-1]
         account |= {"records": {}, "columns": []}
         for number, values in records:
             place = Document(name, number, unit=unit)
             if not isinstance(values, Mapping):
                 raise InputError(f"{place.name} holds a {type(values).__name__}, and a record is an object")
-            # A table of several kinds of record leaves the other kinds' columns empty.
-            fits = (columns.fit(names, choices=not self._training) for names in (filled(values), values))
-            if (fit := next(filter(None, fits), None)) is None:
-                raise InputError(f"{place.name} {columns.lack(values)}")
-            kind, parts = fit
+            kind, parts = self._fit(values, place)
             with place.blamed():
-                guessed_text = self._training and kind == "text" and not columns.text
-                if guessed_text and {"prompt", "answer"} & {*map(folded, filled(values))}:
-                    raise InputError("it has both a text and a prompt or answer: choose with --field or --prompt-field")
                 record = Record(values, parts, cells=account["format"] == Format.CSV)
                 content = record.content(kind)
             account["records"][kind] = account["records"].get(kind, 0) + 1

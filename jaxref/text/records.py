@@ -1,22 +1,23 @@
 """From the values in a record's columns to what they mean."""
 
-import ast
-import json
 import re
 import reprlib
-import string
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from jaxref.errors import InputError
-from jaxref.text.contents import Content, Conversation, Instruction, Message, Pair, Question
+from jaxref.text.columns import MASKS, folded
+from jaxref.text.contents import Content, Conversation, Instruction, Masked, Message, Pair, Question, text_of
+from jaxref.text.labels import Choices
+from jaxref.text.messages import message_of, parsed
 
-# ShareGPT's names for the speakers.
-ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
-ROLES |= {"observation": "tool", "function": "tool"}
-KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+IGNORED_LABEL = -100
+# NumPy prints an array without commas.
+PRINTED_ARRAY = re.compile(r"\s*\[([-\d\s]*)\]\s*")
+# These arguments of transformers' `apply_chat_template` are not variables of the template.
+NOT_VARIABLES = ("messages", "chat_template", "add_generation_prompt", "continue_final_message")
 LISTED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""")
 
 
@@ -25,7 +26,7 @@ class Record:
 
     def __init__(self, values: Mapping[str, Any], columns: Mapping[str, str], *, cells: bool = False) -> None:
         self._columns, self._cells = columns, cells
-        self._values = {part: _plain(values[column]) for part, column in columns.items()}
+        self._values = {part: plain(values[column]) for part, column in columns.items()}
 
     @property
     def id(self) -> Any:
@@ -47,6 +48,7 @@ class Record:
                     raise self._wrong("history", "empty (write earlier turns as 'messages')")
                 return Instruction(*map(self._text, ("instruction", "input", "output", "system")))
         if not self._holds_messages("prompt"):
+            self._require_no_chat()
             return Pair(self._text("prompt"), self._text("answer", needed=True))
         asked = self._conversation("prompt")
         if not self._holds_messages("answer"):
@@ -57,13 +59,43 @@ class Record:
         found = "null" if self._values[part] is None else reprlib.repr(self._values[part])
         return InputError(f"{self._columns[part]!r} should be {expected}, not {found}")
 
-    def _running(self, part: str) -> str | np.ndarray:
-        value = self._structure(part) if part == "ids" else self._values[part]
-        if isinstance(value, list) and all(type(token) is int and abs(token) < 1 << 63 for token in value):
-            return np.array(value, np.int64)
-        if not isinstance(value, str):
-            raise self._wrong(part, "text or a list of token ids")
-        return self._text(part)
+    def _running(self, part: str) -> str | np.ndarray | Masked:
+        value, are_ids = self._values[part], part == "ids" or folded(self._columns[part]) == "input_ids"
+        if isinstance(value, str) and not are_ids:
+            return self._text(part)
+        ids = listed_numbers(value)
+        if ids is None or not all(type(token) is int and abs(token) < 1 << 63 for token in ids):
+            raise self._wrong(part, "a list of token ids" if are_ids else "text or a list of token ids")
+        return self._masked(np.array(ids, np.int64))
+
+    def _masked(self, ids: np.ndarray) -> np.ndarray | Masked:
+        """Without padding, or anything else that follows the last scored token."""
+        attended = self._mask("attention_mask", ids)
+        if len(real := np.flatnonzero(attended)) and not attended[real[0] : real[-1]].all():
+            raise self._wrong("attention_mask", "one run of ones, with padding only around it")
+        scored = np.all([attended, *(self._mask(name, ids) for name in MASKS)], axis=0)
+        kept = slice(real[0], np.flatnonzero(scored)[-1] + 1) if scored.any() else slice(0)
+        return ids[kept] if scored[kept].all() else Masked(ids[kept], scored[kept])
+
+    def _mask(self, part: str, ids: np.ndarray) -> np.ndarray:
+        value = self._values.get(part)
+        if value in (None, "") or (part == "labels" and isinstance(parsed(value), int | float)):  # a class's number
+            return np.ones(len(ids), bool)
+        on, off = (ids, IGNORED_LABEL) if part == "labels" else (1, 0)
+        mask = np.array(listed_numbers(value))
+        if mask.shape != ids.shape or not ((mask == on) | (mask == off)).all():
+            each = f"its own id or {IGNORED_LABEL}" if part == "labels" else "0 or 1"
+            raise self._wrong(part, f"{each} for each of the {len(ids)} tokens")
+        return mask != off
+
+    def _require_no_chat(self) -> None:
+        """A prompt that is plain text goes through no template, so these would have no place."""
+        for part in ("system", "tools", "documents", "chat_template_kwargs"):
+            if (value := self._structure(part)) and value == value and str(value) not in self._text("prompt"):
+                raise InputError(
+                    f"it has {self._columns[part]!r} beside a prompt that is plain text: "
+                    "write it in the prompt, or give the prompt as a list of messages"
+                )
 
     def _text(self, part: str, *, needed: bool = False) -> str:
         value = self._values.get(part)
@@ -79,94 +111,61 @@ class Record:
 
     def _structure(self, part: str) -> Any:
         """A list or an object, which a table may spell in JSON or as Python prints it."""
-        value = self._values.get(part)
-        return _parsed(value) if isinstance(value, str) else value
+        return parsed(self._values.get(part))
 
     def _holds_messages(self, part: str) -> bool:
         value = self._values[part]
-        if self._cells and LISTED_MESSAGES.match(value):
-            value = _parsed(value)
+        if self._cells and LISTED_MESSAGES.match(value) and value.rstrip().endswith("]"):
+            return True
         return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
     def _messages(self, part: str) -> list[Message]:
         if not isinstance(turns := self._structure(part), list) or not turns:
             raise self._wrong(part, "a list of messages")
-        return [_message(_parsed(turn) if isinstance(turn, str) else turn, at) for at, turn in enumerate(turns, 1)]
+        return [message_of(turn, at) for at, turn in enumerate(turns, 1)]
 
     def _conversation(self, part: str) -> Conversation:
         messages, variables = self._messages(part), self._structure("chat_template_kwargs") or {}
         if (system := self._text("system")) and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": system})
+        if system and text_of(messages[0]).strip() != system.strip():
+            raise InputError(f"it has {self._columns['system']!r}, and another system message in its conversation")
         if not isinstance(variables, dict):
             raise self._wrong("chat_template_kwargs", "an object")
+        if reserved := [name for name in NOT_VARIABLES if variables.get(name)]:
+            raise InputError(f"its chat_template_kwargs set {reserved[0]!r}, which a record cannot choose")
         for name in ("tools", "documents"):
             if listed := self._structure(name):
                 if not isinstance(listed, list):
                     raise self._wrong(name, "a list")
-                variables = variables | {name: [_parsed(each) if isinstance(each, str) else each for each in listed]}
+                if variables.get(name) not in (None, listed):
+                    raise InputError(f"it has {name!r}, and others in its chat_template_kwargs")
+                variables = variables | {name: list(map(parsed, listed))}
         return Conversation(messages, variables)
 
     def _question(self) -> Question:
-        listed = self._structure("choices")
-        if not isinstance(listed, list) or len(listed) < 2 or not all(type(each) in (str, int) for each in listed):
-            raise self._wrong("choices", "a list of two or more texts")
-        choices, part = list(map(str, listed)), "prompt" if "prompt" in self._values else "messages"
-        if not all(choices):
-            raise self._wrong("choices", "texts that are not empty")
-        prompt = self._conversation(part) if part == "messages" or self._holds_messages(part) else self._text(part)
-        return Question(prompt, choices, self._label(choices))
-
-    def _label(self, choices: list[str]) -> int | None:
-        """Test sets have no labels, which they write as nothing, or as -1."""
-        if (label := self._values.get("label")) is None or label != label or label in ("", -1):
-            return None
-        text, texts = str(label).strip(), [choice.strip() for choice in choices]
-        number = int(found[1]) if (found := re.fullmatch(r"(\d{1,9})(\.0)?", text)) else None
-        meanings = {number} if number is not None and number < len(choices) else set()
-        is_index = not isinstance(label, str) or (self._cells and self._columns["label"].strip().lower() == "label")
-        if label == "-1" and (is_index or text not in texts):
-            return None
-        if not (is_index and number is not None):
-            meanings |= {index for index, choice in enumerate(texts) if choice == text}
-            meanings = meanings or {
-                at for at, letter in enumerate(string.ascii_uppercase[: len(texts)]) if letter == text
-            }
-        if len(meanings) > 1:
-            raise InputError(
-                f"the label {text!r} could mean the choices {sorted(meanings)}: write its index as a number"
-            )
-        if not meanings:
-            raise self._wrong("label", f"an index from 0 to {len(choices) - 1}, a choice's letter, or its text")
-        return meanings.pop()
+        if (choices := Choices.of(self._structure("choices"))) is None:
+            raise self._wrong("choices", "a list of two or more texts that are not empty")
+        part, column = "prompt" if "prompt" in self._values else "messages", self._columns.get("label", "")
+        if not (is_chat := part == "messages" or self._holds_messages(part)):
+            self._require_no_chat()
+        label = choices.meant(self._values.get("label"), column, spelt_index=self._cells and folded(column) == "label")
+        return Question(self._conversation(part) if is_chat else self._text(part), [*map(str, choices.values)], label)
 
 
-def _message(turn: Any, number: int) -> Message:
-    if not isinstance(turn, dict):
-        raise InputError(f"message {number} should be an object with 'role' and 'content', not {reprlib.repr(turn)}")
-    names = {"from": "role", "value": "content", "role": "role", "content": "content"}
-    message = {names.get(str(key).lower(), str(key)): value for key, value in turn.items() if value is not None}
-    role = str(message.get("role")).strip().lower()
-    if (role := ROLES.get(role, role)) not in KNOWN_ROLES:
-        raise InputError(f"message {number} has the role {message.get('role')!r}, not one of {', '.join(KNOWN_ROLES)}")
-    content = message.get("content", "" if message.get("tool_calls") else None)
-    if isinstance(content, list):
-        parts = [part.get("text") if isinstance(part, dict) else part for part in content]
-        content = "".join(parts) if all(isinstance(part, str) for part in parts) else content  # type: ignore[arg-type]
-    if not isinstance(content, str):
-        raise InputError(f"the content of message {number} should be text, not {reprlib.repr(content)}")
-    return message | {"role": role, "content": content}
+def listed_numbers(value: Any) -> list[Any] | None:
+    """None unless it is a list of numbers, or spells one."""
+    if isinstance(value, str) and (printed := PRINTED_ARRAY.fullmatch(value)):
+        value = f"[{','.join(printed[1].split())}]"
+    listed = plain(parsed(value))
+    return listed if isinstance(listed, list) and all(isinstance(each, int | float) for each in listed) else None
 
 
-def _parsed(text: str) -> Any:
-    """The text itself if it spells nothing."""
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            return parse(text)
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-    return text
-
-
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """Records in Python may hold tuples, and the arrays and numbers of NumPy or torch."""
-    return value.tolist() if hasattr(value, "tolist") else list(value) if isinstance(value, tuple) else value
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, dict):
+        return {key: item.tolist() if hasattr(item, "tolist") else item for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [item.tolist() if hasattr(item, "tolist") else item for item in value]
+    return value

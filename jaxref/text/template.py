@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxref.errors import InputError
-from jaxref.text.contents import Message
+from jaxref.text.contents import Message, text_of
 
 SECONDS = 5  # of processor time, for one conversation
 MEMORY = 1 << 30
@@ -20,6 +20,7 @@ ADDED_CHARACTERS = 1 << 18  # what a template may write beyond four times its in
 LONGEST_INPUT = 1 << 22
 # Templates read a turn's reasoning under either of the first two names.
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+PROBE = "Probe0of0content"
 
 
 class TemplateRefusal(InputError):
@@ -32,9 +33,34 @@ class Template:
     def __init__(self, source: str, tokens: Mapping[str, str], now: datetime.datetime | None = None) -> None:
         self.source, self._tokens, self._now = source, dict(tokens), now
         self._worker: subprocess.Popen[str] | None = None
+        self._readable: dict[tuple[str, bool], bool] = {}
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any], *, prompting: bool) -> str:
         """With `prompting`, the text ends in the opening of the assistant's next turn."""
+        return self._written(list(map(self._in_its_form, messages)), variables, prompting)
+
+    def _in_its_form(self, message: Message) -> Message:
+        """Some templates read a content only as a text, and some only as a list of parts."""
+        role, in_parts = message["role"], isinstance(message.get("content"), list)
+        role = role if role in ("system", "assistant") else "user"
+        if "content" not in message or self._reads(role, in_parts):
+            return message
+        if in_parts:
+            return message | {"content": text_of(message)}
+        return message | {"content": _parts(message["content"])} if self._reads(role, True) else message
+
+    def _reads(self, role: str, in_parts: bool) -> bool:
+        if (role, in_parts) not in self._readable:
+            own = {"role": role, "content": _parts(PROBE) if in_parts else PROBE}
+            user = [] if role == "user" else [self._in_its_form({"role": "user", "content": "a"})]
+            try:
+                text = self._written([own, *user] if role == "system" else [*user, own], {}, False)
+            except InputError:
+                text = ""
+            self._readable[role, in_parts] = PROBE in text and f"{PROBE}'}}" not in text and f'{PROBE}"}}' not in text
+        return self._readable[role, in_parts]
+
+    def _written(self, messages: Sequence[Message], variables: Mapping[str, Any], prompting: bool) -> str:
         given = {"tools": None, "documents": None, **self._tokens, **variables}
         given |= {"messages": list(map(_with_reasoning, messages)), "add_generation_prompt": prompting}
         try:
@@ -95,6 +121,10 @@ def _stop(worker: "subprocess.Popen[str]") -> None:
     worker.kill()
     with contextlib.suppress(OSError), worker:
         pass  # leaving it closes the pipes, and waits
+
+
+def _parts(text: str) -> list[dict[str, str]]:
+    return [{"type": "text", "text": text}]
 
 
 def _with_reasoning(message: Message) -> Message:

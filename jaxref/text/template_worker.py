@@ -17,13 +17,15 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 
 class GenerationTag(Extension):
-    """Some templates put {% generation %} around the assistant's words. It prints them unchanged."""
+    """Some templates put {% generation %} around the assistant's words. It prints `generation_edge` at both ends."""
 
     tags = {"generation"}  # noqa: RUF012
 
     def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
         line = next(parser.stream).lineno
-        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        edges = [jinja2.nodes.Output([jinja2.nodes.Name("generation_edge", "load")]) for _ in range(2)]
+        return jinja2.nodes.Scope([edges[0], *body, edges[1]]).set_lineno(line)
 
 
 def raise_exception(message: str) -> NoReturn:
