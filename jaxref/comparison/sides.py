@@ -12,6 +12,7 @@ from jaxref.errors import InputError
 from jaxref.evaluation.base_file import BaseReader, is_base_file
 from jaxref.evaluation.distributions import Computed, Side
 from jaxref.evaluation.documents import named_windows
+from jaxref.evaluation.passages import with_whole_records
 from jaxref.hooks.modes import EXACT, Arithmetic
 from jaxref.running.budget import default_budget, parse_bytes
 from jaxref.running.devices import ONE_DEVICE, Devices, computing_in
@@ -122,8 +123,9 @@ class Pair:
             if protocol not in (None, Protocol.LLAMA_CPP) or window not in (None, stored):
                 raise InputError(f"{self._entrants[0].name} was made with --protocol llama.cpp --window {stored}")
             protocol, window = Protocol.LLAMA_CPP, stored
-        window = DEFAULT_WINDOW if window is None else window
-        return Windowing(protocol or Protocol.WINDOWS, window, stride, max_windows, self._reader.bos)
+        size = DEFAULT_WINDOW if window is None else window
+        windowing = Windowing(protocol or Protocol.WINDOWS, size, stride, max_windows, self._reader.bos)
+        return with_whole_records(windowing, self._a, self._b) if window is None else windowing
 
     def compare(
         self,

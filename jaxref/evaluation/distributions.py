@@ -15,7 +15,7 @@ from jaxref.evaluation.scoring import read_windows
 from jaxref.kernels.likelihood import divergence
 from jaxref.kernels.span import Span
 from jaxref.kernels.tiles import round_up, tiles
-from jaxref.running.batching import batched, chunk_length, default_batch
+from jaxref.running.batching import batched, chunk_length
 from jaxref.running.executor import Executor
 from jaxref.running.mesh import filled, on_host
 from jaxref.running.options import Options
@@ -62,7 +62,7 @@ def measure(sides: Sequence[Side], windows: Iterable[Window], batch: int | None 
     executor = max((run.executor for run in runs), key=chunk_length)
     longest, chunk = runs[0].options.context - 1, chunk_length(executor)
     most = max(1, tiles().logit_elements // (POSITIONS * executor.spec.vocab))
-    for rows in batched(executor, windows, longest, batch or min(default_batch(executor, longest), most)):
+    for rows in batched(executor, windows, longest, batch, length=Window.read, most=most):
         first, end = min(row.predicting.start for row in rows), max(row.predicting.stop for row in rows)
         starts = range(first // POSITIONS * POSITIONS, end, POSITIONS)
         targets = Span.of(filled([row.tokens[1:] for row in rows], executor.mesh), round_up(end, POSITIONS)).tokens

@@ -82,14 +82,17 @@ class Reading:
 
 def named_windows(corpus: Corpus, subject: Subject, windowing: Windowing) -> Iterator[tuple[Document, Window]]:
     """The windows of a corpus, each with its document. There is at least one."""
-    tokens, count = 0, 0
+    tokens, count, truncated = 0, 0, 0
     for document in corpus:
         reading = Reading(document, subject, windowing)
         for window in reading.windows():
             yield document, window
             if (count := count + 1) == windowing.max_windows:
-                return
-        tokens += reading.tokens
+                break
+        tokens, truncated = tokens + reading.tokens, truncated + reading.truncated
+        if count == windowing.max_windows:
+            break
+    corpus.notes += windowing.truncation_notes(truncated)
     if not count:
         raise windowing.too_short(corpus.name, tokens)
 

@@ -16,6 +16,7 @@ from jaxref.evaluation.audit import Sample, audit
 from jaxref.evaluation.corpus_run import score_corpus
 from jaxref.evaluation.documents import Reading
 from jaxref.evaluation.measures import Scorers, costs
+from jaxref.evaluation.passages import with_whole_records
 from jaxref.evaluation.records import Records
 from jaxref.evaluation.same_tokens import Scorer, require_same_tokens
 from jaxref.evaluation.tally import Tally
@@ -51,7 +52,9 @@ def evaluate(
     if audited:
         host_device("unless --audit is 0, the audit runs")
 
-    windowing = _as_begun(out, corpus, subject, windowing)
+    windowing = _as_begun(
+        out, corpus, subject, windowing if options.declared else with_whole_records(windowing, subject)
+    )
     settings = windowing.describe() | vars(options.arithmetic) | {"dtype": options.dtype.name}
     settings |= {"breakdown": breakdown, "audit": audited, "per_token": per_token} | subject.changes()
     if out is not None or jax.process_count() > 1:
@@ -75,18 +78,18 @@ def evaluate(
             if records:
                 records.save(tally, finished)
 
-        def line_of(number: int) -> dict[str, Any]:
-            return hosts.from_first(lambda: records and records.document(number))
+        def lines() -> list[dict[str, Any]]:
+            return hosts.from_first(lambda: records and records.documents(tally.documents))
 
         keep_tokens = records.keep_tokens if records and per_token else None
         with computing_in(options.dtype):
             if out and resumed and tally.records_digest != "":
                 readings = (Reading(document, subject, windowing) for document in corpus)
-                require_same_tokens(out, readings, tally, scorers.losses, line_of)
+                require_same_tokens(out, readings, tally, scorers.losses, lines)
             score_corpus(corpus, subject, windowing, scorer, tally, save=save, advance=advance, keep_tokens=keep_tokens)
 
         summary = tally.summary() | {"resumed_windows": resumed} | windowing.describe() | described
-        notes = [*described["notes"], *corpus.notes, *_truncation_notes(tally, windowing)]
+        notes = [*described["notes"], *corpus.notes, *windowing.truncation_notes(tally.truncated)]
         summary |= {"files": corpus.accounts, "notes": notes}
         summary["audit"] = audit(subject.weights, tally.sample, options) if audited else None
         if breakdown:
@@ -111,6 +114,7 @@ def _as_begun(out: Path | None, corpus: Corpus, subject: Subject, windowing: Win
     def first_day() -> dict[str, Any]:
         begun = Records(out).begun() if out else {}
         kept = {name: begun[name] for name in ("bos", "asked_bos", "today") if name in begun}
+        kept |= {"cuts_records": bool(begun) and "record_window" not in begun}
         return {"today": str(datetime.date.today()), "first_release": bool(begun) and "format" not in begun} | kept
 
     begun = hosts.from_first(first_day)
@@ -118,12 +122,9 @@ def _as_begun(out: Path | None, corpus: Corpus, subject: Subject, windowing: Win
         subject.today = datetime.date.fromisoformat(begun["today"])
     if begun["first_release"]:
         corpus.as_first_release(JSON_SUFFIXES)
+    if begun["cuts_records"]:
+        windowing = dataclasses.replace(windowing, record_window=None)
     left_to_tokenizer = subject.asked_bos is None and begun.get("asked_bos") is None
     if left_to_tokenizer and "bos" in begun and (begun["bos"] is None or type(begun["bos"]) is int):
         return dataclasses.replace(windowing, bos=begun["bos"])
     return windowing
-
-
-def _truncation_notes(tally: Tally, windowing: Windowing) -> list[str]:
-    note = f"{tally.truncated} records exceed --window {windowing.window}, so their answers see only part of them."
-    return [note] if tally.truncated else []

@@ -1,13 +1,27 @@
 """From a prompt with its answer, or a conversation, to a model's tokens. Scoring and training share it."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from jaxref.boundary.tokens import as_sequence
 from jaxref.errors import InputError
-from jaxref.subject import Subject
+from jaxref.subject import LONGEST_SEQUENCE, Subject
 from jaxref.text.contents import Answered, Conversation, Instruction, Masked, Pair, Question
+from jaxref.text.protocols import Protocol
 from jaxref.text.tokenising import tokenise
-from jaxref.text.windows import Passage
+from jaxref.text.windows import Passage, Windowing
+
+
+def context_of(*subjects: Subject) -> int:
+    """The most tokens that each of the models is made to read at once."""
+    return min(each.spec.learned_positions or each.spec.trained_context or LONGEST_SEQUENCE for each in subjects)
+
+
+def with_whole_records(windowing: Windowing, *subjects: Subject) -> Windowing:
+    """Where nobody chose the window, it does not part an answer from its prompt."""
+    longer = (context := context_of(*subjects)) > windowing.window and windowing.protocol == Protocol.WINDOWS
+    return replace(windowing, record_window=context) if longer else windowing
 
 
 def passage_of(content: Answered, subject: Subject) -> Passage:

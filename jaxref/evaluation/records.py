@@ -6,7 +6,6 @@ is killed at any point leaves a folder that agrees with itself.
 
 import dataclasses
 import fcntl
-import itertools
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -35,6 +34,7 @@ class Records:
     def __init__(self, folder: Path, *, per_token: bool = False) -> None:
         self.folder = folder.expanduser()
         self._waiting: dict[str, list[Mapping[str, Any]]] = {name: [] for name in [DOCUMENTS] + [TOKENS] * per_token}
+        self._counted: dict[str, int] = {}  # files are cut to these sizes at the first save, so a refusal changes none
 
     def __enter__(self) -> Self:
         try:
@@ -89,16 +89,18 @@ class Records:
         for name, size in sizes.items():
             if name not in names or (self.folder / name).stat().st_size < size:
                 raise InputError(f"{self.folder / name} is missing or cut short")
-            os.truncate(self.folder / name, size)
+        self._counted = sizes
         return tally
 
-    def document(self, number: int) -> dict[str, Any]:
-        """The line of one that is finished."""
+    def documents(self, count: int) -> list[dict[str, Any]]:
+        """What was scored of those that are finished."""
         with open(self.folder / DOCUMENTS, "rb") as file:
             try:
-                line = json.loads(next(itertools.islice(file, number, None)))
-                return {key: line[key] for key in ("windows", "tokens", "nll")}
-            except (StopIteration, ValueError, KeyError, TypeError):
+                lines = (json.loads(next(file)) for _ in range(count))
+                return [
+                    {"label": e.get("label")} | {key: e[key] for key in ("windows", "tokens", "nll")} for e in lines
+                ]
+            except (RuntimeError, ValueError, KeyError, TypeError, AttributeError):
                 raise InputError(f"{self.folder / DOCUMENTS} is damaged") from None
 
     def keep_tokens(self, record: Mapping[str, Any]) -> None:
@@ -109,6 +111,8 @@ class Records:
         sizes = {}
         for name, waiting in self._waiting.items():
             with writing(self.folder / name), open(self.folder / name, "ab") as file:
+                if name in self._counted:
+                    file.seek(file.truncate(self._counted.pop(name)))
                 if waiting:
                     file.writelines(json.dumps(record).encode() + b"\n" for record in waiting)
                     file.flush()

@@ -16,6 +16,7 @@ import numpy as np
 from jaxref.errors import InputError
 from jaxref.evaluation.documents import Reading
 from jaxref.evaluation.tally import NLL, Tally
+from jaxref.text.contents import Content, Conversation, Question
 from jaxref.text.windows import Window
 
 # For each window in turn, some measures of each scored token, NLL among them. It may take many windows at once.
@@ -35,19 +36,33 @@ def extended(digest: str | None, windows: Sequence[Window]) -> str:
 
 
 def require_same_tokens(
-    folder: Path, readings: Iterable[Reading], tally: Tally, scorer: Scorer, kept: Callable[[int], Mapping[str, Any]]
+    folder: Path, readings: Iterable[Reading], tally: Tally, scorer: Scorer, kept: Callable[[], list[dict[str, Any]]]
 ) -> None:
-    """`kept` gives a finished document's line. In a folder that has no digest, the first record is scored again."""
-    digest, same = "", True
-    for number, reading in enumerate(itertools.islice(readings, tally.documents + bool(tally.open_document.windows))):
-        if reading.document.content is None or not (windows := list(reading.windows())):
+    """`kept` gives the finished documents' lines, which stand in where a folder has no digest.
+
+    Then each record must have the counts that it had, and the first of each form is scored again.
+    """
+    digest, same, begun = "", True, tally.open_document
+    lines = kept() if tally.records_digest is None else []
+    forms: set[object] = set()
+    if tally.records_digest is None and begun.windows:
+        lines.append({**vars(begun), "nll": begun.loss / begun.tokens})
+    for number, reading in enumerate(itertools.islice(readings, tally.documents + bool(begun.windows))):
+        content = reading.document.content
+        if content is None and (not lines or reading.document.line is None):
             continue
-        if tally.records_digest is None and not digest:
-            begun = tally.open_document
-            line: Mapping[str, Any]
-            line = kept(number) if number < tally.documents else {**vars(begun), "nll": begun.loss / begun.tokens}
-            same = _scores_as_before(windows[: line["windows"]], scorer, line)
-        digest = extended(digest, windows)
+        windows = list(reading.windows())
+        if lines:
+            line = lines[number]
+            # Only the last can have been left unfinished, or cut short by --max-windows.
+            scored = windows[: line["windows"]] if number == len(lines) - 1 else windows
+            same &= line["tokens"] == sum(len(each.kept(np.arange(each.scored))) for each in scored)
+            same &= line.get("label") in (None, getattr(content, "label", None))
+            if same and content is not None and scored and (form := _form(content)) not in forms:
+                forms.add(form)
+                same = _scores_as_before(scored, scorer, line)
+        if content is not None and windows:
+            digest = extended(digest, windows)
     if not same or tally.records_digest not in (None, digest):
         raise InputError(
             f"{folder} holds a run whose records made other tokens: the chat template, or the way in which they are "
@@ -56,8 +71,15 @@ def require_same_tokens(
     tally.records_digest = digest
 
 
+def _form(content: Content) -> object:
+    """Records of one form take the same ways through a reader and a template."""
+    inner = content.prompt if isinstance(content, Question) else content
+    if not isinstance(inner, Conversation):
+        return type(content)
+    turns = frozenset((each["role"], type(each["content"]), *sorted(each)) for each in inner.messages)
+    return type(content), turns, frozenset(inner.variables)
+
+
 def _scores_as_before(windows: Sequence[Window], scorer: Scorer, line: Mapping[str, Any]) -> bool:
-    if not windows:
-        return False
     losses = np.concatenate([window.kept(each[NLL]) for window, each in zip(windows, scorer(windows), strict=True)])
     return len(losses) == line["tokens"] and math.isclose(losses.mean(), line["nll"], abs_tol=SAME_LOSS)

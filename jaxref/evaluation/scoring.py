@@ -43,7 +43,9 @@ def window_scores(
     executor: Executor, windows: Iterable[Window], options: Options, batch: int | None = None
 ) -> Iterator[tuple[Window, np.ndarray, np.ndarray]]:
     """Each window, with -log p of each token that it scores, and whether no other token was likelier there."""
-    for rows in batched(executor, windows, max(1, options.context - 1), 1 if options.watch else batch):
+    for rows in batched(
+        executor, windows, max(1, options.context - 1), 1 if options.watch else batch, length=Window.read
+    ):
         scores = row_scores(reader_of(executor, rows, options), [window.tokens for window in rows], options)
         for row, window in enumerate(rows):
             losses, likeliest = scores[:, row, window.predicting]
@@ -53,7 +55,7 @@ def window_scores(
 def window_losses(
     executor: Executor, windows: Iterable[Window], options: Options, batch: int | None = None
 ) -> Iterator[tuple[Window, np.ndarray]]:
-    """Each window, with -log p of each token that it scores. No window is longer than `options.context`."""
+    """Each window, with -log p of each token that it scores."""
     return ((window, losses) for window, losses, _ in window_scores(executor, windows, options, batch))
 
 

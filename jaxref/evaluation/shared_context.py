@@ -42,7 +42,9 @@ def group_scores(
     if options.watch:  # which sees each window whole
         yield from window_scores(executor, itertools.chain.from_iterable(groups), options)
         return
-    for rows in batched(executor, groups, max(1, options.context - 1), batch):
+    for rows in batched(
+        executor, groups, max(1, options.context - 1), batch, length=lambda g: max(map(Window.read, g))
+    ):
         lengths = [shared_length(group, executor.spec.short_context) for group in rows]
         alone = [window for group, length in zip(rows, lengths, strict=True) if not length for window in group]
         sharing = [(group, length) for group, length in zip(rows, lengths, strict=True) if length]

@@ -1,9 +1,9 @@
 """How many rows go through a model at once."""
 
-import itertools
+import functools
 import math
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 import jax
@@ -59,7 +59,31 @@ def default_batch(executor: Executor, longest: int) -> int:
     return rows_that_fit(executor.spec, min(longest, chunk), longest if longest > chunk else 0, tokens)
 
 
-def batched(executor: Executor, rows: Iterable[Row], longest: int, batch: int | None = None) -> Iterator[list[Row]]:
-    """Rows in batches of `batch` a device."""
-    remaining, size = iter(rows), (batch or default_batch(executor, longest)) * size_of(executor.mesh)
-    return iter(lambda: list(itertools.islice(remaining, min(size, sys.maxsize))), [])
+def batched(
+    executor: Executor,
+    rows: Iterable[Row],
+    longest: int,
+    batch: int | None = None,
+    *,
+    length: Callable[[Row], int] = lambda row: 0,
+    most: int = sys.maxsize,
+) -> Iterator[list[Row]]:
+    """Rows in batches of `batch` a device, or else of what fits, up to `most`. Fewer fit if a `length` is longer."""
+
+    @functools.cache
+    def size(tokens: int) -> int:
+        return (batch or min(default_batch(executor, tokens), most)) * size_of(executor.mesh)
+
+    held: list[Row] = []
+    room = sys.maxsize
+    for row in rows:
+        fitting = size(bucket(length(row)) if length(row) > longest else longest)
+        if len(held) >= fitting:
+            yield held
+            held, room = [], sys.maxsize
+        held.append(row)
+        if len(held) == (room := min(room, fitting)):
+            yield held
+            held, room = [], sys.maxsize
+    if held:
+        yield held

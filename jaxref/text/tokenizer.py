@@ -141,7 +141,10 @@ def tokenizer_of(checkpoint: Checkpoint) -> Tokenizer:
             file, home = own, folder
         else:
             _require_same_vocabulary(folder, home)
-    return replace(_from_json(file, home) if file else _base_tokenizer(checkpoint), _settings=settings)
+    tokenizer = _from_json(file, home) if file else _base_tokenizer(checkpoint)
+    if checkpoint.laid_over and isinstance(settings, FolderSettings):
+        settings.add_tokens(tokenizer.backend)
+    return replace(tokenizer, _settings=settings)
 
 
 def _require_same_vocabulary(folder: Folder, below: Folder) -> None:
@@ -216,7 +219,8 @@ def _from_json(file: File, folder: Folder) -> Tokenizer:
     except Exception as error:  # the library raises bare Exceptions
         raise CheckpointError(f"{file.name} is not a usable tokenizer: {error}") from None
     opens = probe.ids and probe.special_tokens_mask[0] == 1
-    return Tokenizer(backend, probe.ids[0] if opens else None, FolderSettings(folder))
+    (settings := FolderSettings(folder)).add_tokens(backend)
+    return Tokenizer(backend, probe.ids[0] if opens else None, settings)
 
 
 def _tokenizer_file(folder: Folder) -> File | None:
@@ -229,4 +233,5 @@ def chat_settings(tokenizer: Tokenizer) -> tuple[dict[str, str], dict[str, str]]
         return {}, {}
     ids = {name: tokenizer._named(name) for name in NAMED_TOKENS} | {"bos": tokenizer.bos_token}
     texts = {name: tokenizer.backend.id_to_token(token) for name, token in ids.items() if token is not None}
-    return templates, {f"{name}_token": text for name, text in texts.items() if text is not None}
+    stated = tokenizer._settings.variables() if tokenizer._settings else {}
+    return templates, {f"{name}_token": text for name, text in texts.items() if text is not None} | stated

@@ -1,4 +1,4 @@
-"""What goes with a vocabulary: the tokens that it calls BOS and EOS, and its chat templates. Read only when asked."""
+"""What goes with a vocabulary: the tokens that it calls BOS and EOS, and its chat templates."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,6 +12,7 @@ from jaxref.errors import CheckpointError
 from jaxref.text.gguf_tokenizer import bos_token
 
 NAMED_TOKENS = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
+FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 LONGEST_TEMPLATE = 1 << 20
 GGUF_NAMES = {"unk": "unknown", "sep": "seperator", "pad": "padding"}
@@ -28,11 +29,9 @@ class FolderSettings:
 
     def token(self, name: str, backend: tokenizers.Tokenizer) -> int | None:
         """The tokenizer's settings come before the model's, also when they say that there is no such token."""
-        for file in ("tokenizer_config.json", "special_tokens_map.json"):
-            if f"{name}_token" in (settings := self._read(file)):
-                text = settings[f"{name}_token"]
-                text = text.get("content") if isinstance(text, dict) else text
-                return backend.token_to_id(text) if isinstance(text, str) else None
+        for settings in (self._stated(), self._read("special_tokens_map.json")):
+            if f"{name}_token" in settings:
+                return backend.token_to_id(text) if (text := _text(settings[f"{name}_token"])) else None
         if self.below:
             return self.below.token(name, backend)
         config = read_json(found, limit=CONFIG_LIMIT) if (found := self.folder.find("config.json")) else {}
@@ -41,6 +40,54 @@ class FolderSettings:
         )
         firsts = (token[0] if isinstance(token, list) and token else token for token in stated)
         return next((token for token in firsts if type(token) is int and token >= 0), None)
+
+    def variables(self) -> dict[str, str]:
+        """The special tokens that have a name, such as `image_token`. transformers gives a template all of them."""
+        own = {name: _text(token) for name, token in self._named().items()}
+        return (self.below.variables() if self.below else {}) | own
+
+    def add_tokens(self, backend: tokenizers.Tokenizer) -> None:
+        """Those that only the settings list, in the order in which transformers numbers them."""
+        stated, named = self._stated(), self._named()
+        unnamed = stated.get("extra_special_tokens") or stated.get("additional_special_tokens")
+        special = [*named.values(), *(unnamed if isinstance(unnamed, list) else [])]
+        known = {token.content: token for token in backend.get_added_tokens_decoder().values()}
+        try:
+            if (numbered := stated.get("added_tokens_decoder")) is None:
+                older = self._read("added_tokens.json").items()
+                flags = {_text(token): {"special": True} for token in special}
+                numbered = {at: {"content": text, **flags.get(text, {})} for text, at in older if text not in known}
+            for number, described in sorted((int(number), each) for number, each in numbered.items()):
+                token = _added(
+                    described, special=described.get("special") or _text(described) in map(_text, named.values())
+                )
+                if token.content not in known or any(
+                    getattr(known[token.content], f) != described.get(f, getattr(known[token.content], f))
+                    for f in FLAGS
+                ):
+                    backend.add_tokens([token])
+                if token.content not in known and (found := backend.token_to_id(token.content)) != number:
+                    raise CheckpointError(
+                        f"the tokenizer's settings in {self.folder} give {token.content!r} the id {number}, "
+                        f"and by its tokenizer.json it would be {found}"
+                    )
+                known[token.content] = token
+            backend.add_tokens([_added(each, special=True) for each in special if _text(each) not in {"", *known}])
+        except (TypeError, ValueError, AttributeError) as error:
+            raise CheckpointError(f"the added tokens of {self.folder} cannot be read: {error}") from None
+
+    def _stated(self) -> dict[str, Any]:
+        """As in transformers, the older file counts only where the newer one lists no added tokens."""
+        config = self._read("tokenizer_config.json")
+        return config if "added_tokens_decoder" in config else config | self._read("special_tokens_map.json")
+
+    def _named(self) -> dict[str, Any]:
+        stated = self._stated()
+        named = {f"{name}_token": None for name in NAMED_TOKENS} | {
+            k: v for k, v in stated.items() if k.endswith("_token")
+        }
+        named |= extra if isinstance(extra := stated.get("extra_special_tokens"), dict) else {}
+        return {name: token for name, token in named.items() if _text(token)}
 
     def templates(self) -> dict[str, str]:
         """A template's own file comes before the settings, as in transformers."""
@@ -79,10 +126,23 @@ class GgufSettings:
         stated = self.metadata.get(f"tokenizer.ggml.{GGUF_NAMES.get(name, name)}_token_id")
         return stated if type(stated) is int and 0 <= stated < backend.get_vocab_size() else None
 
+    def variables(self) -> dict[str, str]:
+        return {}
+
     def templates(self) -> dict[str, str]:
         keys = [key for key in self.metadata if key == GGUF_TEMPLATE or key.startswith(f"{GGUF_TEMPLATE}.")]
         named = {key[len(GGUF_TEMPLATE) + 1 :] or "default": self.metadata[key] for key in keys}
         return _checked(named, "the GGUF file")
+
+
+def _text(token: Any) -> str:
+    text = token.get("content") if isinstance(token, dict) else token
+    return text if isinstance(text, str) else ""
+
+
+def _added(token: Any, *, special: bool) -> tokenizers.AddedToken:
+    flags = {flag: token[flag] for flag in FLAGS if isinstance(token, dict) and flag in token}
+    return tokenizers.AddedToken(_text(token), **{"normalized": not special} | flags | {"special": bool(special)})
 
 
 def _checked(templates: dict[str, Any], place: str) -> dict[str, str]:

@@ -28,6 +28,10 @@ class Window:
     def scored(self) -> int:
         return len(self.tokens) - self.first_scored
 
+    def read(self) -> int:
+        """How many tokens a model reads: the last is only predicted."""
+        return len(self.tokens) - 1
+
     @property
     def predicting(self) -> slice:
         """The positions whose logits predict the scored tokens."""
@@ -59,6 +63,7 @@ class Windowing:
     stride: int | None = None
     max_windows: int | None = None
     bos: int | None = None
+    record_window: int | None = None  # for records with a prompt, if theirs is longer
 
     def __post_init__(self) -> None:
         shortest = 3 if self.protocol == Protocol.LLAMA_CPP else 2
@@ -84,12 +89,17 @@ class Windowing:
         return {
             "protocol": str(self.protocol),
             "window": self.window,
+            "record_window": self.record_window,
             "stride": self.step,
             "max_windows": self.max_windows,
             "bos": self.bos,
             "bos_rule": "none" if self.bos is None else with_bos,
             "special_tokens": "read as text" if llama_cpp else "read as tokens",
         }
+
+    def truncation_notes(self, records: int) -> list[str]:
+        limit = f"the model's context of {self.record_window}" if self.record_window else f"--window {self.window}"
+        return [f"{records} records exceed {limit}, so their answers see only part of them."] if records else []
 
     def too_short(self, name: str, tokens: int) -> InputError:
         return InputError(
@@ -112,9 +122,9 @@ class Windowing:
         """One window, if it fits. Otherwise windows overlap, so that each scored token sees much of its prompt."""
         if self.protocol == Protocol.LLAMA_CPP:
             raise InputError("the llama.cpp protocol scores running text, not answers")
-        opening = passage.opening
-        room, waiting = self.window - len(opening), np.flatnonzero(passage.scored)
-        step = min(self.stride or self.window // 2, self.window - 1)
+        opening, window = passage.opening, self.record_window or self.window
+        room, waiting = window - len(opening), np.flatnonzero(passage.scored)
+        step = min(self.stride or window // 2, window - 1)
         waiting = waiting[waiting + len(opening) > 0]  # a first token has nothing to be predicted from
         while len(waiting):
             taken = waiting[waiting < (room if waiting[0] < room else waiting[0] + step)]

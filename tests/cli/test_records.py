@@ -135,3 +135,38 @@ def test_a_chat_remembers_its_earlier_turns(chatty):
     for turn in (first, second):
         assert turn["tokens"][0] == tiny.oracle_logits(turn["prompt_tokens"])[-1].argmax()
     assert "--chat" in tiny.refusal("generate", chatty)
+
+
+def test_the_default_window_and_chunk_keep_a_prompt_that_the_context_holds(tmp_path):
+    model, prompt = tiny.with_tokenizer(tmp_path / "model"), PROMPT * 16
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 1024}))
+    path = lines(tmp_path / "a.jsonl", [{"prompt": prompt, "answer": " six"}])
+    expected = pytest.approx(-log_probs(prompt, " six").mean(), abs=1e-10)
+    assert tiny.result("eval", model, path)["nll"] == expected
+    assert tiny.result("compare", model, model, path)["a"]["nll"] == expected
+    data = [{"prompt": each, "answer": " six"} for each in ("a", prompt, "b")]
+    corpus = read_corpus(Corpus([data], training=True), Subject(model), Settings(held_out=1), {})[1]
+    assert bytes(corpus.training[:1].tokens[0].tolist()).rstrip(b"\0") == f"{prompt} six".encode()
+    assert corpus.training[:1].scored.sum() == 4 and corpus.training[:][1:].tokens.shape == (1, 256)
+
+
+def test_masked_ids_score_as_their_answer_and_an_older_run_that_scored_padding_is_refused(chatty, tmp_path):
+    ids = list(f"{PROMPT} six".encode())
+    masked = {"input_ids": [*ids, 0], "labels": [-100] * len(PROMPT) + [*ids[-4:], -100]}
+    path, out = (
+        lines(tmp_path / "a.jsonl", [masked, {"input_ids": [5, 6, 0], "attention_mask": [1, 1, 0]}]),
+        tmp_path / "o",
+    )
+    command = "eval", chatty, path, "--window", tiny.WINDOW, "--batch", 1, "--out", out
+    assert tiny.result(*command)["tokens"] == 5
+    first, second = documents(out)
+    assert first["nll"] == pytest.approx(-log_probs(PROMPT, " six").mean(), abs=1e-10)
+    progress = json.loads((out / "progress.json").read_text())
+    del progress["tally"]["records_digest"]
+    (out / "progress.json").write_text(json.dumps(progress))
+    with lines(out / "documents.jsonl", [first, second | {"tokens": 2}]).open("a") as file:
+        file.write('{"cut')
+    before = {each: each.read_bytes() for each in out.iterdir()}
+    assert "other tokens" in tiny.refusal(*command)
+    assert before == {each: each.read_bytes() for each in out.iterdir()}

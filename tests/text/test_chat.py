@@ -1,5 +1,6 @@
 import datetime
 import json
+import re
 
 import pytest
 
@@ -8,6 +9,7 @@ from jaxref.evaluation.passages import chat_prompt, passage_of
 from jaxref.subject import Subject
 from jaxref.text import template
 from jaxref.text.contents import Conversation, Instruction
+from jaxref.text.tokenizer import chat_settings
 from tests.evaluation import tiny
 
 # Like Qwen3's, it keeps only the last turn's reasoning. Like Phi-3's, it closes a finished conversation.
@@ -42,7 +44,71 @@ def test_only_the_assistants_words_and_its_end_marker_are_scored(tmp_path):
 
 def test_turns_are_found_where_a_template_rewrites_earlier_ones(tmp_path):
     messages = [each | {"thinking": "hm"} for each in turns("user", "one", "one", "two")]
-    assert scored_text(chatting(tmp_path, FORGETFUL), Conversation(messages)) == "one</s>(hm)two</s>\n</s>"
+    assert scored_text(chatting(tmp_path, FORGETFUL), Conversation(messages)) == "one</s>(hm)two</s>"
+
+
+TURN = "{% if m.role == 'assistant' %}{% generation %}WORDS</s>{% endgeneration %}{% else %}WORDS</s>{% endif %}"
+CHATML = "{% for m in messages %}<s>{{ m.role }}\n" + TURN + "{{ '\n' }}{% endfor %}"
+PROMPTING = "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
+SHAPES = {
+    "no prompt": CHATML,
+    "always a prompt": CHATML + "<s>assistant\n",
+    "parts": CHATML.replace("WORDS", "{% for p in m.content %}{{ p.text }}{% endfor %}") + PROMPTING,
+    "closed at the end": CHATML + PROMPTING.replace("{% endif", "{% else %}{{ eos_token }}{% endif"),
+    "vicuna": "{% for m in messages %}{{ m.role }}: " + TURN + "{{ '\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}",
+}
+
+
+@pytest.mark.parametrize("tags", [True, False])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_turns_are_found_with_and_without_generation_tags(tmp_path, shape, tags):
+    source = SHAPES[shape].replace("WORDS", "{{ m.content }}")
+    subject = chatting(tmp_path, source if tags else re.sub(r"{% (end)?generation %}", "", source))
+    messages = turns("q", "one", "r", "two")
+    assert scored_text(subject, Conversation(messages)) == "one</s>two</s>"
+    in_parts = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
+    assert scored_text(subject, Conversation(in_parts)) == "one</s>two</s>"
+    assert scored_text(subject, Conversation(messages[:3]).answered("3")) == "3</s>"
+    messages[1]["weight"] = 0
+    assert scored_text(subject, Conversation(messages)) == "two</s>"
+
+
+def test_generation_tags_decide_what_is_scored(tmp_path):
+    source = tiny.TEMPLATE.replace("{{ message.content }}", "{% generation %}{{ message.content }}{% endgeneration %}")
+    assert scored_text(chatting(tmp_path, source), Conversation(turns("q", "a"))) == "qa"
+
+
+@pytest.mark.parametrize(
+    ("conversation", "message"),
+    [
+        (Conversation(turns("q", "a"), {"tools": [{"name": "f"}]}), "no place for 'tools'"),
+        (Conversation([*turns("q"), {"role": "assistant", "content": "", "tool_calls": [{}]}]), "'tool_calls'"),
+        (Conversation([{"role": "system", "content": "s"}, *turns("q", "a")]), "leaves out message 1"),
+    ],
+)
+def test_what_a_template_would_lose_is_refused(tmp_path, conversation, message):
+    source = tiny.TEMPLATE.replace("in messages", "in messages if message.role != 'system'")
+    with pytest.raises(JaxrefError, match=message):
+        passage_of(conversation, chatting(tmp_path, source))
+
+
+def test_tokens_that_only_the_settings_name_are_tokens_and_variables(tmp_path):
+    tiny.with_template(tiny.with_tokenizer(tmp_path), "{{ image_token }}{{ boi_token }}{{ pad_token }}")
+    settings = {
+        "added_tokens_decoder": {"256": {"content": "<think>", "special": False}},
+        "pad_token": {"content": "<pad>"},
+        "image_token": "<image>",
+        "extra_special_tokens": {"boi_token": "<boi>"},
+        "additional_special_tokens": ["<more>"],
+    }
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    tokenizer = load_tokenizer(tmp_path)
+    assert tokenizer.encode("<think><pad><image><boi>").tolist() == [256, 257, 258, 259]
+    assert chat_settings(tokenizer)[1].items() >= {"image_token": "<image>", "boi_token": "<boi>"}.items()
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": {"300": {"content": "<x>"}}}))
+    with pytest.raises(JaxrefError, match="'<x>' the id 300"):
+        load_tokenizer(tmp_path)
 
 
 def test_a_marker_in_a_users_message_stays_text(tmp_path):
@@ -53,11 +119,11 @@ def test_a_marker_in_a_users_message_stays_text(tmp_path):
 
 
 def test_a_template_comes_from_its_file_before_the_settings_and_is_told_the_date(tmp_path):
-    subject = chatting(tmp_path, "{{ strftime_now('%Y') }}{{ tools | tojson }}")
+    subject = chatting(tmp_path, "{{ strftime_now('%Y') }}{{ tools | tojson }}{{ messages[0].content }}")
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": "other"}))
     subject.today = datetime.date(2001, 2, 3)
     tokens = chat_prompt(Conversation(turns("a"), {"tools": [{"b": "<é>", "a": 1}]}), subject)
-    assert subject.tokenizer.decode(tokens) == '2001[{"b": "<é>", "a": 1}]'
+    assert subject.tokenizer.decode(tokens) == '2001[{"b": "<é>", "a": 1}]a'
     assert subject.date_in_use() == "2001-02-03"
 
 

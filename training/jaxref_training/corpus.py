@@ -53,20 +53,23 @@ class Corpus:
 
 
 class Reader:
-    """Cuts documents into chunks. As in `jaxref eval`, each opens with the subject's BOS, if it has one."""
+    """Cuts documents into chunks. As in `jaxref eval`, each opens with the subject's BOS, if it has one.
 
-    def __init__(self, subject: Subject, chunk: int) -> None:
-        self.subject, self._chunk = subject, chunk
+    A record with a prompt stays whole up to `longest` tokens, in a chunk that is longer than the others.
+    """
+
+    def __init__(self, subject: Subject, chunk: int, longest: int = 0) -> None:
+        self.subject, self._chunk, self._longest = subject, chunk, max(chunk, longest)
         self.bos = subject.bos
         self.notes: list[str] = []
 
     def read(self, documents: Iterable[Document], *, keep_short: bool = False) -> ChunkFile:
         """Running text gives whole chunks only. With `keep_short`, a text that fills none is one short chunk."""
-        chunks, room = ChunkFile(self._chunk), self._chunk - (self.bos is not None)
+        chunks, room = ChunkFile(self._chunk, self._longest), self._chunk - (self.bos is not None)
         pending, separator, cut = np.zeros(0, np.int32), None, 0
         for document in documents:
             if document.content is not None:
-                cut += self._add(chunks, self._passage(document)) > 1
+                cut += self._add_record(chunks, self._passage(document))
                 continue
             if len(pending):
                 separator = self._separator() if separator is None else separator
@@ -77,7 +80,9 @@ class Reader:
                 self._add_running(chunks, pending[:whole])
                 pending = pending[whole:]
         if cut:
-            self.notes.append(f"{cut} records are longer than --chunk, so their answers see only part of them.")
+            self.notes.append(
+                f"{cut} records are longer than {self._longest} tokens, so their answers see only part of them."
+            )
         if keep_short and not len(chunks):
             self._add_running(chunks, pending)
         return chunks
@@ -103,6 +108,16 @@ class Reader:
             if isinstance(content, Pair) and not content.answer:
                 raise InputError("the answer is empty, so there is nothing to learn")
             return passage_of(content, self.subject)
+
+    def _add_record(self, chunks: ChunkFile, passage: Passage) -> bool:
+        """Gives whether it was cut."""
+        if self._longest == self._chunk or len(passage.opening) + len(passage.tokens) <= self._chunk:
+            return self._add(chunks, passage) > 1
+        windows = list(Windowing(window=self._longest).cut_passage(passage))
+        for window in windows:
+            scored = window.kept(np.arange(window.first_scored, len(window.tokens)))
+            chunks.append(window.tokens, np.isin(np.arange(len(window.tokens)), scored))
+        return any(window.offset + len(passage.opening) > 0 for window in windows)
 
     def _add_running(self, chunks: ChunkFile, tokens: np.ndarray) -> None:
         if len(tokens):

@@ -8,6 +8,7 @@ from typing import Any
 
 from jaxref.boundary.writing import FileName
 from jaxref.errors import InputError
+from jaxref.evaluation.passages import context_of
 from jaxref.subject import Subject
 from jaxref.text.corpus import Corpus as Documents, Input, rows_of
 from jaxref_training.corpus import Corpus, Reader
@@ -39,8 +40,12 @@ def read_corpus(
 ) -> tuple[Reader, Corpus]:
     """`begun` is the manifest of the bake that is in the folder, if one is."""
 
+    # A bake that does not record this setting cut its records into chunks.
+    cuts = begun and "longest_record" not in begun["recipe"]
+    longest = settings.chunk if cuts else settings.longest_record or context_of(subject)
+
     def read(bos: bool | None) -> tuple[Reader, Corpus]:
-        reader = Reader(subject.with_bos(bos), settings.chunk)
+        reader = Reader(subject.with_bos(bos), settings.chunk, longest)
         return reader, Corpus.split(reader.read(documents), settings)
 
     subject.today = datetime.date.today()

@@ -45,13 +45,15 @@ def _spread(total: int, count: int) -> np.ndarray:
 def _scrambled(chunks: Chunks, vocab: int, seed: int) -> Chunks:
     random, shape = np.random.default_rng(seed), chunks.tokens.shape
     drawn = (random.random(shape) < SCRAMBLED) & (np.arange(shape[1]) > 0)
-    return Chunks(np.where(drawn, random.integers(0, vocab, shape, np.int32), chunks.tokens), chunks.scored)
+    return Chunks(
+        np.where(drawn, random.integers(0, vocab, shape, np.int32), chunks.tokens), chunks.scored, chunks.least
+    )
 
 
 def _sampled(base: Model, chunks: Chunks, settings: Settings) -> Chunks:
     """What the base writes, at temperature 1, after the first few tokens of some chunks."""
     length, sampler = min(SAMPLE, settings.chunk), Sampler(1.0, seed=settings.seed)
-    count = math.ceil(WIDER * chunks.tokens.size / length)
+    count = math.ceil(WIDER * len(chunks) * settings.chunk / length)
     rows = min(count, SAMPLES_AT_ONCE)
     prompts = chunks.tokens[_spread(len(chunks), round_up(count, rows)), : min(PROMPT, length // 2)]
     batches = prompts.reshape(-1, rows, prompts.shape[1])

@@ -39,7 +39,7 @@ class Prompt:
     def __init__(self, subject: Subject, held_out: Chunks, settings: Settings) -> None:
         scored: list[int] = np.flatnonzero(held_out.scored[0]).tolist()
         size = scored[0] if scored[0] > 1 else min(SHOWN_PROMPT, (scored[-1] + 1) // 2)
-        self._tokens, self._length = held_out.tokens[:1, :size], min(size + SHOWN_SAMPLE, settings.chunk)
+        self._tokens, self._length = held_out.tokens[:1, :size], min(size + SHOWN_SAMPLE, held_out[:1].tokens.shape[1])
         self._dtype, self._tokenizer, self._ends = np.dtype(settings.dtype), None, frozenset[int]()
         with contextlib.suppress(JaxrefError):  # token ids need no tokenizer that can be read
             self._tokenizer, self._ends = subject.optional_tokenizer, subject.end_tokens

@@ -63,6 +63,9 @@ class Settings:
     )
 
     chunk: int = _setting(256, _whole(2), "Tokens in a chunk.")
+    longest_record: int = _setting(
+        0, _whole(0), "Cut a longer record with a prompt; 0 is --chunk if that is given, or else the model's context."
+    )
     held_out: int = _setting(12, _whole(1), "The first so many chunks never train.")
     min_chunks: int = _setting(0, _whole(0), "Refuse a shorter corpus; 0 is twice --held-out.", free=True)
     train_chunks: int = _setting(0, _whole(0), "Train on at most so many chunks; 0 is all.")
@@ -114,6 +117,8 @@ class Settings:
         """What is `given` wins over the TOML `file`, and that over the recipe's defaults. None is not given."""
         values = _checked(_read_toml(file), f"{file}: ") if file is not None else {}
         values |= _checked(given, "")
+        if "chunk" in values and not values.get("longest_record"):
+            values["longest_record"] = values["chunk"]
         recipe = values.get("recipe", cls.recipe)
         return cls(**{each.name: each.metadata["own"].get(recipe, each.default) for each in fields(cls)} | values)
 
