@@ -105,7 +105,9 @@ def test_a_context_is_read_once_for_all_its_choices(chatty, tmp_path, monkeypatc
 def test_compare_counts_the_tokens_that_eval_does_and_long_records_lose_none(chatty, tmp_path):
     path = lines(tmp_path / "a.jsonl", [{"messages": TURNS * 3}])
     done = tiny.run("eval", chatty, path, "--window", tiny.WINDOW, "--batch", 1, "--json")
-    scored, compared = json.loads(done.out), tiny.result("compare", chatty, chatty, path, "--window", tiny.WINDOW)
+    both = tiny.run("compare", chatty, chatty, path, "--window", tiny.WINDOW, "--json")
+    scored, compared = json.loads(done.out), json.loads(both.out)
+    assert "1 records exceed --window" in both.err
     assert scored["tokens"] == compared["tokens"] == 9 and scored["truncated"] == 1 and "--window" in done.err
     assert compared["a"]["nll"] == pytest.approx(scored["nll"], abs=1e-10)
 

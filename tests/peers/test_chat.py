@@ -47,11 +47,25 @@ def chat_of(model):
     return Chat(tokenizer := load_tokenizer(model), *chat_settings(tokenizer), None), tokenizer
 
 
+def without_unwritten(conversation, chat):
+    """transformers drops what a template has no place for, and we refuse it."""
+
+    def kept(holder, keys):
+        return {key: value for key, value in holder.items() if key not in keys or key in chat.template({}).source}
+
+    messages = [kept(each, ("reasoning_content", "tool_calls")) for each in conversation.messages]
+    return Conversation(messages, kept(conversation.variables, ("tools",)))
+
+
 @pytest.mark.parametrize("model", MODELS)
 def test_ids_are_those_of_transformers(model):
     (chat, tokenizer), peer = chat_of(model), transformers.AutoTokenizer.from_pretrained(model)
     for each in CONVERSATIONS:
+        each, source = without_unwritten(each, chat), chat.template({}).source
         ids, _, scored = chat.transcript(each)
+        if "endgeneration" in source:
+            marked = peer.apply_chat_template(each.messages, return_assistant_tokens_mask=True, **each.variables)
+            assert scored.tolist() == list(map(bool, marked["assistant_masks"]))
         assert ids.tolist() == peer.apply_chat_template(each.messages, **each.variables)["input_ids"]
         words = tokenizer.decode(ids[scored])
         assert "First answer." in words and "Second answer." in words and "then" not in words and "Rainy" not in words
