@@ -58,15 +58,12 @@ class FolderSettings:
                 flags = {_text(token): {"special": True} for token in special}
                 numbered = {at: {"content": text, **flags.get(text, {})} for text, at in older if text not in known}
             for number, described in sorted((int(number), each) for number, each in numbered.items()):
-                token = _added(
-                    described, special=described.get("special") or _text(described) in map(_text, named.values())
-                )
-                if token.content not in known or any(
-                    getattr(known[token.content], f) != described.get(f, getattr(known[token.content], f))
-                    for f in FLAGS
-                ):
+                is_special = described.get("special") or _text(described) in map(_text, named.values())
+                token = _added(described, special=is_special)
+                held = known.get(token.content)
+                if held is None or any(getattr(held, flag) != described[flag] for flag in described.keys() & FLAGS):
                     backend.add_tokens([token])
-                if token.content not in known and (found := backend.token_to_id(token.content)) != number:
+                if held is None and (found := backend.token_to_id(token.content)) != number:
                     raise CheckpointError(
                         f"the tokenizer's settings in {self.folder} give {token.content!r} the id {number}, "
                         f"and by its tokenizer.json it would be {found}"
@@ -83,9 +80,8 @@ class FolderSettings:
 
     def _named(self) -> dict[str, Any]:
         stated = self._stated()
-        named = {f"{name}_token": None for name in NAMED_TOKENS} | {
-            k: v for k, v in stated.items() if k.endswith("_token")
-        }
+        named: dict[str, Any] = dict.fromkeys(f"{name}_token" for name in NAMED_TOKENS)  # these are numbered first
+        named |= {name: token for name, token in stated.items() if name.endswith("_token")}
         named |= extra if isinstance(extra := stated.get("extra_special_tokens"), dict) else {}
         return {name: token for name, token in named.items() if _text(token)}
 

@@ -34,7 +34,7 @@ def objection(values: Mapping[str, Any], kind: str, parts: Mapping[str, str], ch
         if name in WEIGHTS and value == value and parsed(value) != 1:
             return f"it has {column!r}, and records cannot be weighted: remove the column, or the records of weight 0"
         if kind == "choices" and "label" not in parts and name in OTHER_LABELS:
-            return f"it has {column!r} beside its choices: if that is the label, name it with --label-field"
+            return f"it has {column!r} beside its choices: if that is the label, rename it 'label'"
         if kind == "ids":
             continue  # any text is what they were made from
         of_prompt = name in OF_PROMPTS and kind != "text"

@@ -26,7 +26,7 @@ def load(folder, adds_bos=False, **files):
         ({"tokenizer_config": {"add_bos_token": True, "bos_token": {"content": "<s>"}}}, BOS),
         ({"tokenizer_config": {"bos_token": "<s>"}, "config": {"bos_token_id": 9}}, BOS),
         ({"tokenizer_config": {"bos_token": None}, "config": {"bos_token_id": 9}}, None),
-        ({"tokenizer_config": {"bos_token": "<absent>"}}, None),
+        ({"tokenizer_config": {"bos_token": "<absent>"}}, 256),  # transformers adds it to the vocabulary
         ({"tokenizer_config": {}, "special_tokens_map": {"bos_token": "<s>"}}, BOS),
         ({"config": {"bos_token_id": 0}}, 0),
         ({"config": {"text_config": {"bos_token_id": 9}}}, 9),

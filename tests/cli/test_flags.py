@@ -193,7 +193,10 @@ AUDIENCES = {
     "jaxref/diagnosis/": ["check"],
     "jaxref/cli/checker.py": ["check"],
     "jaxref/text/files.py": TEXT_READERS,
-    **{f"jaxref/text/{name}.py": ["eval", "compare", "bake"] for name in ("columns", "formats", "json_records")},
+    **{
+        f"jaxref/text/{name}.py": ["eval", "compare", "bake"]
+        for name in ("columns", "formats", "json_records", "unread")
+    },
     **{f"jaxref/{name}.py": [*TEXT_READERS, "check"] for name in ("subject", "evaluation/passages")},
     "jaxref/generation/settings.py": [],  # it speaks of the harness's flags
     "jaxref/generation/": ["generate"],

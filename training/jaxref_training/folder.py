@@ -97,7 +97,9 @@ class BakeFolder:
             listed = "; ".join(f"{flag(name)} was {began[name]}, not {recipe[name]}" for name in changes)
             raise InputError(f"{self.path} holds a bake with other settings: {listed}. {advice}")
         if self._manifest["corpus"] != corpus:
-            raise InputError(f"{self.path} holds a bake of another corpus. {advice}")
+            raise InputError(
+                f"{self.path} holds a bake of another corpus, or its records now make other tokens. {advice}"
+            )
         self._require_own_outputs()
 
     def _read_manifest(self) -> dict[str, Any]:
