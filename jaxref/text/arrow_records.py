@@ -28,11 +28,15 @@ def arrow_records(file: IO[bytes], name: str, parquet: bool, wanted: Callable[[s
             names = reader.schema.names
             whole = map(reader.get_batch, range(reader.num_record_batches)) if indexed else reader
             batches = (batch.select(list(filter(wanted, names))) for batch in whole)
+        if twice := [column for column in filter(wanted, names) if names.count(column) > 1]:
+            raise ValueError(f"it has two columns named {twice[0]!r}")
         for batch in batches:
             batch.validate(full=True)
             parts = (batch.slice(start, ROWS_AT_ONCE) for start in range(0, len(batch), ROWS_AT_ONCE))
             for row in itertools.chain.from_iterable(part.to_pylist() for part in parts):
                 yield dict.fromkeys(names) | _without_nulls(row)
+        if not parquet and not indexed and file.read(1):
+            raise ValueError("more bytes follow its stream")
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise InputError(f"{name} is not a usable {'Parquet' if parquet else 'Arrow'} file: {error}") from None
 

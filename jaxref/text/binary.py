@@ -1,32 +1,27 @@
 """Names a file that is not text, so that it is neither scored as text nor blamed on its encoding."""
 
-import re
+import unicodedata
 
-SIGNATURES = {
-    rb"PK\x03\x04": "a zip archive",
-    rb"%PDF-": "a PDF file",
-    rb"PAR1\x15": "a Parquet file",
-    rb"GGUF[\x01-\x03]\x00": "a GGUF model",
-    rb".{257}ustar[\x00 ][0 ][0\x00]": "a tar archive",
-}
-# Text has none of these, or a stray one.
-CONTROLS = re.compile("[\x00-\x08\x0e-\x19\x1c\x1d\ufffd]")
-STRICT_CONTROLS = re.compile("[\x00-\x08]")
-MOST_CONTROLS = 0.02
+from jaxref.errors import InputError
+
+EXAMINED, MOST_STRAY = 512, 4  # of its first characters, text has this few that stand for nothing
+USUAL_CONTROLS = "\t\n\v\f\r\x1b\x85"
 
 
-def binary_kind(head: bytes, encoding: str, name: str) -> str | None:
-    """What a file that begins with `head` is, such as "a tar archive". None if it may be text."""
-    for signature, kind in SIGNATURES.items():
-        if re.match(signature, head, re.DOTALL):
-            return kind
-    text = head.decode(encoding, "replace")
-    # Text in an encoding that was not named has many bytes that do not decode, but no control characters.
-    if len(STRICT_CONTROLS.findall(text)) < 2 or len(CONTROLS.findall(text)) <= MOST_CONTROLS * len(text):
-        return None
+def require_text(head: bytes, opening: str, name: str) -> None:
+    """`opening` is `head` decoded. A signature alone would not do: prose may begin as a bitmap does, with "BM"."""
+    stray = sum(unicodedata.category(each) in ("Cc", "Cn") for each in opening[:EXAMINED] if each not in USUAL_CONTROLS)
+    if b"\0" in head[:2]:  # it was taken for UTF-16 or UTF-32, as raw numbers are too
+        stray += opening.count("\ufffd", 0, EXAMINED)
+    if stray <= MOST_STRAY and not opening.startswith("%PDF-"):  # a PDF may be all ASCII
+        return
     import puremagic  # reads its tables as it is imported
 
     try:
-        return f"a binary file ({puremagic.magic_string(head, name)[0].name})"
-    except (puremagic.PureError, IndexError):
-        return "a binary file of an unknown kind"
+        kinds = [f" ({match.name})" for match in puremagic.magic_string(head, name) if match.byte_match]
+    except puremagic.PureError:
+        kinds = []
+    raise InputError(
+        f"{name} is a binary file{''.join(kinds[:1])}, not text. Unpack an archive, save token ids as .npy, "
+        "or if it is text, name its encoding with --encoding"
+    )

@@ -1,49 +1,28 @@
 """Reads text or token ids as people save them, a piece at a time."""
 
-import bz2
 import codecs
 import contextlib
-import gzip
 import io
 import itertools
-import lzma
-import math
+import json
 import os
-import re
 import sys
-import zlib
-from collections.abc import Callable, Iterable, Iterator
+import tempfile
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import IO, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
+from jaxref.boundary.writing import writing
+from jaxref.checkpoint.files import LFS_POINTER
 from jaxref.errors import InputError
-from jaxref.text.binary import binary_kind
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
+from jaxref.text.binary import require_text
+from jaxref.text.compressed import DAMAGE, unpacked
 
 STANDARD_INPUT = "-"
 BLOCK_BYTES = 1 << 16
 BUFFER_BYTES = 1 << 13  # `peek` copies all that is buffered, which by default is 128 KiB from Python 3.14 on
-NPY_MAGIC = b"\x93NUMPY"
-COMPRESSIONS: dict[str, tuple[bytes, Callable[..., Any]]] = {
-    "gzip": (rb"\x1f\x8b", gzip.open),
-    "bzip2": (rb"BZh[1-9](1AY&SY|\x17rE8P)", bz2.open),
-    "xz": (rb"\xfd7zXZ\x00", lzma.open),
-    "zstd": (rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", zstd.open),
-}
-COMPRESSED_SUFFIX = re.compile(r"\.(gz|gzip|bz2|xz|zst|zstd)$")
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-)
 
 Item = TypeVar("Item")
 
@@ -59,15 +38,16 @@ class Text:
 
 def read_text(path: str | os.PathLike[str], encoding: str | None = None, *, raw: bool = False) -> Text:
     """The whole of a text file, a `.npy` file of token ids, or "-" for either on standard input."""
-    name = name_of(path)
-    head, blocks = with_head(read_blocks(path, name))
-    if holds_ids(head, name):
-        text = Text(name, np.concatenate([np.zeros(0, np.int64), *id_pieces(blocks, name)]))
+    file = InputFile(os.fspath(path), name_of(path), encoding or ("utf-8" if raw else None))
+    if file.holds_ids:
+        text = Text(file.name, np.concatenate([np.zeros(0, np.int64), *file.ids()]))
     else:
         changes: set[str] = set()
-        text = Text(name, "".join(text_pieces(blocks, name, encoding, raw, changes)), tuple(sorted(changes)))
+        if not raw:
+            require_text(file.head, file.opening, file.name)
+        text = Text(file.name, "".join(file.text(changes, raw=raw)), tuple(sorted(changes)))
     if not len(text.content):
-        raise InputError(f"{name} is empty")
+        raise InputError(f"{file.name} is empty")
     return text
 
 
@@ -80,28 +60,6 @@ def is_regular(path: str) -> bool:
     return path != STANDARD_INPUT and os.path.isfile(path)
 
 
-def without_compression(name: str) -> str:
-    return COMPRESSED_SUFFIX.sub("", name)
-
-
-def read_blocks(path: str | os.PathLike[str], name: str, account: dict[str, Any] | None = None) -> Iterator[bytes]:
-    """A file's bytes, unpacked if it is compressed, which is then noted in `account`."""
-    try:
-        with contextlib.ExitStack() as stack:
-            file: Any = sys.stdin.buffer
-            if path != STANDARD_INPUT:
-                file = stack.enter_context(open(os.path.expanduser(path), "rb", buffering=BUFFER_BYTES))
-            head = file.peek(16)
-            for compression, (magic, unpacked) in COMPRESSIONS.items():
-                if re.match(magic, head):
-                    file = stack.enter_context(unpacked(file))
-                    (account or {}).update(compression=compression)
-            while block := file.read(BLOCK_BYTES):
-                yield block
-    except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
-        raise InputError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from None
-
-
 def with_first(items: Iterable[Item]) -> tuple[Item | None, Iterator[Item]]:
     """The first item, if there is one, and all the items."""
     remaining = iter(items)
@@ -109,105 +67,97 @@ def with_first(items: Iterable[Item]) -> tuple[Item | None, Iterator[Item]]:
     return next(iter(first), None), itertools.chain(first, remaining)
 
 
-def with_head(blocks: Iterable[bytes]) -> tuple[bytes, Iterator[bytes]]:
-    head, blocks = with_first(blocks)
-    return head or b"", blocks
+class InputFile:
+    """A file that is read once, unpacked if it is compressed. `head` is its first block, and `opening` as text."""
 
-
-def holds_ids(head: bytes, name: str) -> bool:
-    return head.startswith(NPY_MAGIC) or (bool(head) and name.lower().endswith(".npy"))
-
-
-def id_pieces(blocks: Iterator[bytes], name: str) -> Iterator[np.ndarray]:
-    head = io.BytesIO(next(blocks))
-    shape, dtype = _npy_header(head, name)
-    if dtype.kind not in "iu":
-        raise InputError(f"{name} should hold token ids, which are whole numbers, not {dtype}")
-    if (left := math.prod(shape)) not in (0, max(shape, default=1)):
-        raise InputError(f"{name} should hold one sequence of token ids, not an array of shape {shape}")
-    data = b""
-    for block in itertools.chain([head.read()], blocks):
-        data += block
-        count = min(len(data) // dtype.itemsize, left)
-        yield np.frombuffer(data, dtype, count).astype(np.int64)
-        data, left = data[count * dtype.itemsize :], left - count
-        if data and not left:
-            raise InputError(f"{name} is not a usable .npy file: more bytes follow its array")
-    if left:
-        raise InputError(f"{name} is cut short: {left} token ids are missing")
-
-
-def _npy_header(file: IO[bytes], name: str) -> tuple[tuple[int, ...], np.dtype]:
-    try:
-        first_version = np.lib.format.read_magic(file) == (1, 0)
-        read = np.lib.format.read_array_header_1_0 if first_version else np.lib.format.read_array_header_2_0
-        shape, _, dtype = read(file)
-        if min(shape, default=0) < 0:
-            raise ValueError(f"its shape is {shape}")
-    except Exception as error:  # a damaged header is Python source, and fails in as many ways
-        raise InputError(f"{name} is not a usable .npy file: {error}") from None
-    return shape, dtype
-
-
-def guess_encoding(head: bytes, *, wide: bool = True) -> str:
-    """From a byte-order mark, or from the zeros that UTF-16 puts in Latin text and, with `wide`, UTF-32 in any."""
-    for mark, encoding in BYTE_ORDER_MARKS:
-        if head.startswith(mark):
-            return encoding
-    for encoding in ("utf-32-le", "utf-32-be") if wide and len(head) >= 4 else ():
-        if _decodes(head, encoding):
-            return encoding
-    even, odd = head[:4096:2].count(0), head[1:4096:2].count(0)
-    if max(even, odd) > max(len(head[:4096]) // 8, 8 * min(even, odd)):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8"
-
-
-def _decodes(head: bytes, encoding: str) -> bool:
-    try:
-        codecs.getincrementaldecoder(encoding)().decode(head)
-    except UnicodeError:
-        return False
-    return True
-
-
-def known_encoding(encoding: str) -> str:
-    try:
-        io.TextIOWrapper(io.BytesIO(), encoding)  # unlike codecs.lookup, it refuses "hex" and its like
-    except (LookupError, ValueError):
-        raise InputError(f"--encoding {encoding!r} is not a known text encoding") from None
-    return encoding
-
-
-def text_pieces(
-    blocks: Iterable[bytes], name: str, encoding: str | None, raw: bool, changes: set[str]
-) -> Iterator[str]:
-    """Adds what it normalises to `changes`. With `raw` the bytes are kept: UTF-8 unless told otherwise."""
-    head, blocks = with_head(blocks)
-    encoding = known_encoding(encoding or ("utf-8" if raw else guess_encoding(head)))
-    if not _decodes(head, encoding) and (kind := binary_kind(head, encoding, name)):
-        raise InputError(f"{name} is {kind}, not text")
-    if codecs.lookup(encoding).name != "utf-8":
-        changes.add(f"decoded from {encoding}")
-    pieces = _decoded(blocks, name, encoding)
-    return pieces if raw else _normalised(pieces, changes)
-
-
-def _decoded(blocks: Iterable[bytes], name: str, encoding: str) -> Iterator[str]:
-    decoder, done, lines = codecs.getincrementaldecoder(encoding)(), 0, 1
-    for block in itertools.chain(filter(None, blocks), [b""]):
-        done += len(block)
+    def __init__(self, path: str, name: str, encoding: str | None) -> None:
+        self._path, self.name, self.compression = path, name, ""
+        head, self._blocks = with_first(self._read())
+        self.head = head or b""
+        # It goes by a byte-order mark, or by the zeros of a Latin first character, so it serves for any text.
+        self.encoding = encoding or json.detect_encoding(self.head).removesuffix("-sig")
+        if not encoding and self.encoding in ("utf-16", "utf-32"):  # these would drop the mark without our knowing
+            self.encoding += "-le" if self.head[0] == 0xFF else "-be"
         try:
-            piece = decoder.decode(block, final=not block)
-        except UnicodeDecodeError as error:
-            lines += error.object[: error.start].decode(encoding, "replace").count("\n")
-            place = f"byte {done - len(error.object) + error.start} (line {lines})"
-            raise InputError(f"{name} is not valid {encoding} at {place}: name its encoding with --encoding") from None
-        except UnicodeError as error:
-            raise InputError(f"{name} is not valid {encoding} ({error}): name its encoding with --encoding") from None
-        lines += piece.count("\n")
-        if piece:
-            yield piece
+            self.opening = self.head.decode(self.encoding, "replace").removeprefix("\ufeff")
+            io.TextIOWrapper(io.BytesIO(), self.encoding)  # `decode` checks no name if the file is empty
+        except (LookupError, ValueError):
+            raise InputError(f"--encoding {encoding!r} is not a known text encoding") from None
+        if self.opening.startswith(LFS_POINTER.decode()) and len(self.opening) < 1024:
+            raise InputError(f"{name} is a Git LFS pointer, not the file itself: run `git lfs pull`")
+
+    def _read(self) -> Iterator[bytes]:
+        try:
+            with contextlib.ExitStack() as stack:
+                file: Any = sys.stdin.buffer
+                if self._path != STANDARD_INPUT:
+                    file = stack.enter_context(open(os.path.expanduser(self._path), "rb", buffering=BUFFER_BYTES))
+                self.compression, file = unpacked(file)
+                while block := file.read(BLOCK_BYTES):
+                    yield block
+        except DAMAGE as error:
+            reason = getattr(error, "strerror", None) or error
+            damaged = f"its {self.compression} data is damaged: " if self.compression else ""
+            raise InputError(f"cannot read {self.name}: {damaged}{reason}") from None
+
+    @contextlib.contextmanager
+    def on_disk(self) -> Iterator[str]:
+        """A path for a library that reads out of order. A pipe or a compressed file is copied."""
+        if is_regular(self._path) and not self.compression:
+            yield self._path
+            return
+        with tempfile.TemporaryDirectory() as folder:
+            path = os.path.join(folder, "input")
+            with writing(f"a copy of {self.name} in {tempfile.gettempdir()}"), open(path, "wb") as copy:
+                copy.writelines(self._blocks)
+            yield path
+
+    @property
+    def holds_ids(self) -> bool:
+        return self.head.startswith(np.lib.format.MAGIC_PREFIX) or (
+            bool(self.head) and self.name.lower().endswith(".npy")
+        )
+
+    def ids(self) -> Iterator[np.ndarray]:
+        with self.on_disk() as path:
+            try:
+                array = np.lib.format.open_memmap(path, "r")
+            except Exception as error:  # a damaged header is Python source, and fails in as many ways
+                raise InputError(f"{self.name} is cut short, or is not a usable .npy file: {error}") from None
+            if array.dtype.kind not in "iu":
+                raise InputError(f"{self.name} should hold token ids, which are whole numbers, not {array.dtype}")
+            if array.size not in (0, max(array.shape, default=1)):
+                raise InputError(
+                    f"{self.name} should hold one sequence of token ids, not an array of shape {array.shape}"
+                )
+            if os.path.getsize(path) > array.offset + array.nbytes:
+                raise InputError(f"{self.name} is not a usable .npy file: more bytes follow its array")
+            for start in range(0, array.size, BLOCK_BYTES):
+                yield np.array(array.reshape(-1)[start : start + BLOCK_BYTES], np.int64)
+
+    def text(self, changes: set[str], *, raw: bool = False) -> Iterator[str]:
+        """Adds what it normalises to `changes`. With `raw`, the line ends and the byte-order mark are kept."""
+        if codecs.lookup(self.encoding).name != "utf-8":
+            changes.add(f"decoded from {self.encoding}")
+        return self._decoded() if raw else _normalised(self._decoded(), changes)
+
+    def _decoded(self) -> Iterator[str]:
+        decoder, done, line = codecs.getincrementaldecoder(self.encoding)(), 0, 1
+        for block in itertools.chain(self._blocks, [b""]):
+            done += len(block)
+            try:
+                piece = decoder.decode(block, final=not block)
+            except UnicodeError as error:
+                place = f"({error})"
+                if isinstance(error, UnicodeDecodeError):
+                    line += error.object[: error.start].decode(self.encoding, "replace").count("\n")
+                    place = f"at byte {done - len(error.object) + error.start} (line {line})"
+                raise InputError(
+                    f"{self.name} is not valid {self.encoding} {place}: name its encoding with --encoding"
+                ) from None
+            line += piece.count("\n")
+            if piece:
+                yield piece
 
 
 def _normalised(pieces: Iterator[str], changes: set[str]) -> Iterator[str]:

@@ -5,12 +5,19 @@ import re
 from collections.abc import Iterator
 
 from jaxref.errors import InputError
+from jaxref.text.compressed import without_compression
 from jaxref.text.files import STANDARD_INPUT
 from jaxref.text.formats import format_by_name
 
 # What Windows leaves in folders. Other systems hide theirs behind a dot.
 LITTER = ("thumbs.db", "desktop.ini", "__macosx")
-PAPERS = re.compile(r"(readme|licen[cs]e|citation)(\.(md|txt|rst|cff))?|dataset_(infos?|dict)\.json", re.IGNORECASE)
+PAPERS = re.compile(
+    r"(readme|licen[cs]e|citation|copying|notice|changelog|authors|requirements|(check|md5|sha\d*)sums?)"
+    r"(\.(md|txt|rst|cff|bib))?|dataset_(infos?|dict)\.json",
+    re.IGNORECASE,
+)
+SCRIPTS = (".py", ".pyc", ".ipynb", ".sh", ".bat", ".ps1")
+CHECKSUM = re.compile(rb"[0-9a-f]{32,128}( [ *]\S.*)?|(MD5|SHA\d+) ?\(.+\) ?= [0-9a-f]{32,}", re.IGNORECASE)
 BESIDE_DATASET_INFO = re.compile(r"state\.json|cache-.*\.arrow")  # what the `datasets` library keeps for itself
 
 
@@ -30,7 +37,7 @@ def files_of(path: str, seen: set[str]) -> list[str]:
 
 
 def papers_among(paths: list[str]) -> set[str]:
-    """The files of a folder that describe its records, and hold none. A folder of prose has no such files."""
+    """The files of a folder that come with its data, and hold none. Refuses a file that may be either."""
     present = set(paths)
 
     def describes(path: str) -> bool:
@@ -38,18 +45,33 @@ def papers_among(paths: list[str]) -> set[str]:
         saved = os.path.join(folder, "dataset_info.json") in present
         return bool(PAPERS.fullmatch(name) or (saved and BESIDE_DATASET_INFO.fullmatch(name)))
 
-    papers = set(filter(describes, paths))
-    data = present - papers
-    return papers if data and (any(map(format_by_name, data)) or any(map(_is_card, papers))) else set()
+    def ending(*suffixes: str) -> set[str]:
+        return {path for path in paths if without_compression(path.lower()).endswith(suffixes)}
+
+    checksums = {path for path in paths if not format_by_name(path) and CHECKSUM.fullmatch(_first_line(path))}
+    papers, scripts = set(filter(describes, paths)), ending(*SCRIPTS)
+    data = present - papers - scripts - checksums
+    records = set(filter(format_by_name, data)) | (data & ending(".npy"))
+    has_card = any(_first_line(path) == b"---" for path in papers)  # a dataset's card on the hub opens with YAML
+    is_dataset = bool(records or (data and has_card))
+    if records:
+        doubtful = data - records - ending(".txt")
+    else:
+        doubtful = scripts if data & ending(".txt") and not is_dataset else set()
+    if doubtful:
+        raise InputError(
+            f"{min(doubtful)} may not be part of its folder's data: name the files to read, "
+            "or give --format text to read them all as prose"
+        )
+    return present - data if is_dataset else checksums if checksums != present else set()
 
 
-def _is_card(path: str) -> bool:
-    """A dataset's card on the hub opens with YAML."""
+def _first_line(path: str) -> bytes:
     try:
         with open(path, "rb") as file:
-            return file.readline(8).strip() == b"---"
+            return file.readline(1024).strip()
     except OSError:
-        return False
+        return b""
 
 
 def _walk(folder: str, seen: set[str]) -> Iterator[str]:

@@ -2,27 +2,28 @@
 
 import itertools
 import re
-import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from jaxref.boundary.writing import writing
 from jaxref.errors import InputError
 from jaxref.text import files
 from jaxref.text.arrow_records import FILE_MAGIC, PARQUET_MAGIC, STREAM_MAGIC, arrow_records
-from jaxref.text.binary import binary_kind
+from jaxref.text.binary import require_text
 from jaxref.text.columns import Columns
-from jaxref.text.csv_records import find_table, looks_like_table, table_records
-from jaxref.text.json_records import JsonValues, looks_like_json, records_within
+from jaxref.text.compressed import without_compression
+from jaxref.text.csv_records import find_table, table_records
+from jaxref.text.json_records import json_values, records_within
 from jaxref.text.protocols import Format
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines", ".json")
 SUFFIXES = dict.fromkeys(JSON_SUFFIXES, Format.JSON) | dict.fromkeys((".csv", ".tsv", ".tab", ".psv"), Format.CSV)
 SUFFIXES |= {".parquet": Format.PARQUET, ".arrow": Format.ARROW, ".feather": Format.ARROW}
 MARKUP_SUFFIXES = (".xml", ".yaml", ".yml", ".toml")
+JSON_OPENING = re.compile(r"""\s*(\{\s*["']|\[\s*[{"])""")
+COLUMN_NAME = re.compile(r"([^\W\d][\w .-]{0,39})?")
 NUMBERS = re.compile(r"[\s\[]*\d+(?:[\s,\[\]]+\d+){3,}+[\s,\[\]]*")
 
 
@@ -41,7 +42,7 @@ class ReadOptions:
 
 
 def format_by_name(name: str) -> Format | None:
-    bare = files.without_compression(name.lower())
+    bare = without_compression(name.lower())
     return next((kind for suffix, kind in SUFFIXES.items() if bare.endswith(suffix)), None)
 
 
@@ -49,116 +50,105 @@ class Opened:
     """One file, which has either `pieces` of text or ids, or numbered `records`. `account` says how it is read."""
 
     def __init__(self, path: str, name: str, options: ReadOptions, changes: set[str]) -> None:
-        self._path, self._name, self._options, self._changes = path, name, options, changes
-        self.account: dict[str, Any] = {"file": name}
+        self._name, self._options, self._changes = name, options, changes
+        self._file = file = files.InputFile(path, name, options.encoding)
+        self.account: dict[str, Any] = {"file": name} | ({"compression": file.compression} if file.compression else {})
         self.pieces: Iterable[Any] | None = None
         self.records: Iterable[tuple[int, Any]] = ()
-        self.unit, self.note = "line", ""
-        self._head, self._blocks = files.with_head(files.read_blocks(path, name, self.account))
-        if files.holds_ids(self._head, name):
-            self.account["format"], self.pieces = "npy", files.id_pieces(self._blocks, name)
+        self.unit = "line"
+        if file.holds_ids:
+            self.account["format"], self.pieces = "npy", file.ids()
             return
-        guessed = files.guess_encoding(self._head, wide=not options.first_release)
-        self._encoding = files.known_encoding(options.encoding or guessed)
-        self._text = self._head.decode(self._encoding, "ignore").removeprefix("\ufeff")
-        self._whole = len(self._head) < files.BLOCK_BYTES
-        self.format = self._detected() if options.format == Format.AUTO else options.format
-        self.account["format"] = str(self.format)
-        {Format.TEXT: self._prose, Format.IDS: self._ids, Format.JSON: self._json, Format.CSV: self._csv}.get(
-            self.format, self._arrow
-        )()
+        kind = self._detected() if options.format == Format.AUTO else options.format
+        self.account["format"] = str(Format.CSV if kind == Format.UNQUOTED else kind)
+        if kind in (Format.PARQUET, Format.ARROW):
+            self.records, self.unit = enumerate(self._arrow(kind), 1), "row"
+            return
+        if kind == Format.TEXT and options.raw:
+            file.encoding = options.encoding or "utf-8"
+        self.account["encoding"] = file.encoding
+        if kind == Format.TEXT:
+            self.pieces = file.text(changes, raw=options.raw)
+        elif kind == Format.IDS:
+            self.pieces = _spelt_ids(file.text(changes), name)
+        elif kind == Format.JSON:
+            self._json()
+        elif file.opening.strip() or len(file.head) == files.BLOCK_BYTES:
+            self._csv(quoted=kind == Format.CSV)
 
     def _detected(self) -> Format:
-        name, text, options = self._name, self._text, self._options
+        name, head, text, options = self._name, self._file.head, self._file.opening, self._options
         if options.first_release:
             named = name.lower().removesuffix(".gz").endswith(options.first_release)
             opens_object = options.columns.text is not None and text.lstrip().startswith("{")
             return Format.JSON if named or opens_object else Format.TEXT
-        if self._head.startswith(PARQUET_MAGIC):
+        if head.startswith(PARQUET_MAGIC):
             return Format.PARQUET
-        if self._head.startswith((FILE_MAGIC, STREAM_MAGIC)):
+        if head.startswith((FILE_MAGIC, STREAM_MAGIC)):
             return Format.ARROW
         if (named_format := format_by_name(name)) in (Format.PARQUET, Format.ARROW):
             return named_format
-        if kind := binary_kind(self._head, self._encoding, name):
-            advice = "unpack it, and name its folder" if "archive" in kind else "give text, JSON, CSV, Parquet or Arrow"
-            raise InputError(f"{name} is {kind}: {advice}")
+        require_text(head, text, name)
         if named_format != Format.CSV and NUMBERS.fullmatch(text):
             raise InputError(f"{name} holds only numbers: give --format ids if they are token ids, or --format text")
-        if named_format:
-            return named_format
-        if looks_like_json(text, self._whole) or (options.columns.named and text.lstrip().startswith("{")):
-            return Format.JSON
-        table = find_table(text, self._whole, self._is_header)
-        if table and (options.columns.named or (table.regular and table.separator)):
+        if named_format or JSON_OPENING.match(text):
+            return named_format or Format.JSON
+        table = find_table(text, self._is_header)
+        if table and (options.columns.named or (table.separator and table.rows_alike)):
             return Format.CSV
-        markup = files.without_compression(name.lower()).endswith(MARKUP_SUFFIXES) or text.startswith("<?xml")
-        if markup or (table and table.header_line == 1) or looks_like_table(text, self._whole):
-            self.note = f"{name} looks structured, but is read as prose. To confirm or change that, give --format."
+        if without_compression(name.lower()).endswith(MARKUP_SUFFIXES) or text.startswith("<?xml"):
+            raise InputError(f"{name} is XML, YAML or TOML: save its records as JSON, or give --format text")
+        other = find_table(text, lambda cells: len(cells) > 1 and all(map(COLUMN_NAME.fullmatch, cells)))
+        if (table and table.header_line == 1) or (other and other.header_line == 1 and other.rows_alike > 1):
+            raise InputError(f"{name} may be a table or prose: give --format csv or --format text")
         return Format.TEXT
 
     def _is_header(self, cells: Iterable[str]) -> bool:
         return self._options.columns.fit(cells) is not None
 
-    def _decoded(self, raw: bool = False) -> Iterator[str]:
-        encoding = self._options.encoding or ("utf-8" if raw and self.format == Format.TEXT else self._encoding)
-        self.account["encoding"] = encoding
-        return files.text_pieces(self._blocks, self._name, encoding, raw, self._changes)
-
-    def _prose(self) -> None:
-        self.pieces = self._decoded(self._options.raw)
-
-    def _ids(self) -> None:
-        self.pieces = _spelt_ids(self._decoded(), self._name)
-
     def _json(self) -> None:
-        values = JsonValues(self._decoded(), self._name)
-        self.records = values
-        if values.is_array:
+        is_array = self._file.opening.lstrip().startswith("[")
+        values = json_values(self._file.text(self._changes), self._name, is_array)
+        if is_array:
             text_name = self._options.columns.text or "text"
-            self.records = ((at, {text_name: each} if isinstance(each, str) else each) for at, each in values)
-            self.unit = "record"
+            records = ({text_name: each} if isinstance(each, str) else each for _, each in values)
+            self.records, self.unit = enumerate(records, 1), "record"
             return
         first, self.records = files.with_first(values)
         value = first[1] if first else None
         if isinstance(value, dict) and (within := records_within(value)) and isinstance(within[0], dict):
             by_columns = within[0].keys() == value.keys()
             if self._is_header(within[0]) and (by_columns or not self._is_header(value)):
-                self.records, self.unit = enumerate(_unwrapped(self.records), 1), "record"
+                self.records, self.unit = enumerate(self._unwrapped(self.records), 1), "record"
 
-    def _csv(self) -> None:
-        if not self._text.strip():
-            return
-        if (table := find_table(self._text, self._whole, self._is_header)) is None:
-            other = find_table(self._text, self._whole, lambda cells: sum(map(bool, cells)) > (len(cells) > 1))
-            raise InputError(f"{self._name} {self._options.columns.lack(other.header if other else [])}")
-        _, columns = self._options.columns.fit(table.header) or ("", {})
-        if twice := [column for column in columns.values() if table.header.count(column) > 1]:
+    def _unwrapped(self, values: Iterable[tuple[int, Any]]) -> Iterator[Any]:
+        for _, value in values:
+            within = records_within(value) if isinstance(value, dict) else None
+            for key in value if within else ():
+                if isinstance(value[key], str) and key != "id" and self._options.columns.reads(key):
+                    raise InputError(f"{self._name} has {key!r} beside its records: put it in each, or remove it")
+            yield from within or [value]
+
+    def _csv(self, *, quoted: bool) -> None:
+        text, columns = self._file.opening, self._options.columns
+        if (table := find_table(text, self._is_header)) is None:
+            other = find_table(text, lambda cells: sum(map(bool, cells)) > (len(cells) > 1))
+            raise InputError(f"{self._name} {columns.lack(other.header if other else [])}")
+        if table.rival_line:
+            raise InputError(
+                f"{self._name} may have its header on line {table.header_line} or on line {table.rival_line}: "
+                "remove any title, and name the columns to read with --field or its like"
+            )
+        if twice := [column for column in table.header if table.header.count(column) > 1 and columns.reads(column)]:
             raise InputError(f"{self._name} has two columns named {twice[0]!r}")
         # Where some lines end in a bare \n, no tool has changed them all, so a cell's own \r\n is meant.
-        keeps_ends = self._options.raw or bool(re.search(r"(?<!\r)\n", self._text))
-        first, pieces = files.with_first(self._decoded(keeps_ends))
-        pieces = itertools.chain([(first or "").removeprefix("\ufeff")], itertools.islice(pieces, 1, None))
+        keeps_ends = self._options.raw or bool(re.search(r"(?<!\r)\n", text))
         self.account |= {"separator": table.separator, "header_line": table.header_line}
-        self.records = table_records(pieces, table, self._name)
+        self.records = table_records(self._file.text(self._changes, raw=keeps_ends), table, self._name, quoted=quoted)
 
-    def _arrow(self) -> None:
-        self.records, self.unit = enumerate(self._arrow_rows(), 1), "row"
-
-    def _arrow_rows(self) -> Iterator[dict[str, Any]]:
-        """These formats are read out of order, so a pipe or a compressed file is copied first."""
-        direct = files.is_regular(self._path) and "compression" not in self.account
-        with open(self._path, "rb") if direct else tempfile.TemporaryFile() as file:
-            if not direct:
-                with writing(f"a copy of {self._name} in {tempfile.gettempdir()}"):
-                    file.writelines(self._blocks)
-                    file.seek(0)
-            yield from arrow_records(file, self._name, self.format == Format.PARQUET, self._options.columns.reads)
-
-
-def _unwrapped(values: Iterable[tuple[int, Any]]) -> Iterator[Any]:
-    for _, value in values:
-        yield from (isinstance(value, dict) and records_within(value)) or [value]
+    def _arrow(self, kind: Format) -> Iterator[dict[str, Any]]:
+        with self._file.on_disk() as path, open(path, "rb") as file:
+            yield from arrow_records(file, self._name, kind == Format.PARQUET, self._options.columns.reads)
 
 
 def _spelt_ids(pieces: Iterable[str], name: str) -> Iterator[np.ndarray]:

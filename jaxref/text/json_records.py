@@ -1,91 +1,66 @@
-"""Records from JSON Lines or from a JSON array, indented or not. Only one record is held at a time."""
+"""Records from JSON Lines or from a JSON array, indented or not. Only one record is held at a time.
+
+Python's own decoder reads each. ijson replaces half a surrogate pair in silence, and refuses the NaN that Python
+writes.
+"""
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from jaxref.errors import InputError
 
 # Files that were joined each bring their byte-order mark, and DOS ends a file with Ctrl-Z.
 SPACE = re.compile(r"[\s\ufeff\x1a,]*")
-OPENING = re.compile(r'\s*(\{\s*"|\[\s*[{"])')
 LONGEST_LITERAL = 12  # an error this near the end of what was read may only be a cut through a number or an escape
 
 
-def looks_like_json(head: str, whole: bool) -> bool:
-    if not OPENING.match(head):
-        return False
-    try:
-        json.JSONDecoder().raw_decode(head.lstrip())
-    except json.JSONDecodeError as error:
-        return _is_cut(error) and not whole
-    except (ValueError, RecursionError):
-        pass
-    return True
-
-
-def _is_cut(error: json.JSONDecodeError) -> bool:
-    return error.msg.startswith("Unterminated string") or error.pos > len(error.doc) - LONGEST_LITERAL
-
-
-class JsonValues:
-    """Each value with its line, or in an array, each element with its number."""
-
-    def __init__(self, pieces: Iterable[str], name: str) -> None:
-        self._pieces, self._name, self._decoder = iter(pieces), name, json.JSONDecoder()
-        self._text, self._at, self._line = "", 0, 1
-        self.is_array = self._next_character() == "["
-
-    def __iter__(self) -> Iterator[tuple[int, Any]]:
-        count = 0
-        while self.is_array and self._next_character() == "[":
-            self._at += 1
-            while (character := self._next_character()) != "]":
-                if not character:
-                    raise InputError(f"{self._name} is cut short: its JSON array does not end")
-                yield (count := count + 1), self._value()
-            self._at += 1
-        while self._next_character():
-            if self.is_array:
-                raise InputError(f"{self._name}, line {self._line} is not JSON: there is more after the array's end")
-            yield self._line, self._value()
-
-    def _next_character(self) -> str:
-        while True:
-            self._move_to(SPACE.match(self._text, self._at).end())  # type: ignore[union-attr]
-            if self._at < len(self._text) or not self._read_more():
-                return self._text[self._at : self._at + 1]
-
-    def _move_to(self, at: int) -> None:
-        self._line += self._text.count("\n", self._at, at)
-        self._at = at
-
-    def _read_more(self) -> bool:
-        """At least doubles what is held, which keeps the work on a long record linear."""
-        parts, added = [self._text[self._at :]], 0
-        for piece in self._pieces:
-            parts.append(piece)
-            if (added := added + len(piece)) > len(parts[0]):
+def json_values(pieces: Iterator[str], name: str, is_array: bool) -> Iterator[tuple[int, Any]]:
+    """Each value with its line, or each element of an array."""
+    decoder, text, at, line, inside = json.JSONDecoder(object_pairs_hook=_object), "", 0, 1, False
+    while True:
+        start = SPACE.match(text, at).end()  # type: ignore[union-attr]
+        line, at = line + text.count("\n", at, start), start
+        if is_array and text.startswith("]" if inside else "[", at):
+            inside, at = not inside, at + 1
+            continue
+        try:
+            value, end = decoder.raw_decode(text, at)
+        except json.JSONDecodeError as error:
+            is_cut = error.msg.startswith("Unterminated string") or error.pos > len(text) - LONGEST_LITERAL
+            if is_cut and (more := _at_least(len(text) - at, pieces)):  # doubling keeps a long record's work linear
+                text, at = text[at:] + more, 0
+                continue
+            if at == len(text):
                 break
-        self._text, self._at = "".join(parts), 0
-        return added > 0
+            further = text.count("\n", at, error.pos)
+            reason = error.msg.removesuffix(" at") + (f", on line {line + further}" if further else "")
+            raise InputError(f"{name}, line {line} is not JSON ({reason}). --format text reads it as prose") from None
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{name}, line {line} is not JSON that can be read: {error}") from None
+        yield line, value
+        line, at = line + text.count("\n", at, end), end
+    if inside:
+        raise InputError(f"{name} is cut short: its JSON array does not end")
 
-    def _value(self) -> Any:
-        while True:
-            try:
-                value, end = self._decoder.raw_decode(self._text, self._at)
-            except json.JSONDecodeError as error:
-                further = self._text.count("\n", self._at, error.pos)
-                if _is_cut(error) and self._read_more():
-                    continue
-                reason = error.msg.removesuffix(" at") + (f", on line {self._line + further}" if further else "")
-            except (ValueError, RecursionError):
-                reason = "it is nested too deeply, or has a number that is too long"
-            else:
-                self._move_to(end)
-                return value
-            raise InputError(f"{self._name}, line {self._line} is not JSON ({reason}). --format text reads it as prose")
+
+def _at_least(count: int, pieces: Iterator[str]) -> str:
+    parts = []
+    while count >= 0 and (piece := next(pieces, None)) is not None:
+        parts.append(piece)
+        count -= len(piece)
+    return "".join(parts)
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """`json` would keep the last of two values in silence."""
+    found = dict(pairs)
+    if len(found) < len(pairs) and (
+        lost := [key for key, value in pairs if found[key] is not value and found[key] != value]
+    ):
+        raise ValueError(f"it has two values for {lost[0]!r}")
+    return found
 
 
 def records_within(value: dict[str, Any]) -> list[Any] | None:

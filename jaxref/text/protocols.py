@@ -16,6 +16,7 @@ class Format(StrEnum):
     IDS = "ids"
     JSON = "json"
     CSV = "csv"
+    UNQUOTED = "unquoted"
     PARQUET = "parquet"
     ARROW = "arrow"
 

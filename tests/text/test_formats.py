@@ -16,6 +16,7 @@ import pytest
 from jaxref.errors import InputError
 from jaxref.text import files
 from jaxref.text.columns import Columns
+from jaxref.text.compressed import zstd
 from jaxref.text.contents import Conversation, Instruction, Pair, Question
 from jaxref.text.corpus import Corpus
 from jaxref.text.formats import ReadOptions
@@ -75,7 +76,7 @@ FORMS = {
     "pandas.tsv": as_csv("\t", spell=repr),
     "piped.csv.xz": lzma.compress(as_csv("|")),
     "a.jsonl.bz2": bz2.compress(LINES),
-    "a.jsonl.zst": files.zstd.compress(LINES[:50]) + files.zstd.compress(LINES[50:]),
+    "a.jsonl.zst": zstd.compress(LINES[:50]) + zstd.compress(LINES[50:]),
     "a.parquet": as_arrow(pyarrow.parquet.ParquetWriter),
     "a.parquet.gz": gzip.compress(as_arrow(pyarrow.parquet.ParquetWriter)),
     "file.arrow": as_arrow(pyarrow.ipc.new_file),
@@ -110,7 +111,6 @@ def test_records_in_python_and_sharegpt_mean_the_same():
     ("data", "columns", "meant"),
     [
         (b'text\na, b\n"c, ""d"""\n', {}, ["a, b", 'c, "d"']),
-        (b'n\ttext\n1\t"So," he said\n', {}, ['"So," he said']),
         (b'n, text\n1, "a, b"\nn, text\n2, c\n', {}, ["a, b", "c"]),
         (b'n,text\r\n1,"a\r\nb"\r\n', {}, ["a\nb"]),
         (b"Q,A,text\nx,y,z\n", {"prompt": "q", "answer": "a"}, [Pair("x", "y")]),
@@ -149,7 +149,7 @@ def test_training_refuses_an_ambiguous_record_in_any_letter_case():
         ("a.jsonl", b'{"prompt": "?", "choices": ["a", "b"], "label": 2}', {}, "index from 0 to 1"),
         ("a.jsonl", b'{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', {}, "should be text"),
         ("ids.txt", b"[504, 12, 9, 3301]\n", {}, "--format ids"),
-        ("a.tgz", gzip.compress(as_tar()), {}, "is a tar archive"),
+        ("a.tgz", gzip.compress(as_tar()), {}, "Tape Archive"),
         ("a.txt", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + bytes(40), {}, "Portable Network Graphics"),
         ("a.txt", np.arange(500, dtype="<i4").tobytes(), {}, "binary file"),
         ("a.parquet", FORMS["a.parquet"][:-20], {}, "not a usable Parquet"),
@@ -165,11 +165,6 @@ def test_format_overrules_what_a_file_looks_like(tmp_path):
     assert meanings(corpus_of(tmp_path, "a.jsonl", LINES, Format.TEXT)) == [(None, LINES.decode())]
     (document,) = corpus_of(tmp_path, "ids.txt", b"[504, 12,\n 9]\n", Format.IDS)
     assert np.concatenate(list(document.pieces)).tolist() == [504, 12, 9]
-
-
-def test_a_table_of_unknown_columns_is_not_prose_without_a_word(tmp_path):
-    meanings(corpus := corpus_of(tmp_path, "a.txt", b"title,body\na,b\nc,d\n"))
-    assert "looks structured" in corpus.notes[0]
 
 
 def test_a_dataset_folder_is_read_without_its_papers(tmp_path):
