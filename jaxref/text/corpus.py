@@ -1,6 +1,7 @@
 """Files, folders and records as one stream of documents."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import shutil
@@ -17,6 +18,7 @@ from jaxref.boundary.writing import writing
 from jaxref.errors import InputError
 from jaxref.text import files
 from jaxref.text.columns import MASKS, Columns, filled, flag_of, folded
+from jaxref.text.compressed import without_compression
 from jaxref.text.contents import Content
 from jaxref.text.folders import files_of, papers_among
 from jaxref.text.formats import Opened, ReadOptions, format_by_name
@@ -25,6 +27,8 @@ from jaxref.text.records import Record, listed_numbers
 from jaxref.text.unread import objection
 
 IN_MEMORY = "the records"
+# Stored runs skipped these without saying so. One that scored any other paper must not go on without it.
+SKIPPED_UNSTATED = ("readme", "licen", "citation", "dataset_", "state.json", "cache-")
 
 # A path, or records in Python.
 Input = str | Iterable[Mapping[str, Any]]
@@ -88,7 +92,7 @@ class Corpus:
         self.accounts: list[dict[str, Any]] = []
         self.notes: list[str] = []
         self._inputs: list[tuple[str, Input]] = []
-        self._papers: set[str] = set()
+        self._folders: list[list[str]] = []
         seen = {os.path.realpath(skipped.expanduser())} if skipped else set()
         for each in inputs:
             if not isinstance(each, str):
@@ -96,7 +100,8 @@ class Corpus:
                 continue
             found = files_of(each, seen)
             self._inputs += [(files.name_of(file), file) for file in found]
-            self._papers |= papers_among(found) - set(paths)
+            self._folders += [found] if found != [os.path.expanduser(each)] else []
+        self._named = set(paths)
         self.name = "the corpus" if len(inputs) != 1 else files.name_of(paths[0]) if paths else IN_MEMORY
         self._open = contextlib.ExitStack()
 
@@ -114,12 +119,11 @@ class Corpus:
                 self.accounts.append({"file": name, "format": "python"})
                 yield from self._documents(name, enumerate(source, 1), "record")
                 continue
-            if name in self._papers and self.options.format != Format.TEXT and not self.options.first_release:
+            if name in self._papers:
                 self.accounts.append({"file": name, "format": "skipped"})
                 continue
             opened = Opened(source, name, self.options, self.normalised)
             self.accounts.append(opened.account)
-            self.notes += filter(None, [opened.note])
             if opened.pieces is None:
                 yield from self._documents(name, opened.records, opened.unit)
             elif self._needs_records and len(self._inputs) == 1:
@@ -135,7 +139,7 @@ class Corpus:
         """How much text there is, where the files' sizes tell."""
 
         def is_plain(path: str) -> bool:
-            packed = files.without_compression(path.lower()) != path.lower() or path.lower().endswith(".npy")
+            packed = without_compression(path.lower()) != path.lower() or path.lower().endswith(".npy")
             return files.is_regular(path) and not packed and not format_by_name(path)
 
         return sum(map(os.path.getsize, self.paths)) if all(map(is_plain, self.paths)) else None
@@ -158,12 +162,19 @@ class Corpus:
             with open(path, "rb") as file:
                 digest = hashlib.file_digest(file, "sha256").hexdigest()
             digests.append({"file": os.path.basename(name), "sha256": digest})
+            if name in self._papers and not os.path.basename(name).lower().startswith(SKIPPED_UNSTATED):
+                digests[-1]["format"] = "skipped"
         options, columns = self.options, dict(self.options.columns.named)
         described = {"field": columns.pop("text", None), "encoding": options.encoding, "raw": options.raw}
         # The first release stated no format, and --format text reads all but its JSON Lines as it did.
         as_then = options.format == Format.AUTO or (options.format == Format.TEXT and not self._has_json)
         stated = None if options.first_release and as_then else str(options.format)
         return described | {"format": stated, "columns": columns, "inputs": digests}
+
+    @functools.cached_property
+    def _papers(self) -> set[str]:
+        reads_all = self.options.format == Format.TEXT or self.options.first_release
+        return set() if reads_all else set().union(*map(papers_among, self._folders)) - self._named
 
     @property
     def _has_json(self) -> bool:

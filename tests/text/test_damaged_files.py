@@ -96,6 +96,8 @@ def test_scripts_and_checksums_are_not_data(tmp_path):
     }.items():
         (tmp_path / name).write_text(text)
     assert meanings(Corpus([str(tmp_path)])) == [(None, "one")]
+    described = Corpus([str(tmp_path)]).describe()["inputs"]
+    assert [each.get("format") for each in described] == [None, "skipped", "skipped"]
     (tmp_path / "setup.cfg").write_text("Unknown.")
     with pytest.raises(InputError, match=r"setup\.cfg may not be part"):
         meanings(Corpus([str(tmp_path)]))
