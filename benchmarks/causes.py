@@ -5,7 +5,7 @@ import time
 
 import jaxref
 from jaxref.diagnosis.dumps.dump import as_dump
-from jaxref.diagnosis.forward.check import Inquiry
+from jaxref.diagnosis.forward.check import ForwardCheck
 from tests.cases import DATA
 from tests.peers import smollm2, transformers_runs
 
@@ -42,7 +42,7 @@ def main() -> None:
         logits, states = transformers_runs.dump(engine, tokens)
         for view in arguments.views:
             dump = as_dump(model.spec, tokens, logits, states if view == "layers" else None)
-            inquiry, start, runs = Inquiry(model, dump, "f32", jaxref.Arithmetic(), None), time.process_time(), []
+            inquiry, start, runs = ForwardCheck(model, dump, "f32", jaxref.Arithmetic(), None), time.process_time(), []
             report, judged = inquiry.verdict(), time.process_time()
             report, search = inquiry.with_cause(report, runs.append), time.process_time() - judged
             cost = f"{len(runs)} runs, {search:.0f} CPU seconds, {search / (judged - start):.1f} times the verdict"

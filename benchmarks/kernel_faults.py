@@ -14,7 +14,7 @@ import jax
 import torch
 
 from benchmarks.measuring import print_rows
-from jaxref.diagnosis.functions.check import Examiner
+from jaxref.diagnosis.functions.check import FunctionCheck
 from tests.peers.torch_kernels import KERNELS, TYPES, Case
 
 MULTIPLES = (1.2, 1.6, 2.0, 2.5, 3.1, 6.0)
@@ -55,23 +55,25 @@ def outcomes(name: str, precision: str, fused: bool, seed: int) -> Iterator[tupl
     case = Case.drawn(name, precision, seed)
     exact, plain = case.plain(dtype=torch.float64), case.plain()
     sound = [case.fused()] + [plain] * (not fused)
-    examiner = Examiner(case.kernel.function, case.operands, list(exact), precision, case.out_grad, fused)
+    kernel_check = FunctionCheck(case.kernel.function, case.operands, list(exact), precision, case.out_grad, fused)
     kind = "f32" if precision == "f32" else "16 bits" + ", fused" * fused
-    found = list(judged(case, examiner, sound, exact, plain, f"{name} {precision} {fused=} {seed=}"))
+    found = list(judged(case, kernel_check, sound, exact, plain, f"{name} {precision} {fused=} {seed=}"))
     yield from ((kind, *each) for each in found)
     if precision == "f32":
         if in_order := case.kernel.in_order:
-            found = list(judged(case, examiner, [*sound, case.run(in_order)], exact, plain, f"{name} in order {seed=}"))
+            found = list(
+                judged(case, kernel_check, [*sound, case.run(in_order)], exact, plain, f"{name} in order {seed=}")
+            )
         yield from (("f32, with sums in order", *each) for each in found)
 
 
 def judged(
-    case: Case, examiner: Examiner, sound: list[Results], exact: Results, plain: Results, label: str
+    case: Case, kernel_check: FunctionCheck, sound: list[Results], exact: Results, plain: Results, label: str
 ) -> Iterator[tuple[str, tuple[bool, ...]]]:
     rounding = {key: max(error(each[key], x) for each in sound) for key, x in exact.items()}
     for fault, results, touched in [*((None, each, set()) for each in sound), *trials(case, sound[0], exact, rounding)]:
         sizes = {key: error(results[key], exact[key]) / rounding[key] for key in touched}
-        size, report = max(sizes.values(), default=0), examiner.report(results)
+        size, report = max(sizes.values(), default=0), kernel_check.report(results)
         if fault and size < 1:
             continue
         found = set(report.faulty_results)

@@ -17,7 +17,7 @@ from jaxref.hooks.modes import EXACT, Arithmetic
 
 
 @dataclass(frozen=True)
-class Flags(options.ModelFlags):
+class CheckFlags(options.ModelFlags):
     bos: Annotated[
         bool | None,
         Option("--bos/--no-bos", help="Whether BOS opened a base file's windows.  [default: as the tokenizer does]"),
@@ -37,7 +37,7 @@ class ServerFlags:
 
 
 def command(
-    named: Flags,
+    named: CheckFlags,
     live: ServerFlags,
     dump: Annotated[
         str | None,
@@ -98,7 +98,7 @@ def command(
             judged = checker.of_dump(source, as_json, needs_logits=html is not None)
 
         report = replace(judged.report, model=named.model, notes=(*judged.report.notes, *checker.notes))
-        searcher = judged.inquiry if report.verdict == "fault" and not (no_cause or report.gradients) else None
+        searcher = judged.check if report.verdict == "fault" and not (no_cause or report.gradients) else None
         if searcher or not as_json:
             say(as_text(report.verdict_rows()), aside=as_json)
         if searcher:

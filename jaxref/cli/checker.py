@@ -11,8 +11,8 @@ from jaxref.cli.output import print_json, progress, say
 from jaxref.cli.process import STATUS_OF_VERDICT
 from jaxref.diagnosis.dumps.dump import Dump
 from jaxref.diagnosis.dumps.reading import read_dump
-from jaxref.diagnosis.forward.check import Inquiry
-from jaxref.diagnosis.forward.token_mismatch import with_tokens_compared
+from jaxref.diagnosis.forward.check import ForwardCheck
+from jaxref.diagnosis.forward.mismatches import with_tokens_compared
 from jaxref.diagnosis.precisions import Precision
 from jaxref.diagnosis.reports.forward import Report
 from jaxref.diagnosis.servers.apis import Server
@@ -72,10 +72,10 @@ class Checker:
             self.stated["bos"] = subject.bos
 
         def judged(number: int, dump: Dump) -> Judged:
-            inquiry = Inquiry(subject.weights, dump, precision, self._arithmetic, self._context)
-            report = inquiry.verdict(advance)
+            check = ForwardCheck(subject.weights, dump, precision, self._arithmetic, self._context)
+            report = check.verdict(advance)
             report = gradients.added_to(report, subject, self._cause, advance) if gradients else report
-            return Judged(report if number else self._compared(report, dump.tokens.tolist()), dump.tokens, inquiry)
+            return Judged(report if number else self._compared(report, dump.tokens.tolist()), dump.tokens, check)
 
         with progress("forward passes", None) as advance:
             return worst(itertools.starmap(judged, enumerate(dumps)))
@@ -102,11 +102,11 @@ class Checker:
         # Even where a prompt went through BLAS, its last position and all that are decoded did not.
         judged_as = Precision.LLAMA_CPP_NO_BLAS if precision == Precision.LLAMA_CPP else precision
 
-        def inquire(dump: Dump) -> Inquiry:
-            return Inquiry(self._subject.weights, dump, judged_as, self._arithmetic, self._context)
+        def check_of(dump: Dump) -> ForwardCheck:
+            return ForwardCheck(self._subject.weights, dump, judged_as, self._arithmetic, self._context)
 
         with progress("forward passes", None) as advance:
-            judged = judge_evidence(evidence, self._subject.spec, self._spelling.excused(), inquire, advance)
+            judged = judge_evidence(evidence, self._subject.spec, self._spelling.excused(), check_of, advance)
         report = replace(judged.report, precision=str(precision))
         return replace(judged, report=self._compared(report, evidence.own_ids, whole=whole))
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from jaxref.diagnosis.dumps.values import Values
-from jaxref.diagnosis.floors.extents import Extent, locate
+from jaxref.diagnosis.floors.extents import WrongIndices, locate
 from jaxref.diagnosis.floors.scores import TINY, ColumnTies, Floor, Scores, slice_limit
 from jaxref.diagnosis.floors.trends import Trend, root_mean_square
 from jaxref.diagnosis.reports.parts import times_the_floor
@@ -51,7 +51,7 @@ class Finding:
     bias: float | None = None
     non_finite: int = 0
     where: str = ""
-    extents: tuple[Extent, ...] = ()
+    extents: tuple[WrongIndices, ...] = ()
 
     def __str__(self) -> str:
         where = f" in {self.where}" if self.where else " throughout" if self.faulty else ""

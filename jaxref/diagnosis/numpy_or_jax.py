@@ -17,7 +17,7 @@ def placed(tree: Any) -> Any:
     return jax.device_put(tree) if on_accelerator() else jax.tree.map(np.asarray, tree)
 
 
-def where_it_lies(function: Callable[..., Any]) -> Callable[..., Any]:
+def numpy_or_jax(function: Callable[..., Any]) -> Callable[..., Any]:
     """Gives `function` the array library as its first argument: that of the caller's first argument."""
     compiled = jax.jit(functools.partial(function, jnp))
 
@@ -31,6 +31,6 @@ def where_it_lies(function: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-@where_it_lies
+@numpy_or_jax
 def taken(xp: Any, rows: Any, columns: np.ndarray) -> Any:
     return xp.take_along_axis(rows, columns, axis=1)

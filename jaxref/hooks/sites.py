@@ -10,12 +10,13 @@ class Holds(Enum):
     """What a hook may assume of a site's value, whichever kind of layer it belongs to."""
 
     VALUES = auto()
+    NORMED = auto()  # the stream, as a sublayer or the head reads it
     OPERAND = auto()  # what a matrix reads
     PRODUCT = auto()  # and what it gives
     VARIANCE = auto()  # a norm's mean square
     ANGLE = auto()
     QUERY = auto()
-    CACHED = auto()  # keys or values, as the cache will keep them
+    CACHED = auto()  # keys, and then any values, as the cache will keep them
     WINDOW = auto()
     SCORES = auto()
     PATTERN = auto()  # their softmax
@@ -29,6 +30,7 @@ class Holds(Enum):
     MERIT = auto()  # of each expert
     CONTEST = auto()  # the best are kept
     ROUTES = auto()
+    ROUTE_WEIGHTS = auto()
     UPDATE = auto()  # to the stream
     STREAM = auto()
     LOGITS = auto()
@@ -49,6 +51,7 @@ class Site:
 
     epsilon: float | None = None  # of a variance
     rope: Any = None  # the `Rope` of an angle
+    scale: float | None = None  # of queries that meet each head's keys and values just as the cache keeps them
     softcap: float | None = None  # of scores or logits
     window: int | None = None
     group_size: int = 1  # the keys in each entry of an axis of groups

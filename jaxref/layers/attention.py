@@ -157,7 +157,8 @@ class Attention(Layer):
         if self.qk_norm == "unit":
             for role, count in matched.items():
                 yield from self.norm.declare(f"{role}_norm", None, heads=count)
-        yield site("query", "after its norm and rope, before the scale", Holds.QUERY, heads=heads, dim=dim)
+        queries = site("query", "after its norm and rope, before the scale", Holds.QUERY, heads=heads, dim=dim)
+        yield queries.given(scale=self.scale)
         if not self.takes:
             yield site("key", "after its norm and rope", Holds.CACHED, heads=key_heads, dim=dim).given(call="key")
             values = site("value", "as the cache keeps it", Holds.CACHED, heads=key_heads, dim=value_dim)

@@ -110,7 +110,7 @@ class Sublayer:
         sites, roles, own = f"{self.name}.", f"{self.name}_", width * self.widths
         if self.beside != "same_input":
             yield from prefixed(self.join.declare(width), sites, roles)
-        yield site(f"{sites}in", "what the sublayer reads, after its norm", width=own).given(steps=0)
+        yield site(f"{sites}in", "what the sublayer reads, after its norm", Holds.NORMED, width=own).given(steps=0)
         yield from prefixed(map(self._with_own_call, self.layer.declare(own)), sites, self.roles)
         if self.output_norm:
             yield from prefixed(self.output_norm.declare("output_norm", own), sites, roles)

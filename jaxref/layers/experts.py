@@ -105,7 +105,7 @@ class Experts(Layer):
         yield site("router", "the router's logits", experts=count)
         yield from self.declare_choice()
         yield site("routes", "the chosen experts, the best first", Holds.ROUTES, chosen=chosen).given(experts=count)
-        yield site("route_weights", "the weights of the chosen experts", chosen=chosen)
+        yield site("route_weights", "the weights of the chosen experts", Holds.ROUTE_WEIGHTS, chosen=chosen)
         if self.latent:
             yield from projection("to_latent", self.latent, width, "ffn_in", bias=self.latent_bias)
         one_expert = self.expert.declare(self.latent or width, EXPERT_HIDDEN)

@@ -111,7 +111,7 @@ class Ends:
         head = self.head
         yield from self.declare_embedding()
         yield from prefixed(join_of(head.hyper, head.norm).declare(self.width, adds=False), "head.", "")
-        yield site("head.in", "the stream after the final norm", width=self.width).given(steps=0)
+        yield site("head.in", "the stream after the final norm", Holds.NORMED, width=self.width).given(steps=0)
         output = projection("output", self.vocab, self.width, HEAD_IN, trained=False, axes=("vocab", "width"))
         for each in prefixed(output, "head.", ""):
             if isinstance(each, Site):

@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import jaxref
-from jaxref.diagnosis.dumps import reading as dump_files
+from jaxref.diagnosis.dumps import reading
 from jaxref.diagnosis.forward import check as checking
 from tests.cases import DATA, flowing
 from tests.diagnosis.engines import TOKENS, float32_dump, with_part
@@ -69,7 +69,7 @@ def test_every_window_of_a_base_file_is_judged(model_with_bos, text, tmp_path, m
     path.write_bytes(path.read_bytes()[:-400] + b"\x00\xf0" * 200)
     done = run("check", model_with_bos, path, "--precision", "f32", "--no-cause")
     assert done.status == 1 and "window 2 of" in flowing(done.out)
-    monkeypatch.setattr(dump_files, "MOST_WINDOWS", 1)
+    monkeypatch.setattr(reading, "MOST_WINDOWS", 1)
     done = run("check", model_with_bos, path, "--precision", "f32")
     assert done.status == 3 and "--chunks 1" in flowing(done.out)
 
@@ -111,7 +111,7 @@ def test_a_bad_file_is_refused(model, dump, tmp_path, spoil, words):
 
 
 def test_an_npz_is_measured_before_it_is_unpacked(model, dump, tmp_path, monkeypatch):
-    monkeypatch.setattr(dump_files, "LARGEST_DUMP", 50_000)
+    monkeypatch.setattr(reading, "LARGEST_DUMP", 50_000)
     assert "the limit is 50000" in refusal("check", model, as_npz(tmp_path, dump), "--precision", "f32")
 
 

@@ -11,7 +11,7 @@ from ml_dtypes import bfloat16, float8_e4m3fn
 from scipy.special import softmax
 
 import jaxref
-from jaxref.diagnosis.functions.check import Examiner
+from jaxref.diagnosis.functions.check import FunctionCheck
 from tests.cases import flowing
 
 
@@ -32,14 +32,14 @@ def heads():
     """A product with the layout of attention's output, and its exact results."""
     a, b, out_grad = draw(1, 200, 4, 24), draw(24, 32), draw(1, 200, 4, 32)
     exact = {"output": wide(a) @ wide(b), "a_grad": wide(out_grad) @ wide(b).T}
-    return Examiner(product, {"a": a, "b": b}, list(exact), "bf16", out_grad, fused=False), exact
+    return FunctionCheck(product, {"a": a, "b": b}, list(exact), "bf16", out_grad, fused=False), exact
 
 
 def judged(heads, change):
-    examiner, exact = heads
+    kernel_check, exact = heads
     results = {name: array.copy() for name, array in exact.items()}
     results["output"] = change(results["output"])
-    return examiner.report({name: array.astype(bfloat16) for name, array in results.items()})
+    return kernel_check.report({name: array.astype(bfloat16) for name, array in results.items()})
 
 
 def test_a_sound_kernel_lies_at_the_floor_and_the_stated_sensitivity_is_true(heads):
@@ -117,7 +117,7 @@ def test_errors_are_put_inside_loops_branches_and_custom_derivatives():
 
 def test_tf32_is_allowed_where_it_is_declared_whether_it_rounds_or_truncates():
     a, b = draw(48, 64, dtype=np.float32), draw(64, 48, dtype=np.float32)
-    tf32, f32 = (Examiner(product, {"a": a, "b": b}, ["output"], each, None, False) for each in ("tf32", "f32"))
+    tf32, f32 = (FunctionCheck(product, {"a": a, "b": b}, ["output"], each, None, False) for each in ("tf32", "f32"))
     for half, judged_as in ((0x1000, "tf32"), (0, "tf32 on tensor cores that truncate")):
         left, right = (((x.view(np.int32) + half) & ~0x1FFF).view(np.float32) for x in (a, b))
         report = tf32.report({"output": left @ right})
@@ -145,7 +145,9 @@ def in_three_tf32_products(a, b, block):
 
 def test_three_tf32_products_pass_where_they_are_declared():
     a, b = draw(96, 256, dtype=np.float32), draw(256, 64, dtype=np.float32)
-    f32, tf32x3 = (Examiner(product, {"a": a, "b": b}, ["output"], each, None, False) for each in ("f32", "tf32x3"))
+    f32, tf32x3 = (
+        FunctionCheck(product, {"a": a, "b": b}, ["output"], each, None, False) for each in ("f32", "tf32x3")
+    )
     for block in (32, 256):
         results = {"output": in_three_tf32_products(a, b, block)}
         assert tf32x3.report(results).judged_as == "tf32x3 on tensor cores that truncate"
@@ -159,12 +161,12 @@ def attention(a, b):
 def test_float32_attention_may_run_on_tensor_cores_a_tile_at_a_time():
     a, b = draw(32, 64, dtype=np.float32), draw(64, 2048, dtype=np.float32)
     weights = softmax(in_three_tf32_products(a, b, 32) / 32, axis=-1)
-    output, examiner = (
+    output, kernel_check = (
         in_three_tf32_products(weights, b.T, 32),
-        Examiner(attention, {"a": a, "b": b}, ["output"], "f32", None, False),
+        FunctionCheck(attention, {"a": a, "b": b}, ["output"], "f32", None, False),
     )
-    assert examiner.report({"output": output}).verdict == "rounding"
-    assert examiner.report({"output": 0.999997 * output}).verdict == "fault"
+    assert kernel_check.report({"output": output}).verdict == "rounding"
+    assert kernel_check.report({"output": 0.999997 * output}).verdict == "fault"
 
 
 @pytest.mark.parametrize(
@@ -173,27 +175,27 @@ def test_float32_attention_may_run_on_tensor_cores_a_tile_at_a_time():
 )
 def test_a_larger_fault_never_passes_where_a_smaller_fails(function, precision, caught):
     a, b = draw(32, 2048, dtype=np.float32), draw(2048, 32, dtype=np.float32)
-    examiner, sound = (
-        Examiner(function, {"a": a, "b": b}, ["output"], precision, None, False),
+    kernel_check, sound = (
+        FunctionCheck(function, {"a": a, "b": b}, ["output"], precision, None, False),
         np.array(function(a, b), float),
     )
     jolts, sizes = sound.std() * draw(*sound.shape, dtype=float), caught * np.geomspace(1e-3, 30, 25)
     for fault in (sound, jolts, jolts + sound / 4, jolts / 2 + sound, sound * (np.arange(32) < 16)[:, None]):
         for sign in (1, -1):
-            found = [examiner.report({"output": np.float32(sound + sign * size * fault)}).verdict for size in sizes]
+            found = [kernel_check.report({"output": np.float32(sound + sign * size * fault)}).verdict for size in sizes]
             assert found == sorted(found, reverse=True) and (found[0], found[-1]) == ("rounding", "fault")
     for sign in (1, -1):
-        assert examiner.report({"output": np.float32(sound * (1 + sign * caught))}).verdict == "fault"
+        assert kernel_check.report({"output": np.float32(sound * (1 + sign * caught))}).verdict == "fault"
 
 
 @pytest.mark.parametrize("precision", ["f32", "bf16", "tf32", "fp8"])
 def test_a_result_that_should_be_zero_is_judged(precision):
     a, b, zeros = np.zeros((8, 16), np.float32), draw(16, 8), np.zeros((8, 8), np.float32)
-    examiner = Examiner(product, {"a": a, "b": b}, ["output", "b_grad"], precision, draw(8, 8), False)
+    kernel_check = FunctionCheck(product, {"a": a, "b": b}, ["output", "b_grad"], precision, draw(8, 8), False)
     sound = {"output": zeros, "b_grad": np.zeros((16, 8), np.float32)}
-    assert examiner.report(sound).verdict == "rounding" and "zero" in str(examiner.report(sound))
+    assert kernel_check.report(sound).verdict == "rounding" and "zero" in str(kernel_check.report(sound))
     for wrong in (zeros + 1e-6, zeros - np.eye(8), zeros + np.nan, zeros - np.inf):
-        report = examiner.report(sound | {"output": wrong})
+        report = kernel_check.report(sound | {"output": wrong})
         assert report.faulty_results == ["output"] and "fault in output" in str(report)
         json.dumps(report.as_dict(), allow_nan=False)
 
@@ -210,17 +212,17 @@ def test_a_result_that_should_be_zero_is_judged(precision):
     ],
 )
 def test_a_constant_result_is_judged(function, value):
-    examiner = Examiner(function, {"x": draw(8, 8)}, ["output"], "bf16", None, False)
-    assert examiner.report({"output": np.full((8, 8), value)}).verdict == "rounding"
-    report = examiner.report({"output": np.ones((8, 8))})
+    kernel_check = FunctionCheck(function, {"x": draw(8, 8)}, ["output"], "bf16", None, False)
+    assert kernel_check.report({"output": np.full((8, 8), value)}).verdict == "rounding"
+    report = kernel_check.report({"output": np.ones((8, 8))})
     assert report.verdict == "fault" and "fault in output" in str(report)
 
 
 def test_a_result_with_no_elements_does_not_hide_the_others():
     operands, out_grad = {"a": np.zeros((0, 8), np.float32), "b": draw(8, 4)}, np.zeros((0, 4))
-    examiner = Examiner(product, operands, ["output", "b_grad"], "bf16", out_grad, False)
+    kernel_check = FunctionCheck(product, operands, ["output", "b_grad"], "bf16", out_grad, False)
     for value, verdict in ((0.0, "rounding"), (1.0, "fault")):
-        assert examiner.report({"output": out_grad, "b_grad": np.full((8, 4), value)}).verdict == verdict
+        assert kernel_check.report({"output": out_grad, "b_grad": np.full((8, 4), value)}).verdict == verdict
 
 
 def test_where_anything_would_pass_the_verdict_is_inconclusive():
@@ -242,17 +244,21 @@ def test_a_trace_of_a_flipped_weight_in_a_float32_convolution_is_not_taken_for_t
 
 def test_the_scales_of_fp8_operands_do_not_widen_the_floor():
     a, b = draw(32, 256, dtype=float8_e4m3fn), draw(256, 32, dtype=float8_e4m3fn)
-    examiner = Examiner(lambda a, b: (a * 0.3) @ b, {"a": a, "b": b}, ["output"], "fp8", None, False)
+    kernel_check = FunctionCheck(lambda a, b: (a * 0.3) @ b, {"a": a, "b": b}, ["output"], "fp8", None, False)
     exact = 0.3 * wide(a) @ wide(b)
-    assert examiner.report({"output": exact.astype(bfloat16)}).verdict == "rounding"
-    assert examiner.report({"output": (1.002 * exact).astype(np.float32)}).verdict == "fault"
+    assert kernel_check.report({"output": exact.astype(bfloat16)}).verdict == "rounding"
+    assert kernel_check.report({"output": (1.002 * exact).astype(np.float32)}).verdict == "fault"
 
 
 def test_ropes_angles_are_taken_in_float32():
     x, positions = draw(1, 16, 2, 32), np.arange(3000, 3016)
-    examiner = Examiner(jaxref.ops.pure.rope, {"input": x, "positions": positions}, ["output"], "bf16", None, False)
+    kernel_check = FunctionCheck(
+        jaxref.ops.pure.rope, {"input": x, "positions": positions}, ["output"], "bf16", None, False
+    )
     for shift, verdict in ((0, "rounding"), (1, "fault")):
-        assert examiner.report({"output": jaxref.ops.rope(x, positions + shift).astype(bfloat16)}).verdict == verdict
+        assert (
+            kernel_check.report({"output": jaxref.ops.rope(x, positions + shift).astype(bfloat16)}).verdict == verdict
+        )
 
 
 @pytest.mark.parametrize(

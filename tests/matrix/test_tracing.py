@@ -14,8 +14,8 @@ import pytest
 import jaxref
 from jaxref.architectures.registry import FAMILIES, spec_from_config
 from jaxref.diagnosis.engine.faults import Faults
-from jaxref.diagnosis.engine.noise import Noise, Profile
-from jaxref.diagnosis.precisions import Precision
+from jaxref.diagnosis.engine.noise import Noise
+from jaxref.diagnosis.precisions import Precision, Profile
 from jaxref.kernels.span import Span
 from jaxref.layers.declaration import with_each
 from jaxref.loading.opening import bind

@@ -6,21 +6,23 @@ from typing import Any
 
 from jaxref.boundary.arrays import as_numpy
 from jaxref.boundary.tokens import as_sequence
-from jaxref.diagnosis.backward.causes import find_cause
-from jaxref.diagnosis.backward.passes import Differentiator
 from jaxref.diagnosis.backward.targets import targets_of
-from jaxref.diagnosis.backward.verdicts import Judgement, judge
-from jaxref.diagnosis.engine.noise import Profile
-from jaxref.diagnosis.engine.simulator import OnRun
-from jaxref.diagnosis.precisions import Precision
+from jaxref.diagnosis.backward.verdicts import Gradients, judge_gradients
+from jaxref.diagnosis.causes.gradients import find_gradient_cause
+from jaxref.diagnosis.engine.simulator import OnRun, Simulator
+from jaxref.diagnosis.floors.judgement import Standard
+from jaxref.diagnosis.floors.routes import taken_routes
+from jaxref.diagnosis.precisions import Precision, Profile
 from jaxref.diagnosis.reports.backward import GradientReport
 from jaxref.diagnosis.reports.parts import TakenRoute, verdict_of
 from jaxref.errors import InputError, UnsupportedError
+from jaxref.gradients import FLOAT64
 from jaxref.hooks.modes import as_mode
 from jaxref.kernels.precision import in_x64
 from jaxref.model import Model
 from jaxref.running.executor import Executor
 from jaxref.running.residence import Residence
+from jaxref.running.rows import for_loss, with_shares
 
 MOST_BLIND = 0.5  # of the gradients may be so noisy that zeros would pass for them
 VANISHING = 1e6  # times a gradient's size. With more noise than that, it is zero by its formula, as a key's bias's is
@@ -84,41 +86,39 @@ def report_on(
     targets = targets_of(model.layout, grads)
     tokens = as_sequence(_one_row("tokens", tokens), model.spec.vocab)
     mask = None if mask is None else _one_row("mask", mask)
-    differentiator = Differentiator(Executor(Residence.of(model)), tokens, mask, Profile(precision), on_run)
-    judgement, taken = (
-        judge(differentiator, targets, known_routes) if targets else (Judgement([], {}, {}, False, {}), [])
-    )
-    unjudged = tuple(_unjudged(grads, judgement))
+    simulator = Simulator(Executor(Residence.of(model)), len(tokens))
+    simulator.on_run, loss = on_run, with_shares(for_loss(model.spec, tokens, mask, None, None, FLOAT64)[1])
+    judged = judge_gradients(Standard(simulator, Profile(precision)), tokens, loss, targets, known_routes)
+    unjudged = tuple(_unjudged(grads, judged))
     report = GradientReport(
-        verdict=verdict_of(judgement.faulty, unjudged),
+        verdict=verdict_of(judged.faulty, unjudged),
         unjudged=unjudged,
         precision=str(precision),
         tokens=len(tokens),
-        first_layer=next((target.place for target in judgement.faulty if target.place is not None), None),
-        faulty_tensors=[target.name for target in judgement.faulty],
-        tensors=judgement.findings,
-        routing_calls=tuple(taken),
-        notes=(CROWDED_NOTE,) * judgement.routes_free,
+        first_layer=next((target.place for target in judged.faulty if target.place is not None), None),
+        faulty_tensors=[target.name for target in judged.faulty],
+        tensors=judged.findings,
+        routing_calls=tuple(taken_routes(judged.routings)),
+        notes=(CROWDED_NOTE,) * judged.standard.routes_free,
     )
-    if not (cause and judgement.faulty):
+    if not (cause and judged.faulty):
         return report
-    if (found := find_cause(differentiator, judgement)) is None:
-        return replace(report, explanation="Neither a wrong scale nor a missing path fits.")
+    found = find_gradient_cause(judged)
     return replace(report, cause=found.name, factor=found.factor, explanation=found.sentence)
 
 
-def _unjudged(grads: Mapping[Any, Any], judgement: Judgement) -> Iterator[str]:
+def _unjudged(grads: Mapping[Any, Any], judged: Gradients) -> Iterator[str]:
     def some(names: Sequence[str]) -> str:
         return names[0] + f" and {len(names) - 1} more" * (len(names) > 1)
 
     if absent := [name for name, given in grads.items() if given is None]:
         yield f"The gradient is None for {some(absent)}. Leave out a tensor that is frozen, and else pass zeros."
-    scales = {name: each.smallest_scale for name, each in judgement.findings.items()}
+    scales = {name: each.smallest_scale for name, each in judged.findings.items()}
     scales = {name: scale for name, scale in scales.items() if scale is not None and scale < VANISHING}
-    blind = [each for each in judgement.targets if (scales.get(each.name) or 0) >= 1]
+    blind = [each for each in judged.targets if (scales.get(each.name) or 0) >= 1]
     if len(blind) <= MOST_BLIND * len(scales):
         blind = [each for each in blind if not each.given.any()]
-    if judgement.faulty:
+    if judged.faulty:
         return
     if blind:
         names = some([each.name for each in blind])

@@ -4,7 +4,6 @@ Any small fault hides under a wider floor, so fitting one proves nothing. A roun
 predicts the error: its size, the position from which it shows, and its direction.
 """
 
-import copy
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -13,12 +12,10 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from jaxref.diagnosis.causes.screen import Scope, Screen
-from jaxref.diagnosis.engine.noise import Points, Profile, among
-from jaxref.diagnosis.engine.simulator import Simulator, Trial
-from jaxref.diagnosis.engine.site_errors import error_at
+from jaxref.diagnosis.causes.screen import Places, Screen
+from jaxref.diagnosis.engine.noise import among, error_at
 from jaxref.diagnosis.floors.scores import NOTICEABLE, RUN
-from jaxref.diagnosis.precisions import Precision
+from jaxref.diagnosis.precisions import Points, Precision, Profile
 from jaxref.errors import UnsupportedError
 from jaxref.hooks.sites import Holds
 
@@ -26,7 +23,7 @@ NARROW_TYPES = {Precision.BF16: ml_dtypes.bfloat16, Precision.F16: np.float16}
 STRAY_CASTS: dict[str, Points] = {
     "the output of the mixer's norm is": ("mixer.in",),
     "the output of the feed-forward's norm is": ("ffn.in",),
-    "the output of each norm is": ("mixer.in", "ffn.in", "head.in"),
+    "the output of each norm is": (Holds.NORMED,),
     "keys and values are": (Holds.CACHED,),
     "attention's scores are": (Holds.SCORES,),
     "attention's output is": (Holds.ATTENDED,),
@@ -65,13 +62,12 @@ AS_LARGE = 0.25, 2.0  # of the error, over a floor. The two types' ranges meet
 
 
 @dataclass(frozen=True)
-class Rounding:
+class UndeclaredRounding:
     """What the engine does, and the arithmetic that it should then be judged by."""
 
     words: str
-    simulator: Simulator
     profile: Profile
-    scope: Scope = ()  # empty for the whole engine
+    scope: Places = ()  # empty for the whole engine
     cosine: float = 1.0
 
 
@@ -81,10 +77,9 @@ def significant_bits(dtype: Any) -> int:
 
 def sizes_against_types(screen: Screen) -> dict[Precision, float]:
     """The error, over what an engine of each narrower type would make."""
-    declared = screen.judgement.profile
-    narrower = [each for each in NARROW_TYPES if replace(declared, precision=each).unit > declared.unit]
-    trials = {each: Trial(routes=screen.routes, profile=replace(declared, precision=each), seed=1) for each in narrower}
-    return {precision: _size(screen, screen.response_to(trial)) for precision, trial in trials.items()}
+    profiles = (replace(screen.profile, precision=each) for each in NARROW_TYPES)
+    narrower = [each for each in profiles if each.unit > screen.profile.unit]
+    return {each.precision: _size(screen, screen.response_to(profile=each, seed=1)) for each in narrower}
 
 
 def as_large_as(sizes: dict[Precision, float]) -> str | None:
@@ -92,7 +87,9 @@ def as_large_as(sizes: dict[Precision, float]) -> str | None:
     return np.dtype(NARROW_TYPES[found[-1]]).name if found else None
 
 
-def to_narrower_types(screen: Screen, scopes: Sequence[Scope], sizes: dict[Precision, float]) -> Iterator[Rounding]:
+def to_narrower_types(
+    screen: Screen, scopes: Sequence[Places], sizes: dict[Precision, float]
+) -> Iterator[UndeclaredRounding]:
     """Those that predict the error, the likeliest first."""
     if not any(size < AS_LARGE[1] for size in sizes.values()):
         return
@@ -101,38 +98,38 @@ def to_narrower_types(screen: Screen, scopes: Sequence[Scope], sizes: dict[Preci
     yield from _best_first([*_tf32(screen), *casts])
 
 
-def by_modes(screen: Screen) -> Iterator[Rounding]:
+def by_modes(screen: Screen) -> Iterator[UndeclaredRounding]:
     yield from _best_first(_modes(screen, screen.scope))
 
 
-def _best_first(roundings: Iterable[Rounding]) -> list[Rounding]:
+def _best_first(roundings: Iterable[UndeclaredRounding]) -> list[UndeclaredRounding]:
     return sorted(roundings, key=lambda rounding: -rounding.cosine)
 
 
-def _whole_engine(screen: Screen, sizes: dict[Precision, float]) -> Iterator[Rounding]:
+def _whole_engine(screen: Screen, sizes: dict[Precision, float]) -> Iterator[UndeclaredRounding]:
     """Its many roundings have no direction that could be predicted, but they leave its values on their type's grid."""
-    declared, array = screen.judgement.profile, np.asarray(screen.stage.output.array)
+    declared, array = screen.profile, np.asarray(screen.stage.output.array)
     for precision, size in sizes.items():
         dtype = NARROW_TYPES[precision]
         with np.errstate(over="ignore"):
             on_grid = np.array_equal(array.astype(dtype).astype(array.dtype), array)
         if on_grid and AS_LARGE[0] < size < AS_LARGE[1]:
             words = f"the engine computes in {np.dtype(dtype).name}"
-            yield Rounding(words, screen.simulator, replace(declared, precision=precision))
+            yield UndeclaredRounding(words, replace(declared, precision=precision))
 
 
-def _tf32(screen: Screen) -> Iterator[Rounding]:
+def _tf32(screen: Screen) -> Iterator[UndeclaredRounding]:
     """It keeps as many bits as float16. Attention and a recurrence may or may not be among its products."""
-    declared, bits = screen.judgement.profile, significant_bits(np.float16)
+    declared, bits = screen.profile, significant_bits(np.float16)
     if declared.precision == Precision.F32:
         responses = (_cast(screen, screen.scope, points, bits) for points in TF32_PRODUCTS)
         if cosine := max(_predicts(screen, response) for response in responses):
             words = 'what each product reads is rounded to 11 significant bits, as with precision="tf32"'
-            yield Rounding(words, screen.simulator, replace(declared, precision=Precision.TF32), (), cosine + COMMONER)
+            yield UndeclaredRounding(words, replace(declared, precision=Precision.TF32), (), cosine + COMMONER)
 
 
-def _casts(screen: Screen, scope: Scope, types: Sequence[Precision]) -> Iterator[Rounding]:
-    declared, casts = screen.judgement.profile, dict(STRAY_CASTS)
+def _casts(screen: Screen, scope: Places, types: Sequence[Precision]) -> Iterator[UndeclaredRounding]:
+    declared, casts = screen.profile, dict(STRAY_CASTS)
     if len(screen.stage.places) <= 2:
         sites = [site for part in screen.parts(scope) for site in part.sites if error_at(site) is not None]
         casts |= {f"the value at {site.name} is": (site.name,) for site in sites if (site.name,) not in casts.values()}
@@ -142,22 +139,22 @@ def _casts(screen: Screen, scope: Scope, types: Sequence[Precision]) -> Iterator
             response = _cast(screen, scope, points, significant_bits(dtype))
             if cosine := _predicts(screen, response):
                 words = f"{what} rounded to {np.dtype(dtype).name}"
-                yield Rounding(words, screen.simulator, replace(declared, extra=(points, unit)), scope, cosine)
+                yield UndeclaredRounding(words, replace(declared, extra=(points, unit)), scope, cosine)
             if _size(screen, response) > SIZES[0]:
                 break  # the finer type would make too little
 
 
-def _cast(screen: Screen, scope: Scope, points: Points, bits: int) -> np.ndarray:
+def _cast(screen: Screen, scope: Places, points: Points, bits: int) -> np.ndarray:
     """What a rounding at some sites does to the output, over the floor."""
     found = [(part, among(part.sites, points)) for part in screen.parts(scope)]
     faults = {part.place: part.narrowed(site_bits=bits * sites) for part, sites in found if sites.any()}
     return screen.response(faults)
 
 
-def _modes(screen: Screen, scope: Scope) -> Iterator[Rounding]:
+def _modes(screen: Screen, scope: Places) -> Iterator[UndeclaredRounding]:
     """A cache whose error begins late may be one that only decoding reads."""
     for (setting, holds), modes in MODES.items():
-        declared = getattr(screen.simulator.arithmetic, setting) != "exact"
+        declared = getattr(screen.profile.roundings, setting) != "exact"
         if declared or not screen.sites(scope, holds) or (screen.late and holds is not Holds.CACHED):
             continue
         usual = screen.squares(_cast(screen, scope, (holds,), significant_bits(ml_dtypes.bfloat16)))
@@ -165,16 +162,16 @@ def _modes(screen: Screen, scope: Scope) -> Iterator[Rounding]:
             np.median(((screen.squares(screen.error) - SOUND**2).clip(0) / (usual + 1e-300))[screen.shown])
         )
         for name in (name for name, (least, most) in modes.items() if least < size < most):
-            simulator, mode = copy.copy(screen.simulator), name + f"+from:{screen.onset}" * screen.late
-            simulator.arithmetic = replace(simulator.arithmetic, **{setting: mode})
+            mode = name + f"+from:{screen.onset}" * screen.late
+            roundings = replace(screen.profile.roundings, **{setting: mode})
             try:
                 # Only a noisy run makes the declared roundings, and float32's noise is too small to move them.
-                response = screen.response_to(Trial(routes=screen.routes, profile=Profile(Precision.F32)), simulator)
+                response = screen.response_to(profile=Profile(Precision.F32, roundings))
             except UnsupportedError:  # the model's rows do not divide into this mode's blocks
                 continue
             if cosine := _predicts(screen, response):
                 words = f'the engine rounds as with {setting}="{mode}"'
-                yield Rounding(words, simulator, screen.judgement.profile, (), cosine)
+                yield UndeclaredRounding(words, replace(screen.profile, roundings=roundings), (), cosine)
 
 
 def _size(screen: Screen, response: np.ndarray) -> float:

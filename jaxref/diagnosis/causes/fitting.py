@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from jaxref.diagnosis.causes.hypotheses import FITTED, Dial, Hypothesis, Proposal, Variants
-from jaxref.diagnosis.causes.screen import Scope, Screen
+from jaxref.diagnosis.causes.screen import Places, Screen
 
 FOLLOWED, FOLLOWED_IF_DEAR = 5, 2
 LEAST_PROMISE = 0.02
@@ -21,7 +21,7 @@ ALIKE = 1e-3
 @dataclass(frozen=True)
 class Attempt:
     hypothesis: Hypothesis
-    scope: Scope  # the places that it changes
+    scope: Places  # the places that it changes
     misfit: float
     median: float  # of the scores that it leaves, from where the fault begins
     twins: tuple[str, ...] = ()  # other things whose scaling has the same effect
@@ -41,9 +41,9 @@ class _Lead:
 
 class Fitter:
     def __init__(self, screen: Screen) -> None:
-        self.screen, self._tried = screen, set[tuple[str, Scope]]()
+        self.screen, self._tried = screen, set[tuple[str, Places]]()
 
-    def attempts(self, proposals: Iterable[Proposal], scope: Scope) -> Iterator[Attempt]:
+    def attempts(self, proposals: Iterable[Proposal], scope: Places) -> Iterator[Attempt]:
         leads: list[_Lead] = []
         for proposal in proposals:
             if isinstance(proposal, Dial):
@@ -58,15 +58,15 @@ class Fitter:
                     leads.append(_Lead(self.screen.promise(residual), functools.partial(self._each, others, scope)))
         yield from self._followed(leads)
 
-    def tried(self, hypothesis: Hypothesis, scope: Scope) -> tuple[Attempt, np.ndarray]:
+    def tried(self, hypothesis: Hypothesis, scope: Places) -> tuple[Attempt, np.ndarray]:
         screen, faults = self.screen, self.screen.faults(hypothesis, scope)
         residual = screen.residual(faults) if faults else screen.error
         return Attempt(hypothesis, tuple(faults), screen.misfit(residual), screen.median(residual)), residual
 
-    def _each(self, hypotheses: Iterable[Hypothesis], scope: Scope) -> Iterator[Attempt]:
+    def _each(self, hypotheses: Iterable[Hypothesis], scope: Places) -> Iterator[Attempt]:
         return (self.tried(hypothesis, scope)[0] for hypothesis in hypotheses)
 
-    def _is_new(self, hypothesis: Hypothesis, scope: Scope) -> bool:
+    def _is_new(self, hypothesis: Hypothesis, scope: Places) -> bool:
         """Two scopes may differ only in places that a hypothesis does not touch."""
         key = hypothesis.words, tuple(self.screen.faults(hypothesis, scope))
         new = bool(key[1]) and key not in self._tried
@@ -85,7 +85,7 @@ class Fitter:
             if first.promise > max(LEAST_PROMISE, alike[0][0].promise / 8):
                 yield from (replace(each, twins=tuple(str(twin.subject) for twin in twins)) for each in first.follow())
 
-    def _probe(self, dial: Dial, scope: Scope) -> _Lead:
+    def _probe(self, dial: Dial, scope: Places) -> _Lead:
         screen, guesses, starts, step = self.screen, list(dial.starts), list[tuple[float, float]](), 0.0
         if dial.own is not None:
             near = guesses.pop(0)
@@ -97,7 +97,7 @@ class Fitter:
         promise, start = max(starts)
         return _Lead(promise, functools.partial(self._fit, dial, scope, start), dial.subject, step)
 
-    def _fit(self, dial: Dial, scope: Scope, value: float) -> Iterator[Attempt]:
+    def _fit(self, dial: Dial, scope: Places, value: float) -> Iterator[Attempt]:
         """The secant method; then the roundest value that is as good."""
         screen, failures = self.screen, 0
         attempts, best, residual = dict[float, Attempt](), dial.own, screen.error

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from jaxref.diagnosis.engine.costly_faults import Narrowing
 from jaxref.diagnosis.engine.faults import Faults
@@ -12,6 +12,14 @@ from jaxref.spec import Place, Spec
 # Handicaps, by which a misfit is multiplied. Both are fitted.
 FITTED = 1.05  # a hypothesis with a free number can imitate one without
 GENERAL = 1.02  # and a general one can be a particular one in other words
+
+
+@dataclass(frozen=True)
+class Cause:
+    name: str | None  # None if no fault fits
+    sentence: str
+    only_in: Literal["embedding", "head"] | None = None
+    factor: float | None = None  # of a wrong scale
 
 
 @dataclass(frozen=True)
@@ -79,3 +87,7 @@ def setting(**changes: Any) -> Change:
 
 def instead(name: str, own: Any, value: Any) -> Change:
     return lambda part: part.sound.replace(**{name: value}) if getattr(part.sound, name) == own else None
+
+
+def joined(words: Sequence[str], conjunction: str) -> str:
+    return f" {conjunction} ".join(filter(None, [", ".join(words[:-1]), words[-1]]))

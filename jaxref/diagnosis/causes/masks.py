@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxref.diagnosis.causes.hypotheses import GENERAL, Hypothesis, Part, Proposal, Variants
-from jaxref.diagnosis.causes.screen import Scope, Screen
+from jaxref.diagnosis.causes.screen import Places, Screen
 from jaxref.diagnosis.engine.costly_faults import Edge, Misreading
 from jaxref.diagnosis.engine.faults import Faults
 from jaxref.hooks.sites import Holds
@@ -22,11 +22,11 @@ MOST_SCORES = 1 << 27  # in one layer's whole pattern, which these faults need
 FIRST, OWN, NEXT, LAST = Edge(0), Edge(0, own=1), Edge(1, own=1), Edge(UNLIMITED)
 
 
-def can_be_tried(screen: Screen, scope: Scope) -> bool:
+def can_be_tried(screen: Screen, scope: Places) -> bool:
     return 0 < _heads(screen, scope, Holds.SCORES) * len(screen.faulty.stage.tokens) ** 2 <= MOST_SCORES
 
 
-def _heads(screen: Screen, scope: Scope, holds: Holds) -> int:
+def _heads(screen: Screen, scope: Places, holds: Holds) -> int:
     return max((dict(site.axes).get("heads") or 1 for site in screen.sites(scope, holds)), default=0)
 
 
@@ -48,7 +48,7 @@ def _seen(words: str, start: int, first: Edge, end: Edge) -> Hypothesis:
     return misread("mask", f"see {words}", Misreading(start, first, end, seen=True))
 
 
-def shapes(screen: Screen, scope: Scope) -> Iterator[Proposal]:
+def shapes(screen: Screen, scope: Places) -> Iterator[Proposal]:
     """The masks that move with the query."""
     windows = sorted({site.window or UNLIMITED for site in screen.sites(scope, Holds.WINDOW)} - {UNLIMITED})
     by_start = [list(_from(start, windows, screen)) for start in screen.starts]
@@ -59,16 +59,16 @@ def shapes(screen: Screen, scope: Scope) -> Iterator[Proposal]:
         yield Variants([_seen(words, start, NEXT, Edge(end)) for start in screen.starts])
 
 
-def _end_of_open_chunk(screen: Screen, scope: Scope) -> int:
+def _end_of_open_chunk(screen: Screen, scope: Places) -> int:
     """Of a chunk that begins at the onset and is not causal, if there is one."""
     length, start = len(screen.stage.tokens), screen.onset
 
     @functools.cache
-    def promise(rows: Rows) -> float:
+    def promise(rows: CacheRows) -> float:
         faults = screen.faults(_seen("", start, NEXT, Edge(rows.end)), scope)
         return screen.promise(screen.error - screen.response(faults)) if start < rows.end <= length else 0.0
 
-    best = max((Rows(start, start, start + 4**power) for power in range(1, 5)), key=promise)
+    best = max((CacheRows(start, start, start + 4**power) for power in range(1, 5)), key=promise)
     return (_climbed(promise, best, (best.end - start) // 2, ["end"]) if promise(best) > PLAIN else best).end
 
 
@@ -98,7 +98,7 @@ def _from(start: int, windows: Sequence[int], screen: Screen) -> Iterator[Hypoth
 
 
 @dataclass(frozen=True)
-class Rows:
+class CacheRows:
     """Some rows of the cache, and the queries that read them."""
 
     start: int
@@ -119,30 +119,30 @@ class Rows:
         return misread("cache_rows", f"read zeros for {self}", self.read(keys=(0.0, 0.0), values=(0.0, 0.0)))
 
 
-def locate(screen: Screen, scope: Scope) -> tuple[Rows, float]:
+def locate(screen: Screen, scope: Places) -> tuple[CacheRows, float]:
     """The rows whose loss points most nearly the way of the error, and its promise, which is 0 if none does.
 
     Whatever an engine reads in the place of some rows, what they should have given is missing from its output.
     """
     length, start, heads = len(screen.stage.tokens), screen.onset, _heads(screen, scope, Holds.CACHED)
 
-    def response(rows: Rows) -> np.ndarray:
+    def response(rows: CacheRows) -> np.ndarray:
         return screen.response(screen.faults(rows.missed(), scope))
 
     @functools.cache
-    def promise(rows: Rows) -> float:
+    def promise(rows: CacheRows) -> float:
         return screen.promise(screen.error - response(rows)) if 0 <= rows.first < rows.end <= length else 0.0
 
-    def with_best(name: str, values: Iterable[int]) -> Rows:
+    def with_best(name: str, values: Iterable[int]) -> CacheRows:
         return rows if screen.dear else max([rows, *(replace(rows, **{name: each}) for each in values)], key=promise)
 
     # The first wrong query reads one of the rows. What the losses of some pieces do adds up, nearly.
     size = 1 << (start // PIECES).bit_length()
     cuts = sorted({*range(0, start, size), start, start + 1})
-    pieces = [response(Rows(start, first, end)) for first, end in itertools.pairwise(cuts)]
+    pieces = [response(CacheRows(start, first, end)) for first, end in itertools.pairwise(cuts)]
     spans = itertools.combinations(range(len(cuts)), 2)
     first, end = max(spans, key=lambda span: screen.promise(screen.error - sum(pieces[slice(*span)])))
-    if promise(rows := Rows(start, cuts[first], cuts[end])) < FAINT:
+    if promise(rows := CacheRows(start, cuts[first], cuts[end])) < FAINT:
         return rows, 0.0
     key_heads = range(-1, heads) if heads > 1 else ()
     rows = with_best("key_head", key_heads)
@@ -152,7 +152,7 @@ def locate(screen: Screen, scope: Scope) -> tuple[Rows, float]:
     return replace(rows, start=max(rows.start, rows.first)), promise(rows)
 
 
-def _climbed(score: Callable[[Rows], float], rows: Rows, step: int, edges: Sequence[str]) -> Rows:
+def _climbed(score: Callable[[CacheRows], float], rows: CacheRows, step: int, edges: Sequence[str]) -> CacheRows:
     """Moves an edge while that scores better, by ever shorter steps."""
     while step:
         moves = [replace(rows, **{edge: getattr(rows, edge) + by}) for edge in edges for by in (-step, step)]

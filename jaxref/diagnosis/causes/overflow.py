@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from jaxref.diagnosis.causes.hypotheses import FITTED, Hypothesis, Part
-from jaxref.diagnosis.causes.screen import Scope, Screen
+from jaxref.diagnosis.causes.screen import Places, Screen
 from jaxref.diagnosis.engine.faults import Faults
 from jaxref.hooks.sites import Holds
 
@@ -22,7 +22,7 @@ def could_be(screen: Screen) -> bool:
     return bool((error > GROSS * np.asarray(screen.exact.values).std(axis=1)).any())
 
 
-def fitted(screens: Sequence[Screen], scope: Scope) -> Iterator[Hypothesis]:
+def fitted(screens: Sequence[Screen], scope: Places) -> Iterator[Hypothesis]:
     """One threshold must serve every faulty stage. `scope` is within the first."""
     sites = screens[0].sites(scope, Holds.VARIANCE)
     inner = any("heads" in dict(site.axes) for site in sites)
@@ -43,7 +43,7 @@ def _overflow(measure: int, of_heads: bool, limit: float) -> Hypothesis:
     return Hypothesis("overflow", f"{words}, as when its squares overflow", change, FITTED)
 
 
-def _threshold(screens: Sequence[Screen], scope: Scope, measure: int, of_heads: bool) -> float | None:
+def _threshold(screens: Sequence[Screen], scope: Places, measure: int, of_heads: bool) -> float | None:
     """The misfit falls in steps towards the threshold from both sides, so the ends of the lowest step are bisected."""
 
     @functools.cache

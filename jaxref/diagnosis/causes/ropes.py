@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxref.diagnosis.causes.casts import NARROW_TYPES, significant_bits
-from jaxref.diagnosis.causes.hypotheses import GENERAL, Change, Dial, Hypothesis, Part, Proposal, Variants
+from jaxref.diagnosis.causes.hypotheses import GENERAL, Change, Dial, Hypothesis, Part, Proposal, Variants, joined
 from jaxref.diagnosis.engine.faults import Faults
 from jaxref.hooks.sites import Holds
 from jaxref.kernels.attention import UNLIMITED
@@ -120,8 +120,7 @@ def narrow_angles() -> Iterator[Hypothesis]:
             stored = np.stack([_stored_as(dtype, rope, faults.context)] * 2)
             return faults.replace(frequencies=stored) if "frequencies" in what else faults
 
-        listed = " and ".join(filter(None, [", ".join(what[:-1]), what[-1]]))
-        return Hypothesis("precision", f"rope's {listed} are rounded to {np.dtype(dtype).name}", change)
+        return Hypothesis("precision", f"rope's {joined(what, 'and')} are rounded to {np.dtype(dtype).name}", change)
 
     for dtype in NARROW_TYPES.values():
         for what in (["angles"], ["positions"], ["frequencies", "angles"], ["frequencies", "positions", "angles"]):

@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from jaxref.diagnosis.causes.hypotheses import Hypothesis, Part
+from jaxref.diagnosis.dumps.sites import stream_after
 from jaxref.diagnosis.engine.faults import Faults
-from jaxref.diagnosis.engine.simulator import Outcome, Simulator, Stage, Trial
-from jaxref.diagnosis.floors.judgement import Judgement
+from jaxref.diagnosis.engine.simulator import Outcome, Stage, Trial
+from jaxref.diagnosis.floors.judgement import Judgement, routes_of
 from jaxref.diagnosis.floors.scores import RUN
 from jaxref.hooks.sites import Holds, Site
 from jaxref.kernels.tiles import bucket
@@ -22,20 +24,21 @@ QUIET = 1.2  # the median score before a fault that begins late. This and the ne
 SUDDEN = 8.0  # times the worst score before the onset
 EARLIEST = 6  # positions by which a weak fault may begin before it shows
 
-Scope = tuple[Place, ...]
+Places = tuple[Place, ...]
 
 
-def own_places(stage: Stage) -> Scope:
+def own_places(stage: Stage) -> Places:
     """Where a stage's fault can lie. A block whose output is replaced by the engine's is judged in another stage."""
-    fed = [layer for layer in stage.layers if layer != stage.layer and f"{layer}.out" in stage.fed]
+    fed = [layer for layer in stage.layers if layer != stage.layer and stream_after(layer) in stage.substitutes]
     return tuple(place for place in stage.places if place is None or place > max(fed, default=-1))
 
 
 class Screen:
     """A *residual* is the error over the floor that is left, as [positions, channels]."""
 
-    def __init__(self, simulator: Simulator, faulty: Judgement) -> None:
-        self.simulator, self.faulty, stage, scores = simulator, faulty, faulty.stage, faulty.scores
+    def __init__(self, faulty: Judgement) -> None:
+        self.faulty, self.profile, stage, scores = faulty, faulty.standard.profile, faulty.stage, faulty.scores
+        self.simulator = simulator = faulty.standard.simulator
         before = scores.positions[scores.judged[scores.judged < scores.onset]]
         after = scores.positions[scores.judged[scores.judged >= scores.onset][:RUN]].max()
         self.onset = stage.first_position + scores.onset
@@ -49,9 +52,9 @@ class Screen:
             stage = stage.until(bucket(self.begin + (FEWEST_POSITIONS if self.dear else POSITIONS)))
         self.scope = own_places(stage)
         self.stage, self.exact = stage, simulator.run(stage, Trial())
-        self.routes = {layer: routing.routes for layer, routing in self.exact.routings.items()}
+        self.routes = routes_of(self.exact.routings)
         floor, counts = np.asarray(faulty.floor[: len(self.exact.values)]), stage.output.counts()
-        self.judgement = replace(faulty, stage=stage, trial=Trial(), exact=self.exact, floor=floor)
+        self.judgement = replace(faulty, stage=stage, exact=self.exact, floor=floor)
         self.counts, self.positions = counts.clip(1), stage.first_position + np.arange(len(floor))
         self.shown = (self.positions >= self.begin) & (counts > 0)  # the rows in which the fault can be seen
 
@@ -81,10 +84,10 @@ class Screen:
 
     def response(self, faults: Mapping[Place, Faults]) -> np.ndarray:
         """What the faults do to the output. Routes are held, since a change of one would drown a small response."""
-        return self.response_to(Trial(faults, self.routes)) if faults else np.zeros_like(self.error)
+        return self.response_to(faults=faults) if faults else np.zeros_like(self.error)
 
-    def response_to(self, trial: Trial, simulator: Simulator | None = None) -> np.ndarray:
-        return self.error - self.residual_of((simulator or self.simulator).run(self.stage, trial))
+    def response_to(self, **trial: Any) -> np.ndarray:
+        return self.error - self.residual_of(self.simulator.run(self.stage, Trial(routes=self.routes, **trial)))
 
     def residual_of(self, outcome: Outcome) -> np.ndarray:
         ratios = np.asarray(self.judgement.error(outcome), np.float64) / self.judgement.floor

@@ -3,16 +3,14 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 
 from jaxref.diagnosis.causes import casts, masks, overflow, ropes, scales, settings, stale_rows, swaps
 from jaxref.diagnosis.causes.fitting import Attempt, Fitter
-from jaxref.diagnosis.causes.hypotheses import FITTED, Hypothesis, Proposal
-from jaxref.diagnosis.causes.screen import Scope, Screen, own_places
-from jaxref.diagnosis.engine.simulator import Simulator, Stage, Trial
+from jaxref.diagnosis.causes.hypotheses import FITTED, Cause, Hypothesis, Proposal, joined
+from jaxref.diagnosis.causes.screen import Places, Screen, own_places
+from jaxref.diagnosis.engine.simulator import Stage, Trial
 from jaxref.diagnosis.floors.judgement import Judgement
 from jaxref.diagnosis.floors.routes import judge
 from jaxref.diagnosis.floors.scores import Scores
@@ -34,30 +32,23 @@ NEAR_FLOOR, MOSTLY_GONE = 2.5, 0.2  # what is left must be under the one score, 
 UNMISTAKABLE, UNMISTAKABLE_IF_FITTED = 3.0, 10.0
 
 
-@dataclass(frozen=True)
-class Cause:
-    name: str | None  # None if no fault fits
-    sentence: str
-    only_in: Literal["embedding", "head"] | None = None
-
-
-def find_cause(simulator: Simulator, faulty: Sequence[Judgement]) -> Cause:
+def find_cause(faulty: Sequence[Judgement]) -> Cause:
     """Hypotheses are fitted to the start of the first faulty stage, and must then explain all of every one."""
-    return next(filter(None, _Search(simulator, faulty).steps()))
+    return next(filter(None, _Search(faulty).steps()))
 
 
 class _Search:
-    def __init__(self, simulator: Simulator, faulty: Sequence[Judgement]) -> None:
+    def __init__(self, faulty: Sequence[Judgement]) -> None:
         # The first may be only a suspect, which is too weak to fit to, and may be sound.
         self._suspects = [each for each in faulty if not each.faulty]
         self._faulty = [each for each in faulty if each.faulty]
-        self._simulator, self._screen = simulator, Screen(simulator, self._faulty[0])
-        self._fitter, self._located = Fitter(self._screen), dict[Scope, tuple[masks.Rows, float]]()
+        self._simulator, self._screen = faulty[0].standard.simulator, Screen(self._faulty[0])
+        self._fitter, self._located = Fitter(self._screen), dict[Places, tuple[masks.CacheRows, float]]()
         self._attempts: list[Attempt] = []
-        self._verdicts: dict[tuple[str, Scope], list[Place]] = {}
+        self._verdicts: dict[tuple[str, Places], list[Place]] = {}
 
     @functools.cached_property
-    def _scopes(self) -> list[Scope]:
+    def _scopes(self) -> list[Places]:
         """Where a fault may lie: everywhere in the stage, in the layers of one kind, or in one place."""
         places, parts = self._screen.scope, self._simulator.sound
         kinds = [[other for other in places if parts[other].part == parts[place].part] for place in places]
@@ -65,15 +56,13 @@ class _Search:
             kinds = [kind for kind in kinds if len(kind) == 1 or [*kind, None] != list(places)]
         alone = [[place] for place in places] if len(places) <= MOST_LAYERS_TRIED_ALONE + 1 else []
         # With sites, the last operation is the likeliest, and the others may have no effect on the output.
-        last = [places[-1:]] if self._screen.stage.fed else []
+        last = [places[-1:]] if self._screen.stage.substitutes else []
         return list(dict.fromkeys(map(tuple, [*last, places, *kinds, *alone])))
 
     @functools.cached_property
     def _later_screens(self) -> list[Screen]:
         later = self._faulty[1:]
-        return [
-            Screen(self._simulator, each) for each in (later if len(later) < MOST_SCREENS else [*later[:2], later[-1]])
-        ]
+        return list(map(Screen, later if len(later) < MOST_SCREENS else [*later[:2], later[-1]]))
 
     @functools.cached_property
     def _sizes(self) -> dict[Precision, float]:
@@ -103,7 +92,7 @@ class _Search:
             yield Cause(None, f"{NOTHING_FITS} {words}")
         yield Cause(None, NOTHING_FITS)
 
-    def _unmistakable(self, search: Callable[[Scope], Iterable[Attempt]], scopes: Sequence[Scope]) -> Cause | None:
+    def _unmistakable(self, search: Callable[[Places], Iterable[Attempt]], scopes: Sequence[Places]) -> Cause | None:
         self._attempts += [attempt for scope in scopes for attempt in search(scope)]
         excess = self._screen.faulty.scores.excess
         if excess < UNMISTAKABLE or not (found := self._best()):
@@ -113,13 +102,13 @@ class _Search:
     def _reproduced(self) -> Cause | None:
         return (found := self._best()) and self._cause(*found)
 
-    def _tried(self, scope: Scope, *proposals: Iterable[Proposal]) -> Iterator[Attempt]:
+    def _tried(self, scope: Places, *proposals: Iterable[Proposal]) -> Iterator[Attempt]:
         return self._fitter.attempts(itertools.chain(*proposals), scope)
 
-    def _frequencies(self, scope: Scope) -> Iterator[Attempt]:
+    def _frequencies(self, scope: Places) -> Iterator[Attempt]:
         return self._tried(scope, ropes.frequencies(self._screen.parts(scope)))
 
-    def _numbers(self, scope: Scope) -> Iterator[Attempt]:
+    def _numbers(self, scope: Places) -> Iterator[Attempt]:
         screen, parts = self._screen, self._screen.parts(scope)
         if screen.stage.input is None and scope == self._scopes[0]:
             (ends,) = screen.parts([None])
@@ -127,7 +116,7 @@ class _Search:
         particular = settings.numbers(parts), [scales.of_attention()], scales.of_vectors(parts)
         yield from self._tried(scope, *particular, scales.of_values(parts))
 
-    def _positions(self, scope: Scope) -> Iterator[Attempt]:
+    def _positions(self, scope: Places) -> Iterator[Attempt]:
         starts, parts = self._screen.starts, self._screen.parts(scope)
         far = (self._screen.late or self._screen.sudden) and self._screen.onset > 1 and not self._screen.dear
         return self._tried(
@@ -137,18 +126,18 @@ class _Search:
             settings.lost_states(starts),
         )
 
-    def _experts(self, scope: Scope) -> Iterator[Attempt]:
+    def _experts(self, scope: Places) -> Iterator[Attempt]:
         if ranked := swaps.suspects(self._screen, scope):
             parts = self._screen.parts(scope)
             yield from self._tried(scope, *(scales.of_expert(parts, expert) for expert in ranked[:2]))
             yield from self._tried(scope, swaps.experts(parts, ranked, self._screen.dear))
 
-    def _conventions(self, scope: Scope) -> Iterator[Attempt]:
+    def _conventions(self, scope: Places) -> Iterator[Attempt]:
         return self._tried(
             scope, settings.conventions(self._simulator.spec.width), swaps.gates_and_ups(self._screen.parts(scope))
         )
 
-    def _narrow_types(self, scope: Scope) -> Iterator[Attempt]:
+    def _narrow_types(self, scope: Places) -> Iterator[Attempt]:
         yield from self._tried(scope, ropes.narrow_angles())
         if overflow.could_be(self._screen):
             fitted = list(overflow.fitted([self._screen, *self._later_screens], scope))
@@ -158,7 +147,7 @@ class _Search:
         if any(size < casts.AS_LARGE[1] for size in self._sizes.values()) or not self._screen.dear:
             yield from self._tried(scope, scales.narrow_gains(self._screen.parts(scope)))
 
-    def _keys(self, scope: Scope) -> Iterator[Attempt]:
+    def _keys(self, scope: Places) -> Iterator[Attempt]:
         scope = tuple(place for place in scope if self._screen.sites([place], Holds.SCORES))
         if scope not in self._located and masks.can_be_tried(self._screen, scope):
             yield from self._tried(scope, masks.shapes(self._screen, scope))
@@ -200,7 +189,7 @@ class _Search:
         # A large fault changes the floor too, and any fault the near calls.
         doubtful = before.merit_floors or after.excess < max(1, MOSTLY_GONE * before.scores.excess)
         if doubtful and not _at_floor(after, before.scores):
-            after = judge(self._simulator, before.stage, before.profile, before.scores.peers, Trial(faults)).scores
+            after = judge(before.standard.afresh(trial=Trial(faults)), before.stage).scores
         return list(faults) * _at_floor(after, before.scores)
 
     def _cause(self, attempt: Attempt, places: list[Place]) -> Cause:
@@ -208,7 +197,7 @@ class _Search:
         where = "" if hypothesis.in_embedding else f", in {_in_words(places, self._simulator.spec.layers)}"
         sentence = f"The dump fits if {hypothesis.words}{where}."
         if attempt.twins:
-            sentence += f" That factor has the same effect on {_listed(attempt.twins, 'or')}."
+            sentence += f" That factor has the same effect on {joined(attempt.twins, 'or')}."
         if hypothesis.in_embedding:
             others = (each for each in self._attempts if not each.hypothesis.in_embedding)
             if (rival := min(others, key=lambda each: each.rank, default=None)) and self._places_explained(rival):
@@ -216,7 +205,7 @@ class _Search:
             return Cause(hypothesis.cause, sentence, "embedding")
         return Cause(hypothesis.cause, sentence, "head" if set(places) == {None} else None)
 
-    def _with_later_stages(self, scope: Scope) -> list[Place]:
+    def _with_later_stages(self, scope: Places) -> list[Place]:
         return [*scope, *(place for each in self._faulty[1:] for place in own_places(each.stage))]
 
     def _stale_rows(self) -> Cause | None:
@@ -234,7 +223,7 @@ class _Search:
     def _cast(self) -> Cause | None:
         return self._rounded(casts.to_narrower_types(self._screen, self._scopes, self._sizes))
 
-    def _rounded(self, roundings: Iterable[casts.Rounding]) -> Cause | None:
+    def _rounded(self, roundings: Iterable[casts.UndeclaredRounding]) -> Cause | None:
         for rounding in itertools.islice(roundings, FINALISTS):
             if all(_covers(rounding, each) for each in (self._screen, *self._later_screens)):
                 where = _in_words(self._with_later_stages(rounding.scope), self._simulator.spec.layers)
@@ -242,23 +231,20 @@ class _Search:
         return None
 
 
-def _ways_into(stage: Stage) -> list[Scope]:
+def _ways_into(stage: Stage) -> list[Places]:
     """Where a fault of an earlier stage may lie in this one: in its last operation, everywhere, or in its blocks."""
     scope = own_places(stage)
-    return [scope[-1:]] * bool(stage.fed) + [scope, tuple(place for place in scope if place is not None)]
+    return [scope[-1:]] * bool(stage.substitutes) + [scope, tuple(place for place in scope if place is not None)]
 
 
-def _covers(rounding: casts.Rounding, screen: Screen) -> bool:
-    before = screen.faulty.scores
-    return _at_floor(judge(rounding.simulator, screen.stage, rounding.profile, before.peers).scores, before)
+def _covers(rounding: casts.UndeclaredRounding, screen: Screen) -> bool:
+    return _at_floor(
+        judge(screen.faulty.standard.afresh(profile=rounding.profile), screen.stage).scores, screen.faulty.scores
+    )
 
 
 def _at_floor(after: Scores, before: Scores) -> bool:
     return bool(after.excess < AT_FLOOR and np.mean(after.positions**2) < REMAINING * np.mean(before.positions**2))
-
-
-def _listed(words: Sequence[str], conjunction: str) -> str:
-    return f" {conjunction} ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
 
 
 def _in_words(places: Sequence[Place], layers: int) -> str:

@@ -11,8 +11,8 @@ import numpy as np
 
 from jaxref.diagnosis.causes import ropes
 from jaxref.diagnosis.causes.hypotheses import Hypothesis
-from jaxref.diagnosis.causes.masks import Rows, misread
-from jaxref.diagnosis.causes.screen import Scope, Screen
+from jaxref.diagnosis.causes.masks import CacheRows, misread
+from jaxref.diagnosis.causes.screen import Places, Screen
 from jaxref.diagnosis.floors.scores import NOTICEABLE
 
 OWN, DONATED = (1.0, 0.0), (0.0, 1.0)
@@ -27,13 +27,13 @@ STRAYS = 0.1  # the share of the positions beyond their reach that may be wrong,
 CLOSER = 0.03  # in a cosine
 
 
-def explain(screen: Screen, rows: Rows, scope: Scope, later: Sequence[Screen]) -> str | None:
+def explain(screen: Screen, rows: CacheRows, scope: Places, later: Sequence[Screen]) -> str | None:
     """What the engine does, if these rows account for the `screen`, and for those of `later` stages."""
     others = _StandIns(screen, scope, _readings(screen, rows, DONATED))
     cosine = others.cosine(screen.error, others.mean)
     if cosine < LEAST_COSINE or not others.are_like_the_error(LIKENESS):
         return None
-    # Rows that are hidden, or whose keys alone are wrong, are missing from the output in the same way.
+    # CacheRows that are hidden, or whose keys alone are wrong, are missing from the output in the same way.
     if others.cosine(screen.error, screen.response(screen.faults(rows.missed(), scope))) > cosine + CLOSER:
         return None
     rivals = (_StandIns(screen, scope, each) for each in _wrong_keys(screen, rows))
@@ -49,13 +49,13 @@ def _count(screen: Screen) -> int:
     return STAND_INS_IF_DEAR if screen.dear else STAND_INS
 
 
-def _readings(screen: Screen, rows: Rows, values: tuple[float, float]) -> list[Hypothesis]:
+def _readings(screen: Screen, rows: CacheRows, values: tuple[float, float]) -> list[Hypothesis]:
     """Choices of other keys, with their own `values` or with others."""
     seeds = (SEED_STRIDE * (1 + number) for number in range(_count(screen)))
     return [misread("cache_rows", "", rows.read(keys=DONATED, values=values, seed=seed)) for seed in seeds]
 
 
-def _wrong_keys(screen: Screen, rows: Rows) -> Iterator[list[Hypothesis]]:
+def _wrong_keys(screen: Screen, rows: CacheRows) -> Iterator[list[Hypothesis]]:
     """Kinds of fault that spoil keys and leave values alone. One is positions that are off by an unknown amount."""
     yield _readings(screen, rows, OWN)
     for ends in OFFSETS:
@@ -66,7 +66,7 @@ def _wrong_keys(screen: Screen, rows: Rows) -> Iterator[list[Hypothesis]]:
 class _StandIns:
     """What several faults of one kind do to the output."""
 
-    def __init__(self, screen: Screen, scope: Scope, hypotheses: Sequence[Hypothesis]) -> None:
+    def __init__(self, screen: Screen, scope: Places, hypotheses: Sequence[Hypothesis]) -> None:
         self._screen = screen
         self._responses = [screen.response(screen.faults(each, scope)) for each in hypotheses]
         self.mean = np.mean(self._responses, axis=0)

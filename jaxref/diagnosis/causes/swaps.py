@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 import numpy as np
 
 from jaxref.diagnosis.causes.hypotheses import Hypothesis, Part, Proposal, Variants
-from jaxref.diagnosis.causes.screen import Scope, Screen
+from jaxref.diagnosis.causes.screen import Places, Screen
 from jaxref.diagnosis.engine.faults import Faults
 from jaxref.hooks.sites import Holds
 from jaxref.layers.declaration import Use, Weight
@@ -38,7 +38,7 @@ def gates_and_ups(parts: Sequence[Part]) -> Iterator[Hypothesis]:
         yield swapped(found, "the gate and up matrices of every feed-forward layer and expert")
 
 
-def suspects(screen: Screen, scope: Scope) -> list[int]:
+def suspects(screen: Screen, scope: Places) -> list[int]:
     """The experts, by how much worse than the others their tokens fit."""
     misfits, routers = np.log1p(screen.squares(screen.error)), screen.simulator.spec.routers
     layers = [layer for layer in screen.exact.routings if layer in scope]

@@ -10,7 +10,7 @@ from jaxref.boundary.arrays import as_numpy
 from jaxref.boundary.tokens import check_range, whole_numbers
 from jaxref.diagnosis.dumps.logits import ANOTHER_MODEL, as_logits, spread_over
 from jaxref.diagnosis.dumps.padding import Padding
-from jaxref.diagnosis.dumps.sites import as_sites
+from jaxref.diagnosis.dumps.sites import as_sites, stream_after
 from jaxref.diagnosis.dumps.values import Values, as_values, contexts_of, require_same, without_batch
 from jaxref.diagnosis.reports.parts import NonFinite
 from jaxref.errors import InputError
@@ -118,7 +118,7 @@ def first_non_finite(spec: Spec, dump: Dump) -> NonFinite | None:
     arrays: list[tuple[str, int | None, Values | None]] = [("embedding", None, dump.embedding)]
     for name, (place, _) in named_sites(spec).items():
         arrays.append((name, place, dump.sites.get(name)))
-        if dump.layers and name == f"{place}.out":
+        if dump.layers and name == stream_after(place):
             arrays.append(("layers", place, dump.layers[place or 0]))
     for name, layer, values in [*arrays, ("logits", None, dump.logits)]:
         for start, stop in values.tiles() if values else ():

@@ -8,23 +8,24 @@ import functools
 import json
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
 from jaxref.architectures.registry import spec_from_config
 from jaxref.boundary.tokens import check_range, whole_numbers
 from jaxref.checkpoint.source import MemorySource
+from jaxref.diagnosis.dumps.sites import normed_stream, stream_after
 from jaxref.diagnosis.dumps.values import without_batch
 from jaxref.errors import InputError
-from jaxref.layers.attention import Attention
-from jaxref.layers.block import Block, Sublayer
+from jaxref.hooks.sites import Site
+from jaxref.layers.block import FEED_FORWARD, MIXER, Block, Sublayer
 from jaxref.loading.layout import lay_out
 from jaxref.running.watching import named_sites
 from jaxref.spec import Spec
 
 # A sublayer's module, where transformers renames a release's tensors as it loads them.
-IN_MEMORY = {"mixer": "self_attn", "ffn": "mlp"}
+IN_MEMORY = {MIXER: "self_attn", FEED_FORWARD: "mlp"}
 
 
 def dump_transformers(model: Any, tokens: Any) -> dict[str, Any]:
@@ -58,7 +59,7 @@ def dump_transformers(model: Any, tokens: Any) -> dict[str, Any]:
         _watch_model(recorder, model, spec)
         logits = model(ids[None], use_cache=False).logits
     sites = {name: recorder.sites[name] for name in named_sites(spec) if name in recorder.sites}
-    layers = [sites.get(name) for name in ("embedding", *(f"{layer}.out" for layer in range(spec.layers)))]
+    layers = [sites.get(name) for name in ("embedding", *(stream_after(layer) for layer in range(spec.layers)))]
     whole = all(layer is not None for layer in layers)
     return {"tokens": ids.cpu(), "logits": logits.cpu(), "layers": layers if whole else None, "sites": sites}
 
@@ -69,7 +70,7 @@ class Recorder:
     def __init__(self, spec: Spec, time: int, stack: contextlib.ExitStack) -> None:
         self._declared, self._time, self._stack = named_sites(spec), time, stack
         self.sites: dict[str, Any] = {}
-        self._attentions: dict[Any, tuple[str, Attention]] = {}
+        self._attentions: dict[Any, tuple[str, float]] = {}
 
     def keep(self, name: str, tensor: Any) -> None:
         if name in self._declared and hasattr(tensor, "numel"):
@@ -91,9 +92,9 @@ class Recorder:
         if module is not None:
             self._stack.callback(module.register_forward_hook(hook).remove)
 
-    def operands_of_attention(self, module: Any, prefix: str, layer: Attention) -> None:
+    def operands_of_attention(self, module: Any, prefix: str, scale: float) -> None:
         """Queries, keys and values pass through no module, but are the arguments of the function that attends."""
-        self._attentions[module], source = (prefix, layer), sys.modules[type(module).__module__]
+        self._attentions[module], source = (prefix, scale), sys.modules[type(module).__module__]
         functions = getattr(source, "ALL_ATTENTION_FUNCTIONS", None)
         if functions is not None and not isinstance(functions, WatchedFunctions):
             watched = WatchedFunctions(functions, self._attend)
@@ -101,8 +102,8 @@ class Recorder:
 
     def _attend(self, function: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
         if module in self._attentions:
-            prefix, layer = self._attentions[module]
-            scaled_already = kwargs.get("scaling") == 1 != layer.scale
+            prefix, scale = self._attentions[module]
+            scaled_already = kwargs.get("scaling") == 1 != scale
             for name, tensor in list(zip(("query", "key", "value"), args, strict=False))[scaled_already:]:
                 self.keep(prefix + name, tensor.transpose(1, 2))
         return function(module, *args, **kwargs)
@@ -131,8 +132,8 @@ def _watch_model(recorder: Recorder, model: Any, spec: Spec) -> None:
         for sublayer in block.sublayers:
             if sublayer.name in IN_MEMORY:
                 _watch_sublayer(recorder, f"{layer}.", block, sublayer, spec.width, module, paths)
-        recorder.output_of(module, f"{layer}.out")
-    recorder.input_of(model.get_output_embeddings(), "head.in")
+        recorder.output_of(module, stream_after(layer))
+    recorder.input_of(model.get_output_embeddings(), normed_stream(spec))
 
 
 def _blocks_of(model: Any, spec: Spec) -> Any:
@@ -151,18 +152,19 @@ def _watch_sublayer(
     def module_of(role: str) -> Any:
         return modules.get(paths[role]) if paths.get(role) else None
 
-    operands = {site.role: site.call for site in _operands(sublayer, width)}
+    sites = [each for each in sublayer.layer.declare(width) if isinstance(each, Site)]
+    operands = {site.role: site.call for site in sites if site.role}
     owners = {paths[role].partition(".")[0] for role in operands}
     owner = owners.pop() if len(owners) == 1 else None
     owner = IN_MEMORY[sublayer.name] if owner and owner not in modules else owner
     own = modules.get(owner) if owner else None
 
-    if sublayer.name == "ffn" and not sublayer.beside and block.streams == 1:
+    if sublayer.name == FEED_FORWARD and not sublayer.beside and block.streams == 1:
         recorder.input_of(module_of("ffn_norm"), f"{layer}middle")
     if sublayer.input_scale == 1:
         recorder.input_of(own, f"{prefix}in")
-    if own is not None and isinstance(sublayer.layer, Attention):
-        recorder.operands_of_attention(own, prefix, sublayer.layer)
+    if own is not None and (scale := next((site.scale for site in sites if site.scale), None)):
+        recorder.operands_of_attention(own, prefix, scale)
     for name, call in (("heads", "mixer_out"), ("hidden", "ffn_hidden")):
         if len(readers := [role for role in operands if operands[role] == call]) == 1:
             recorder.input_of(module_of(readers[0]), prefix + name)
@@ -172,10 +174,6 @@ def _watch_sublayer(
     if sublayer.scale == 1:
         last = module_of(f"{sublayer.name}_output_norm") if sublayer.output_norm else own
         recorder.output_of(last, f"{prefix}out")
-
-
-def _operands(sublayer: Sublayer, width: int) -> Iterator[Any]:
-    return (each for each in sublayer.layer.declare(width) if getattr(each, "role", None))
 
 
 def _logits_among(results: Any) -> Any:

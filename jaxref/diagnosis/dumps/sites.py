@@ -13,9 +13,19 @@ from jaxref.diagnosis.dumps.values import UNITS, Values, as_floats
 from jaxref.errors import InputError, UnsupportedError
 from jaxref.hooks.sites import Holds, Site
 from jaxref.running.watching import matching, named_sites
-from jaxref.spec import Spec
+from jaxref.spec import Place, Spec
 
 MASKED = -1e30  # engines mask with -inf, or with the lowest finite number
+
+
+def stream_after(layer: Place) -> str:
+    """The name of a block's output."""
+    return f"{layer}.out"
+
+
+def normed_stream(spec: Spec) -> str:
+    """The name of what the head reads."""
+    return next(name for name, site in spec.sites_of(None).items() if site.holds is Holds.NORMED)
 
 
 def as_sites(spec: Spec, given: Any, padding: Padding) -> dict[str, Values]:

@@ -9,7 +9,7 @@ import numpy as np
 from flax import struct
 from jax import Array
 
-from jaxref.diagnosis.engine.site_errors import error_at
+from jaxref.diagnosis.engine.noise import error_at
 from jaxref.hooks import grids
 from jaxref.hooks.scope import Scope
 from jaxref.hooks.sites import Holds, Site

@@ -8,7 +8,7 @@ from flax import struct
 from jax import Array
 
 from jaxref.diagnosis.engine.costly_faults import Misreading, Narrowing, renumbered
-from jaxref.diagnosis.engine.site_errors import error_at
+from jaxref.diagnosis.engine.noise import error_at
 from jaxref.hooks.scope import Hook, Scope
 from jaxref.hooks.sites import Holds, Site
 from jaxref.kernels.attention import UNLIMITED, softcap
@@ -21,7 +21,7 @@ from jaxref.weights.matrix import Weights
 EDITED = (Use.GAIN, Use.BIAS, Use.SINKS)
 SCALED = (
     *(Holds.VALUES, Holds.OPERAND, Holds.PRODUCT, Holds.QUERY, Holds.CACHED, Holds.LOG_DECAY),
-    *(Holds.CONVOLVED, Holds.RECALLED, Holds.UPDATE, Holds.STREAM, Holds.LOGITS),
+    *(Holds.NORMED, Holds.ROUTE_WEIGHTS, Holds.CONVOLVED, Holds.RECALLED, Holds.UPDATE, Holds.STREAM, Holds.LOGITS),
 )
 FORGETTING = -100.0  # a log decay that leaves nothing of a memory
 

@@ -9,11 +9,11 @@ import numpy as np
 from flax import struct
 from jax import Array
 
-from jaxref.diagnosis.engine.noise import Profile, uniform
-from jaxref.diagnosis.precisions import FP8_LOSS, FP8_PROMOTED_EVERY, FP8_SCATTER
+from jaxref.diagnosis.engine.noise import uniform
+from jaxref.diagnosis.precisions import FP8_LOSS, FP8_PROMOTED_EVERY, FP8_SCATTER, Profile
 from jaxref.hooks.choosing import cache_rotation, operand_rounding
-from jaxref.hooks.mode_names import GGML_CACHES, cache_mode, operand_mode
-from jaxref.hooks.modes import Arithmetic
+from jaxref.hooks.mode_names import FLOAT_CACHES, GGML_CACHES, cache_mode, operand_mode
+from jaxref.hooks.modes import Arithmetic, KVStorage
 from jaxref.hooks.rotation import while_rotated
 from jaxref.hooks.roundings import q8_0
 from jaxref.hooks.scope import Hook, Scope
@@ -21,6 +21,8 @@ from jaxref.hooks.sites import Holds, Site
 from jaxref.weights.matrix import FLOAT_KINDS
 
 E4M3_ERROR = 0.74 * 2.0**-4  # the bound of a uniform relative error that is as large as one rounding's
+MOVE = 0.125  # of a value, which is a whole step of E4M3's or more
+UNMOVED_EVERY = 4  # runs, so that the floor also covers an engine that rounds just as was declared
 
 
 class ImpliedErrors(Hook):
@@ -31,12 +33,12 @@ class ImpliedErrors(Hook):
     seed: np.uint32
 
     @classmethod
-    def of(cls, arithmetic: Arithmetic, profile: Profile | None, seed: int) -> tuple["ImpliedErrors", ...]:
+    def of(cls, profile: Profile | None, seed: np.uint32) -> tuple["ImpliedErrors", ...]:
         """One hook, or none where nothing is implied."""
-        queries = (
-            bool(profile and profile.precision.is_llama_cpp) and cache_mode(arithmetic.kv).keys.codes in GGML_CACHES
-        )
-        return (cls(arithmetic, queries, np.uint32(seed)),) if queries or _may_be_fp8(arithmetic) else ()
+        if profile is None:
+            return ()
+        queries = profile.precision.is_llama_cpp and cache_mode(profile.roundings.kv).keys.codes in GGML_CACHES
+        return (cls(profile.roundings, queries, seed),) if queries or _may_be_fp8(profile.roundings) else ()
 
     def wants(self, site: Site) -> bool:
         if site.holds is Holds.QUERY:
@@ -46,7 +48,7 @@ class ImpliedErrors(Hook):
     def __call__(self, site: Site, value: Array, at: Scope, *, weight: Any = None, **_: Any) -> Array:
         if site.holds is Holds.QUERY:
             return self._rounded_queries(value, at)
-        if not self._in_fp8(at.sites[site.name.rpartition(".")[0] + ".operand"], weight):
+        if not self._in_fp8(_operand_of(site, at), weight):
             return value
         seed = self.seed * np.uint32(0x01000193) + np.uint32(zlib.crc32(site.name.encode()))
         if site.holds is Holds.PRODUCT:
@@ -62,11 +64,17 @@ class ImpliedErrors(Hook):
         return rounding is not None and (rounding.scheme is None or rounding.scheme.codes == "E4M3")
 
     def _rounded_queries(self, queries: Array, at: Scope) -> Array:
-        keys = next((site for site in at.sites.values() if site.holds is Holds.CACHED and site.call == "key"), None)
+        keys = next((site for site in at.sites.values() if site.holds is Holds.CACHED), None)
         if queries.shape[-1] % 32:  # llama.cpp refuses a quantised cache for such heads
             return queries
         size = cache_rotation(self.arithmetic, keys, at.sites.values()) if keys else None
         return while_rotated(lambda rows: q8_0(rows, lambda word: None).values, queries, size)
+
+
+def _operand_of(site: Site, at: Scope) -> Site:
+    """A matrix declares what it reads just before what it gives."""
+    sites = list(at.sites.values())
+    return sites[sites.index(site) - (site.holds is Holds.PRODUCT)]
 
 
 def _may_be_fp8(arithmetic: Arithmetic) -> bool:
@@ -77,3 +85,34 @@ def _truncation(terms: int) -> float:
     """The bound of a uniform error in an H100's sum, as a share of a typical partial sum, if it is never promoted."""
     loss = FP8_LOSS * min(math.sqrt(terms / FP8_PROMOTED_EVERY), 10)
     return math.sqrt(3 * terms) * math.hypot(FP8_SCATTER, loss)
+
+
+class Dither(Hook):
+    """Makes each noisy run draw new errors from a quantised cache.
+
+    An engine's own noise is far finer than such a cache's steps, so every run would make nearly the same errors. An
+    engine with another scale makes others of the same size, and sharp attention would then call it faulty. So each
+    cached value is moved before it is rounded, and moved back after.
+    """
+
+    returns: bool = struct.field(pytree_node=False)
+    size: float
+    seed: np.uint32
+
+    @classmethod
+    def around(cls, arithmetic: Arithmetic, run: int) -> tuple[tuple[Hook, ...], tuple[Hook, ...]]:
+        """The hooks for before the rounding and for after it. A checkpoint's own scales leave no doubt."""
+        mode = cache_mode(arithmetic.kv)
+        if mode.read_from or {mode.keys.codes, mode.values.codes} <= {*FLOAT_CACHES, KVStorage.CHECKPOINT}:
+            return (), ()
+        size, seed = MOVE * bool(run % UNMOVED_EVERY), np.uint32(run * 0x9E37 + 0x79B9)
+        return (cls(False, size, seed),), (cls(True, size, seed),)
+
+    def wants(self, site: Site) -> bool:
+        return site.holds is Holds.CACHED
+
+    def __call__(self, site: Site, value: Array, at: Scope, **_: Any) -> Array:
+        if self.returns:
+            return value - at.memo["dither"]
+        at.memo["dither"] = self.size * value * uniform(value, self.seed)
+        return value + at.memo["dither"]

@@ -3,7 +3,6 @@
 import math
 import zlib
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,8 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxref.diagnosis.engine.site_errors import error_at
-from jaxref.diagnosis.precisions import BF16_UNIT, F16_SMALLEST_NORMAL, F16_UNIT, F32_UNIT, Precision
+from jaxref.diagnosis.precisions import BF16_UNIT, F16_UNIT, F32_UNIT, Points, Precision, Profile
 from jaxref.hooks.roundings import GGML_ROUNDINGS, Q8_K
 from jaxref.hooks.scope import Hook, Scope
 from jaxref.hooks.sites import Holds, Site
@@ -21,7 +19,6 @@ from jaxref.kernels.dispatch import Routed
 from jaxref.spec import Place, Spec
 from jaxref.weights.matrix import FLOAT_KINDS, Matrix
 
-Points = tuple[str | Holds, ...]  # some sites, by their names or by what they hold
 KINDS = ("F32", "F16", "BF16", "quantised")
 # The sizes below are fitted to real engines.
 FLOAT32_FUNCTIONS = 2.0  # exp, rsqrt and the like are not correctly rounded
@@ -31,29 +28,25 @@ LOST_TERMS = 0.007  # units that a softmax's total loses for each term in it. It
 ANGLE_UNITS = 3.0
 BLAS_LEAST = 32  # llama.cpp keeps a product with any side shorter than this from BLAS
 INT8_HALF_STEP = 1.15 / 254  # of a block's largest value, with the same allowance as a unit has
-
-
-@dataclass(frozen=True)
-class Profile:
-    """An arithmetic whose floor can be measured. `extra` adds relative error at some points, as a stray cast does."""
-
-    precision: Precision
-    through_blas: bool = False
-    narrows: bool = True  # llama.cpp's activation rounding, unless the run makes a declared one instead
-    extra: tuple[Points, float] = ((), 0.0)
-    padding: int = 0  # positions before the first token, which the engine may count, and so round larger angles
-
-    def __str__(self) -> str:
-        inferred = self.through_blas and self.precision == Precision.LLAMA_CPP
-        return f"{self.precision} through BLAS" if inferred else str(self.precision)
-
-    @property
-    def unit(self) -> float:
-        return {Precision.F16: F16_UNIT, Precision.BF16: BF16_UNIT}.get(self.precision, F32_UNIT)
-
-    def holds(self, kind: str) -> bool:
-        """Whether the engine can keep a weight of this stored type without rounding it."""
-        return self.unit == F32_UNIT or kind == "BF16" or kind == self.precision.upper()
+ONE_ROUNDING = 0.74
+# In units of a 16-bit type. Most stand for several roundings: a rope rounds its table, two products and their sum.
+USUAL_ERRORS = {
+    Holds.OPERAND: 1.1,
+    Holds.PRODUCT: 0.9,
+    Holds.ANGLE: 0.0,
+    Holds.QUERY: 1.3,
+    Holds.CACHED: 1.3,
+    Holds.SCORES: 1.0,
+    Holds.ATTENDED: 0.6,
+    Holds.INDEX_SCORES: 20.0,  # far more than rounding, so that a floor holds each near choice of keys taken both ways
+    Holds.CONVOLVED: 1.5,
+    Holds.LOG_DECAY: 0.0,
+    Holds.RECALLED: 1.3,
+    Holds.ACTIVATED: 0.5,
+    Holds.MERIT: 0.8,
+    Holds.UPDATE: 0.7,
+    Holds.STREAM: 0.85,
+}
 
 
 class Noise(Hook):
@@ -84,7 +77,11 @@ class Noise(Hook):
             for site in sites
         ]
         narrows = llama_cpp and profile.narrows
-        by_kind = [0.0, F16_UNIT, BF16_UNIT, 0.0] if narrows else [0.74 * unit * (not profile.holds(k)) for k in KINDS]
+        by_kind = (
+            [0.0, F16_UNIT, BF16_UNIT, 0.0]
+            if narrows
+            else [ONE_ROUNDING * unit * (not profile.holds(k)) for k in KINDS]
+        )
         if tf32:  # a weight of 16 bits fits
             sizes = [math.hypot(size, _tf32_products(site)) for size, site in zip(sizes, sites, strict=True)]
             by_kind = [F16_UNIT * (1.1 if kind in ("F16", "BF16") else 1.4) for kind in KINDS]
@@ -97,7 +94,7 @@ class Noise(Hook):
             F32_UNIT,
             F32_UNIT * (HEAD_SUMMING if place is None else SUMMING),
             F16_UNIT if llama_cpp else F32_UNIT,
-            F16_SMALLEST_NORMAL * (profile.precision == Precision.F16),
+            profile.smallest_normal,
             float(profile.padding),
         )
 
@@ -175,3 +172,8 @@ def uniform(values: Array, seed: Array | np.uint32) -> Array:
     for multiplier in (0x85EBCA6B, 0xC2B2AE35):
         bits = (bits ^ (bits >> 15)) * np.uint32(multiplier)
     return lax.bitcast_convert_type(bits, jnp.int32).astype(values.dtype) * 2.0**-31
+
+
+def error_at(site: Site) -> float | None:
+    """None where an engine never holds the value in its own type."""
+    return USUAL_ERRORS.get(site.holds) if site.steps is None else ONE_ROUNDING * site.steps**0.5

@@ -1,6 +1,6 @@
-"""Runs a stretch of a model exactly, or with an engine's noise, or with a fault."""
+"""Runs a model for every check, forwards or backwards: exactly, or with an engine's noise, or with a fault."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -9,17 +9,22 @@ import numpy as np
 from jax import Array
 
 from jaxref.diagnosis.dumps.values import Values, row_tiles
-from jaxref.diagnosis.engine.dither import Dither
+from jaxref.diagnosis.engine.backward_noise import in_both_passes, with_errors
 from jaxref.diagnosis.engine.faults import Faults
-from jaxref.diagnosis.engine.implied_errors import ImpliedErrors
-from jaxref.diagnosis.engine.noise import Noise, Profile
-from jaxref.diagnosis.engine.substitution import Fed, Feeder
-from jaxref.diagnosis.numpy_or_jax import placed, taken, where_it_lies
-from jaxref.hooks.modes import EXACT, Arithmetic
+from jaxref.diagnosis.engine.implied_errors import Dither, ImpliedErrors
+from jaxref.diagnosis.engine.noise import SUMMING, Noise
+from jaxref.diagnosis.engine.substitution import Substitute, Substitution
+from jaxref.diagnosis.numpy_or_jax import numpy_or_jax, placed, taken
+from jaxref.diagnosis.precisions import F32_UNIT, Profile
+from jaxref.gradients import Widened
+from jaxref.hooks.modes import EXACT
 from jaxref.hooks.routing import ROUTING, Rerouter
-from jaxref.hooks.sites import Site
+from jaxref.hooks.scope import Hook
+from jaxref.hooks.sites import Holds
 from jaxref.kernels.span import Span, pad_time
 from jaxref.kernels.tiles import bucket
+from jaxref.running.backward import backward
+from jaxref.running.budget import default_budget
 from jaxref.running.executor import Executor, Pass
 from jaxref.running.options import Options
 from jaxref.running.programs import Flow
@@ -28,8 +33,10 @@ from jaxref.spec import Place
 
 # For each layer with experts, [time, chosen]. A row of -1 is left to the router.
 Routes = Mapping[int, np.ndarray]
+Routings = Mapping[int, Any]  # for each such layer, its RoutingMargins without the batch axis
 # Hears what share of a forward pass each run was.
 OnRun = Callable[[float], None]
+BACKWARD_COST = 3  # in forward passes
 
 
 @dataclass(frozen=True)
@@ -44,13 +51,8 @@ class Stage:
     input_normed: bool = False
     sharers: tuple["Stage", ...] = ()  # the earlier stages that leave values for later layers
     site: str | None = None  # the name of the output, if it is not the logits
-    fed: Mapping[str, Fed] = field(default_factory=dict)  # the engine's values on the way, which replace the model's
-
-    @property
-    def layer(self) -> Place:
-        """Of the output."""
-        in_block = self.layers and self.end in ("stream", "site") and not (self.site or "").startswith("head.")
-        return self.layers[-1] if in_block else None
+    substitutes: Mapping[str, Substitute] = field(default_factory=dict)  # the engine's values on the way
+    layer: Place = None  # of the output
 
     @property
     def first_position(self) -> int:
@@ -70,20 +72,20 @@ class Stage:
 
 @dataclass(frozen=True)
 class Trial:
-    """How one run departs from the exact one. With a `profile` it has noise, and the engine's declared roundings."""
+    """How one run departs from the exact one. With a `profile`, it has that arithmetic's noise and roundings."""
 
     faults: Mapping[Place, Faults] = field(default_factory=dict)
     routes: Routes = field(default_factory=dict)
     jitter: Mapping[int, np.ndarray] = field(default_factory=dict)
     profile: Profile | None = None
     seed: int = 0
-    rounds: bool = True  # otherwise the declared roundings are left out
+    cut: tuple[Place, str] | None = None  # a site that the gradient does not go through
 
 
 @dataclass(frozen=True)
 class Outcome:
     values: np.ndarray  # in the shape of the stage's output
-    routings: dict[int, Any]  # for each layer with experts, its RoutingMargins without the batch axis
+    routings: Routings
 
 
 @dataclass(frozen=True)
@@ -92,23 +94,14 @@ class Run:
 
     finished: Pass
     stream: Array  # after the final norm, if the stage reaches that
-    routings: dict[int, Any]
-
-
-def rerouted(
-    noise: Noise, router: Site, jitter: np.ndarray | None, forced: np.ndarray | None, time: int, *, records: bool
-) -> tuple[Noise, Rerouter]:
-    """The hooks that jitter a router's merits and force its routes, in one row that is padded to `time`."""
-    jitter = np.zeros((time, router.experts)) if jitter is None else jitter
-    forced = np.full((time, router.axes[-1][1] or 0), -1, np.int32) if forced is None else forced
-    return noise.replace(jitter=pad_time(jitter[None], time)), Rerouter(records, None, pad_time(forced[None], time, -1))
+    routings: Routings
 
 
 class Simulator:
-    def __init__(self, executor: Executor, arithmetic: Arithmetic, context: int) -> None:
-        self.spec, self.arithmetic, self.context = executor.spec, arithmetic, context
+    def __init__(self, executor: Executor, context: int) -> None:
+        self.spec, self.context, self._executor = executor.spec, context, executor
         self.on_run: OnRun = lambda share: None
-        self._executor = executor
+        self.sites = named_sites(self.spec)
         self.sound = {place: Faults.none(self.spec, place, context) for place in (None, *range(self.spec.layers))}
 
     def run(self, stage: Stage, trial: Trial) -> Outcome:
@@ -116,6 +109,10 @@ class Simulator:
         vocabulary = self.spec.vocab if stage.end == "logits" else 1
         parts = [np.asarray(self.read(run, stage, *tile)) for tile in row_tiles(len(stage.output.array), vocabulary)]
         return Outcome(parts[0] if len(parts) == 1 else np.concatenate(parts), run.routings)
+
+    def start_all(self, stage: Stage, trials: Iterable[Trial]) -> Iterator[Run]:
+        """The runs of one floor. None depends on another."""
+        return (self.start(stage, trial) for trial in trials)
 
     def start(self, stage: Stage, trial: Trial) -> Run:
         time = len(stage.tokens)
@@ -131,8 +128,8 @@ class Simulator:
         stream = current.stream
         if None in stage.places and not stage.input_normed:
             stream = self._executor.final_norm(stream, current.span, options)
-        if any(name.startswith("head.") for name in stage.fed):
-            self._executor.capture_in_head(current, with_product="head.output.product" in stage.fed)
+        if in_head := [self.spec.sites_of(None)[name].holds for name in self._substitutes(stage).get(None, ())]:
+            self._executor.capture_in_head(current, with_product=Holds.PRODUCT in in_head)
         self.on_run(len(stage.places) / (self.spec.layers + 1))
         return Run(current, stream, jax.tree.map(lambda array: np.asarray(array)[0, :time], routings))
 
@@ -154,28 +151,65 @@ class Simulator:
             stream = stream * (1 + unit * np.random.default_rng(trial.seed).uniform(-1, 1, stream.shape))
         return jax.device_put(stream)
 
+    def _substitutes(self, stage: Stage) -> dict[Place, dict[str, Substitute]]:
+        by_place: dict[Place, dict[str, Substitute]] = {}
+        for name, values in stage.substitutes.items():
+            place, site = self.sites[name]
+            by_place.setdefault(place, {})[site.name] = values
+        return by_place
+
+    def _noise(self, place: Place, trial: Trial, time: int, *, records: bool) -> tuple[Noise, tuple[Hook, ...]]:
+        """One place's errors, in a row that is padded to `time`, and any hook that forces its routes."""
+        seed = trial.seed * (self.spec.layers + 1) + (self.spec.layers if place is None else place)
+        noise = Noise.of(trial.profile, self.spec, place, seed)
+        if place is None or not (router := self.spec.routers.get(place)):
+            return noise, ()
+        jitter = trial.jitter.get(place, np.zeros((time, router.experts)))
+        forced = trial.routes.get(place, np.full((time, router.axes[-1][1] or 0), -1, np.int32))
+        return noise.replace(jitter=pad_time(jitter[None], time)), (
+            Rerouter(records, None, pad_time(forced[None], time, -1)),
+        )
+
     def _options(self, stage: Stage, trial: Trial) -> Options:
-        time, hooks, observers = len(stage.tokens), dict[Place, Any](), dict[Place, Any]()
-        plain = Options(self.context, arithmetic=self.arithmetic if trial.profile and trial.rounds else EXACT)
-        fed: dict[Place, dict[str, Fed]] = {}
-        for name, values in stage.fed.items():
-            place, site = named_sites(self.spec)[name]
-            fed.setdefault(place, {})[site.name] = values
+        hooks, observers, fed = dict[Place, Any](), dict[Place, Any](), self._substitutes(stage)
+        plain = Options(self.context, arithmetic=trial.profile.roundings if trial.profile else EXACT)
         for place in stage.places:
-            seed = trial.seed * (self.spec.layers + 1) + (self.spec.layers if place is None else place)
-            faults, noise = trial.faults.get(place, self.sound[place]), Noise.of(trial.profile, self.spec, place, seed)
-            hooks[place] = faults, noise
-            if place is not None and (router := self.spec.routers.get(place)):
-                choices = trial.jitter.get(place), trial.routes.get(place)
-                hooks[place] = faults, *rerouted(noise, router, *choices, bucket(time), records=True)
+            noise, rerouter = self._noise(place, trial, bucket(len(stage.tokens)), records=True)
             before, after = Dither.around(plain.arithmetic, trial.seed)
-            before = *ImpliedErrors.of(plain.arithmetic, trial.profile, seed), *before
-            hooks[place] += before
-            observers[place] = after
+            before = *ImpliedErrors.of(trial.profile, noise.seed), *before
+            hooks[place], observers[place] = (
+                (trial.faults.get(place, self.sound[place]), noise, *rerouter, *before),
+                after,
+            )
             if place in fed:
                 rounders = *before, *plain.hooks_at(self.spec, place), *after
-                observers[place] += (Feeder.of(fed[place], noise, trial.profile, rounders),)
+                observers[place] += (Substitution.of(fed[place], noise, trial.profile, rounders),)
         return replace(plain, hooks=hooks, observers=observers)
+
+    def gradients(
+        self, loss: Any, roles: Mapping[Place, Iterable[str]], trial: Trial, collect: Callable[[Place, Any], None]
+    ) -> None:
+        """One backward pass of a batch's `loss`. Each place's gradients, by role, are collected as they are made."""
+        spec, profile, hooks = self.spec, trial.profile, dict[Place, Any]()
+        for place in self.sound:
+            noise, rerouter = self._noise(place, trial, loss.targets.shape[1], records=False)
+            cut, vocab = [trial.cut == (place, name) for name in spec.sites_of(place)], spec.vocab * (place is None)
+            hooks[place] = *in_both_passes(noise, profile.unit if profile else 0.0, cut, loss.shares, vocab), *rerouter
+
+        def summed(gradient: Array) -> np.ndarray:
+            """Over the tokens, of which a check has one sequence."""
+            if profile:
+                errors = profile.unit, SUMMING * F32_UNIT, profile.smallest_normal, np.uint32(trial.seed)
+                gradient = _with_errors(gradient, float(self.context), *errors)
+            return np.asarray(gradient)
+
+        def arrange(place: Place, gradients: Any) -> None:
+            collect(place, {role: summed(gradient) for role, gradient in gradients.items()})
+
+        # With a variable at the ends, the head's sites are run.
+        variables = {place: Widened(tuple(sorted(roles.get(place, ())))) for place in (None, *roles)}
+        backward(self._executor, loss, variables, arrange, budget=default_budget() // 4, hooks=hooks)
+        self.on_run(BACKWARD_COST)
 
     def read(self, run: Run, stage: Stage, start: int = 0, stop: int | None = None) -> Any:
         """These rows of a stage's output, left on an accelerator. `run` may be of a stage that goes on further."""
@@ -193,7 +227,10 @@ class Simulator:
         return taken(logits, output.columns[start:stop])
 
 
-@where_it_lies
+_with_errors = jax.jit(with_errors)
+
+
+@numpy_or_jax
 def _log_softmax(xp: Any, logits: Any) -> Any:
     shifted = logits - logits.max(axis=1, keepdims=True)
     shifted -= xp.log(xp.exp(shifted).sum(axis=1, keepdims=True))

@@ -10,10 +10,10 @@ from jax import Array
 
 from jaxref.diagnosis.dumps.sites import row_shape
 from jaxref.diagnosis.dumps.values import Values
-from jaxref.diagnosis.engine.noise import Noise, Profile, uniform
+from jaxref.diagnosis.engine.noise import Noise, uniform
 from jaxref.diagnosis.floors.scores import LARGEST
 from jaxref.diagnosis.numpy_or_jax import placed
-from jaxref.diagnosis.precisions import F32_UNIT
+from jaxref.diagnosis.precisions import F32_UNIT, Profile
 from jaxref.hooks.patches import Captured
 from jaxref.hooks.scope import Hook, Scope
 from jaxref.hooks.sites import Holds, Site
@@ -24,7 +24,9 @@ CANCELLING = 0.4
 READ_BY_PRODUCTS = (Holds.OPERAND, Holds.QUERY, Holds.CACHED)
 
 
-class Fed(struct.PyTreeNode):
+class Substitute(struct.PyTreeNode):
+    """An engine's values at one site."""
+
     rows: np.ndarray  # of the last positions, flat
     known: np.ndarray | None
     first: int  # the position of the first
@@ -32,7 +34,7 @@ class Fed(struct.PyTreeNode):
     row: tuple[int, ...] = struct.field(pytree_node=False)  # the shape of one
 
     @classmethod
-    def of(cls, site: Site, values: Values, time: int) -> "Fed":
+    def of(cls, site: Site, values: Values, time: int) -> "Substitute":
         """`time` is the dump's length."""
         rows, known = placed((values.array, values.known))
         return cls(rows, known, time - len(values.array), values.unit, row_shape(site, time))
@@ -48,32 +50,34 @@ class Fed(struct.PyTreeNode):
         )
 
 
-class Feeder(Hook):
+class Substitution(Hook):
     by_tile = False
-    fed: Mapping[str, Fed]  # by a site's name within its block
+    substitutes: Mapping[str, Substitute]  # by a site's name within its block
     noise: Noise
     error: float  # the bound of a relative error on what is recorded
     unit: float  # of the engine. A dump that is as narrow holds just what the engine had
     rounders: tuple[Hook, ...]  # they have had their turn, and an engine may have dumped its value before that
 
     @classmethod
-    def of(cls, fed: Mapping[str, Fed], noise: Noise, profile: Profile | None, rounders: tuple[Hook, ...]) -> "Feeder":
+    def of(
+        cls, fed: Mapping[str, Substitute], noise: Noise, profile: Profile | None, rounders: tuple[Hook, ...]
+    ) -> "Substitution":
         unit = profile.unit if profile else 0.0
         error = unit * (OWN_FLOAT32_ERROR if unit == F32_UNIT else OWN_ERROR)
         return cls(fed, noise, error, unit or 1.0, rounders)
 
     def wants(self, site: Site) -> bool:
-        return site.name in self.fed
+        return site.name in self.substitutes
 
     def __call__(self, site: Site, value: Array, at: Scope, **context: Any) -> Array:
-        fed, own = self.fed[site.name], jnp.moveaxis(value, site.time_axis, 1)
+        fed, own = self.substitutes[site.name], jnp.moveaxis(value, site.time_axis, 1)
         given, known = fed.at(at.span.slots, own.shape[2:])
         given, mine = given.astype(own.dtype), own
         if site.holds is Holds.ROUTES:
             # The same experts in another order are the same route.
             mine = jnp.where((jnp.sort(own) == jnp.sort(given)).all(axis=-1, keepdims=True), given, own)
         else:
-            if [name for name, _ in site.axes][2:3] == ["chosen"]:
+            if site.by_route:
                 given, mine = _paired(given, own)
             if site.holds is Holds.ANGLE:  # an engine may have taken whole turns away
                 mine += 2 * np.pi * jnp.round((given - mine) / (2 * np.pi))

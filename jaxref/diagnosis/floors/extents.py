@@ -14,7 +14,7 @@ PLURALS = {"batch": "batches", "class": "classes", "index": "indices", "matrix":
 
 
 @dataclass(frozen=True)
-class Extent:
+class WrongIndices:
     """The indices of one axis at which an array is wrong, as stretches from a first to a last."""
 
     axis: int
@@ -31,7 +31,7 @@ class Extent:
         return f"{plural if count > 1 else self.name} {' and '.join(words)}"
 
 
-def locate(scores: np.ndarray, names: Sequence[str]) -> tuple[Extent, ...]:
+def locate(scores: np.ndarray, names: Sequence[str]) -> tuple[WrongIndices, ...]:
     """`scores` is error over floor. An axis along which the error is spread evenly is left out."""
     squares, found = np.square(np.minimum(np.abs(scores), LOUDEST)), dict[int, np.ndarray]()
     # The narrowest axis goes first: within its wrong indices, the other axes show more clearly.
@@ -42,7 +42,7 @@ def locate(scores: np.ndarray, names: Sequence[str]) -> tuple[Extent, ...]:
     }:
         axis = min(options, key=lambda axis: options[axis].mean())
         found[axis], squares = options[axis], squares.compress(options[axis], axis)
-    return tuple(Extent(axis, names[axis], _stretches(found[axis])) for axis in sorted(found))
+    return tuple(WrongIndices(axis, names[axis], _stretches(found[axis])) for axis in sorted(found))
 
 
 def _standing_out(squares: np.ndarray, axis: int) -> np.ndarray | None:

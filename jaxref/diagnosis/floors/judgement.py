@@ -1,16 +1,16 @@
 """Measures the floors of stages that one run gives together, and scores the engine's values against them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from jaxref.diagnosis.dumps.values import Values, row_tiles
-from jaxref.diagnosis.engine.noise import Profile
-from jaxref.diagnosis.engine.simulator import Outcome, Run, Simulator, Stage, Trial
+from jaxref.diagnosis.engine.simulator import Outcome, Routes, Routings, Run, Simulator, Stage, Trial
 from jaxref.diagnosis.floors.scores import Floor, Scores, Sums, difference, sums_of
-from jaxref.diagnosis.numpy_or_jax import placed, taken, where_it_lies
+from jaxref.diagnosis.numpy_or_jax import numpy_or_jax, placed, taken
+from jaxref.diagnosis.precisions import Profile
 from jaxref.hooks.modes import EXACT
 
 SAMPLES = 8
@@ -18,17 +18,38 @@ KEPT_ELEMENTS, FEWEST_KEPT_CHANNELS = 1 << 21, 1024  # of logits, for the search
 
 
 @dataclass(frozen=True)
+class Standard:
+    """What an engine's values are held to: one exact run, and the floor that noisy runs make around it."""
+
+    simulator: Simulator
+    profile: Profile
+    peers: int = 1  # how many arrays are judged, any of which could be worst
+    trial: Trial = field(default_factory=Trial)  # of the exact run, with the routes that were adopted
+    routes_free: bool = False  # whether the floor includes what other routes would do
+
+    def noisy_trials(self, held: Routes, samples: int) -> list[Trial]:
+        """They take the `held` routes, unless routes are free."""
+        routes = self.trial.routes if self.routes_free else held
+        return [replace(self.trial, routes=routes, profile=self.profile, seed=1 + run) for run in range(samples)]
+
+    def with_routes(self, routes: Routes) -> "Standard":
+        return replace(self, trial=replace(self.trial, routes={**self.trial.routes, **routes}))
+
+    def afresh(self, **changes: Any) -> "Standard":
+        """Without what has been learned of the routes."""
+        return replace(Standard(self.simulator, self.profile, self.peers), **changes)
+
+
+@dataclass(frozen=True)
 class Judgement:
     """`scores` are of the whole output. Of many logits, `stage`, `exact` and `floor` keep only a sample of channels."""
 
     stage: Stage
-    profile: Profile
-    trial: Trial  # the exact run that the dump was held against, with the routes that were adopted
+    standard: Standard
     exact: Outcome
     floor: np.ndarray
     merit_floors: dict[int, np.ndarray]
     rerouted: float  # the share of tokens for which noise would choose another expert in some layer
-    routes_free: bool  # whether the floor includes what that does
     scores: Scores
     floor_sizes: np.ndarray  # the root mean square of each row of the floor
     added_sizes: np.ndarray | None  # and of what a block adds to the stream
@@ -37,6 +58,10 @@ class Judgement:
     @property
     def faulty(self) -> bool:
         return self.scores.excess > 1
+
+    def run(self, **changes: Any) -> Outcome:
+        """The exact run again, with these changes to its trial."""
+        return self.standard.simulator.run(self.stage, replace(self.standard.trial, **changes))
 
     def error(self, outcome: Outcome) -> np.ndarray:
         return difference(self.stage.output.array, outcome.values, self.stage.output)
@@ -65,29 +90,19 @@ class _Tally:
         return Sums(*map(np.asarray, sums)), floor
 
 
-@where_it_lies
+@numpy_or_jax
 def _plausible(xp: Any, exact: Any, given: Any) -> Any:
     """Storing loses a share of each value, but a wild value must not widen its own floor."""
     most = 2 * xp.maximum(exact.max(axis=1, keepdims=True), -exact.min(axis=1, keepdims=True)).astype(given.dtype)
     return given.clip(-most, most)
 
 
-def measure(
-    simulator: Simulator,
-    stages: Sequence[Stage],
-    profile: Profile,
-    peers: int,
-    trial: Trial,
-    routes_free: bool = False,
-    samples: int = SAMPLES,
-) -> Iterator[Judgement]:
-    """The last of the `stages` passes through the others. `peers` is the number of stages in the dump."""
-    last = stages[-1]
-    exact = simulator.start(last, trial)
+def measure(standard: Standard, stages: Sequence[Stage], samples: int = SAMPLES) -> Iterator[Judgement]:
+    """The last of the `stages` passes through the others."""
+    simulator, profile = standard.simulator, standard.profile
+    exact, runs = simulator.start(stages[-1], standard.trial), list[Run]()
     tallies = [_Tally(each.output.rows(), simulator.read(exact, each)) for each in stages if each.end != "logits"]
-    held, runs = trial.routes if routes_free else _held_routes(exact, stages), []
-    for seed in range(1, samples + 1):
-        noisy = simulator.start(last, replace(trial, routes=held, profile=profile, seed=seed))
+    for noisy in simulator.start_all(stages[-1], standard.noisy_trials(_held_routes(exact, stages), samples)):
         for stage, tally in zip(stages, tallies, strict=False):
             tally.add(simulator.read(noisy, stage))
         noisy.finished.captured.clear()
@@ -104,17 +119,15 @@ def measure(
         layers = [layer for layer in exact.routings if layer in stage.layers]
         has_input = stage.end == "stream" and stage.input and stage.input.array.shape == values.shape
         # llama.cpp rounds what its projections read, and a head that attends to one token hands that error to all.
-        quantised = simulator.arithmetic != EXACT or (profile.precision.is_llama_cpp and stage.end == "site")
+        quantised = profile.roundings != EXACT or (profile.precision.is_llama_cpp and stage.end == "site")
         yield Judgement(
             stage=kept,
-            profile=profile,
-            trial=trial,
+            standard=standard,
             exact=Outcome(values, {layer: exact.routings[layer] for layer in layers}),
             floor=floor,
             merit_floors={layer: merit_floors[layer] for layer in layers},
             rerouted=float(np.any([moved[layer] for layer in layers], axis=0).mean()),
-            routes_free=routes_free,
-            scores=Scores.gathered(sums, peers, stage.output.contexts, quantised),
+            scores=Scores.gathered(sums, standard.peers, stage.output.contexts, quantised),
             floor_sizes=row_sizes(floor, kept.output.known),
             added_sizes=row_sizes(values - stage.input.array) if has_input and stage.input else None,
             finite=bool(np.isfinite(values).all() and np.isfinite(floor).all()),
@@ -171,6 +184,10 @@ def row_sizes(rows: np.ndarray, known: np.ndarray | None = None) -> np.ndarray:
     """Root mean squares."""
     totals = np.square(rows, dtype=np.float64).sum(axis=1, where=True if known is None else known)
     return np.sqrt(totals / (rows.shape[1] if known is None else known.sum(axis=1).clip(1)))
+
+
+def routes_of(routings: Routings) -> Routes:
+    return {layer: routing.routes for layer, routing in routings.items()}
 
 
 def differ(routes: np.ndarray, others: np.ndarray) -> np.ndarray:

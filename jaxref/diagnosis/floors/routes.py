@@ -1,13 +1,16 @@
 """Holds one stage of a dump against its floor, allowing for the routes that a sound engine could have taken."""
 
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from jaxref.diagnosis.engine.noise import Profile
-from jaxref.diagnosis.engine.simulator import Outcome, Routes, Simulator, Stage, Trial
-from jaxref.diagnosis.floors.judgement import SAMPLES, Judgement, differ, measure
+from jaxref.diagnosis.engine.simulator import Outcome, Routes, Routings, Stage
+from jaxref.diagnosis.floors.judgement import Judgement, Standard, differ, measure
 from jaxref.diagnosis.floors.scores import NOTICEABLE
+from jaxref.diagnosis.reports.parts import TakenRoute
 
 # These figures are fitted.
 CONFIRMING_SAMPLES, BEYOND_DOUBT = 32, 2.0  # a floor of few runs can be half the true one at some position
@@ -17,62 +20,76 @@ REACH = 12.0  # times the merits' floor: no jitter crosses a wider margin
 BETTER = 0.8  # a route is adopted if it scores this share of the one before
 CROWDED = 0.25  # if rounding reroutes this share of the tokens, their routes cannot be found one by one
 
-
-def judge(simulator: Simulator, stage: Stage, profile: Profile, peers: int, trial: Trial | None = None) -> Judgement:
-    """`peers` is the number of stages in the dump."""
-    (first,) = measure(simulator, [stage], profile, peers, trial or Trial())
-    return with_routes(simulator, stage, first)
+Call = tuple[int, int, tuple[int, ...]]  # a layer, a position, and the experts taken there
 
 
-def with_routes(simulator: Simulator, stage: Stage, judgement: Judgement) -> Judgement:
+def judge(standard: Standard, stage: Stage) -> Judgement:
+    return with_likely_routes(stage, next(measure(standard, [stage])))
+
+
+def with_likely_routes(stage: Stage, judgement: Judgement) -> Judgement:
     """A first judgement of `stage`, once the routes that fit have been looked for."""
 
-    def with_routes_found(judgement: Judgement) -> Judgement:
-        routes = _search_routes(simulator, judgement)
-        return judgement if routes is None else _again(simulator, stage, judgement, routes=routes)
+    def searched(before: Judgement) -> Judgement:
+        routes = _search_by_position(before)
+        return before if routes is None else next(measure(before.standard.with_routes(routes), [stage]))
 
     if judgement.rerouted < CROWDED:
-        return with_routes_found(judgement)
+        return searched(judgement)
     # In one block each token's route shows in that token's output alone, so a search succeeds even in a crowd.
-    if len(judgement.merit_floors) <= 2 and not (judgement := with_routes_found(judgement)).faulty:
+    if len(judgement.merit_floors) <= 2 and not (judgement := searched(judgement)).faulty:
         return judgement
-    judgement = _again(simulator, stage, replace(judgement, routes_free=True))
-    return with_routes_found(judgement) if judgement.faulty else judgement
+    judgement = next(measure(replace(judgement.standard, routes_free=True), [stage]))
+    return searched(judgement) if judgement.faulty else judgement
 
 
-def confirmed(simulator: Simulator, stage: Stage, judgement: Judgement) -> Judgement:
+def confirmed(stage: Stage, judgement: Judgement) -> Judgement:
     """Where only single positions fail, and narrowly, the same limits are applied to a floor of more runs."""
     failed = {test for test, share in judgement.scores.shares.items() if share > 1}
     if failed != {"position"} or judgement.scores.excess > BEYOND_DOUBT:
         return judgement
-    return _again(simulator, stage, judgement, samples=CONFIRMING_SAMPLES)
+    return next(measure(judgement.standard, [stage], CONFIRMING_SAMPLES))
 
 
-def _again(
-    simulator: Simulator, stage: Stage, before: Judgement, routes: Routes | None = None, samples: int = SAMPLES
-) -> Judgement:
-    trial = replace(before.trial, routes={**before.trial.routes, **(routes or {})})
-    return next(measure(simulator, [stage], before.profile, before.scores.peers, trial, before.routes_free, samples))
+def jitter(judgement: Judgement, seed: Any, spread: Any = JITTERS[0]) -> dict[int, np.ndarray]:
+    """For the routers' merits: so many times their floors."""
+    random = np.random.default_rng(seed)
+    return {layer: spread * floor * random.normal(size=floor.shape) for layer, floor in judgement.merit_floors.items()}
 
 
-def _search_routes(simulator: Simulator, judgement: Judgement) -> Routes | None:
+def forced(judgement: Judgement, routes: Routes, *calls: Call) -> dict[int, np.ndarray]:
+    """A copy of `routes` that has every router, with these calls made."""
+    routings = judgement.exact.routings.items()
+    copies = {layer: np.array(routes.get(layer, np.full_like(own.routes, -1))) for layer, own in routings}
+    for layer, position, experts in calls:
+        copies[layer][position] = experts
+    return copies
+
+
+def near_calls(judgement: Judgement, held: Routes) -> list[Call]:
+    """Those that rounding could have made instead of the `held` routes, the lowest layer's and the likeliest first."""
+    calls = Counter[Call]()
+    for seed in range(2 * TRIES):
+        jittered = judgement.run(routes=held, jitter=jitter(judgement, seed, JITTERS[seed % len(JITTERS)]))
+        calls.update((each.layer, each.position, each.expected) for each in taken_routes(jittered.routings))
+    return sorted(calls, key=lambda call: (call[0], -calls[call]))
+
+
+def _search_by_position(judgement: Judgement) -> Routes | None:
     """Jitters the routers at the positions that fit badly, and keeps what fits better. None if nothing does."""
-    stage, floors, random = judgement.stage, judgement.merit_floors, np.random.default_rng(0)
     outcome, scores, found = judgement.exact, judgement.scores.positions, None
-    free = {layer: np.full_like(routing.routes, -1) for layer, routing in outcome.routings.items()}
-    routes = {layer: np.array(judgement.trial.routes.get(layer, unforced)) for layer, unforced in free.items()}
-    unseen = np.zeros(stage.first_position)
+    routes, random = forced(judgement, judgement.standard.trial.routes), np.random.default_rng(0)
+    unseen = np.zeros(judgement.stage.first_position)
     for _ in range(ROUNDS):
         best = np.concatenate([unseen, scores])
-        suspects = (best > NOTICEABLE) & _near_calls(outcome, judgement)
+        suspects = (best > NOTICEABLE) & _within_reach(outcome, judgement)
         best, adopted = best * BETTER, np.zeros(len(best), bool)
         freed = {layer: np.where(suspects[:, None], -1, held) for layer, held in routes.items()}
         for attempt in range(TRIES):
             if not (suspects & ~(adopted & (best < NOTICEABLE))).any():
                 break
             spread = JITTERS[attempt % len(JITTERS)] * suspects[:, None]
-            jitter = {layer: spread * floor * random.normal(size=floor.shape) for layer, floor in floors.items()}
-            tried = simulator.run(stage, replace(judgement.trial, routes=freed, jitter=jitter))
+            tried = judgement.run(routes=freed, jitter=jitter(judgement, random, spread))
             fit = np.concatenate([unseen, judgement.scores_of(tried).positions])
             changed = [differ(each.routes, outcome.routings[layer].routes) for layer, each in tried.routings.items()]
             better = suspects & (fit < best) & np.any(changed, axis=0)
@@ -81,14 +98,21 @@ def _search_routes(simulator: Simulator, judgement: Judgement) -> Routes | None:
                 routes[layer][better] = routing.routes[better]
         if not adopted.any():
             break
-        outcome = simulator.run(stage, replace(judgement.trial, routes=routes))
+        outcome = judgement.run(routes=routes)
         scores, found = judgement.scores_of(outcome).positions, routes
     return found
 
 
-def _near_calls(outcome: Outcome, judgement: Judgement) -> np.ndarray:
+def _within_reach(outcome: Outcome, judgement: Judgement) -> np.ndarray:
     """For each token, whether some router's cut is within reach of noise."""
     near = np.zeros(len(judgement.stage.tokens), bool)
     for layer, routing in outcome.routings.items():
         near |= (routing.margin < REACH * judgement.merit_floors[layer].max(axis=-1, keepdims=True)).any(axis=-1)
     return near
+
+
+def taken_routes(routings: Routings) -> Iterator[TakenRoute]:
+    for layer, routing in routings.items():
+        for position in np.flatnonzero(differ(routing.routes, routing.preferred)):
+            expected, taken = (tuple(sorted(each[position].tolist())) for each in (routing.preferred, routing.routes))
+            yield TakenRoute(layer, int(position), float(routing.margin[position].min()), expected, taken)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxref.diagnosis.dumps.values import Values
-from jaxref.diagnosis.numpy_or_jax import where_it_lies
+from jaxref.diagnosis.numpy_or_jax import numpy_or_jax
 
 RUN = 8  # neighbouring positions, which together show a fault that none shows alone
 NOTICEABLE = 1.5  # times the floor: more than most clean positions score
@@ -18,7 +18,7 @@ MEDIAN_SQUARE = 0.455  # of a standard normal number
 TINY, LARGEST = 1e-30, 1e15  # the square of the largest is still a float32
 
 
-@where_it_lies
+@numpy_or_jax
 def difference(xp: Any, values: Any, exact: Any, stored: Values) -> Any:
     """values - exact, less what the form in which the engine's were `stored` hides."""
     error = (values - exact.astype(np.float64, copy=False)).clip(-LARGEST, LARGEST).astype(np.float32)
@@ -49,7 +49,7 @@ class Floor:
         return _pooled(self._total, self._sizes, self._stored)
 
 
-@where_it_lies
+@numpy_or_jax
 def _with_run(xp: Any, deviation: Any, total: Any) -> tuple[Any, Any]:
     deviation *= deviation
     size = xp.sqrt(deviation.sum(axis=1, keepdims=True))
@@ -58,7 +58,7 @@ def _with_run(xp: Any, deviation: Any, total: Any) -> tuple[Any, Any]:
     return deviation, size
 
 
-@where_it_lies
+@numpy_or_jax
 def _pooled(xp: Any, total: Any, each_size: list[Any], stored: Values) -> Any:
     sizes = xp.stack(each_size)
     doubt = 1 + (DOUBT * sizes.std(axis=0) / (sizes.mean(axis=0) + TINY)) ** 2
@@ -119,7 +119,7 @@ class Sums(NamedTuple):
     signed: np.ndarray  # of error over floor itself, in each channel
 
 
-@where_it_lies
+@numpy_or_jax
 def sums_of(xp: Any, error: Any, floor: Any, stored: Values) -> Sums:
     ratios = xp.nan_to_num(error / floor, nan=LARGEST).clip(-LARGEST, LARGEST)
     signed, squares = ratios.sum(axis=0, dtype=np.float64), xp.square(ratios)

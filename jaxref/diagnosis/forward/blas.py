@@ -4,15 +4,14 @@ The size of the error cannot tell, since a fault as large as that rounding would
 engine that rounds its activations errs much as a run of ours does that rounds them, and a fault does not.
 """
 
-import copy
 import functools
 from dataclasses import replace
 
 import numpy as np
 
 from jaxref.diagnosis.engine.noise import BLAS_LEAST
-from jaxref.diagnosis.engine.simulator import Simulator, Stage, Trial
-from jaxref.diagnosis.floors.judgement import Judgement
+from jaxref.diagnosis.engine.simulator import Stage
+from jaxref.diagnosis.floors.judgement import Judgement, routes_of
 from jaxref.diagnosis.floors.routes import confirmed, judge
 from jaxref.diagnosis.floors.scores import TINY, difference
 from jaxref.diagnosis.precisions import Precision
@@ -23,37 +22,40 @@ from jaxref.hooks.modes import Activations
 BEYOND_DOUBT, MOST_FROM_A_ROW = 12.0, 5.0
 
 
-def through_blas(simulator: Simulator, stage: Stage, declared: Judgement) -> Judgement:
+def through_blas(stage: Stage, declared: Judgement) -> Judgement:
     """`declared` has passed with rounded activations allowed for. A batch comes first, and then decoded rows."""
-    profile, rows = declared.profile, len(stage.output.array)
+    profile, rows = declared.standard.profile, len(stage.output.array)
     if profile.precision != Precision.LLAMA_CPP or not profile.narrows or rows < BLAS_LEAST:
         return declared
-    odds = np.cumsum([0, *_odds_of_blas(simulator, declared)])
+    odds = np.cumsum([0, *_odds_of_blas(declared)])
     if odds.max() <= BEYOND_DOUBT:
         return declared
+
+    batch = replace(profile, through_blas=True)
 
     @functools.cache
     def finely(count: int) -> Judgement:
         batched = stage if count == rows else stage.until(stage.first_position + count)
-        finer = judge(simulator, batched, replace(profile, through_blas=True), declared.scores.peers)
-        return confirmed(simulator, batched, finer)
+        return confirmed(batched, judge(declared.standard.afresh(profile=batch), batched))
 
     # One decoded row would fail the finer floor, so a fault must show wherever the batch may have ended.
     plausible, likeliest = np.flatnonzero(odds >= odds.max() - BEYOND_DOUBT), int(odds.argmax())
     counts = [rows] * int(plausible[-1] == rows) + [likeliest, int(plausible[0])]
     finer = finely(count := next((count for count in counts if not finely(count).faulty), likeliest))
     # A pass is reported on all the rows, with the figures that hold for all.
-    return finer if finer.faulty or count == rows else replace(declared, profile=finer.profile)
+    return (
+        finer
+        if finer.faulty or count == rows
+        else replace(declared, standard=replace(declared.standard, profile=batch))
+    )
 
 
-def _odds_of_blas(simulator: Simulator, declared: Judgement) -> np.ndarray:
+def _odds_of_blas(declared: Judgement) -> np.ndarray:
     """For each row, the logarithm of the odds against its activations having been rounded. It is 0 if nothing tells."""
-    rounding, stage, exact = copy.copy(simulator), declared.stage, declared.exact
-    rounding.arithmetic = replace(simulator.arithmetic, activations=Activations.GGML)
-    routes = {layer: routing.routes for layer, routing in exact.routings.items()}
-    trial = Trial(routes=routes, profile=replace(declared.profile, narrows=False))
+    stage, exact, profile = declared.stage, declared.exact, declared.standard.profile
+    rounding = replace(profile, roundings=replace(profile.roundings, activations=Activations.GGML), narrows=False)
     try:
-        runs = [rounding.run(stage, replace(trial, seed=seed)).values for seed in (1, 2, 3)]
+        runs = [declared.run(routes=routes_of(exact.routings), profile=rounding, seed=n).values for n in (1, 2, 3)]
     except UnsupportedError:  # these are not weights that llama.cpp could have read
         return np.zeros(len(exact.values))
     sound, *others = (difference(values, exact.values, stage.output) for values in runs)

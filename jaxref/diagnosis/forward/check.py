@@ -6,26 +6,26 @@ from typing import Any
 
 import numpy as np
 
-from jaxref.diagnosis.causes import find_cause
+from jaxref.checkpoint.quantised.methods import ROUNDED
+from jaxref.diagnosis.causes.search import find_cause
 from jaxref.diagnosis.dumps.dump import Dump, as_dump, first_non_finite
-from jaxref.diagnosis.engine.noise import Profile
+from jaxref.diagnosis.dumps.sites import normed_stream, stream_after
 from jaxref.diagnosis.engine.simulator import OnRun, Simulator, Stage, Trial
 from jaxref.diagnosis.floors.judgement import Judgement
-from jaxref.diagnosis.forward.asked_roundings import notes_on_roundings
-from jaxref.diagnosis.forward.coverage import unjudged_in
+from jaxref.diagnosis.forward.coverage import omissions_of, unjudged_in
 from jaxref.diagnosis.forward.figures import with_figures
 from jaxref.diagnosis.forward.mismatches import mismatch
-from jaxref.diagnosis.forward.omissions import omissions_of
 from jaxref.diagnosis.forward.stages import stretches_of
 from jaxref.diagnosis.forward.suspects import suspect_sublayer
 from jaxref.diagnosis.forward.verdicts import faulty_stages, judge_all
-from jaxref.diagnosis.precisions import Precision
+from jaxref.diagnosis.precisions import Precision, Profile
 from jaxref.diagnosis.reports.forward import Report
 from jaxref.diagnosis.reports.parts import verdict_of
 from jaxref.errors import CapacityError, InputError
 from jaxref.hooks.modes import EXACT, Activations, Arithmetic, KVStorage, StateStorage, as_mode
 from jaxref.kernels.precision import in_x64
 from jaxref.model import Model
+from jaxref.notes import unmade_roundings
 from jaxref.reference import Reference, setting_of
 from jaxref.running.executor import Executor
 from jaxref.running.residence import Residence
@@ -88,26 +88,26 @@ def check(
     modes = {"activations": activations, "kv": kv, "state": state}
     arithmetic = replace(arithmetic, **{name: mode for name, mode in modes.items() if mode is not None})
     dump = as_dump(model.spec, tokens, logits, layers, top_ids, sites, attention_mask, positions)
-    inquiry = Inquiry(weights, dump, precision, arithmetic, context)
-    report = inquiry.verdict()
-    return inquiry.with_cause(report) if cause else report
+    check = ForwardCheck(weights, dump, precision, arithmetic, context)
+    report = check.verdict()
+    return check.with_cause(report) if cause else report
 
 
-class Inquiry:
+class ForwardCheck:
     """The two steps of a check, apart, so that a command can print the verdict while it looks for the cause."""
 
     def __init__(
         self, weights: Model | WeightStore, dump: Dump, precision: str, arithmetic: Arithmetic, context: int | None
     ) -> None:
-        dump = replace(dump, notes=(*dump.notes, *notes_on_roundings(weights, arithmetic)))
-        self._dump, self._arithmetic = dump, arithmetic
+        dump = replace(dump, notes=(*dump.notes, *_notes_on_roundings(weights, arithmetic)))
+        self._dump = dump
         declared = as_mode(Precision, precision, "precision")
         through_blas, narrows = declared == Precision.LLAMA_CPP_BLAS, arithmetic.activations == "exact"
-        self._profile = Profile(declared, through_blas, narrows, padding=dump.padding)
+        self._profile = Profile(declared, arithmetic, through_blas, narrows, padding=dump.padding)
         if context is not None and len(dump.tokens) > context:
             raise CapacityError(f"the dump's {len(dump.tokens)} tokens exceed the declared context of {context}")
         executor = Executor(Residence.of(weights)) if isinstance(weights, Model) else weights.executor
-        self._simulator = Simulator(executor, arithmetic, context or len(dump.tokens))
+        self._simulator = Simulator(executor, context or len(dump.tokens))
         self._faulty: list[Judgement] = []
         if limit := weights.spec.short_context:
             length, origin = (context, "the declared context") if context else (len(dump.tokens), "the dump's length")
@@ -128,17 +128,17 @@ class Inquiry:
             family=simulator.spec.family,
             device=device_name(),
             versions=versions(),
-            **{name: str(mode) for name, mode in vars(self._arithmetic).items()},  # type: ignore[arg-type]
+            **{name: str(mode) for name, mode in vars(self._profile.roundings).items()},  # type: ignore[arg-type]
         )
         if bad := first_non_finite(simulator.spec, dump):
-            site = f"{bad.layer}.out" if bad.array == "layers" else bad.array
+            site = stream_after(bad.layer) if bad.array == "layers" else bad.array
             report = replace(report, verdict="fault", first_position=bad.position, non_finite=bad)
             return replace(report, first_layer=bad.layer, first_site=self._named(site))
 
         if not (judgements := judge_all(simulator, stretches_of(simulator, dump), self._profile)):
             return replace(report, verdict="inconclusive", judged_positions=0)
         self._faulty = faulty_stages(judgements)
-        report = with_figures(report, simulator, judgements, self._faulty)
+        report = with_figures(report, judgements, self._faulty)
         given = [each for each in (dump.logits, *dump.layers, *dump.sites.values()) if each]
         report = replace(report, judged_positions=max(int(np.count_nonzero(each.counts())) for each in given))
         if not self._faulty:
@@ -149,20 +149,20 @@ class Inquiry:
         first = self._faulty[0]
         stage, position = first.stage, first.stage.first_position + first.scores.onset
         # transformers' last hidden state stands for the last block and the final norm together.
-        normed_layer = stage.site == "head.in" and "head.in" not in dump.sites
+        normed_layer = stage.site == normed_stream(simulator.spec) and stage.site not in dump.sites
         layer = simulator.spec.layers - 1 if normed_layer else stage.layer
         # What the fault has reached is routed otherwise because of it.
         sound = stage.layers.start if layer is None else layer
         calls = [call for call in report.routing_calls if call.position < position or call.layer < sound]
         report = replace(report, verdict="fault", first_position=position, first_layer=layer)
         report = replace(report, first_site=self._named(stage.site or "logits"))
-        report = replace(report, suspect=suspect_sublayer(simulator, first))
+        report = replace(report, suspect=suspect_sublayer(first))
         return replace(report, routing_calls=tuple(calls), mismatch=name, explanation=sentence)
 
     def _if_earned(self, report: Report, judgements: list[Judgement]) -> Report:
         """All that the engine gave is within rounding. What it did not give can still deny it a pass."""
         dump, last = self._dump, judgements[-1]
-        omissions = omissions_of(self._simulator, dump, last)
+        omissions = omissions_of(dump, last)
         if omissions and dump.logits and dump.logits.columns is not None and omissions.left_out.any():
             position = last.stage.first_position + (row := int((omissions.left_out > 0).argmax()))
             report = replace(report, verdict="fault", first_position=position, first_site=self._named("logits"))
@@ -186,7 +186,7 @@ class Inquiry:
         self._simulator.on_run = on_run
         if not self._faulty or report.mismatch == "shifted":
             return report
-        if (cause := find_cause(self._simulator, self._faulty)).name is None:
+        if (cause := find_cause(self._faulty)).name is None:
             return replace(report, explanation=report.explanation or cause.sentence)
         # transformers' last hidden state has been through the final norm, which belongs to the head.
         # And an embedding that was not dumped has been judged with the first block.
@@ -195,3 +195,12 @@ class Inquiry:
         if cause.only_in == "embedding" and not self._dump.sites:
             report = replace(report, first_site="embedding")
         return replace(report, cause=cause.name, explanation=cause.sentence, mismatch=None)
+
+
+def _notes_on_roundings(weights: Model | WeightStore, arithmetic: Arithmetic) -> list[str]:
+    """A dump from an engine that made a checkpoint's roundings looks faulty to a reference that does not."""
+    return [
+        f"The checkpoint asks an engine to round its {ROUNDED[mode]}, and this dump was judged without that. "
+        f"If the engine does so, pass --{mode} checkpoint ({mode}='checkpoint')."
+        for mode in unmade_roundings(weights, arithmetic)
+    ]

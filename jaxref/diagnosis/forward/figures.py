@@ -1,15 +1,17 @@
 """What a report says besides its verdict: the error, what could have been seen, and the routes taken."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from jaxref.diagnosis.engine.simulator import Simulator, Stage, Trial
-from jaxref.diagnosis.floors.judgement import Judgement, differ, row_sizes
+from jaxref.diagnosis.dumps.sites import stream_after
+from jaxref.diagnosis.engine.simulator import Stage, Trial
+from jaxref.diagnosis.floors.judgement import Judgement, routes_of, row_sizes
+from jaxref.diagnosis.floors.routes import taken_routes
 from jaxref.diagnosis.floors.scores import difference
-from jaxref.diagnosis.precisions import Precision
+from jaxref.diagnosis.precisions import F32_UNIT, Precision
 from jaxref.diagnosis.reports.forward import Report, StageScores, TakenRoute
 from jaxref.hooks.modes import EXACT
 
@@ -19,33 +21,31 @@ PROBED_ROWS, PROBED_STAGES = 64, 4  # by which two floors are compared
 NO_WIDER = 1.2
 
 
-def with_figures(
-    report: Report, simulator: Simulator, judgements: Sequence[Judgement], faulty: Sequence[Judgement]
-) -> Report:
+def with_figures(report: Report, judgements: Sequence[Judgement], faulty: Sequence[Judgement]) -> Report:
     deciding = faulty[0] if faulty else max(judgements, key=lambda each: each.scores.excess)
     last, notes = judgements[-1], list(_notes(judgements, deciding))
-    cost = None if simulator.arithmetic == EXACT else _widening(simulator, judgements, rounds=False)
+    cost = None if last.standard.profile.roundings == EXACT else _widening(judgements, roundings=EXACT, narrows=True)
     if cost is not None:
         notes.append(
             f"The declared roundings make the expected rounding error {cost:.2g} times as large. "
             "A fault must be that much larger to show."
         )
     wide = [each for each in judgements if _may_be_through_blas(each)]
-    if wide and not faulty and (times := _widening(simulator, wide, through_blas=True)) > NO_WIDER:
+    if wide and not faulty and (times := _widening(wide, through_blas=True)) > NO_WIDER:
         notes.append(
             f"This verdict allows for llama.cpp's rounded activations, and so for {times:.2g} times the error of a "
             "batch through BLAS. If the engine used BLAS, declare llama.cpp-blas, and if not, llama.cpp-no-blas."
         )
     return replace(
         report,
-        judged_as=str(deciding.profile),
+        judged_as=str(deciding.standard.profile),
         error_over_floor=deciding.scores.median,
         worst_position_over_floor=float(deciding.scores.positions.max()),
         worst_channel_over_floor=float(deciding.scores.channels.max()),
         smallest_fault=float(np.median(_smallest_changes(last))) if last.stage.end == "logits" else None,
         smallest_block_fault=max(filter(None, map(_smallest_block_fault, judgements)), default=None),
         rounding_cost=cost,
-        routing_calls=tuple(_taken_routes(simulator, judgements)),
+        routing_calls=tuple(_taken_routes(judgements)),
         notes=(*report.notes, *notes),
         stages=tuple(_stage_scores(each, any(each is other for other in faulty)) for each in judgements),
     )
@@ -58,29 +58,24 @@ def _smallest_changes(judgement: Judgement) -> np.ndarray:
 
 
 def _smallest_block_fault(judgement: Judgement) -> float | None:
-    if judgement.added_sizes is None or judgement.stage.fed:
+    if judgement.added_sizes is None or judgement.stage.substitutes:
         return None
     return float(np.median(_smallest_changes(judgement) / np.maximum(judgement.added_sizes, 1e-300)))
 
 
 def _may_be_through_blas(judgement: Judgement) -> bool:
-    profile = judgement.profile
+    profile = judgement.standard.profile
     return profile.precision == Precision.LLAMA_CPP and profile.narrows and not profile.through_blas
 
 
-def _widening(
-    simulator: Simulator, judgements: Sequence[Judgement], *, rounds: bool = True, through_blas: bool = False
-) -> float:
-    """The floor over a finer one, in the worst of a few stages."""
+def _widening(judgements: Sequence[Judgement], **finer: Any) -> float:
+    """The floor over that of a profile with these changes, in the worst of a few stages."""
 
     def ratio(judgement: Judgement) -> float:
-        rows, profile = judgement.scores.judged[:PROBED_ROWS], judgement.profile
+        rows, simulator = judgement.scores.judged[:PROBED_ROWS], judgement.standard.simulator
         stage = judgement.stage.until(judgement.stage.first_position + rows[-1] + 1)
-        exact = simulator.run(stage, Trial())
-        routes = {layer: routing.routes for layer, routing in exact.routings.items()}
-        finer = replace(profile, through_blas=through_blas or profile.through_blas)
-        finer = replace(finer, narrows=finer.narrows or not rounds)
-        noisy = simulator.run(stage, Trial(routes=routes, profile=finer, seed=1, rounds=rounds))
+        exact, profile = simulator.run(stage, Trial()), replace(judgement.standard.profile, **finer)
+        noisy = simulator.run(stage, Trial(routes=routes_of(exact.routings), profile=profile, seed=1))
         sizes = row_sizes(difference(noisy.values, exact.values, stage.output), stage.output.known)[rows]
         return float(np.median(judgement.floor_sizes[rows]) / np.median(sizes)) if np.median(sizes) else 1.0
 
@@ -88,35 +83,25 @@ def _widening(
     return max(1.0, *(ratio(ends[int(at)]) for at in np.unique(np.linspace(0, len(ends) - 1, PROBED_STAGES).round())))
 
 
-def _taken_routes(simulator: Simulator, judgements: Sequence[Judgement]) -> Iterator[TakenRoute]:
+def _taken_routes(judgements: Sequence[Judgement]) -> Iterator[TakenRoute]:
     """Where the engine's routes are not those of one float64 run, which has taken the engine's earlier ones."""
     routings = {layer: routing for each in judgements for layer, routing in each.exact.routings.items()}
     if routings and len(judgements) > 1:
         # A block that is fed the engine's input agrees with the engine on most near calls, which hides them.
         last = next(each.stage for each in reversed(judgements) if each.stage.layers)
-        blocks = replace(last, layers=range(last.layers.stop), end="stream", input=None, site=None, fed={})
-        trial = Trial(routes={layer: each.routes for layer, each in routings.items()})
-        routings = simulator.start(blocks, trial).routings
+        blocks = replace(last, layers=range(last.layers.stop), end="stream", input=None, site=None, substitutes={})
+        return taken_routes(judgements[0].standard.simulator.start(blocks, Trial(routes=routes_of(routings))).routings)
     return taken_routes(routings)
 
 
-def taken_routes(routings: Mapping[int, Any]) -> Iterator[TakenRoute]:
-    for layer, routing in routings.items():
-        for position in np.flatnonzero(differ(routing.routes, routing.preferred)):
-            expected, taken = (tuple(sorted(each[position].tolist())) for each in (routing.preferred, routing.routes))
-            yield TakenRoute(layer, int(position), float(routing.margin[position].min()), expected, taken)
-
-
 def _notes(judgements: Sequence[Judgement], deciding: Judgement) -> Iterator[str]:
-    if any(judgement.routes_free for judgement in judgements):
+    profile = deciding.standard.profile
+    if any(judgement.standard.routes_free for judgement in judgements):
         yield (
             "Rounding sends too many tokens to other experts to follow each one, so the expected rounding error "
             "includes such changes. A dump with layers shows smaller faults."
         )
-    if max(judgement.scores.median for judgement in judgements) < FAR_BELOW and deciding.profile.precision in (
-        "f16",
-        "bf16",
-    ):
+    if max(judgement.scores.median for judgement in judgements) < FAR_BELOW and profile.unit > F32_UNIT:
         yield (
             "The error is far smaller than expected. "
             "If the engine is more precise than you declared, declare that, and smaller faults will show."
@@ -125,7 +110,7 @@ def _notes(judgements: Sequence[Judgement], deciding: Judgement) -> Iterator[str
         yield "The tokens repeat, and so do their errors, which widens the limits. Varied text shows smaller faults."
     if deciding.faulty and np.abs(deciding.stage.output.array).max() > 1e30 and deciding.stage.end == "logits":
         yield "If the engine masks tokens with the lowest finite number, write -inf there, which means unknown."
-    if deciding.faulty and deciding.profile.through_blas and deciding.profile.precision == Precision.LLAMA_CPP:
+    if deciding.faulty and profile.through_blas and profile.precision == Precision.LLAMA_CPP:
         yield (
             "The errors do not follow the rounding of activations on llama.cpp's CPU backend, so this was judged as a "
             "batch through BLAS. If the engine rounds them in another way, declare llama.cpp-no-blas."
@@ -146,5 +131,5 @@ def _stage_scores(judgement: Judgement, faulty: bool) -> StageScores:
 def _name(stage: Stage) -> str:
     if stage.end == "logits":
         return "logits" if stage.layers else "head"
-    whole_block = stage.site == f"{stage.layer}.out" or (stage.end == "normed" and len(stage.layers) == 1)
+    whole_block = stage.site == stream_after(stage.layer) or (stage.end == "normed" and len(stage.layers) == 1)
     return f"layer {stage.layers[-1]}" if whole_block else stage.site or ""

@@ -6,14 +6,14 @@ from dataclasses import replace
 import numpy as np
 
 from jaxref.diagnosis.dumps.dump import Dump
+from jaxref.diagnosis.dumps.sites import normed_stream, stream_after
 from jaxref.diagnosis.dumps.values import Values, require_same
 from jaxref.diagnosis.engine.simulator import Simulator, Stage, Trial
-from jaxref.diagnosis.engine.substitution import Fed
+from jaxref.diagnosis.engine.substitution import Substitute
 from jaxref.diagnosis.floors.judgement import thinned
 from jaxref.running.watching import named_sites
 from jaxref.spec import Spec
 
-NORMED = "head.in"
 COMPARED_ROWS = 64
 
 # Stages that begin at the same stream, and that one run of the last of them gives together.
@@ -23,7 +23,7 @@ Stretch = list[Stage]
 def stretches_of(simulator: Simulator, dump: Dump) -> list[Stretch]:
     """Each operation is fed the engine's own inputs, so errors do not pile up and nothing goes unjudged."""
     given = {"embedding": dump.embedding} if dump.embedding else {}
-    given |= {f"{layer}.out": values for layer, values in enumerate(dump.layers[:-1])}
+    given |= {stream_after(layer): values for layer, values in enumerate(dump.layers[:-1])}
     if dump.layers:
         given[_name_of_last_layer(simulator, dump, given)] = dump.layers[-1]
     twice = sorted(given.keys() & dump.sites.keys())
@@ -38,32 +38,32 @@ def _cut(spec: Spec, dump: Dump, given: Mapping[str, Values]) -> list[Stretch]:
     tokens, embedding = dump.tokens, given.get("embedding")
     stretches = [[Stage(tokens, range(0), "stream", embedding, site="embedding")]] if embedding else []
     first, source, normed, sharers = 0, embedding, False, tuple[Stage, ...]()
-    stretch, fed = Stretch(), dict[str, Fed]()
+    stretch, fed = Stretch(), dict[str, Substitute]()
     # Among sites, the final norm is one more operation, with an error of its own.
-    ends = {f"{layer}.out" for layer in range(spec.layers)} | (set() if dump.sites else {NORMED})
+    ends = {stream_after(layer) for layer in range(spec.layers)} | (set() if dump.sites else {normed_stream(spec)})
     for name, (place, site) in named_sites(spec).items():
         if name == "embedding" or (values := dump.logits if name == "logits" else given.get(name)) is None:
             continue
         layers = range(first, spec.layers if place is None else place + 1)
-        stage = Stage(tokens, layers, "site", values, source, normed, sharers, name, fed)
+        stage = Stage(tokens, layers, "site", values, source, normed, sharers, name, fed, place)
         if name == "logits":
             stretch.append(replace(stage, end="logits", site=None))
         elif len(values.array) == len(tokens) and name in ends:
-            stretch.append(replace(stage, end="normed" if name == NORMED else "stream"))
+            stretch.append(replace(stage, end="normed" if place is None else "stream"))
             stretches.append(stretch)
             sharers += (stretch[-1],) * any(spec.blocks[layer].shares for layer in layers)
-            first, source, normed, stretch, fed = layers.stop, values, name == NORMED, [], {}
+            first, source, normed, stretch, fed = layers.stop, values, place is None, [], {}
             sharers = sharers if first < spec.layers else ()
         else:
             stretch.append(stage)
-            fed[name] = Fed.of(site, values, len(tokens))  # the stretch's stages share it, and so share programs
+            fed[name] = Substitute.of(site, values, len(tokens))  # the stretch's stages share it, and so share programs
     return [*stretches, stretch] if stretch else stretches
 
 
 def _name_of_last_layer(simulator: Simulator, dump: Dump, earlier: Mapping[str, Values]) -> str:
     """transformers gives its last hidden state after the final norm. One fault cannot spoil both sides of it."""
     spec, last = simulator.spec, dump.layers[-1]
-    names = f"{spec.layers - 1}.out", NORMED
+    names = stream_after(spec.layers - 1), normed_stream(spec)
     if spec.streams > 1:
         return names[last.array.shape[1] == spec.width]
 

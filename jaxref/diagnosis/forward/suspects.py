@@ -4,31 +4,33 @@ from dataclasses import replace
 
 import numpy as np
 
+from jaxref.diagnosis.dumps.sites import stream_after
 from jaxref.diagnosis.dumps.values import Values
-from jaxref.diagnosis.engine.simulator import Simulator
-from jaxref.diagnosis.engine.substitution import Fed
+from jaxref.diagnosis.engine.substitution import Substitute
 from jaxref.diagnosis.floors.judgement import Judgement
 from jaxref.diagnosis.floors.scores import NOTICEABLE
+from jaxref.hooks.sites import Holds
+from jaxref.layers.block import MIXER
 
 PLAIN = 4.0  # times the floor
 ALIGNED, CLEARLY = 0.35, 2.5  # a cosine between the error and a sublayer's output, and its lead over any other's
 
 
-def suspect_sublayer(simulator: Simulator, judgement: Judgement) -> str | None:
-    stage, spec = judgement.stage, simulator.spec
+def suspect_sublayer(judgement: Judgement) -> str | None:
+    stage, simulator = judgement.stage, judgement.standard.simulator
     if stage.layer is None or not stage.site:
         return None
-    names = [sublayer.name for sublayer in spec.blocks[stage.layer].sublayers]
-    inside = [name for name in stage.fed if name.startswith(f"{stage.layer}.") and name != f"{stage.layer}.out"]
-    if len(stage.layers) > 1 and f"{stage.layer - 1}.out" not in stage.fed:
+    names = [sublayer.name for sublayer in simulator.spec.blocks[stage.layer].sublayers]
+    inside = [name for name in stage.substitutes if simulator.sites[name][0] == stage.layer and name != stage.site]
+    if len(stage.layers) > 1 and stream_after(stage.layer - 1) not in stage.substitutes:
         return None
-    if stage.site != f"{stage.layer}.out" or inside:
+    if stage.site != stream_after(stage.layer) or inside:
         return None  # the site says more
     if len(names) == 1:
         return names[0]
-    if "mixer" in names and _spares_the_first_position(judgement):
-        return "mixer"
-    return _aligned_with(simulator, judgement, names)
+    if MIXER in names and _spares_the_first_position(judgement):
+        return MIXER
+    return _aligned_with(judgement, names)
 
 
 def _spares_the_first_position(judgement: Judgement) -> bool:
@@ -41,15 +43,18 @@ def _spares_the_first_position(judgement: Judgement) -> bool:
     return bool(scores[0] < NOTICEABLE and (as_if_first > PLAIN * max(scores[0], 0.5)).mean() > 0.9)
 
 
-def _aligned_with(simulator: Simulator, judgement: Judgement, names: list[str]) -> str | None:
+def _aligned_with(judgement: Judgement, names: list[str]) -> str | None:
     """A wrong output less the right one lies partly along the right one."""
     stage, error = judgement.stage, judgement.error(judgement.exact).astype(np.float64)
-    sites = {f"{stage.layer}.{name}.out": simulator.spec.sites_of(stage.layer)[f"{name}.out"] for name in names}
+    simulator = judgement.standard.simulator
+    sites = {
+        name: site for name, (at, site) in simulator.sites.items() if at == stage.layer and site.holds is Holds.UPDATE
+    }
     if any(site.width != error.shape[1] for site in sites.values()):
         return None
     unknown = Values(np.zeros(error.shape, np.float32), known=np.zeros(error.shape, bool))
-    watched = {name: Fed.of(site, unknown, len(stage.tokens)) for name, site in sites.items()}
-    run = simulator.start(replace(stage, fed={**stage.fed, **watched}), judgement.trial)
+    watched = {name: Substitute.of(site, unknown, len(stage.tokens)) for name, site in sites.items()}
+    run = simulator.start(replace(stage, substitutes={**stage.substitutes, **watched}), judgement.standard.trial)
     outputs = np.stack([simulator.read(run, replace(stage, end="site", site=name)) for name in sites], axis=-1)
     if not (loud := judgement.scores.positions > NOTICEABLE).any():
         return None

@@ -2,21 +2,21 @@
 
 from collections.abc import Iterator, Sequence
 
-from jaxref.diagnosis.engine.noise import Profile
-from jaxref.diagnosis.engine.simulator import Simulator, Trial
-from jaxref.diagnosis.floors.judgement import Judgement, measure
-from jaxref.diagnosis.floors.routes import confirmed, with_routes
+from jaxref.diagnosis.engine.simulator import Simulator
+from jaxref.diagnosis.floors.judgement import Judgement, Standard, measure
+from jaxref.diagnosis.floors.routes import confirmed, with_likely_routes
 from jaxref.diagnosis.forward.blas import through_blas
 from jaxref.diagnosis.forward.stages import Stretch
+from jaxref.diagnosis.precisions import Profile
 from jaxref.errors import CheckpointError
 
 SUSPECT = 0.8  # of the limits, fitted: once there is a fault, an earlier stage of its kind this near to them shares it
 
 
 def judge_all(simulator: Simulator, stretches: Sequence[Stretch], profile: Profile) -> list[Judgement]:
-    peers, judgements = sum(map(len, stretches)), list[Judgement]()
+    standard, judgements = Standard(simulator, profile, sum(map(len, stretches))), list[Judgement]()
     for stretch in stretches:
-        for judgement in _judge_stretch(simulator, stretch, profile, peers):
+        for judgement in _judge_stretch(standard, stretch):
             if judgement.finite:
                 judgements.append(judgement if judgement.scores.excess > SUSPECT else judgement.without_arrays())
             elif not any(each.faulty for each in judgements):  # or the model has been fed what a fault made
@@ -26,18 +26,17 @@ def judge_all(simulator: Simulator, stretches: Sequence[Stretch], profile: Profi
     return judgements
 
 
-def _judge_stretch(simulator: Simulator, stretch: Stretch, profile: Profile, peers: int) -> Iterator[Judgement]:
+def _judge_stretch(standard: Standard, stretch: Stretch) -> Iterator[Judgement]:
     """One measurement serves all the stages, until one of them shows that the engine took other routes."""
-    measured, after_fault = measure(simulator, stretch, profile, peers, Trial()), False
+    measured, after_fault = measure(standard, stretch), False
     for number, stage in enumerate(stretch):
         judgement = first = next(measured)
         if first.finite and not after_fault and (first.faulty or stage is stretch[-1]):
-            judgement = confirmed(simulator, stage, with_routes(simulator, stage, first))
+            judgement = confirmed(stage, with_likely_routes(stage, first))
         if judgement is not first and not judgement.faulty and stage is not stretch[-1]:
-            rest = stretch[number + 1 :]
-            measured = measure(simulator, rest, profile, peers, judgement.trial, judgement.routes_free)
+            measured = measure(judgement.standard, stretch[number + 1 :])
         after_fault |= judgement.faulty
-        yield judgement if judgement.faulty or stage.end == "site" else through_blas(simulator, stage, judgement)
+        yield judgement if judgement.faulty or stage.end == "site" else through_blas(stage, judgement)
 
 
 def faulty_stages(judgements: Sequence[Judgement]) -> list[Judgement]:
@@ -45,7 +44,7 @@ def faulty_stages(judgements: Sequence[Judgement]) -> list[Judgement]:
 
     def kind(judgement: Judgement) -> str:
         stage = judgement.stage
-        return (stage.site or "").partition(".")[2] if stage.end == "site" else "stream"
+        return judgement.standard.simulator.sites[stage.site or ""][1].name if stage.end == "site" else "stream"
 
     kinds = {kind(each) for each in judgements if each.faulty}
     suspects = [each for each in judgements if each.scores.excess > SUSPECT and kind(each) in kinds]

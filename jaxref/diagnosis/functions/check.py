@@ -70,10 +70,10 @@ def check_function(
     for name, arrays in (("operands", operands), ("results", results)):
         if not isinstance(arrays, Mapping) or not arrays:
             raise InputError(f"{name} must be a dict of arrays by name, and not empty")
-    return Examiner(function, operands, list(results), precision, out_grad, fused).report(results, axes)
+    return FunctionCheck(function, operands, list(results), precision, out_grad, fused).report(results, axes)
 
 
-class Examiner:
+class FunctionCheck:
     """A function on its operands. It keeps the floors that it has measured, for several kernels' results."""
 
     @in_x64

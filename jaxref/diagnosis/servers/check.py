@@ -8,7 +8,7 @@ import numpy as np
 from jaxref.boundary.tokens import as_sequence
 from jaxref.diagnosis.dumps.dump import Dump, as_dump
 from jaxref.diagnosis.engine.simulator import OnRun
-from jaxref.diagnosis.forward.check import Inquiry
+from jaxref.diagnosis.forward.check import ForwardCheck
 from jaxref.diagnosis.forward.coverage import MOST_UNJUDGED, shortfall
 from jaxref.diagnosis.precisions import Precision
 from jaxref.diagnosis.reports.forward import Report
@@ -32,7 +32,7 @@ ADVICE = (
 class Judged:
     report: Report
     tokens: np.ndarray
-    inquiry: Inquiry | None  # that can look for a cause. None if the fault is explained already
+    check: ForwardCheck | None  # that can look for a cause. None if the fault is explained already
 
 
 def precision_of(evidence: Evidence, declared: Precision | None) -> tuple[Precision, list[str]]:
@@ -43,13 +43,13 @@ def precision_of(evidence: Evidence, declared: Precision | None) -> tuple[Precis
 
 
 def judge_evidence(
-    evidence: Evidence, spec: Spec, excused: frozenset[int], inquire: Callable[[Dump], Inquiry], on_run: OnRun
+    evidence: Evidence, spec: Spec, excused: frozenset[int], check_of: Callable[[Dump], ForwardCheck], on_run: OnRun
 ) -> Judged:
     """The `worst` sequence, with a line for each exercise. A sound list of likely tokens may lack the `excused`."""
     everything, lines, lacks, notes = list[Judged](), list[Exercise](), list[str](), list(evidence.notes)
     for name, sequences in evidence.exercises.items():
         dumps = [_dump_of(spec, each, excused) for each in sequences]
-        judged = [_judge(dump, spec.vocab, evidence.sampling, inquire, on_run) for dump in dumps]
+        judged = [_judge(dump, spec.vocab, evidence.sampling, check_of, on_run) for dump in dumps]
         found = [(own, between_copies(each)) for own, each in zip(judged, sequences, strict=True)]
         if name == "decoding" and (greedy := evidence.greedy):
             choice = in_greedy_choice(greedy, excused, may_penalise=evidence.sampling.may_penalise)
@@ -103,28 +103,28 @@ def _shortfall(sequence: Observed) -> str | None:
     return shortfall(sequence.asked, (entries > 0) & (entries + untold > (entries.max() > 2)), share)
 
 
-def _judge(dump: Dump, vocab: int, asked: Sampling, inquire: Callable[[Dump], Inquiry], on_run: OnRun) -> Judged:
-    inquiry = inquire(dump)
-    report = inquiry.verdict(on_run)
+def _judge(dump: Dump, vocab: int, asked: Sampling, check_of: Callable[[Dump], ForwardCheck], on_run: OnRun) -> Judged:
+    check = check_of(dump)
+    report = check.verdict(on_run)
     if report.verdict != "fault" or report.non_finite or not dump.logits:
-        return Judged(report, dump.tokens, inquiry)
+        return Judged(report, dump.tokens, check)
     given = dump.logits.rows()
     known = np.broadcast_to(True if given.known is None else given.known, given.array.shape)
     if known.sum(axis=1).max() == 1 and not given.array[known].any():
         raise InputError(f"{TAKEN.lower()} a greedy choice, which leaves nothing to judge: ask with temperature 1")
-    if (found := fitted_sampling(given.array, inquiry.exact_logits(), known)) is None:
-        return Judged(report, dump.tokens, inquiry)
+    if (found := fitted_sampling(given.array, check.exact_logits(), known)) is None:
+        return Judged(report, dump.tokens, check)
     expected = asked.accounts_for(found)
     found = replace(found, temperature=asked.temperature) if expected and found.temperature != 1 else found
     # What a sampler saw after a bias or a grammar need not be the model's likeliest tokens.
     excused = frozenset(range(vocab)) if asked.steered else dump.excused
-    second = inquire(replace(found.undone(dump), excused=excused))
+    second = check_of(replace(found.undone(dump), excused=excused))
     undone = second.verdict(on_run)
     if expected:
         note = f"{TAKEN} {found}, as the request asked. That was undone."
         return Judged(replace(undone, notes=(*undone.notes, note)), dump.tokens, second)
     if undone.verdict == "fault":
-        return Judged(report, dump.tokens, inquiry)
+        return Judged(report, dump.tokens, check)
     otherwise = ", or else the engine scales its logits wrongly" * (found.temperature != 1)
     sentence = f"{TAKEN} {found}{otherwise}. With that undone, rounding explains the rest."
     return Judged(replace(report, mismatch=found.name, explanation=sentence), dump.tokens, None)

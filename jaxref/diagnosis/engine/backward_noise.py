@@ -10,13 +10,27 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxref.diagnosis.engine.noise import Noise, uniform
+from jaxref.diagnosis.engine.noise import LOST_TERMS, Noise, uniform
+from jaxref.diagnosis.precisions import F32_UNIT
 from jaxref.hooks.scope import Hook, Scope
 from jaxref.hooks.sites import Holds, Site
 from jaxref.kernels.delta_rule import CHUNK
 
 CANCELLING = 0.5  # units for each root of a term. It is fitted
 TINY = 1e-300
+ROW_TERM_UNITS = 6.0  # of float32, in which the term is two sums over a head's channels. It is fitted
+MOST_WHOLE_PATTERN = 2048  # tokens. Past this a pattern is too large to hold, and the floor goes without its row terms
+UNROUNDED = (Holds.VALUES, Holds.NORMED, Holds.ROUTE_WEIGHTS, Holds.PATTERN, Holds.VARIANCE, Holds.LOGITS)
+
+
+def in_both_passes(noise: Noise, unit: float, cut: list[bool], shares: Array, vocab: int) -> tuple[Hook, ...]:
+    """The hooks for one place. A `unit` of 0 has no noise, `cut` is for each site, and only the head has a `vocab`."""
+    both = BothWays(noise, unit, 1.0 - np.array(cut, np.float64))
+    if vocab:
+        lost = np.random.default_rng(noise.seed).exponential(LOST_TERMS * F32_UNIT * vocab * bool(unit), shares.shape)
+        return (both.replace(totals=Totals(lost, shares)),)
+    row_terms = RowTerms(unit and max(unit, ROW_TERM_UNITS * F32_UNIT), noise.seed)
+    return (both, row_terms) if shares.shape[1] <= MOST_WHOLE_PATTERN else (both,)
 
 
 class Totals(NamedTuple):
@@ -35,7 +49,7 @@ class BothWays(Hook):
     totals: Totals | None = None  # at the head
 
     def wants(self, site: Site) -> bool:
-        return self.noise.wants(site) or site.holds in (Holds.VALUES, Holds.PATTERN, Holds.VARIANCE, Holds.LOGITS)
+        return self.noise.wants(site) or site.holds in UNROUNDED
 
     def __call__(self, site: Site, value: Array, at: Scope, **context: Any) -> Array:
         noise, number, held = self.noise, list(at.sites).index(site.name), lax.stop_gradient(value)
