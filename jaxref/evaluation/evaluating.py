@@ -113,7 +113,7 @@ def _as_begun(out: Path | None, corpus: Corpus, subject: Subject, windowing: Win
 
     def first_day() -> dict[str, Any]:
         begun = Records(out).begun() if out else {}
-        kept = {name: begun[name] for name in ("bos", "asked_bos", "today") if name in begun}
+        kept: dict[str, Any] = {name: begun[name] for name in ("bos", "asked_bos", "today") if name in begun}
         kept |= {"cuts_records": bool(begun) and "record_window" not in begun}
         return {"today": str(datetime.date.today()), "first_release": bool(begun) and "format" not in begun} | kept
 
