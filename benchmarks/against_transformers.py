@@ -16,11 +16,13 @@ from typing import NamedTuple
 import numpy as np
 
 import jaxref
+from benchmarks.figures import markdown, record
 from benchmarks.four_bits import write_four_bits
-from benchmarks.measuring import ROOT, Contestant, GaveUp, in_turns, print_rows, whole_process
+from benchmarks.measuring import ROOT, Contestant, GaveUp, in_turns, whole_process
 from benchmarks.models import CONFIGS, active_weights, forward_operations, write_checkpoint
 
 PROMPT, STEPS = 128, 16
+COLUMNS = ["work", "time", "against eager", "against compiled", "memory, ours and eager's"]
 
 
 class Race(NamedTuple):
@@ -106,9 +108,16 @@ def run_race(race: Race, folder: Path, machine: dict, rounds: int, compile_limit
     spec, label = jaxref.open(folder)[0], race.shape if by_token else f"{race.shape}, {size[0]} x {size[1]}"
     share = race.passes * forward_operations(spec, *size) / machine["operations_per_second"]
     share = (2 * active_weights(spec) / machine["bytes_per_second"] if by_token else share) / times[0] or None
-    yield row(f"{race.label}, {label}", *times, share=share, **more)
     if race.work == "score":
-        yield row(f"peak memory, scoring {label}", first["peak"] / 1e9, peer_peak / 1e9, unit="GB")
+        more["memory"] = f"{first['peak'] / 1e9:.3g} and {peer_peak / 1e9:.3g} GB"
+    yield row(f"{race.label}, {label}", *times, share=share, **more)
+
+
+def figures_of(race: dict) -> list[str]:
+    """The cells of a race under `COLUMNS`."""
+    compiled = f"{race['compiled_ratio']:.2f}" if "compiled_ratio" in race else race["compiled"]
+    eager = f"{race['peer'] / race['jaxref']:.2f}"
+    return [race["work"], f"{race['jaxref']:.3g} s", eager, compiled, race.get("memory", "")]
 
 
 def first_result(folder: Path, rounds: int) -> Iterator[dict]:
@@ -186,7 +195,9 @@ def main() -> None:
             [compiled, ""] if isinstance(compiled, str) else [f"{compiled:.3g} s", f"{each['compiled_ratio']:.2f}"]
         )
         table.append([each["work"], *amounts, f"{each['peer'] / each['jaxref']:.2f}", *against, share])
-    print_rows(table)
+    print(markdown(table), end="\n\n")
+    if raced := [figures_of(each) for each in rows if "compiled" in each]:
+        record("speed", [COLUMNS, *raced], machine["device"])
 
 
 if __name__ == "__main__":

@@ -20,7 +20,8 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.contestants import resident_peak
-from benchmarks.measuring import in_turns, print_rows
+from benchmarks.figures import record
+from benchmarks.measuring import in_turns
 from benchmarks.models import CONFIGS, write_checkpoint
 from jaxref_training.settings import RECIPES, Settings
 
@@ -131,7 +132,8 @@ def compare(processes: dict[type, ProcessPoolExecutor], name: str, phase: str, r
     peaks = [f"{process.submit(resident_peak).result() / 1e9:.2f}" for process in processes.values()]
     for process in processes.values():
         process.submit(forget).result()
-    return [phase, f"{ours:.3g}", f"{theirs:.3g}", f"{theirs / ours:.2f}", *peaks]
+    print(f"{phase}: the peaks so far are {peaks[0]} GB, and {peaks[1]} GB for PyTorch")
+    return [phase, f"{ours:.3g} s", f"{theirs / ours:.2f}"]
 
 
 def forget() -> None:
@@ -163,7 +165,7 @@ def main() -> None:
             return
         with own_process() as ours, own_process() as theirs:
             rows = [compare({Jaxref: ours, PyTorch: theirs}, name, phase, options.rounds) for phase in options.phases]
-    print_rows([["step", "jaxref, s", "PyTorch, s", "speed-up", "jaxref, peak GB so far", "PyTorch, peak GB"], *rows])
+    record("bake steps", [["step", "time", "against PyTorch"], *rows])
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import numpy as np
 
 import jaxref
 from benchmarks.contestants import resident_peak
+from benchmarks.figures import record
 from benchmarks.models import CONFIGS, write_checkpoint
 
 # The memory that matters is the logits', so this shape has little else.
@@ -39,11 +40,15 @@ def main() -> None:
         with np.load(Path(scratch, "dump.npz")) as file:
             dump = {name: file[name] for name in file if arguments.layers or name != "layers"}
         model, size = jaxref.load(scratch), sum(array.nbytes for array in dump.values())
+        times = []
         for number in range(arguments.rounds):
             start = time.perf_counter()
             report = jaxref.check(model, **dump, precision="f32")
-            print(f"call {number + 1}: {report.verdict} in {time.perf_counter() - start:.1f} s", flush=True)
+            times.append(f"{time.perf_counter() - start:.1f} s")
+            print(f"call {number + 1}: {report.verdict} in {times[-1]}", flush=True)
     print(f"the dump takes {size / 1e9:.2f} GB, and the whole process {(resident_peak() - size) / 1e9:.2f} GB more")
+    work = f"{arguments.shape}, {arguments.tokens} tokens, {'layers' if arguments.layers else 'logits'}"
+    record("check cost", [["dump", "first call", "later calls"], [work, times[0], ", ".join(times[1:])]])
 
 
 if __name__ == "__main__":

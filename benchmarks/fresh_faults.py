@@ -12,6 +12,7 @@ import torch
 import transformers
 
 import jaxref
+from benchmarks.figures import record
 from tests.diagnosis.engines import top_entries, without_layers
 from tests.peers.watched import at_sites
 
@@ -22,6 +23,8 @@ DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_hea
 EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 96, "norm_topk_prob": True}
 MODELS = {"llama": {}, "qwen3_5_text": DELTA, "qwen3_moe": EXPERTS}
 TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+VIEWS = ("sites", "layers", "logits", "top 20")
+SIZES_OF_FAULTS = ("3 times the noise or more", "1 to 3 times the noise", "under the noise")
 Fault = Callable[[torch.Tensor], torch.Tensor]
 
 
@@ -53,9 +56,7 @@ def reports_on(model: jaxref.Model, dump: dict, precision: str) -> dict[str, jax
 
 
 def outcomes(view: str, report: jaxref.Report, site: str, effect: float) -> Iterator[tuple[str, bool]]:
-    size = (
-        "3 times the noise or more" if effect >= 3 else "1 to 3 times the noise" if effect >= 1 else "under the noise"
-    )
+    size = SIZES_OF_FAULTS[0 if effect >= 3 else 1 if effect >= 1 else 2]
     yield f"faults found, {size}", report.verdict == "fault"
     layer, _, within = site.partition(".")
     if view == "sites":
@@ -111,6 +112,9 @@ def main() -> None:
                     print(f"{family}: a false alarm, from {view}", flush=True)
     for view, name in sorted(totals):
         print(f"{view}, {name}: {hits[view, name]} of {totals[view, name]}")
+    names = ["sound dumps called a fault", *(f"faults found, {size}" for size in SIZES_OF_FAULTS)]
+    rows = [[name, *(f"{hits[view, name]} of {totals[view, name]}" for view in VIEWS)] for name in names]
+    record("engine faults", [["the dump held", *VIEWS], *rows])
 
 
 if __name__ == "__main__":

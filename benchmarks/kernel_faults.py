@@ -13,7 +13,7 @@ from collections.abc import Iterator
 import jax
 import torch
 
-from benchmarks.measuring import print_rows
+from benchmarks.figures import markdown, record
 from jaxref.diagnosis.functions.check import FunctionCheck
 from tests.peers.torch_kernels import KERNELS, TYPES, Case
 
@@ -99,7 +99,13 @@ def main() -> None:
                 totals[kind, band] += 1
                 hits.update((kind, band, judge) for judge, hit in zip(JUDGES, verdicts, strict=True) if hit)
     rows = [[*key, str(totals[key]), *(str(hits[*key, judge]) for judge in JUDGES)] for key in sorted(totals)]
-    print_rows([["precision", "error", "cases", *JUDGES], *rows])
+    print(markdown([["precision", "error", "cases", *JUDGES], *rows]), end="\n\n")
+    kept = [
+        [f"{kind}, {band}", cases, ours, *others]
+        for kind, band, cases, ours, _, *others in rows
+        if kind in ("16 bits", "f32")
+    ]
+    record("kernel faults", [["error", "cases", JUDGES[0], *JUDGES[2:]], *kept])
 
 
 if __name__ == "__main__":

@@ -1,14 +1,12 @@
 """Prints what this machine can do at best, as JSON: float64 matrix products, and reading memory."""
 
 import json
-import os
-import platform
-import re
 import timeit
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+
+from benchmarks.figures import this_machine
 
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
@@ -21,12 +19,9 @@ if __name__ == "__main__":
         compiled = jax.jit(function)
         return min(timeit.repeat(lambda: compiled(array).block_until_ready(), number=1, repeat=8))
 
-    info = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    processor = f"{os.cpu_count()} cores of {named[1] if named else platform.processor()}"
     result = {
         "platform": device.platform,
-        "device": processor if on_cpu else device.device_kind,
+        "device": this_machine(),
         "jax": jax.__version__,
         "operations_per_second": 2 * len(square) ** 3 / best(lambda x: x @ x, square),
         "bytes_per_second": large.nbytes / best(lambda x: x.sum(axis=1), large),

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Self
 
-ROOT = Path(__file__).parent.parent
+from benchmarks.figures import ROOT
 
 
 class GaveUp(Exception):
@@ -60,7 +60,3 @@ def whole_process(*arguments: str) -> float:
     start = time.perf_counter()
     subprocess.run([sys.executable, *arguments], check=True, stdout=subprocess.DEVNULL, cwd=ROOT)
     return time.perf_counter() - start
-
-
-def print_rows(rows: list[list[str]]) -> None:
-    print("\n".join("| " + " | ".join(row) + " |" for row in [rows[0], ["---"] * len(rows[0]), *rows[1:]]), flush=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.measuring import print_rows
+from benchmarks.figures import record
 from benchmarks.models import CONFIGS, write_checkpoint
 
 
@@ -28,15 +28,16 @@ def main() -> None:
     parser.add_argument("--layers", type=int, nargs="+", default=[12, 96], help="96 layers are 10.4 GB")
     parser.add_argument("--budget", default="256MiB")
     arguments = parser.parse_args()
-    rows = [["layers", "checkpoint", "peak resident memory", "nll"]]
+    rows = [["layers", "checkpoint", "peak resident memory"]]
     for layers in arguments.layers:
         with tempfile.TemporaryDirectory() as scratch:
             folder = write_checkpoint(Path(scratch), CONFIGS["experts"] | {"num_hidden_layers": layers})
             np.save(folder / "ids.npy", np.random.default_rng(0).integers(0, 49152, 64))
             nll, peak = evaluate(folder, folder / "ids.npy", "--window", 64, "--cache-budget", arguments.budget)
             size = (folder / "model.safetensors").stat().st_size
-        rows.append([str(layers), f"{size / 1e9:.1f} GB", f"{peak / 1e9:.2f} GB", f"{nll:.6f}"])
-    print_rows(rows)
+        print(f"{layers} layers: nll {nll:.6f}")
+        rows.append([str(layers), f"{size / 1e9:.1f} GB", f"{peak / 1e9:.2f} GB"])
+    record("streaming", rows)
 
 
 if __name__ == "__main__":

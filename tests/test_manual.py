@@ -7,6 +7,7 @@ from typer.main import get_command
 
 import jaxref.cli
 import jaxref_training.cli
+from benchmarks import figures
 from tests import manual
 from tests.manual import PAGES, ROOT
 
@@ -42,6 +43,25 @@ def test_every_example_parses_and_has_only_real_flags(page):
                 name, command = words[0], get_command(APPS[words.pop(0)])
                 command = command.commands[words.pop(0)] if name == "jaxref" else command
                 assert command.make_context(name, words).params, line
+
+
+def test_each_table_of_figures_is_shown_once_and_is_fresh():
+    assert list(figures.stale_pages()) == [], "run `python -m benchmarks.figures`"
+    shown = [found[2] for text in figures.pages().values() for found in figures.SHOWN.finditer(text)]
+    assert sorted(shown) == sorted(figures.read())
+
+
+def test_a_recorded_row_replaces_only_its_own_and_reaches_the_page(tmp_path):
+    (tmp_path / "benchmarks").mkdir()
+    (tmp_path / figures.RESULTS).write_text("{}")
+    (page := tmp_path / "README.md").write_text("<!-- figures: speed -->\n<!-- end of figures -->\n")
+    figures.record("speed", [["work", "time"], ["a", "1 s"], ["b", "2 s"]], "one machine", tmp_path)
+    figures.record("speed", [["work", "time"], ["a", "3 s"]], "one machine", tmp_path)
+    figures.record("speed", [["work", "time"], ["a", "4 s"]], root=tmp_path)
+    assert re.findall(r"\| (\w) \| (\d) s", page.read_text()) == [("a", "3"), ("b", "2"), ("a", "4")]
+    assert figures.this_machine() in page.read_text()
+    page.write_text(page.read_text().replace("2 s", "1 s"))
+    assert list(figures.stale_pages(tmp_path)) == [page]
 
 
 def prose(path):
