@@ -13,9 +13,8 @@ if TYPE_CHECKING:
     from jaxref.diagnosis.backward.check import check_grads as check_grads
     from jaxref.diagnosis.forward.check import check as check
     from jaxref.diagnosis.functions.check import check_function as check_function
-    from jaxref.diagnosis.reports.backward import GradientReport as GradientReport
+    from jaxref.diagnosis.reports.arrays import FunctionReport as FunctionReport, GradientReport as GradientReport
     from jaxref.diagnosis.reports.forward import Report as Report
-    from jaxref.diagnosis.reports.functions import FunctionReport as FunctionReport
     from jaxref.errors import (
         CapacityError as CapacityError,
         CheckpointError as CheckpointError,
@@ -54,10 +53,9 @@ _SUBMODULES = ("ops", "plots", "testing")
 _EXPORTS = {
     "checkpoint.source": ("MemorySource", "Source"),
     "diagnosis.backward.check": ("check_grads",),
-    "diagnosis.reports.backward": ("GradientReport",),
+    "diagnosis.reports.arrays": ("FunctionReport", "GradientReport"),
     "diagnosis.forward.check": ("check",),
     "diagnosis.functions.check": ("check_function",),
-    "diagnosis.reports.functions": ("FunctionReport",),
     "diagnosis.reports.forward": ("Report",),
     "errors": ("CapacityError", "CheckpointError", "InputError", "JaxrefError", "UnsupportedError"),
     "evaluation.from_python": ("evaluate",),

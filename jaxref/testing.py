@@ -7,8 +7,8 @@ from jaxref.diagnosis.dumps.from_transformers import dump_transformers
 from jaxref.diagnosis.forward.check import check
 from jaxref.diagnosis.functions.check import check_function
 from jaxref.diagnosis.precisions import Precision
+from jaxref.diagnosis.reports.arrays import FunctionReport
 from jaxref.diagnosis.reports.forward import Report
-from jaxref.diagnosis.reports.functions import FunctionReport
 from jaxref.model import Model
 from jaxref.reference import Reference
 

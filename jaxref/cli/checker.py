@@ -9,11 +9,13 @@ from typer import Exit
 
 from jaxref.cli.output import print_json, progress, say
 from jaxref.cli.process import STATUS_OF_VERDICT
+from jaxref.diagnosis.backward.check import report_on, with_gradients
 from jaxref.diagnosis.dumps.dump import Dump
 from jaxref.diagnosis.dumps.reading import read_dump
 from jaxref.diagnosis.forward.check import ForwardCheck
 from jaxref.diagnosis.forward.mismatches import with_tokens_compared
 from jaxref.diagnosis.precisions import Precision
+from jaxref.diagnosis.reports.arrays import GradientReport
 from jaxref.diagnosis.reports.forward import Report
 from jaxref.diagnosis.servers.apis import Server
 from jaxref.diagnosis.servers.check import Judged, judge_evidence, precision_of, worst
@@ -24,6 +26,7 @@ from jaxref.diagnosis.servers.spelling import Spelling
 from jaxref.errors import InputError
 from jaxref.evaluation.base_file import is_base_file
 from jaxref.hooks.modes import EXACT, Arithmetic
+from jaxref.model import Model
 from jaxref.notes import assumptions
 from jaxref.subject import Subject
 from jaxref.text.files import Text
@@ -59,12 +62,18 @@ class Checker:
         if precision is None:
             raise InputError(f"a dump needs --precision: one of {', '.join(Precision)}")
         dumps, gradients = read_dump(path, subject.spec, lambda: subject.bos)
+
+        def of_gradients(routes: Any = ()) -> GradientReport:
+            assert gradients
+            model = Model.from_source(subject.spec, subject.source)
+            return report_on(model, gradients, precision, self._cause, advance, routes)
+
         if gradients and not dumps:
             if needs_logits or self._text or self._context or self._arithmetic != EXACT:
                 flags = "--html, --text, --context and declared roundings"
                 raise InputError(f"{flags} need logits, and the dump has only gradients")
             with progress("forward passes", None) as advance:
-                found = gradients.report(subject, precision, self._cause, advance)
+                found = of_gradients()
             found = replace(found, notes=(*found.notes, *self.notes))
             print_json(found.as_dict() | self.stated) if as_json else say(str(found))
             raise Exit(STATUS_OF_VERDICT[found.verdict])
@@ -74,7 +83,7 @@ class Checker:
         def judged(number: int, dump: Dump) -> Judged:
             check = ForwardCheck(subject.weights, dump, precision, self._arithmetic, self._context)
             report = check.verdict(advance)
-            report = gradients.added_to(report, subject, self._cause, advance) if gradients else report
+            report = with_gradients(report, of_gradients) if gradients else report
             return Judged(report if number else self._compared(report, dump.tokens.tolist()), dump.tokens, check)
 
         with progress("forward passes", None) as advance:

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from jaxref.boundary.figures import to_within
 from jaxref.cli import options, reports
 from jaxref.cli.output import print_json, print_table, progress, say, warn
 from jaxref.cli.process import computing
@@ -122,14 +123,14 @@ def _print(result: dict[str, Any]) -> None:
     a, b = result["a"], result["b"]
     clipped = result["clipped_targets"]
     rows = [
-        ("kl", f"{reports.with_error(result, 'kl', 8)} nats a token, KL(A || B)"),
-        ("  median", reports.with_error(result, "kl_median", 8)),
-        ("  99th percentile", reports.with_error(result, "kl_p99", 8)),
-        ("top1", f"{reports.with_error(result, 'top1', 6)} of positions have the same top token"),
-        ("perplexity ratio", f"{reports.with_error(result, 'perplexity_ratio', 8)}, B's over A's"),
-        ("A", f"{reports.model_of(a) if 'family' in a else a['model']}: perplexity {a['perplexity']:.8g}"),
-        ("B", f"{reports.model_of(b)}: perplexity {b['perplexity']:.8g}"),
-        ("clipped", clipped is not None and f"{reports.counted(clipped, 'target')} below the base file's range"),
+        ("kl", f"{reports.with_error(result, 'kl')} nats a token, KL(A || B)"),
+        ("  median", result["kl_median"] and reports.with_error(result, "kl_median")),
+        ("  99th percentile", result["kl_p99"] and reports.with_error(result, "kl_p99")),
+        ("top1", f"{reports.with_error(result, 'top1')} of positions have the same top token"),
+        ("perplexity ratio", f"{reports.with_error(result, 'perplexity_ratio')}, B's over A's"),
+        ("A", f"{reports.model_of(a) if 'family' in a else a['model']}: perplexity {_perplexity(a)}"),
+        ("B", f"{reports.model_of(b)}: perplexity {_perplexity(b)}"),
+        ("clipped", clipped and f"{reports.counted(clipped, 'target')} below the base file's range"),
         ("tokens", f"{result['tokens']} scored, in {reports.counted(result['windows'], 'window')}"),
         *reports.files_of(result),
         ("protocol", reports.protocol_of(result)),
@@ -140,6 +141,10 @@ def _print(result: dict[str, Any]) -> None:
     if result["worst"]:
         say()
         print_table([("kl", "where they differ most"), *(row for each in result["worst"] for row in _place(each))])
+
+
+def _perplexity(side: dict[str, Any]) -> str:
+    return to_within(side["perplexity"], side["perplexity"] * side["nll_stderr"])
 
 
 def _place(worst: dict[str, Any]) -> list[tuple[str, str]]:
@@ -160,7 +165,7 @@ def _print_weights(result: dict[str, Any], shown: int) -> None:
 
     counts = ("weights", f"{result['compared']} compared, {result['identical']} identical")
     errors = ("relative error", f"{result['relative_error']:.3e}"), ("largest error", f"{result['max_error']:.3e}")
-    print_table([counts, *errors])
+    print_table([counts, *(errors if result["max_error"] else ())])
     differing = [each for each in result["weights"] if each["max_error"] != 0]
     differing.sort(key=lambda each: -math.inf if math.isnan(each["relative_error"]) else -each["relative_error"])
     tables: dict[tuple[str, ...], list[list[tuple[str, ...]]]] = {

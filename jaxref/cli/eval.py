@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Context, Option
 
+from jaxref.boundary.figures import to_within
 from jaxref.boundary.writing import require_suffix, writable
 from jaxref.cli import options, reports
 from jaxref.cli.output import print_json, print_table, say
@@ -129,8 +130,8 @@ def _accuracy_rows(result: dict[str, Any]) -> list[tuple[str, str]]:
     if "questions" not in result:
         return []
     return [
-        ("accuracy", reports.with_error(result, "accuracy", 6)),
-        ("  length-normalised", reports.with_error(result, "accuracy_norm", 6)),
+        ("accuracy", reports.with_error(result, "accuracy")),
+        ("  length-normalised", reports.with_error(result, "accuracy_norm")),
         ("questions", f"{result['questions']}, {result['labelled']} with a label"),
     ]
 
@@ -140,9 +141,9 @@ def _print(result: dict[str, Any]) -> None:
     audit = result["audit"]
     rows = [
         *_accuracy_rows(result),
-        ("perplexity", reports.with_error(result, "perplexity", 10)),
-        ("nll", f"{reports.with_error(result, 'nll', 15)} nats a token (the mean loss)"),
-        ("bits per byte", reports.with_error(result, "bits_per_byte", 10)),
+        ("perplexity", reports.with_error(result, "perplexity")),
+        ("nll", f"{reports.with_error(result, 'nll')} nats a token (the mean loss)"),
+        ("bits per byte", reports.with_error(result, "bits_per_byte")),
         ("tokens", f"{result['tokens']} scored, in {windows} of {documents}"),
         ("resumed", result["resumed_windows"] and f"after {reports.counted(result['resumed_windows'], 'window')}"),
         *reports.files_of(result),
@@ -155,5 +156,8 @@ def _print(result: dict[str, Any]) -> None:
     print_table(row for row in rows if row[1])
     if "breakdown" in result:
         say()
-        costs = [(cost["name"], f"{cost['perplexity']:.6f}", f"{cost['kl']:.3e}") for cost in result["breakdown"]]
+        error = result["perplexity_stderr"]
+        costs = [
+            (cost["name"], to_within(cost["perplexity"], error), f"{cost['kl']:.1e}") for cost in result["breakdown"]
+        ]
         print_table([("rounding", "perplexity", "KL from exact"), *costs])

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from jaxref.boundary.figures import plus_or_minus
 from jaxref.cli.output import progress, say_wrapped, warn
 
 if TYPE_CHECKING:
@@ -27,9 +28,8 @@ def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
 
 
-def with_error(result: Mapping[str, Any], key: str, digits: int) -> str:
-    value, error = result[key], result[f"{key}_stderr"]
-    return "" if math.isnan(value) else f"{value:.{digits}g}" + ("" if math.isnan(error) else f" +- {error:.2g}")
+def with_error(result: Mapping[str, Any], key: str) -> str:
+    return "" if math.isnan(result[key]) else plus_or_minus(result[key], result[f"{key}_stderr"])
 
 
 def protocol_of(result: Mapping[str, Any]) -> str:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from jaxref.diagnosis.findings import Gauge
+from jaxref.diagnosis.floors.gauge import Gauge
 
 UNIT, RUNS = 2.0**-8, 8
 

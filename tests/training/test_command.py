@@ -8,6 +8,7 @@ import pytest
 from typer.testing import CliRunner
 
 from jaxref import JaxrefError
+from jaxref.boundary.figures import plus_or_minus
 from jaxref_training import bake, cli
 from jaxref_training.settings import Settings, flag
 from tests.training.cases import DATA, LLAMA, LORA, MASK, as_flags
@@ -32,7 +33,8 @@ def test_flags_win_over_the_file_and_json_is_the_report(command, unbroken, corpu
 def test_the_printed_report_has_the_figures_and_the_verdict(command, finished, unbroken, corpus):
     printed = command(LLAMA, corpus, "--out", finished, "--eval", unbroken.other, *as_flags(MASK)).stdout
     assert f"{unbroken.report['written']:.3f}" in printed and unbroken.report["verdict"] in printed
-    assert "{after:.3f} +- {after_stderr:.2g} after".format(**unbroken.report["eval"][0]) in printed
+    figures = unbroken.report["eval"][0]
+    assert f"{plus_or_minus(figures['after'], figures['after_stderr'])} after" in printed
     assert "{base:,} before, {model:,} after, -".format(**unbroken.report["parameters"]) in printed
     assert "PEFT" not in printed
 

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from jaxref.boundary.figures import plus_or_minus
 from jaxref.cli import options, reports
 from jaxref.cli.output import in_bytes, print_json, print_table, say, say_wrapped
 from jaxref.cli.process import Command, computing, new_app, run
@@ -66,12 +67,15 @@ def command(
 def _print_report(report: dict[str, Any], out: str) -> None:
     def figure(figures: dict[str, Any], name: str) -> str:
         value, error = figures[name], figures[f"{name}_stderr"]
-        return "not finite" if value is None else f"{value:.3f}" + ("" if error is None else f" +- {error:.2g}")
+        return "not finite" if value is None else plus_or_minus(value, error)
 
     def change(before: int, after: int, shown: Callable[[int], str]) -> str:
+        if before == after:
+            return f"{shown(before)}, unchanged"
         return f"{shown(before)} before, {shown(after)} after, {after / before - 1:+.1%}"
 
     sizes, counts, sample = report["bytes"], report["parameters"], report["sample"] or {}
+    neurons = "neurons", f"{report['masked']:.1%} masked, {report['pruned']:.1%} removed"
     adapter = Path(out) / "adapter"
     print_table(
         [
@@ -84,7 +88,7 @@ def _print_report(report: dict[str, Any], out: str) -> None:
                 (each["text"], EVAL_ROW.format(*(figure(each, name) for name in EVAL_FIGURES)))
                 for each in report["eval"]
             ),
-            ("neurons", f"{report['masked']:.1%} masked, {report['pruned']:.1%} removed"),
+            *([neurons] if report["masked"] or report["pruned"] else []),
             ("parameters", change(counts["base"], counts["model"], "{:,}".format)),
             ("tensors", change(sizes["base_tensors"], sizes["model_tensors"], in_bytes)),
             *((Path(out) / name, in_bytes(sizes[name])) for name in ("model", "skill")),

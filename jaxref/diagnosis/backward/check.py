@@ -1,6 +1,6 @@
 """From a model's gradients to a report."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,11 +9,13 @@ from jaxref.boundary.tokens import as_sequence
 from jaxref.diagnosis.backward.targets import targets_of
 from jaxref.diagnosis.backward.verdicts import Gradients, judge_gradients
 from jaxref.diagnosis.causes.gradients import find_gradient_cause
+from jaxref.diagnosis.dumps.dump import GradientDump
 from jaxref.diagnosis.engine.simulator import OnRun, Simulator
 from jaxref.diagnosis.floors.judgement import Standard
 from jaxref.diagnosis.floors.routes import taken_routes
 from jaxref.diagnosis.precisions import Precision, Profile
-from jaxref.diagnosis.reports.backward import GradientReport
+from jaxref.diagnosis.reports.arrays import GradientReport
+from jaxref.diagnosis.reports.forward import Report
 from jaxref.diagnosis.reports.parts import TakenRoute, verdict_of
 from jaxref.errors import InputError, UnsupportedError
 from jaxref.gradients import FLOAT64
@@ -26,6 +28,10 @@ from jaxref.running.rows import for_loss, with_shares
 
 MOST_BLIND = 0.5  # of the gradients may be so noisy that zeros would pass for them
 VANISHING = 1e6  # times a gradient's size. With more noise than that, it is zero by its formula, as a key's bias's is
+NOT_MODELLED = (
+    "The gradients were not judged, since the backward pass of this arithmetic is not modelled. Leave them out, or "
+    "check a run in f32, f16 or bf16 that has no further roundings."
+)
 CROWDED_NOTE = (
     "Rounding could send too many tokens to other experts to follow each one. The expected rounding error "
     "therefore includes such changes, and only whole tensors are tested. "
@@ -67,29 +73,27 @@ def check_grads(
     """
     if not isinstance(model, Model):
         raise InputError(f"check_grads needs a Model, as from jaxref.load; got a {type(model).__name__}")
-    return report_on(model, tokens, grads, precision, mask, cause)
+    return report_on(model, GradientDump(tokens, grads, mask), precision, cause)
 
 
 @in_x64
 def report_on(
     model: Model,
-    tokens: Any,
-    grads: Mapping[Any, Any],
+    dump: GradientDump,
     precision: Precision | str,
-    mask: Any,
     cause: bool,
-    known_routes: Sequence[TakenRoute] = (),
     on_run: OnRun = lambda share: None,
+    known_routes: Sequence[TakenRoute] = (),
 ) -> GradientReport:
     if (precision := as_mode(Precision, precision, "precision")).is_llama_cpp:
         raise UnsupportedError("llama.cpp's arithmetic is not modelled for gradients: declare f32, f16 or bf16")
-    targets = targets_of(model.layout, grads)
-    tokens = as_sequence(_one_row("tokens", tokens), model.spec.vocab)
-    mask = None if mask is None else _one_row("mask", mask)
+    targets = targets_of(model.layout, dump.grads)
+    tokens = as_sequence(_one_row("tokens", dump.tokens), model.spec.vocab)
+    mask = None if dump.mask is None else _one_row("mask", dump.mask)
     simulator = Simulator(Executor(Residence.of(model)), len(tokens))
     simulator.on_run, loss = on_run, with_shares(for_loss(model.spec, tokens, mask, None, None, FLOAT64)[1])
     judged = judge_gradients(Standard(simulator, Profile(precision)), tokens, loss, targets, known_routes)
-    unjudged = tuple(_unjudged(grads, judged))
+    unjudged = tuple(_unjudged(dump.grads, judged))
     report = GradientReport(
         verdict=verdict_of(judged.faulty, unjudged),
         unjudged=unjudged,
@@ -105,6 +109,18 @@ def report_on(
         return report
     found = find_gradient_cause(judged)
     return replace(report, cause=found.name, factor=found.factor, explanation=found.sentence)
+
+
+def with_gradients(forward: Report, judge: Callable[[Sequence[TakenRoute]], GradientReport]) -> Report:
+    """The report on a whole dump. The backward pass starts from the routes that the forward one showed."""
+    if forward.verdict == "fault":
+        note = "The dump's gradients were not judged, since its forward pass is faulty already."
+        return replace(forward, notes=(*forward.notes, note))
+    if Precision(forward.precision).is_llama_cpp or {forward.activations, forward.kv, forward.state} != {"exact"}:
+        return replace(forward, verdict="inconclusive", unjudged=(*forward.unjudged, NOT_MODELLED))
+    found = judge(forward.routing_calls)
+    verdict = verdict_of(found.verdict == "fault", forward.unjudged or found.unjudged)
+    return replace(forward, gradients=found, verdict=verdict, first_layer=found.first_layer, cause=found.cause)
 
 
 def _unjudged(grads: Mapping[Any, Any], judged: Gradients) -> Iterator[str]:

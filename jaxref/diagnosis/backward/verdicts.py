@@ -10,7 +10,8 @@ import numpy as np
 from jaxref.diagnosis.backward.targets import Target, with_experts_together
 from jaxref.diagnosis.dumps.values import UNITS, Values
 from jaxref.diagnosis.engine.simulator import Routes, Stage, Trial
-from jaxref.diagnosis.findings import Finding, Gauge
+from jaxref.diagnosis.findings import Finding
+from jaxref.diagnosis.floors.gauge import Gauge
 from jaxref.diagnosis.floors.judgement import SAMPLES, Judgement, Standard, measure, routes_of
 from jaxref.diagnosis.floors.routes import ROUNDS, Call, forced, jitter, near_calls
 from jaxref.diagnosis.reports.parts import TakenRoute

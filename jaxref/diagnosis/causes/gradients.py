@@ -25,19 +25,19 @@ def _causes(judged: Gradients) -> Iterator[Cause]:
     factor, doubt = _common_factor(judged)
     scaled = abs(factor) > doubt and _fits(judged, judged.targets, factor=factor)
     if scaled and len(faulty) > 1:
-        yield _scaled("Every gradient", factor, _wrong_count(judged, factor, doubt))
+        yield _scaled("Every gradient", factor, doubt, _wrong_count(judged, factor, doubt))
     yield from _tied_share(judged)
     if scaled:
-        yield _scaled("Every gradient", factor, _wrong_count(judged, factor, doubt))
+        yield _scaled("Every gradient", factor, doubt, _wrong_count(judged, factor, doubt))
     yield from _missing_path(judged)
     if abs(factor) > doubt and _fits(judged, faulty, factor=factor):
-        yield _scaled("Each faulty gradient", factor)
+        yield _scaled("Each faulty gradient", factor, doubt)
     if not any(target.given.any() for target in faulty):
         yield Cause("missing_path", "The faulty gradients are all zero: the backward pass never reaches them.")
 
 
-def _scaled(subject: str, factor: float, reason: str = "") -> Cause:
-    return Cause("scale", f"{subject} is {factor_in_words(factor)} times the right one{reason}.", factor=factor)
+def _scaled(subject: str, factor: float, doubt: float, reason: str = "") -> Cause:
+    return Cause("scale", f"{subject} is {factor_in_words(factor, doubt)} times the right one{reason}.", factor=factor)
 
 
 def _common_factor(judged: Gradients) -> tuple[float, float]:

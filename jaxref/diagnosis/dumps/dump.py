@@ -35,6 +35,26 @@ class Dump:
     untold: Mapping[int, int] = field(default_factory=dict)  # by position, entries of a top k whose token is not known
 
 
+@dataclass(frozen=True)
+class GradientDump:
+    """A dump's arrays that are named grad/NAME."""
+
+    tokens: np.ndarray
+    grads: Mapping[Any, Any]
+    mask: np.ndarray | None
+
+    @classmethod
+    def of(cls, tokens: np.ndarray, grads: dict[str, np.ndarray], mask: Any, attention_mask: Any) -> "GradientDump":
+        tokens = without_batch("tokens", tokens, 1)
+        padding = Padding.of(attention_mask, len(tokens))
+        if mask is not None and padding.length < len(tokens):
+            weights = without_batch("mask", mask, 1)
+            mask = weights[padding.start : padding.stop]
+            if len(weights) != len(tokens) or np.count_nonzero(mask) < np.count_nonzero(weights):
+                raise InputError("mask must have a weight for each token, which is 0 wherever attention_mask is")
+        return cls(padding.removed("tokens", tokens), grads, mask)
+
+
 def as_dump(
     spec: Spec,
     tokens: Any,

@@ -15,9 +15,8 @@ from jaxref.checkpoint.files import LocalFile
 from jaxref.checkpoint.gguf_file import read_header
 from jaxref.checkpoint.safetensors_file import read_extents
 from jaxref.checkpoint.source import FileSource
-from jaxref.diagnosis.backward.dumps import GradientDump
 from jaxref.diagnosis.dumps.array_names import FORWARD, by_role
-from jaxref.diagnosis.dumps.dump import Dump, as_dump
+from jaxref.diagnosis.dumps.dump import Dump, GradientDump, as_dump
 from jaxref.diagnosis.dumps.padding import Padding
 from jaxref.diagnosis.dumps.values import Values
 from jaxref.diagnosis.precisions import F32_UNIT

@@ -82,28 +82,6 @@ def _counts(xp: Any, stored: Values) -> tuple[Any, Any]:
     return stored.known.sum(axis=1), stored.known.sum(axis=0)
 
 
-class ColumnTies:
-    """How far the errors in a column move together, from how much its size varies between noisy runs.
-
-    A weight's gradient is a sum over tokens. Where a neuron fires for few of them, its whole column is a few draws.
-    """
-
-    def __init__(self) -> None:
-        self._sizes, self._rows = list[np.ndarray](), 1
-
-    def add(self, deviation: np.ndarray) -> None:
-        squares, self._rows = np.square(deviation), len(deviation)
-        # Every row counts alike, as it does once it is divided by its floor.
-        squares /= squares.sum(axis=1, keepdims=True) + TINY
-        self._sizes.append(squares.sum(axis=0, dtype=np.float64))
-
-    def measured(self) -> float:
-        """One over the independent terms that a typical column is worth, less what its length accounts for."""
-        sizes = np.array(self._sizes)
-        per_term = sizes.var(axis=0, ddof=1) / (2 * sizes.mean(axis=0) ** 2 + TINY)
-        return float(np.clip(np.median(per_term) - 1 / self._rows, 0, 1))
-
-
 def slice_limit(slices: int, terms: np.ndarray | int) -> np.ndarray | np.float64:
     """The limit for the worst of some `slices`, each a root mean square of so many `terms`. Its figures are fitted."""
     return 1.8 + 2.5 * np.sqrt(2 * math.log(slices + 1) / terms)

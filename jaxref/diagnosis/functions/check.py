@@ -9,14 +9,19 @@ import numpy as np
 from jax import Array
 
 from jaxref.diagnosis.dumps.values import UNITS
-from jaxref.diagnosis.findings import Finding, Gauge
+from jaxref.diagnosis.findings import Finding
+from jaxref.diagnosis.floors.gauge import Gauge
 from jaxref.diagnosis.floors.judgement import SAMPLES
-from jaxref.diagnosis.functions.arithmetic import KernelArithmetic, KernelPrecision
+from jaxref.diagnosis.functions.arithmetic import (
+    KernelArithmetic,
+    KernelPrecision,
+    may_truncate,
+    with_shrinking_allowed,
+)
 from jaxref.diagnosis.functions.errors import Errors
 from jaxref.diagnosis.functions.tracing import Program, real_array, trace
-from jaxref.diagnosis.functions.truncation import may_truncate, with_shrinking_allowed
 from jaxref.diagnosis.functions.walking import Value, Walker
-from jaxref.diagnosis.reports.functions import FunctionReport
+from jaxref.diagnosis.reports.arrays import FunctionReport
 from jaxref.diagnosis.reports.parts import verdict_of
 from jaxref.errors import InputError
 from jaxref.hooks import grids

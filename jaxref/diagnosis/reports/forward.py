@@ -1,21 +1,19 @@
 """What `check` found, as attributes, as JSON and as text."""
 
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
 
-from jaxref.diagnosis.findings import percent
-from jaxref.diagnosis.reports.backward import GradientReport
+from jaxref.diagnosis.reports.arrays import GradientReport
 from jaxref.diagnosis.reports.parts import (
-    INCONCLUSIVE,
     Exercise,
+    Labelled,
+    ModelReport,
     NonFinite,
-    TakenRoute,
     TokenMismatch,
-    Verdict,
     as_text,
-    beyond_rounding,
     listed,
-    no_fault,
+    percent,
+    sensitivity,
+    times,
     times_the_floor,
 )
 
@@ -41,7 +39,7 @@ class StageScores:
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
-class Report:
+class Report(ModelReport):
     """What `check` found. It prints as text, and its attributes are the keys of `jaxref check --json`.
 
     The *floor* is the error that rounding alone would make. docs/reference/verdicts.md says more of each attribute.
@@ -85,15 +83,10 @@ class Report:
         versions: Those of jaxref and its libraries.
     """
 
-    verdict: Verdict
-    unjudged: tuple[str, ...] = ()
-    precision: str
     judged_as: str
-    tokens: int
     judged_positions: int | None = None
     has_layers: bool
     first_position: int | None = None
-    first_layer: int | None = None
     first_site: str | None = None
     suspect: str | None = None
     error_over_floor: float | None = None
@@ -102,12 +95,8 @@ class Report:
     smallest_fault: float | None = None
     smallest_block_fault: float | None = None
     rounding_cost: float | None = None
-    routing_calls: tuple[TakenRoute, ...] = ()
     non_finite: NonFinite | None = None
     mismatch: str | None = None
-    cause: str | None = None
-    explanation: str | None = None
-    notes: tuple[str, ...] = ()
     stages: tuple[StageScores, ...] = ()
     gradients: GradientReport | None = None
     exercises: tuple[Exercise, ...] = ()
@@ -121,55 +110,33 @@ class Report:
     device: str
     versions: dict[str, str]
 
-    def as_dict(self) -> dict[str, Any]:
-        """Gives the attributes as plain dicts and sequences, for JSON."""
-        return asdict(self)
-
-    def verdict_rows(self) -> list[tuple[str, str]]:
+    def verdict_rows(self) -> Labelled:
         """Gives the printed report as pairs of a label and a text, without the cause."""
-        rows = [("verdict", self._headline())]
+        headlines = [("verdict", self._headline())]
         if tokens := self.token_mismatch:
             logits = replace(self, verdict=tokens.logits_verdict)._headline()
-            rows = [("verdict", f"fault in the tokens: {tokens}"), ("logits", logits)]
-        rows += [("unjudged", each) for each in self.unjudged]
-        rows += listed("exercises", self.exercises, len(self.exercises))
+            headlines = [("verdict", f"fault in the tokens: {tokens}"), ("logits", logits)]
+        rows = listed("exercises", self.exercises, len(self.exercises))
         if self.suspect:
-            rows.append(
-                ("suspect", f"The error points to the {SUBLAYERS.get(self.suspect, self.suspect)} of that layer.")
-            )
-        if self.error_over_floor is not None:
-            median = f"{times_the_floor(self.error_over_floor)} at the median position"
-            position, channel = self.worst_position_over_floor, self.worst_channel_over_floor
-            worst = f"{position:.3g} times at the worst position, and {channel:.3g} times on the worst channel"
-            rows.append(("error", f"{median}, {worst}."))
-        rows += [("sensitivity", text)] if self.verdict != "inconclusive" and (text := self._sensitivity()) else []
-        rows += listed("rerouted", self.routing_calls, LISTED_CALLS)
-        rows += [("note", note) for note in self.notes]
+            rows += [("suspect", f"The error points to the {SUBLAYERS.get(self.suspect, self.suspect)} of that layer.")]
+        if self.error_over_floor is not None and self.worst_position_over_floor:
+            position, channel = times(self.worst_position_over_floor), times(self.worst_channel_over_floor or 0)
+            worst = f"{position} at the worst position, and {channel} on the worst channel"
+            rows += [("error", f"{times_the_floor(self.error_over_floor)} at the median position, {worst}.")]
+        rows += sensitivity(self._smallest_changes()) if self.verdict != "inconclusive" else []
+        rows = self._framed(headlines, rows + listed("rerouted", self.routing_calls, LISTED_CALLS))
         return rows + (self.gradients.rows("gradients") if self.gradients else [])
 
-    def cause_rows(self) -> list[tuple[str, str]]:
-        """Gives the pair of a label and a text for the cause, in a list that is empty if there is none."""
-        if self.explanation is None:
-            return []
-        return [("cause", f"{self.cause}. {self.explanation}" if self.cause else self.explanation)]
-
-    def _sensitivity(self) -> str | None:
+    def _smallest_changes(self) -> list[str]:
         changes = []
         if self.smallest_block_fault is not None:
             changes.append(f"changed what one layer adds by {percent(self.smallest_block_fault)}")
         if self.smallest_fault is not None:
             changes.append(f"moved the logits by {self.smallest_fault:.2g} (root mean square) at most positions")
-        caught = f"A bug would have been caught if it {', or '.join(changes)}."
-        return f"{caught} Smaller ones can hide in the rounding." if changes else None
+        return changes
 
     def _headline(self) -> str:
-        if self.verdict == "rounding":
-            some = f"{self.judged_positions} of " * (self.judged_positions not in (None, self.tokens))
-            extent = f"{self.judged_positions} positions" if self.exercises else f"{some}{self.tokens} tokens"
-            return f"{no_fault(self.judged_as)}, over {extent}"
-        if self.verdict == "inconclusive":
-            return INCONCLUSIVE
-        if self.gradients:
+        if self.gradients and self.verdict == "fault":
             return f"fault in the backward pass: {self.judged_as} explains the logits, but not the gradients"
         if bad := self.non_finite:
             array = f"layer {bad.layer}" if bad.array == "layers" else bad.array
@@ -181,7 +148,10 @@ class Report:
             place = f" in {EXERCISES[self.first_exercise]}"
         if self.first_site:
             place = " in the embedding" if self.first_site == "embedding" else f" at {self.first_site}"
-        return f"fault{place}, from position {self.first_position} of {self.tokens}: {beyond_rounding(self.judged_as)}"
+        some = f"{self.judged_positions} of " * (self.judged_positions not in (None, self.tokens))
+        extent = f"{self.judged_positions} positions" if self.exercises else f"{some}{self.tokens} tokens"
+        fault = f"{place}, from position {self.first_position} of {self.tokens}"
+        return self._headline_of(self.judged_as, fault=fault, extent=f", over {extent}")
 
     def __repr__(self) -> str:
         return as_text(self.verdict_rows() + self.cause_rows())

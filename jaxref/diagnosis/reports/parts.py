@@ -2,13 +2,13 @@
 
 import textwrap
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
 
 WIDTH, LABEL_WIDTH = 80, 12
-INCONCLUSIVE = "inconclusive: no fault was found, but too little could be judged"
 
 Verdict = Literal["rounding", "inconclusive", "fault"]
+Labelled = list[tuple[str, str]]  # the rows of a printed report
 
 
 @dataclass(frozen=True)
@@ -70,31 +70,75 @@ class TokenMismatch:
         return f"at position {self.position} the engine has {found}, and the tokenizer {wanted}"
 
 
+@dataclass(frozen=True, repr=False, kw_only=True)
+class BaseReport:
+    verdict: Verdict
+    unjudged: tuple[str, ...] = ()
+    precision: str
+    notes: tuple[str, ...] = ()
+
+    def as_dict(self) -> dict[str, Any]:
+        """Gives the attributes as plain dicts and sequences, for JSON."""
+        return asdict(self)
+
+    def _headline_of(self, arithmetic: str, *, fault: str, extent: str = "") -> str:
+        """`fault` says where one is, and `extent` how much has passed."""
+        if self.verdict == "fault":
+            return f"fault{fault}: rounding in {arithmetic} cannot explain it"
+        if self.verdict == "inconclusive":
+            return "inconclusive: no fault was found, but too little could be judged"
+        return f"rounding (no fault found): {arithmetic} explains the difference from float64{extent}"
+
+    def _framed(self, headlines: Labelled, details: Labelled) -> Labelled:
+        unjudged = [("unjudged", text) for text in self.unjudged]
+        return headlines + unjudged + details + [("note", text) for text in self.notes]
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class ModelReport(BaseReport):
+    """On either pass of a whole model."""
+
+    tokens: int
+    first_layer: int | None = None
+    routing_calls: tuple[TakenRoute, ...] = ()
+    cause: str | None = None
+    explanation: str | None = None
+
+    def cause_rows(self) -> Labelled:
+        """Gives the pair of a label and a text for the cause, in a list that is empty if there is none."""
+        return [("cause", ". ".join(filter(None, [self.cause, self.explanation])))] if self.explanation else []
+
+
 def verdict_of(faulty: object, unjudged: object) -> Verdict:
     """A fault stands however little was judged."""
     return "fault" if faulty else "inconclusive" if unjudged else "rounding"
 
 
+def times(ratio: float) -> str:
+    """A floor of a few runs is good to two digits at most."""
+    return f"{float(f'{ratio:.2g}'):,g} times"
+
+
 def times_the_floor(ratio: float) -> str:
     """A report's reader may not know the word "floor"."""
-    rounded = float(f"{ratio:.3g}")
-    return f"{rounded:,g} times the expected rounding error"
+    return f"{times(ratio)} the expected rounding error"
 
 
-def no_fault(arithmetic: str) -> str:
-    return f"rounding (no fault found): {arithmetic} explains the difference from float64"
+def percent(share: float) -> str:
+    return f"{100 * share:.2g}%" if share < 0.995 else f"{100 * share:.0f}%" if share < 100 else f"{share:.2g} times"
 
 
-def beyond_rounding(arithmetic: str) -> str:
-    return f"rounding in {arithmetic} cannot explain it"
+def sensitivity(changes: Sequence[str]) -> Labelled:
+    text = f"A bug would have been caught if it {', or '.join(changes)}. Smaller ones can hide in the rounding."
+    return [("sensitivity", text)] if changes else []
 
 
-def listed(label: str, items: Sequence[object], most: int) -> list[tuple[str, str]]:
+def listed(label: str, items: Sequence[object], most: int) -> Labelled:
     lines = [*map(str, items[:most])] + [f"and {len(items) - most} more"] * (len(items) > most)
     return [("" if number else label, line) for number, line in enumerate(lines)]
 
 
-def as_text(rows: list[tuple[str, str]]) -> str:
+def as_text(rows: Labelled) -> str:
     """A row without a label continues a list. There, an item's further lines are indented, to tell the items apart."""
     wrapper, lines = textwrap.TextWrapper(WIDTH, break_long_words=False, break_on_hyphens=False), []
     for number, (label, text) in enumerate(rows):

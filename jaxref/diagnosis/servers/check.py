@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,9 +14,8 @@ from jaxref.diagnosis.forward.coverage import MOST_UNJUDGED, shortfall
 from jaxref.diagnosis.precisions import Precision
 from jaxref.diagnosis.reports.forward import Report
 from jaxref.diagnosis.reports.parts import Exercise, verdict_of
-from jaxref.diagnosis.servers.contradictions import between_copies, in_greedy_choice
 from jaxref.diagnosis.servers.exercises import Evidence
-from jaxref.diagnosis.servers.replies import Observed
+from jaxref.diagnosis.servers.replies import Observed, differ
 from jaxref.diagnosis.servers.sampling import Sampling, fitted_sampling
 from jaxref.errors import InputError
 from jaxref.spec import Spec
@@ -35,6 +35,14 @@ class Judged:
     check: ForwardCheck | None  # that can look for a cause. None if the fault is explained already
 
 
+class Contradiction(NamedTuple):
+    """A fault that a reply shows by itself, with no model to hold it against."""
+
+    position: int
+    name: str
+    sentence: str
+
+
 def precision_of(evidence: Evidence, declared: Precision | None) -> tuple[Precision, list[str]]:
     if declared == Precision.LLAMA_CPP_BLAS:
         raise InputError("a server decodes without BLAS: use --precision llama.cpp")
@@ -50,10 +58,10 @@ def judge_evidence(
     for name, sequences in evidence.exercises.items():
         dumps = [_dump_of(spec, each, excused) for each in sequences]
         judged = [_judge(dump, spec.vocab, evidence.sampling, check_of, on_run) for dump in dumps]
-        found = [(own, between_copies(each)) for own, each in zip(judged, sequences, strict=True)]
+        found = [(own, _between_copies(each)) for own, each in zip(judged, sequences, strict=True)]
         if name == "decoding" and (greedy := evidence.greedy):
-            choice = in_greedy_choice(greedy, excused, may_penalise=evidence.sampling.may_penalise)
-            found.append((judged[0], choice or between_copies(greedy)))
+            choice = _in_greedy_choice(greedy, excused, may_penalise=evidence.sampling.may_penalise)
+            found.append((judged[0], choice or _between_copies(greedy)))
         for own, contradiction in found:
             if contradiction:
                 position, kind, sentence = contradiction
@@ -143,3 +151,28 @@ def _dump_of(spec: Spec, sequence: Observed, excused: frozenset[int]) -> Dump:
     # A lone entry is the sampled token's, and says nothing of the others. After a prefix, the text goes on otherwise.
     untold = {at: sequence.steps[at].untold if len(top) > 1 else spec.vocab for at, top in rows.items()}
     return replace(dump, excused=excused, untold=untold)
+
+
+def _between_copies(sequence: Observed) -> Contradiction | None:
+    for position, step in sequence.steps.items():
+        if step.contradiction:
+            sentence = f"The reply contradicts itself: at position {position}, {step.contradiction}."
+            return Contradiction(position, "contradiction", sentence)
+    return None
+
+
+def _in_greedy_choice(sequence: Observed, excused: frozenset[int], *, may_penalise: bool) -> Contradiction | None:
+    """The first generated token that the server's own list puts below another, which it was free to choose."""
+    for position, step in sequence.steps.items():
+        if step.token is None or not step.top or (step.token not in step.top and step.untold):
+            continue
+        seen = set(sequence.tokens[: position + 1]) if may_penalise else ()
+        rivals = {token: value for token, value in step.top.items() if token not in excused and token not in seen}
+        own = step.top.get(step.token, min(step.top.values()))
+        if rivals and rivals[best := max(rivals, key=rivals.__getitem__)] > own and differ(rivals[best], own):
+            sentence = (
+                f"The server was asked for its likeliest token. At position {position} it chose {step.token}, though "
+                f"its own list puts {best} higher, by {rivals[best] - own:.2g} or more. Look at its sampler."
+            )
+            return Contradiction(position, "greedy", sentence)
+    return None
