@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import jaxref
+from jaxref.boundary.figures import plus_or_minus
 from jaxref.kernels import tiles as tuning
 from jaxref.loading.opening import open_checkpoint
 from jaxref.loading.skill import Fingerprint, Skill
@@ -37,7 +38,8 @@ def test_the_result_states_what_lies_behind_it(model, text):
     assert found.items() >= expected.items()
     assert found["versions"]["jaxref"] == jaxref.__version__ and found["device"]
     printed = tiny.run("eval", model, text, "--window", WINDOW).out
-    assert f"{found['perplexity']:.10g}" in printed and "windows of 40 tokens, stride 40, no BOS" in printed
+    assert plus_or_minus(found["perplexity"], found["perplexity_stderr"]) in printed
+    assert "windows of 40 tokens, stride 40, no BOS" in printed
 
 
 @pytest.mark.parametrize("opening", ["", "<s>"])

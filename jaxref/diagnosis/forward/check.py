@@ -17,7 +17,7 @@ from jaxref.diagnosis.forward.figures import with_figures
 from jaxref.diagnosis.forward.mismatches import mismatch
 from jaxref.diagnosis.forward.stages import stretches_of
 from jaxref.diagnosis.forward.suspects import suspect_sublayer
-from jaxref.diagnosis.forward.verdicts import faulty_stages, judge_all
+from jaxref.diagnosis.forward.verdicts import faulty_stages, judge_stages
 from jaxref.diagnosis.precisions import Precision, Profile
 from jaxref.diagnosis.reports.forward import Report
 from jaxref.diagnosis.reports.parts import verdict_of
@@ -88,9 +88,8 @@ def check(
     modes = {"activations": activations, "kv": kv, "state": state}
     arithmetic = replace(arithmetic, **{name: mode for name, mode in modes.items() if mode is not None})
     dump = as_dump(model.spec, tokens, logits, layers, top_ids, sites, attention_mask, positions)
-    check = ForwardCheck(weights, dump, precision, arithmetic, context)
-    report = check.verdict()
-    return check.with_cause(report) if cause else report
+    steps = ForwardCheck(weights, dump, precision, arithmetic, context)
+    return steps.with_cause(steps.verdict()) if cause else steps.verdict()
 
 
 class ForwardCheck:
@@ -135,14 +134,17 @@ class ForwardCheck:
             report = replace(report, verdict="fault", first_position=bad.position, non_finite=bad)
             return replace(report, first_layer=bad.layer, first_site=self._named(site))
 
-        if not (judgements := judge_all(simulator, stretches_of(simulator, dump), self._profile)):
+        if not (judgements := judge_stages(simulator, stretches_of(simulator, dump), self._profile)):
             return replace(report, verdict="inconclusive", judged_positions=0)
         self._faulty = faulty_stages(judgements)
         report = with_figures(report, judgements, self._faulty)
         given = [each for each in (dump.logits, *dump.layers, *dump.sites.values()) if each]
         report = replace(report, judged_positions=max(int(np.count_nonzero(each.counts())) for each in given))
-        if not self._faulty:
-            return self._if_earned(report, judgements)
+        return self._located(report, judgements) if self._faulty else self._if_earned(report, judgements)
+
+    def _located(self, report: Report, judgements: list[Judgement]) -> Report:
+        """Says where the first fault is."""
+        simulator, dump = self._simulator, self._dump
         name, sentence = mismatch(simulator, dump) or (None, None)
         if name == "another_model" and len(self._faulty) < len(judgements):
             name = sentence = None
@@ -155,8 +157,7 @@ class ForwardCheck:
         sound = stage.layers.start if layer is None else layer
         calls = [call for call in report.routing_calls if call.position < position or call.layer < sound]
         report = replace(report, verdict="fault", first_position=position, first_layer=layer)
-        report = replace(report, first_site=self._named(stage.site or "logits"))
-        report = replace(report, suspect=suspect_sublayer(first))
+        report = replace(report, first_site=self._named(stage.site or "logits"), suspect=suspect_sublayer(first))
         return replace(report, routing_calls=tuple(calls), mismatch=name, explanation=sentence)
 
     def _if_earned(self, report: Report, judgements: list[Judgement]) -> Report:

@@ -12,7 +12,8 @@ from jaxref.diagnosis.floors.judgement import Judgement, routes_of, row_sizes
 from jaxref.diagnosis.floors.routes import taken_routes
 from jaxref.diagnosis.floors.scores import difference
 from jaxref.diagnosis.precisions import F32_UNIT, Precision
-from jaxref.diagnosis.reports.forward import Report, StageScores, TakenRoute
+from jaxref.diagnosis.reports.forward import Report, StageScores
+from jaxref.diagnosis.reports.parts import TakenRoute
 from jaxref.hooks.modes import EXACT
 
 FAR_BELOW = 0.2  # times the floor

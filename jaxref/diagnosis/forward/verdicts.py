@@ -13,7 +13,7 @@ from jaxref.errors import CheckpointError
 SUSPECT = 0.8  # of the limits, fitted: once there is a fault, an earlier stage of its kind this near to them shares it
 
 
-def judge_all(simulator: Simulator, stretches: Sequence[Stretch], profile: Profile) -> list[Judgement]:
+def judge_stages(simulator: Simulator, stretches: Sequence[Stretch], profile: Profile) -> list[Judgement]:
     standard, judgements = Standard(simulator, profile, sum(map(len, stretches))), list[Judgement]()
     for stretch in stretches:
         for judgement in _judge_stretch(standard, stretch):
