@@ -98,3 +98,4 @@ nav:
       - performance.md
       - architecture.md
       - contributing.md
+      - changelog.md

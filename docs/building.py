@@ -16,7 +16,11 @@ from mkdocs.structure.files import File, Files
 
 ROOT = Path(__file__).resolve().parents[1]
 DOCS = ROOT / "docs"
-RENAMED = {ROOT / "README.md": "overview.md", ROOT / "CONTRIBUTING.md": "contributing.md"}
+RENAMED = {
+    ROOT / "README.md": "overview.md",
+    ROOT / "CONTRIBUTING.md": "contributing.md",
+    ROOT / "CHANGELOG.md": "changelog.md",
+}
 PICTURES = (".png", ".svg", ".jpg")
 CODE_OR_LINK = re.compile(r"^ *(`{3,}).*?^ *\1$|`[^`\n]*`|\]\(([\w./-]+)(#[^)]*)?\)", re.DOTALL | re.MULTILINE)
 LISTED_NAME = re.compile(r"^- \[`(jaxref[\w.]*)`\]\(.*", re.MULTILINE)
