@@ -48,10 +48,11 @@ class Jaxref:
         """As `jaxref generate` does: as many greedy tokens as the prompt has."""
         from jaxref.generation.rereading import Rereading
         from jaxref.generation.sampling import Sampler
+        from jaxref.loading.opening import open_checkpoint
+        from jaxref.running.executor import Executor
         from jaxref.running.options import Options
-        from jaxref.subject import Subject
 
-        self.executor = self.executor or Subject(self.folder).executor
+        self.executor = self.executor or Executor(open_checkpoint(self.folder))
         choices = Rereading(self.executor).continuation(tokens[0], Options(tokens.size), Sampler(), tokens.size, ())
         return [choice.token for choice in choices][-1]
 
@@ -60,11 +61,10 @@ class Jaxref:
         from jaxref.evaluation.scoring import window_losses
         from jaxref.running.executor import Executor
         from jaxref.running.options import Options
-        from jaxref.running.residence import Residence
         from jaxref.text.windows import Window
 
         options = Options(tokens.shape[1], arithmetic=self.jaxref.Arithmetic(*modes))
-        scored = window_losses(Executor(Residence.of(self.model)), [Window(row, 1) for row in tokens], options)
+        scored = window_losses(Executor(self.model), [Window(row, 1) for row in tokens], options)
         return float(np.mean([losses for _, losses in scored]))
 
     def evaluate_rounded(self, tokens: np.ndarray) -> float:

@@ -32,20 +32,20 @@ if TYPE_CHECKING:
         StateStorage as StateStorage,
     )
     from jaxref.loading.opening import open as open
-    from jaxref.model import Model as Model, load as load
+    from jaxref.model import Model as Model
     from jaxref.pure import (
         Output as Output,
         flip_table as flip_table,
         forward as forward,
+        init_state as init_state,
         log_probs as log_probs,
         loss as loss,
+        sites as sites,
         unembed as unembed,
     )
-    from jaxref.reference import Reference as Reference
-    from jaxref.running.captures import sites as sites
+    from jaxref.reference import Reference as Reference, load as load, load_tokenizer as load_tokenizer
     from jaxref.spec import Spec as Spec
-    from jaxref.state import State as State, init_state as init_state
-    from jaxref.text.tokenizer import load_tokenizer as load_tokenizer
+    from jaxref.state import State as State
 
 __version__ = "0.2.0"
 
@@ -63,13 +63,11 @@ _EXPORTS = {
     "hooks.calls": ("RoundingCall", "RoutingCall"),
     "hooks.modes": ("Activations", "Arithmetic", "KVStorage", "StateStorage"),
     "loading.opening": ("open",),
-    "running.captures": ("sites",),
-    "model": ("Model", "load"),
-    "pure": ("Output", "flip_table", "forward", "log_probs", "loss", "unembed"),
-    "reference": ("Reference",),
+    "model": ("Model",),
+    "pure": ("Output", "flip_table", "forward", "init_state", "log_probs", "loss", "sites", "unembed"),
+    "reference": ("Reference", "load", "load_tokenizer"),
     "spec": ("Spec",),
-    "state": ("State", "init_state"),
-    "text.tokenizer": ("load_tokenizer",),
+    "state": ("State",),
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
 # `open` is left out, so that `from jaxref import *` does not hide the built-in, and `plots` since it needs an extra.

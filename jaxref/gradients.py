@@ -8,17 +8,17 @@ import numpy as np
 from flax import struct
 
 from jaxref.boundary.tokens import as_sequence
-from jaxref.errors import InputError, UnsupportedError
+from jaxref.errors import UnsupportedError
 from jaxref.hooks.sites import Holds
 from jaxref.kernels.precision import in_x64
 from jaxref.model import Key, Model, Patterns, matching_names, select, widened, with_values
+from jaxref.reference import AnyModel, resolve
 from jaxref.running.backward import Arrays, backward
 from jaxref.running.budget import default_budget, parse_bytes, usable_memory
 from jaxref.running.executor import Executor
-from jaxref.running.residence import Residence
-from jaxref.running.rows import for_loss, with_shares
-from jaxref.running.transfers import Homecoming
-from jaxref.spec import Place
+from jaxref.running.rows import for_loss, in_context, with_shares
+from jaxref.running.transfers import CopiesToHost
+from jaxref.spec import Place, TowerLayer
 from jaxref.weights.matrix import Weights
 
 FLOAT64 = np.dtype(np.float64)
@@ -46,7 +46,7 @@ class AttnGrads(struct.PyTreeNode):
 
 
 def grads(
-    model: Model, tokens: Any, only: Patterns = "*", *, mask: Any = None, budget: int | str | None = None
+    model: AnyModel, tokens: Any, only: Patterns = "*", *, mask: Any = None, budget: int | str | None = None
 ) -> dict[str, np.ndarray]:
     """The gradient of `jaxref.loss` over one sequence, in float64 whatever JAX's x64 flag is.
 
@@ -54,7 +54,7 @@ def grads(
     and hash constants have none. Nothing below the lowest selected layer is differentiated.
 
     Args:
-        model: From `jaxref.load`. It must fit in memory.
+        model: From `jaxref.load`, or a name, or a `Reference` with no setting but a context. It must fit in memory.
         tokens: Ids, [time].
         only: Which tensors: a shell-style pattern over whole names, or a list of them.
         mask: [time]: the weight of each token as a target.
@@ -73,7 +73,7 @@ def grads(
 
 
 def loss_and_grads(
-    model: Model,
+    model: AnyModel,
     tokens: Any,
     only: Patterns = "*",
     *,
@@ -81,7 +81,7 @@ def loss_and_grads(
     budget: int | str | None = None,
     on_block: Callable[[], None] = lambda: None,
 ) -> tuple[float, dict[str, np.ndarray]]:
-    _require_model(model)
+    model, context = _in_memory(model, "grads")
     only = [only] if isinstance(only, str) else list(only)
     names = matching_names(model.layout, only)
     tensors: dict[str, np.ndarray] = {}
@@ -89,17 +89,19 @@ def loss_and_grads(
     def collect(key: Key, gradient: np.ndarray) -> None:
         model.layout.of(key[0])[key[1]].write(gradient, tensors)
 
-    loss = _backpropagate(model, tokens, mask, select(model.layout, only), budget, collect, on_block)
+    loss = _backpropagate(model, context, tokens, mask, select(model.layout, only), budget, collect, on_block)
     return loss, {
         name: np.ascontiguousarray(tensors[name]) for _, _, at in model.layout for name in at.names if name in names
     }
 
 
-def attn_grads(model: Model, tokens: Any, *, mask: Any = None, budget: int | str | None = None) -> dict[int, AttnGrads]:
+def attn_grads(
+    model: AnyModel, tokens: Any, *, mask: Any = None, budget: int | str | None = None
+) -> dict[int, AttnGrads]:
     """The gradients of `jaxref.loss` for each attention layer's projections, and for the norms around it.
 
     Args:
-        model: From `jaxref.load`.
+        model: As in `jaxref.grads`.
         tokens: Ids, [time].
         mask: [time]: the weight of each token as a target.
         budget: How much of the blocks' activations to keep, as in `jaxref.grads`.
@@ -110,7 +112,7 @@ def attn_grads(model: Model, tokens: Any, *, mask: Any = None, budget: int | str
     Raises:
         UnsupportedError: A layer has no q, k and v matrices, as in latent attention. Use `jaxref.grads`.
     """
-    _require_model(model)
+    model, context = _in_memory(model, "attn_grads")
     layers = [layer for layer in range(model.spec.layers) if model.spec.site_that(Holds.ATTENDED, layer)]
     if lacking := [layer for layer in layers if not model.blocks[layer].keys() >= {"query", "key", "value"}]:
         raise UnsupportedError(
@@ -119,7 +121,7 @@ def attn_grads(model: Model, tokens: Any, *, mask: Any = None, budget: int | str
     roles = ("query", "key", "value", "output", "output_gate", "mixer_norm", "ffn_norm")
     keys: list[Key] = [(layer, role) for layer in layers for role in roles if role in model.blocks[layer]]
     found: dict[Key, np.ndarray] = {}
-    _backpropagate(model, tokens, mask, keys, budget, found.__setitem__)
+    _backpropagate(model, context, tokens, mask, keys, budget, found.__setitem__)
     return {
         layer: AttnGrads(
             np.concatenate([found.pop((layer, role)) for role in ("query", "key", "value")]),
@@ -132,14 +134,15 @@ def attn_grads(model: Model, tokens: Any, *, mask: Any = None, budget: int | str
     }
 
 
-def _require_model(model: Model) -> None:
-    if not isinstance(model, Model):
-        raise InputError(f"gradients need a Model, as from jaxref.load; got a {type(model).__name__}")
+def _in_memory(model: AnyModel, caller: str) -> tuple[Model, int | None]:
+    setup = resolve(model, caller, ("context",))
+    return setup.executor.in_memory(), setup.context
 
 
 @in_x64
 def _backpropagate(
     model: Model,
+    context: int | None,
     tokens: Any,
     mask: Any,
     keys: list[Key],
@@ -148,17 +151,21 @@ def _backpropagate(
     on_block: Callable[[], None] = lambda: None,
 ) -> float:
     """Hands each wanted gradient to `collect`, on the host, and returns the loss."""
-    batch = with_shares(for_loss(model.spec, as_sequence(tokens, model.spec.vocab), mask, None, None, FLOAT64)[1])
+    rows, batch = for_loss(model.spec, as_sequence(tokens, model.spec.vocab), mask, None, None, FLOAT64)
+    batch = with_shares(in_context(batch, context, rows.time))
     variables = {place: Widened(tuple(role for at, role in keys if at == place)) for place, _ in keys}
+    for place, role in keys:
+        if isinstance(place, TowerLayer):  # which the loss does not pass through
+            collect((place, role), np.zeros(model.layout.of(place)[role].shape))
     spare = default_budget() // 4 if jax.default_backend() == "cpu" else usable_memory() // 2
     room = spare if budget is None else parse_bytes(budget)
-    homecoming = Homecoming(collect)
+    copies = CopiesToHost(collect)
 
-    def bring_home(place: Place, gradients: Arrays) -> None:
-        homecoming.send({(place, role): gradient for role, gradient in gradients.items()})
+    def send(place: Place, gradients: Arrays) -> None:
+        copies.send({(place, role): gradient for role, gradient in gradients.items()})
 
-    loss = backward(Executor(Residence.of(model)), batch, variables, bring_home, budget=room, on_block=on_block)
-    homecoming.finish()
+    loss = backward(Executor(model), batch, variables, send, budget=room, on_block=on_block)
+    copies.finish()
     return float(loss)
 
 

@@ -22,7 +22,7 @@ SHOWN_IF_SET = {
     "Spec": "learned_positions layer_inputs",
     "Temperature": "offset",
 }
-UNKNOWN_THEN = {"limit"}  # it changes no result
+UNKNOWN_THEN = {"limit", "towers"}  # they change no result of the model's own layers
 
 
 def released_text(part: Any, block_norm: Norm | None = None) -> str:

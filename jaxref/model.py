@@ -1,5 +1,6 @@
 """A model in memory: its weights as a pytree, and its spec."""
 
+import copy
 import difflib
 import fnmatch
 import functools
@@ -16,19 +17,19 @@ from jax.core import Tracer
 from jax.custom_derivatives import SymbolicZero
 
 from jaxref.boundary.display import as_html
-from jaxref.checkpoint.locate import ModelName
 from jaxref.checkpoint.source import Source
 from jaxref.errors import InputError
 from jaxref.kernels.precision import compute_dtype, in_x64
+from jaxref.loading.checkpoint import Checkpoint
 from jaxref.loading.layout import Layout, check_tied_copy
-from jaxref.loading.opening import bind, open_checkpoint
+from jaxref.loading.origin import Origin
 from jaxref.loading.placement import read_weights
-from jaxref.spec import Spec
+from jaxref.spec import Place, Spec, TowerLayer
+from jaxref.text.tokenizer import Tokenizer
 from jaxref.weights.matrix import Matrix, Weights
 
 Patterns = str | Iterable[str]
-# A weight's layer, or None for the embedding and the head, and its role.
-Key = tuple[int | None, str]
+Key = tuple[Place, str]  # of a weight, with its role
 
 
 class Model(struct.PyTreeNode):
@@ -43,6 +44,8 @@ class Model(struct.PyTreeNode):
         outer: The weights of the embedding and the head, by role.
         blocks: Each layer's weights, by role.
         float32_asked: Whether its float32 weights were asked for, and so may have float32 gradients. It is static.
+        towers: The weights of each layer of `spec.towers`, by its place.
+        origin: The files that it came from. It is static, and two are equal if they have the same tokenizer.
     """
 
     spec: Spec = struct.field(pytree_node=False)
@@ -50,9 +53,10 @@ class Model(struct.PyTreeNode):
     outer: Weights
     blocks: tuple[Weights, ...]
     float32_asked: bool = struct.field(pytree_node=False, default=False)
+    towers: dict[TowerLayer, Weights] = struct.field(default_factory=dict)
+    origin: Origin = struct.field(pytree_node=False, default_factory=Origin)
 
     @classmethod
-    @in_x64  # or float64 weights would be narrowed on their way to the device
     def from_source(cls, spec: Spec, source: Source) -> "Model":
         """Reads every weight of a source into a Model.
 
@@ -60,25 +64,34 @@ class Model(struct.PyTreeNode):
             spec: The model's description, as from `jaxref.open`.
             source: Its tensors, from `jaxref.open`, a `MemorySource` or a `Source` of your own.
         """
-        spec, layout = bind(spec, source)
-        check_tied_copy(layout, source)
-        outer, *blocks = (jax.device_put(read_weights(part, source)) for part in (layout.outer, *layout.blocks))
-        return cls(spec, layout, outer, tuple(blocks))
+        return read_model(Checkpoint.of(spec, source))
 
     def __repr__(self) -> str:
         return f"Model({self.spec})"
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """A copy of its `config.json` or its GGUF metadata, after any overrides. It is empty after `from_source`."""
+        return copy.deepcopy(self.origin.settings)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """Its tokenizer, which is built when it is first asked for."""
+        return self.origin.tokenizer
 
     @property
     def head_matrix(self) -> Matrix:
         """The matrix that makes the logits, [vocab, width]. If the head is tied, this is the embedding."""
         return self.outer[self.spec.head.role]
 
-    def weights_of(self, layer: int | None) -> Weights:
+    def weights_of(self, layer: Place) -> Weights:
         """Gives one layer's weights by role, as they are stored.
 
         Args:
             layer: The layer's number, or None for the embedding and the head.
         """
+        if isinstance(layer, TowerLayer):
+            return self.towers[layer]
         return self.outer if layer is None else self.blocks[layer]
 
     def parameters(
@@ -155,11 +168,14 @@ class Model(struct.PyTreeNode):
         return self._with_weights(changed, traces_float32)
 
     def _with_weights(self, changed: Mapping[Key, Matrix | Array], float32_asked: bool = False) -> "Model":
-        outer, *blocks = (
-            {role: changed.get((layer, role), weight) for role, weight in self.weights_of(layer).items()}
-            for layer in (None, *range(len(self.blocks)))
-        )
-        return self.replace(outer=outer, blocks=tuple(blocks), float32_asked=self.float32_asked or float32_asked)
+        def part(at: Place) -> Weights:
+            return {role: changed.get((at, role), weight) for role, weight in self.weights_of(at).items()}
+
+        return self._with_parts(part).replace(float32_asked=self.float32_asked or float32_asked)
+
+    def _with_parts(self, part: Callable[[Place], Weights]) -> "Model":
+        outer, blocks = part(None), tuple(map(part, self.spec.places()))
+        return self.replace(outer=outer, blocks=blocks, towers={at: part(at) for at in self.layout.towers})
 
     def _labels(self) -> dict[str, Key]:
         return {_label((layer, role)): (layer, role) for layer, role, _ in self.layout}
@@ -189,33 +205,12 @@ class Model(struct.PyTreeNode):
             return model._with_weights(changed, dtype == np.float32)
 
 
-def load(
-    model: ModelName,
-    *,
-    overrides: Mapping[str, Any] | None = None,
-    ignore_keys: Iterable[str] = (),
-    skill: ModelName | None = None,
-    adapter: ModelName | None = None,
-) -> Model:
-    """Reads a whole checkpoint into memory. For one that does not fit, use `Reference.load`.
-
-    Args:
-        model: A folder, a file or a hub id.
-        overrides: Other values for keys of the config, as in `jaxref.open`.
-        ignore_keys: Keys of the config to leave out.
-        skill: The `skill` folder that a bake wrote, to lay over the model.
-        adapter: A PEFT LoRA, as a folder or a hub id.
-
-    Returns:
-        The model, as `forward`, `loss`, `grads` and `check` take it.
-
-    Examples:
-        >>> model = jaxref.load("HuggingFaceTB/SmolLM2-135M-Instruct")
-        >>> model.spec.layers
-        30
-    """
-    checkpoint = open_checkpoint(model, overrides=overrides, ignore_keys=ignore_keys, skill=skill, adapter=adapter)
-    return Model.from_source(checkpoint.spec, checkpoint.source)
+@in_x64  # or float64 weights would be narrowed on their way to the device
+def read_model(checkpoint: Checkpoint, place: Callable[[Weights], Weights] = jax.device_put) -> Model:
+    layout, source = checkpoint.layout, checkpoint.source
+    check_tied_copy(layout, source)
+    empty = Model(checkpoint.spec, layout, {}, (), origin=checkpoint.origin)
+    return empty._with_parts(lambda at: place(read_weights(layout.of(at), source)))
 
 
 def matching_names(layout: Layout, pattern: Patterns) -> set[str]:

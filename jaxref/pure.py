@@ -15,6 +15,7 @@ from jax import Array
 from jax.core import Tracer
 from jaxtyping import Float, Int
 
+from jaxref import state as states
 from jaxref.boundary.arrays import as_numpy
 from jaxref.boundary.tokens import whole_numbers
 from jaxref.errors import CapacityError, InputError
@@ -24,17 +25,19 @@ from jaxref.hooks.near_calls import Margins
 from jaxref.kernels.precision import compute_dtype
 from jaxref.kernels.span import Span
 from jaxref.model import Model, refusing_rounded_gradients
+from jaxref.reference import AnyModel, Setup, resolve
 from jaxref.running.advancing import advanced
 from jaxref.running.backward import Batch
-from jaxref.running.captures import Captures
+from jaxref.running.captures import Captures, SiteInfo
 from jaxref.running.executor import Executor
 from jaxref.running.flips import check_flip
 from jaxref.running.options import Options
-from jaxref.running.residence import Residence
-from jaxref.running.rows import Rows, for_loss, with_shares
-from jaxref.running.watching import Capture, Hooks, Watch, named_sites
+from jaxref.running.rows import Rows, for_loss, in_context, with_shares
+from jaxref.running.watching import Capture, Hooks, named_sites
 from jaxref.spec import Spec
 from jaxref.state import State, check_state, require_room
+
+SCORING = "roundings", "context", "hooks", "budget"  # what a loss takes from a Reference
 
 
 class Output(struct.PyTreeNode):
@@ -57,7 +60,7 @@ class Output(struct.PyTreeNode):
 
 
 def forward(
-    model: Model,
+    model: AnyModel,
     state: State,
     tokens: Int[Array, "batch time"] | Any,
     lengths: Int[Array, " batch"] | Any = None,
@@ -81,7 +84,7 @@ def forward(
     place.
 
     Args:
-        model: From `jaxref.load`.
+        model: From `jaxref.load`. Or a name, or a `Reference`, which brings its roundings, hooks, flips and budget.
         state: From `init_state`, or from the last call.
         tokens: Ids, [batch, time].
         lengths: [batch]. Row i is its first `lengths[i]` tokens, then padding, which may be any ids.
@@ -109,8 +112,14 @@ def forward(
         ...     state = jaxref.init_state(model.spec, batch=2)
         ...     out = jaxref.forward(model, state, [[5, 6, 7], [8, 9, 0]], lengths=[3, 2])
     """
-    spec, dtype, watch = model.spec, compute_dtype(state.dtype), Watch.of(model.spec, hooks, capture)
+    setup, dtype = resolve(model, "forward"), compute_dtype(state.dtype)
+    executor, spec, watch = _guarded(setup, dtype), setup.executor.spec, setup.watching(hooks, capture)
     check_state(spec, state)
+    if setup.context not in (None, state.context):
+        raise InputError(f"the Reference's context is {setup.context}, and the state's {state.context}")
+    if setup.flips and flips is not None:
+        raise InputError("the Reference has flips of its own, so forward takes no others")
+    flips, arithmetic = table_of(setup.flips) if setup.flips else flips, setup.rounding(arithmetic)
     rows = Rows.of(spec, tokens, lengths, attention_mask, state.position, exact=bool(watch.patches))
     state, span, room = _with_context(spec, state, rows.span)
     sites = named_sites(spec) if watch else {}
@@ -122,7 +131,6 @@ def forward(
     options = Options(
         state.capacity, dtype, arithmetic, flips, routes, margins, residuals, watch=watch.through(spec, rows.view)
     )
-    executor = _executor(model, dtype)
     finished = executor.run(span, state, options)
 
     def shown(array: Array) -> Array:
@@ -142,7 +150,7 @@ def forward(
 
 
 def loss(
-    model: Model,
+    model: AnyModel,
     tokens: Int[Array, "*batch time"] | Any,
     mask: Float[Array, "*batch time"] | Any = None,
     lengths: Int[Array, " batch"] | Any = None,
@@ -156,7 +164,7 @@ def loss(
         loss = -Σ mask[t] log p(tokens[t] | tokens[:t]) / Σ mask[t], over t from 1
 
     Args:
-        model: From `jaxref.load`.
+        model: From `jaxref.load`. Or a name, or a `Reference`, which brings its roundings, hooks, context and budget.
         tokens: Ids, [time] or [batch, time].
         mask: The weight of each token as a target, in the shape of `tokens`. By default it is 1.
         lengths: [batch]: how many of each row's tokens come before its padding.
@@ -171,13 +179,14 @@ def loss(
         >>> trained = model.parameters("*.mlp.*")
         >>> gradient = jax.grad(lambda trained: jaxref.loss(model.with_parameters(trained), tokens))(trained)
     """
-    rows, batch = for_loss(model.spec, tokens, mask, lengths, attention_mask, compute_dtype(dtype), exact=bool(hooks))
+    setup = resolve(model, "loss", SCORING)
+    rows, batch = _batch(setup, tokens, mask, lengths, attention_mask, dtype, hooks)
     batch = with_shares(batch)
-    return (_losses(model, rows, batch, hooks) * batch.shares).sum()
+    return (_losses(setup, rows, batch, hooks) * batch.shares).sum()
 
 
 def log_probs(
-    model: Model,
+    model: AnyModel,
     tokens: Int[Array, "*batch time"] | Any,
     lengths: Int[Array, " batch"] | Any = None,
     *,
@@ -188,7 +197,7 @@ def log_probs(
     """The log-probability of each token, given those before it. It never holds all the logits.
 
     Args:
-        model: From `jaxref.load`.
+        model: From `jaxref.load`. Or a name, or a `Reference`, which brings its roundings, hooks, context and budget.
         tokens: Ids, [time] or [batch, time].
         lengths: [batch]: how many of each row's tokens come before its padding.
         dtype: float64, which needs x64 mode, or float32.
@@ -203,19 +212,20 @@ def log_probs(
         >>> jaxref.log_probs(model, [[5, 6, 7, 8]]).shape
         (1, 3)
     """
-    rows, batch = for_loss(model.spec, tokens, None, lengths, attention_mask, compute_dtype(dtype), exact=bool(hooks))
-    scores = jnp.where(batch.targets < 0, jnp.nan, -_losses(model, rows, batch, hooks))
+    setup = resolve(model, "log_probs", SCORING)
+    rows, batch = _batch(setup, tokens, None, lengths, attention_mask, dtype, hooks)
+    scores = jnp.where(batch.targets < 0, jnp.nan, -_losses(setup, rows, batch, hooks))
     by_token = rows.unpacked(jnp.roll(jnp.where(batch.shares > 0, scores, 0), 1, axis=1))[:, 1:]
     return by_token[0] if np.ndim(tokens) == 1 else by_token
 
 
 def unembed(
-    model: Model, stream: Float[Array, "*shape width"] | Any, *, dtype: Any = np.float64
+    model: AnyModel, stream: Float[Array, "*shape width"] | Any, *, dtype: Any = np.float64
 ) -> Float[Array, "*shape vocab"]:
     """The logit lens: what the model's own final norm, head, scale and softcap make of a residual stream.
 
     Args:
-        model: From `jaxref.load`.
+        model: From `jaxref.load`. Or a name, or a `Reference` without hooks or flips.
         stream: [..., width], such as a capture of "20.out". A model with several streams has them side by side.
         dtype: float64, which needs x64 mode, or float32.
 
@@ -225,40 +235,105 @@ def unembed(
     Examples:
         >>> jaxref.unembed(model, out.captured["20.out"]).argmax(axis=-1)
     """
-    dtype, width = compute_dtype(dtype), model.spec.width * model.spec.streams
+    setup = resolve(model, "unembed", ("roundings", "context", "budget"))
+    dtype, width = compute_dtype(dtype), setup.executor.spec.width * setup.executor.spec.streams
     stream = jnp.asarray(stream if isinstance(stream, Array) else as_numpy("the stream", stream), dtype)
     if stream.shape[-1:] != (width,) or not stream.size:
         raise InputError(f"the stream must be [..., {width}] and not empty, but has the shape {stream.shape}")
     vectors = stream.reshape(1, -1, width)
     span = jax.device_put(Span.of([], vectors.shape[1]))  # nothing in the head depends on the tokens
-    return _executor(model, dtype).logits(vectors, span, Options(0, dtype)).reshape(*stream.shape[:-1], -1)
+    logits = _guarded(setup, dtype).logits(vectors, span, Options(0, dtype, setup.arithmetic))
+    return logits.reshape(*stream.shape[:-1], -1)
 
 
-def _executor(model: Model, dtype: np.dtype) -> Executor:
-    return Executor(Residence.of(refusing_rounded_gradients(model, dtype)))
+def _guarded(setup: Setup, dtype: np.dtype) -> Executor:
+    model = setup.executor.weights
+    return Executor(refusing_rounded_gradients(model, dtype)) if isinstance(model, Model) else setup.executor
 
 
-def _losses(model: Model, rows: Rows, batch: Batch, hooks: Hooks | None) -> Array:
-    watch = Watch.of(model.spec, hooks).through(model.spec, rows.view)
-    executor, options = _executor(model, batch.shares.dtype), Options(rows.time, batch.shares.dtype, watch=watch)
+def _batch(
+    setup: Setup, tokens: Any, mask: Any, lengths: Any, attention_mask: Any, dtype: Any, hooks: Hooks | None
+) -> tuple[Rows, Batch]:
+    exact, dtype = bool(hooks or setup.watch), compute_dtype(dtype)
+    rows, batch = for_loss(setup.executor.spec, tokens, mask, lengths, attention_mask, dtype, exact=exact)
+    return rows, in_context(batch, setup.context, rows.time)
+
+
+def _losses(setup: Setup, rows: Rows, batch: Batch, hooks: Hooks | None) -> Array:
+    executor, dtype = _guarded(setup, batch.shares.dtype), batch.shares.dtype
+    options = Options(rows.time, dtype, setup.arithmetic, watch=setup.watching(hooks).through(executor.spec, rows.view))
     return executor.likelihood(executor.run(batch.span, None, options), batch.targets).loss
 
 
-def flip_table(model: Model, calls: Iterable[Call] = (), arithmetic: Arithmetic = EXACT) -> np.ndarray:
+def flip_table(model: AnyModel, calls: Iterable[Call] = (), arithmetic: Arithmetic = EXACT) -> np.ndarray:
     """Turns decisions to take the other way into an array for `forward`, where they hold for every row.
 
     Args:
-        model: From `jaxref.load`.
+        model: From `jaxref.load`. Or a name, or a `Reference`, which brings its roundings and flips.
         calls: `RoundingCall` and `RoutingCall` values. Each must name a decision that the model makes.
         arithmetic: The roundings that `forward` will be given.
 
     Returns:
         The table. Tables of up to 256 flips have one shape, so a new flip compiles nothing.
     """
-    calls = list(calls)
+    setup = resolve(model, "flip_table")
+    calls, arithmetic = [*setup.flips, *calls], setup.rounding(arithmetic)
     for call in calls:
-        check_flip(model.spec, lambda layer, role: model.weights_of(layer)[role], arithmetic, call)
+        check_flip(setup.executor.weights, arithmetic, call)
     return table_of(calls)
+
+
+def init_state(
+    spec: Spec | AnyModel,
+    batch: int = 1,
+    capacity: int | None = None,
+    *,
+    dtype: Any = np.float64,
+    context: int | None = None,
+) -> State:
+    """Makes an empty state for `forward`.
+
+    LongRope has two sets of factors, and a run uses one throughout: the long set if its context exceeds the model's
+    original one. If neither `capacity` nor `context` is given, the length of each row's first call chooses, and a row
+    that began with the short set cannot outgrow it.
+
+    Args:
+        spec: The model's description, such as `model.spec`, or the model. A `Reference` brings its context.
+        batch: The number of rows.
+        capacity: How many tokens a row can hold. By default it is `context`, or else 1,024.
+        dtype: What `forward` will compute in: float64, which needs x64 mode, or float32.
+        context: The declared length of the run. By default it is `capacity`, if that is given.
+
+    Returns:
+        A state with every row at position 0.
+    """
+    if not isinstance(spec, Spec):
+        setup = resolve(spec, "init_state")
+        if setup.context and context not in (None, setup.context):
+            raise InputError(f"the Reference's context is {setup.context}, and the call asks for {context}")
+        spec, context = setup.executor.spec, setup.context or context
+    return states.init_state(spec, batch, capacity, dtype=dtype, context=context)
+
+
+def sites(spec: Spec | AnyModel) -> dict[str, SiteInfo]:
+    """Lists a model's sites: the values that can be captured or hooked.
+
+    Args:
+        spec: The model's description, such as `model.spec`, or the model.
+
+    Returns:
+        For each name, in the order of computation, its `axes`, `shape` and `meaning`. The shape has None for an axis
+        whose size depends on the call.
+
+    Examples:
+        >>> jaxref.sites(model.spec)["3.mixer.pattern"]
+        [batch, heads=9, time, keys] the softmax. Column j is position j
+    """
+    spec = spec if isinstance(spec, Spec) else resolve(spec, "sites").executor.spec
+    return {
+        name: SiteInfo(tuple(axis for axis, _ in site.axes), tuple(size for _, size in site.axes), site.meaning)
+        for name, (_, site) in named_sites(spec).items()
+    }
 
 
 def _with_context(spec: Spec, state: State, span: Span) -> tuple[State, Span, Any]:

@@ -1,10 +1,13 @@
 """The stateful reference: one sequence, read a call at a time."""
 
+import contextlib
+import copy
 import functools
+import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, Self, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -21,19 +24,67 @@ from jaxref.hooks.near_calls import ROW, NearCalls, closest_cut, tabulate
 from jaxref.hooks.patches import Patch
 from jaxref.hooks.sites import Site
 from jaxref.kernels.precision import in_x64
-from jaxref.loading.opening import bind, open_checkpoint
+from jaxref.loading.checkpoint import Checkpoint
+from jaxref.loading.opening import open_checkpoint
+from jaxref.model import Model
 from jaxref.running.budget import parse_bytes
 from jaxref.running.captures import Captures
-from jaxref.running.executor import Pass
+from jaxref.running.executor import Executor, Pass
 from jaxref.running.flips import check_flip
 from jaxref.running.options import Options
 from jaxref.running.reader import Reader
-from jaxref.running.store import WeightStore
 from jaxref.running.watching import Capture, Hooks, Watch
 from jaxref.spec import Spec
 from jaxref.state import State, check_state, init_state, require_room
+from jaxref.text import tokenizer
+from jaxref.text.tokenizer import Tokenizer
 
 REPLAY_CHUNK = 128  # margins are several arrays the size of every activation
+
+
+class Setup(NamedTuple):
+    """A model, and how it is to be run."""
+
+    executor: Executor
+    arithmetic: Arithmetic = EXACT
+    context: int | None = None
+    watch: Watch = Watch()
+    flips: frozenset[Call] = frozenset()
+
+    def rounding(self, arithmetic: Arithmetic) -> Arithmetic:
+        """Its own roundings, with those that a call asks for."""
+        asked = {name: mode for name, mode in vars(arithmetic).items() if mode != "exact"}
+        for name, mode in asked.items():
+            if (own := getattr(self.arithmetic, name)) not in ("exact", mode):
+                raise InputError(f"the Reference has {name} set to {own}, and the call asks for {mode}")
+        return replace(self.arithmetic, **asked) if asked else self.arithmetic
+
+    def watching(self, hooks: Hooks | None, capture: Capture | None = None) -> Watch:
+        return self.watch.then(Watch.of(self.executor.spec, hooks, capture))
+
+
+SETTINGS = "roundings", "context", "hooks", "flips", "budget"
+
+
+def resolve(model: "AnyModel", caller: str, takes: Iterable[str] = SETTINGS, **opening: Any) -> Setup:
+    """What every public function makes of its model. No weight is read.
+
+    A Reference's `SETTINGS` are refused unless the caller `takes` them. `opening` is for `open_checkpoint`.
+    """
+    if isinstance(model, str | os.PathLike):
+        return Setup(Executor(open_checkpoint(model, **opening)))
+    if not isinstance(model, Model | Reference):
+        raise InputError(f"{caller} needs a model's name, a Model or a Reference; got a {type(model).__name__}")
+    if given := [name for name, value in opening.items() if value]:
+        raise InputError(f"a {type(model).__name__} is already loaded, so it takes no {' or '.join(given)}")
+    if isinstance(model, Model):
+        return Setup(Executor(model))
+    setup = model._setup
+    has = setup.arithmetic != EXACT, setup.context, setup.watch, setup.flips, setup.executor.budget is not None
+    if unused := [name for name, is_set in zip(SETTINGS, has, strict=True) if is_set and name not in takes]:
+        raise UnsupportedError(f"{caller} takes no Reference that has {' or '.join(unused)}, which it could not use")
+    return setup
+
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -69,77 +120,91 @@ class Reference:
     """
 
     def __init__(self, spec: Spec, source: Source) -> None:
-        self._weights = WeightStore(*bind(spec, source), source)
-        self._arithmetic = EXACT
-        self._declared_context: int | None = None
-        self._flips: frozenset[Call] = frozenset()
-        self._watch = Watch()
-        self._lock = threading.RLock()
+        self._begin(Setup(Executor(Checkpoint.of(spec, source))))
+
+    def _begin(self, setup: Setup) -> Self:
+        self._setup, self._lock = setup, threading.RLock()  # threads that share a Reference take turns
         self.reset()
+        return self
 
     @classmethod
     def load(
         cls,
-        model: ModelName,
+        model: "AnyModel",
         *,
         overrides: Mapping[str, Any] | None = None,
         ignore_keys: Iterable[str] = (),
         skill: ModelName | None = None,
         adapter: ModelName | None = None,
     ) -> "Reference":
-        """Opens a checkpoint as a Reference at position 0.
+        """Gives a Reference at position 0.
 
         Args:
-            model: A folder, a file or a hub id.
+            model: A folder, a file or a hub id. Or a `Model` or a `Reference`, whose weights it then shares.
             overrides: Other values for keys of the config, as in `jaxref.open`.
             ignore_keys: Keys of the config to leave out.
             skill: The `skill` folder that a bake wrote, to lay over the model.
             adapter: A PEFT LoRA, as a folder or a hub id.
         """
-        checkpoint = open_checkpoint(model, overrides=overrides, ignore_keys=ignore_keys, skill=skill, adapter=adapter)
-        return cls(checkpoint.spec, checkpoint.source)
+        opening: dict[str, Any] = {
+            "overrides": overrides,
+            "ignore_keys": ignore_keys,
+            "skill": skill,
+            "adapter": adapter,
+        }
+        return object.__new__(cls)._begin(resolve(model, "Reference.load", **opening))
 
     def __repr__(self) -> str:
-        return f"Reference({self.spec.family}, position={self.position}, {self._arithmetic}, {len(self._flips)} flips)"
+        flips = len(self._setup.flips)
+        return f"Reference({self.spec.family}, position={self.position}, {self.arithmetic}, {flips} flips)"
 
     @property
     def spec(self) -> Spec:
         """The model's description."""
-        return self._weights.spec
+        return self._setup.executor.spec
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """A copy of the model's config, as `Model.config` gives it."""
+        return copy.deepcopy(self._setup.executor.weights.origin.settings)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """The model's tokenizer."""
+        return self._setup.executor.weights.origin.tokenizer
 
     @property
     def arithmetic(self) -> Arithmetic:
         """The roundings in force."""
-        return self._arithmetic
+        return self._setup.arithmetic
 
     @property
     def position(self) -> int:
         """How many tokens have been read."""
-        return self._position
+        return int(self._reader.positions.max())
 
     @property
     @_in_turn
     @in_x64
     def state(self) -> State:
         """A copy of the state, as `forward` takes it: a batch of one. Its memories are the transposes of `memory`."""
-        own = self._current_run().state if self._position or self._origin else None
-        state = init_state(self.spec, 1, own.capacity if own else None, context=self._declared_context)
+        own = self._own_state()
+        state = init_state(self.spec, 1, own.capacity if own else None, context=self._setup.context)
         if own is None:
             return state
         state = state.replace(position=jnp.copy(own.position), blocks=jax.tree.map(jnp.copy, tuple(own.blocks)))
-        if self.spec.short_context is None or self._declared_context is not None:
+        if self.spec.short_context is None or self._setup.context is not None:
             return state
         return state.replace(context=None, first_call=jnp.full(1, self._context or 0, jnp.int32))
 
     @_in_turn
     def reset(self) -> None:
         """Forgets the tokens and their calls. Flips and hooks stay."""
-        self._origin: State | None = None  # that the run began with
+        self._start: State | None = None  # that the run began with
         self._reads: list[np.ndarray] = []  # the tokens of each call since then
-        self._position = 0
-        self._context = self._declared_context
+        self._context = self._setup.context
         self._passed_flips: frozenset[Call] = frozenset()  # those in force when the run passed them
-        self._run: Reader | None = None
+        self._reader = Reader(self._setup.executor)  # which keeps the position and the state
         self._replay: tuple[Reader, int] | None = None  # and how many reads it has had
         self._calls = np.zeros(0, ROW)
 
@@ -151,9 +216,8 @@ class Reference:
         It shares the weights and copies the state. `copy.copy` and `copy.deepcopy` do the same.
         """
         fork = self._variant()
-        fork._origin, fork._reads, fork._position = self._origin, list(self._reads), self._position
+        fork._start, fork._reads, fork._reader = self._start, list(self._reads), self._restored_reader().fork()
         fork._context, fork._passed_flips = self._context, self._passed_flips
-        fork._run = self._current_run().fork() if self._reads else None
         return fork
 
     def __copy__(self) -> "Reference":
@@ -171,7 +235,7 @@ class Reference:
         Returns:
             The logits, [vocab].
         """
-        return self._read(tokens, self._watch, every=False)[0][-1]
+        return self._read(tokens, self._setup.watch, every=False)[0][-1]
 
     def step_every(self, tokens: Any) -> np.ndarray:
         """Reads tokens, and gives the logits after each of them.
@@ -182,7 +246,7 @@ class Reference:
         Returns:
             The logits, [time, vocab]. Row i predicts the token after `tokens[i]`.
         """
-        return self._read(tokens, self._watch, every=True)[0]
+        return self._read(tokens, self._setup.watch, every=True)[0]
 
     def capture(self, tokens: Any, pattern: Capture) -> Captures:
         """Reads tokens as `step` does, and gives values from inside the model.
@@ -198,9 +262,8 @@ class Reference:
             >>> ref.capture([504, 3575, 282], "*.mixer.pattern")["3.mixer.pattern"].shape
             (1, 9, 3, 3)
         """
-        return self._read(tokens, self._watch.then(Watch.of(self.spec, capture=pattern)), every=False)[1]
+        return self._read(tokens, self._setup.watching(None, pattern), every=False)[1]
 
-    @_in_turn
     def cached(self, layer: int) -> tuple[np.ndarray, np.ndarray]:
         """Gives a copy of a layer's cache.
 
@@ -212,16 +275,16 @@ class Reference:
             attention has keys only.
         """
 
-        def rows(name: str) -> np.ndarray:
-            if (stored := self._state_array(layer, name)) is None:
+        def rows(stored: np.ndarray | None) -> np.ndarray:
+            if stored is None:
                 return np.zeros((0, 0))
             return (
                 stored[:, : self.position].swapaxes(0, 1).reshape(self.position, len(stored) * stored.shape[2]).copy()
             )
 
-        return rows("keys"), rows("values")
+        with self._lock:
+            return rows(self._state_array(layer, "keys")), rows(self._state_array(layer, "values"))
 
-    @_in_turn
     def memory(self, layer: int) -> np.ndarray:
         """Gives a copy of the memory of a gated-delta or Mamba-2 layer.
 
@@ -236,7 +299,6 @@ class Reference:
         memory = self._state_array(layer, "memory")
         return np.zeros((0, 0, 0)) if memory is None else memory.swapaxes(1, 2).copy()
 
-    @_in_turn
     def conv(self, layer: int) -> np.ndarray:
         """Gives a copy of the last inputs of a layer's convolution.
 
@@ -255,7 +317,7 @@ class Reference:
         Args:
             mode: A mode such as "int8", "ggml", "fp8" or "nvfp4".
         """
-        return self._variant(_arithmetic=replace(self._arithmetic, activations=mode))
+        return self._variant(arithmetic=replace(self._setup.arithmetic, activations=mode))
 
     def with_kv_storage(self, mode: KVStorage | str) -> "Reference":
         """Gives a Reference that rounds keys and values as it stores them.
@@ -263,7 +325,7 @@ class Reference:
         Args:
             mode: A mode such as "f16", "fp8" or "q8_0,q4_0+rotated".
         """
-        return self._variant(_arithmetic=replace(self._arithmetic, kv=mode))
+        return self._variant(arithmetic=replace(self._setup.arithmetic, kv=mode))
 
     def with_state_storage(self, mode: StateStorage | str) -> "Reference":
         """Gives a Reference that rounds recurrent memories after each token.
@@ -271,7 +333,7 @@ class Reference:
         Args:
             mode: "exact" or "bf16".
         """
-        return self._variant(_arithmetic=replace(self._arithmetic, state=mode))
+        return self._variant(arithmetic=replace(self._setup.arithmetic, state=mode))
 
     def with_cache_budget(self, budget: int | str) -> "Reference":
         """Gives a Reference that keeps only so much tensor data in memory, and streams the rest from disk.
@@ -279,7 +341,7 @@ class Reference:
         Args:
             budget: A number of bytes, or a size such as "2GiB". States and activations come on top.
         """
-        return self._variant(_weights=replace(self._weights, budget=parse_bytes(budget)))
+        return self._variant(executor=Executor(self._setup.executor.weights, budget=parse_bytes(budget)))
 
     def with_context(self, length: int) -> "Reference":
         """Gives a Reference that refuses to read more than so many tokens. Otherwise the caches grow as needed.
@@ -291,7 +353,7 @@ class Reference:
         Args:
             length: The context: how many tokens the run may read in all.
         """
-        return self._variant(_declared_context=positive("the context", length))
+        return self._variant(context=positive("the context", length))
 
     def with_hooks(self, hooks: Hooks) -> "Reference":
         """Gives a Reference that changes values inside the model in every call.
@@ -300,7 +362,7 @@ class Reference:
             hooks: Functions by the names or patterns of sites, as in `jaxref.forward`. They apply after any hooks that
                 this Reference has.
         """
-        return self._variant(_watch=self._watch.then(Watch.of(self.spec, hooks)))
+        return self._variant(watch=self._setup.watching(hooks))
 
     @in_x64
     def with_state(self, state: State) -> "Reference":
@@ -314,9 +376,10 @@ class Reference:
         check_state(self.spec, state)
         if not 0 <= (position := int(state.position[0])) <= state.capacity:
             raise InputError(f"the state's position, {position}, does not lie within its capacity of {state.capacity}")
-        declared = self._declared_context if self.spec.short_context is None else state.context
-        variant = self._variant(_declared_context=declared)
-        variant._origin, variant._position = jax.tree.map(jnp.array, state), position
+        declared = self._setup.context if self.spec.short_context is None else state.context
+        variant = self._variant(context=declared)
+        variant._start = jax.tree.map(jnp.array, state)
+        variant._reader.positions = np.array(state.position)
         if declared is None and position:
             variant._context = position if state.first_call is None else int(state.first_call[0])
         return variant
@@ -342,10 +405,10 @@ class Reference:
         Args:
             call: A `RoundingCall` or a `RoutingCall`, as from `near_calls`. Its margin is not read.
         """
-        check_flip(self.spec, self._weights.info_of, self._arithmetic, call)
-        if self._declared_context is not None and call.position >= self._declared_context:
-            raise InputError(f"cannot flip {call}: the declared context is {self._declared_context} tokens")
-        self._flips |= {call}
+        check_flip(self._setup.executor.weights, self._setup.arithmetic, call)
+        if self._setup.context is not None and call.position >= self._setup.context:
+            raise InputError(f"cannot flip {call}: the declared context is {self._setup.context} tokens")
+        self._setup = self._setup._replace(flips=self._setup.flips | {call})
 
     def flip_routing(self, call: RoutingCall) -> None:
         """Keeps the first expert passed over in place of the last one kept, whenever the run next gets there.
@@ -358,65 +421,78 @@ class Reference:
         self.flip(call)
 
     def _variant(self, **changes: Any) -> "Reference":
-        variant = object.__new__(type(self))
-        vars(variant).update(vars(self) | changes, _lock=threading.RLock())
-        variant.reset()
-        return variant
+        return object.__new__(type(self))._begin(self._setup._replace(**changes))
 
     def _options(
         self, context: int, flips: frozenset[Call], watch: Watch, end: int, *, record: bool = False
     ) -> Options:
         """For a call that ends at the position `end`."""
         watch = watch.through(self.spec, functools.partial(_with_keys_up_to, end))
-        return Options(context, arithmetic=self._arithmetic, flips=_on_device(flips), record=record, watch=watch)
+        return Options(context, arithmetic=self._setup.arithmetic, flips=_on_device(flips), record=record, watch=watch)
 
-    @_in_turn
-    @in_x64
     def _read(self, tokens: Any, watch: Watch, *, every: bool) -> tuple[np.ndarray, Captures]:
-        tokens = as_sequence(tokens, self.spec.vocab)
-        start, end, context = self._position, self._position + len(tokens), self._context or len(tokens)
-        require_room(self.spec, self._declared_context, context, end, "with_context({})")
-        options, run, passes = self._options(context, self._flips, watch, end), self._current_run(), list[Pass]()
-        if every or watch.reaches_head:
-            logits = np.empty((len(tokens), self.spec.vocab))
-            for offset, finished in run.read([tokens], options):
-                run.executor.write_logits(finished, logits[offset : offset + finished.stream.shape[1]])
-                passes = [finished]
-        else:
-            logits = run.next_logits([tokens], options, passes.append if watch else None)
-        captures = Captures(watch.trimmed(self.spec, passes[0].captured, len(tokens), end) if watch else {})
-        self._context, self._position = context, end
-        self._passed_flips |= {call for call in self._flips if start <= call.position < end}
-        self._reads.append(tokens)
+        tokens, passes = as_sequence(tokens, self.spec.vocab), list[Pass]()
+        with self._lock, jax.enable_x64(True), self._undone_on_failure():
+            start, end, context = self.position, self.position + len(tokens), self._context or len(tokens)
+            require_room(self.spec, self._setup.context, context, end, "with_context({})")
+            options, reader = self._options(context, self._setup.flips, watch, end), self._restored_reader()
+            if every or watch.reaches_head:
+                logits = np.empty((len(tokens), self.spec.vocab))
+                for offset, finished in reader.read([tokens], options):
+                    reader.executor.write_logits(finished, logits[offset : offset + finished.stream.shape[1]])
+                    passes = [finished]
+            else:
+                logits = reader.next_logits([tokens], options, passes.append if watch else None)
+            captures = Captures(watch.trimmed(self.spec, passes[0].captured, len(tokens), end) if watch else {})
+            self._context = context
+            self._passed_flips |= {call for call in self._setup.flips if start <= call.position < end}
+            self._reads.append(tokens)
         return logits, captures
 
-    def _new_run(self) -> Reader:
-        run = Reader(self._weights.executor)
-        if self._origin is not None:
-            run.start_from(self._origin)
-        return run
+    @contextlib.contextmanager
+    def _undone_on_failure(self) -> Iterator[None]:
+        before = self._reader.positions, self._context, self._passed_flips, len(self._reads)
+        try:
+            yield
+        except BaseException:
+            if self.position != before[0].max():
+                self._reader.state = None
+            self._reader.positions, self._context, self._passed_flips, reads = before
+            del self._reads[reads:]
+            raise
 
-    def _replayed(self, run: Reader, reads: list[np.ndarray], *, record: bool = False) -> Iterator[Pass]:
+    def _new_reader(self) -> Reader:
+        reader = Reader(self._setup.executor)
+        if self._start is not None:
+            reader.start_from(self._start)
+        return reader
+
+    def _replayed(self, reader: Reader, reads: list[np.ndarray], *, record: bool = False) -> Iterator[Pass]:
         """Hooks must see the same calls again. Otherwise they are one."""
-        for tokens in reads if self._watch or not reads else [np.concatenate(reads)]:
-            end = int(run.positions.max()) + len(tokens)
-            options = self._options(self._context or 0, self._passed_flips, self._watch, end, record=record)
-            yield from (finished for _, finished in run.read([tokens], options, REPLAY_CHUNK if record else None))
+        for tokens in reads if self._setup.watch or not reads else [np.concatenate(reads)]:
+            end = int(reader.positions.max()) + len(tokens)
+            options = self._options(self._context or 0, self._passed_flips, self._setup.watch, end, record=record)
+            yield from (finished for _, finished in reader.read([tokens], options, REPLAY_CHUNK if record else None))
 
-    def _current_run(self) -> Reader:
-        if self._run is None or not self._run.intact or self._run.positions.max() != self._position:
-            run = self._new_run()
-            for _ in self._replayed(run, self._reads):  # an interrupt cost the buffers, and the tokens bring them back
+    def _restored_reader(self) -> Reader:
+        """If an interrupt has cost the reader its state, the tokens bring that back."""
+        if not self._reader.intact or (self._reader.state is None and (self._reads or self._start)):
+            reader = self._new_reader()
+            for _ in self._replayed(reader, self._reads):
                 pass
-            self._run = run
-        return self._run
+            self._reader = reader
+        return self._reader
 
+    def _own_state(self) -> State | None:
+        return self._restored_reader().state if self._reads or self._start else None
+
+    @_in_turn
     @in_x64
     def _state_array(self, layer: int, name: str) -> np.ndarray | None:
         """A field of the mixer's state, without the batch's axis."""
         if isinstance(layer, bool) or not isinstance(layer, int | np.integer) or not 0 <= layer < self.spec.layers:
             raise InputError(f"there is no layer {layer!r}: the model has layers 0 to {self.spec.layers - 1}")
-        block, state = self.spec.blocks[layer], self._current_run().state if self._position or self._origin else None
+        block, state = self.spec.blocks[layer], self._own_state()
         own = state.blocks[layer] if state else block.init_state(self.spec.width, 1, 0, np.dtype(np.float64))
         fields = (getattr(part, name, None) for part in (own.cache, own.delta, *own.others.values()))
         return next((np.asarray(each)[0] for each in fields if isinstance(each, Array | np.ndarray)), None)
@@ -427,16 +503,19 @@ class Reference:
         """Stepping records nothing. The tokens that have no margins yet are run again, here."""
         if not self._reads:
             return self._calls
-        (run, done), self._replay = self._replay or (self._new_run(), 0), None
+        (reader, done), self._replay = self._replay or (self._new_reader(), 0), None
         tables = [
             tabulate((record.values() for record in each.records), int(each.span.start[0]), int(each.span.lengths[0]))
-            for each in self._replayed(run, self._reads[done:], record=True)
+            for each in self._replayed(reader, self._reads[done:], record=True)
         ]
         self._calls, self._replay = (
             np.concatenate([self._calls[: None if done else 0], *tables]),
-            (run, len(self._reads)),
+            (reader, len(self._reads)),
         )
         return self._calls
+
+
+AnyModel = ModelName | Model | Reference
 
 
 def _with_keys_up_to(end: int, site: Site, patch: Patch, value: Array) -> Array:
@@ -446,13 +525,44 @@ def _with_keys_up_to(end: int, site: Site, patch: Patch, value: Array) -> Array:
     return patch(value) if shape == value.shape else value.at[read].set(patch(value[read]))
 
 
-def setting_of(reference: Reference) -> tuple[WeightStore, Arithmetic, int | None]:
-    """Its weights, its roundings and its declared context, for `check`."""
-    if reference._watch:
-        raise UnsupportedError("check holds an engine to the model itself, so it takes no Reference that has hooks")
-    return reference._weights, reference._arithmetic, reference._declared_context
-
-
 @functools.lru_cache(maxsize=8)
 def _on_device(flips: frozenset[Call]) -> Array:
     return jax.device_put(table_of(flips))
+
+
+def load(
+    model: AnyModel,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    ignore_keys: Iterable[str] = (),
+    skill: ModelName | None = None,
+    adapter: ModelName | None = None,
+) -> Model:
+    """Reads a whole checkpoint into memory. For one that does not fit, use `Reference.load`.
+
+    Args:
+        model: A folder, a file or a hub id. A `Model` is given back, and a plain `Reference` gives its weights.
+        overrides: Other values for keys of the config, as in `jaxref.open`.
+        ignore_keys: Keys of the config to leave out.
+        skill: The `skill` folder that a bake wrote, to lay over the model.
+        adapter: A PEFT LoRA, as a folder or a hub id.
+
+    Returns:
+        The model, as `forward`, `loss`, `grads` and `check` take it.
+
+    Examples:
+        >>> model = jaxref.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> model.spec.layers
+        30
+    """
+    setup = resolve(model, "load", (), overrides=overrides, ignore_keys=ignore_keys, skill=skill, adapter=adapter)
+    return setup.executor.in_memory()
+
+
+def load_tokenizer(model: AnyModel) -> Tokenizer:
+    """Loads a model's tokenizer. It fetches no weight.
+
+    Args:
+        model: A folder, a `tokenizer.json` or `tekken.json`, a GGUF file or a hub id; or a `Model` or a `Reference`.
+    """
+    return model.tokenizer if isinstance(model, Model | Reference) else tokenizer.load_tokenizer(model)

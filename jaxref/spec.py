@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from jaxref.layers.activations import Activation
 from jaxref.layers.attention import Attention, Temperature
@@ -30,11 +30,30 @@ __all__ = [
     "Activation", "Attention", "Block", "ChannelDelta", "ClampedSwiglu", "ExpertGroups", "Experts", "FeedForward",
     "GatedDelta", "Head", "HyperConnections", "Indexer", "LatentAttention", "LayerNorm", "LinearScaling",
     "Llama3Scaling", "LongRopeScaling", "Mamba", "MixedStreams", "NgramEmbedding", "Norm", "Residual", "Rope",
-    "Scaling", "ShortConvolution", "Spec", "Sublayer", "TableScaling", "Temperature", "YarnScaling",
+    "Scaling", "ShortConvolution", "Spec", "Sublayer", "TableScaling", "Temperature", "Tower", "YarnScaling",
 ]  # fmt: skip
 
-# A layer's number, or None for the embedding and the head.
-Place = int | None
+
+class TowerLayer(NamedTuple):
+    tower: str
+    layer: int
+
+    def __str__(self) -> str:
+        return f"{self.tower}.{self.layer}"
+
+
+MainPlace = int | None  # a layer's number, or None for the embedding and the head
+Place = MainPlace | TowerLayer
+
+
+@dataclass(frozen=True)
+class Tower:
+    """A further stack of blocks with a stream of its own, such as a drafter. Its sites are "drafter.0.mixer.query"."""
+
+    name: str
+    width: int
+    blocks: tuple[Block, ...]
+    prefix: str  # of its tensors' names, up to the layer's number
 
 
 @dataclass(frozen=True, order=True)
@@ -63,6 +82,7 @@ class Spec:
         learned_positions: The rows of a table of positions that is added to the embedding, if there is one.
         layer_inputs: Gemma 4's inputs for each layer, if the model has them.
         limit: The most `tokens` that can be read before a setting, `key`, that jaxref does not compute takes effect.
+        towers: Further stacks of blocks, which `forward` does not run.
     """
 
     family: str
@@ -78,6 +98,7 @@ class Spec:
     learned_positions: int | None = None
     layer_inputs: LayerInputs | None = None
     limit: Limit | None = None
+    towers: tuple[Tower, ...] = ()
 
     @property
     def layers(self) -> int:
@@ -102,7 +123,26 @@ class Spec:
         Args:
             place: A layer's number, or None for the embedding and the head.
         """
+        if isinstance(place, TowerLayer):
+            return self._towers[place.tower].blocks[place.layer]
         return self.ends if place is None else self.blocks[place]
+
+    def places(self, tower: str | None = None) -> list[Place]:
+        """Gives the place of each block in a stack.
+
+        Args:
+            tower: A tower's name, or None for the model's own layers.
+        """
+        if tower is None:
+            return list(range(self.layers))
+        return [TowerLayer(tower, layer) for layer in range(len(self._towers[tower].blocks))]
+
+    @functools.cached_property
+    def _towers(self) -> dict[str, Tower]:
+        return {tower.name: tower for tower in self.towers}
+
+    def _width_at(self, place: Place) -> int:
+        return self._towers[place.tower].width if isinstance(place, TowerLayer) else self.width
 
     def weights_of(self, place: Place) -> dict[str, Weight]:
         """Gives the weights that a part declares, by role, each with its shape.
@@ -110,7 +150,7 @@ class Spec:
         Args:
             place: A layer's number, or None for the embedding and the head.
         """
-        return declared(Weight, self.part(place), self.width)
+        return declared(Weight, self.part(place), self._width_at(place))
 
     def sites_of(self, place: Place) -> dict[str, Site]:
         """Gives the sites that a part declares, by their names without the layer's number.
@@ -118,7 +158,7 @@ class Spec:
         Args:
             place: A layer's number, or None for the embedding and the head.
         """
-        return declared(Site, self.part(place), self.width)
+        return declared(Site, self.part(place), self._width_at(place))
 
     def site_that(self, holds: Holds, place: Place) -> Site | None:
         """Gives the last of a part's sites that holds a kind of value, or None.
@@ -156,6 +196,15 @@ class Spec:
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))
+
+
+def tower_places(spec: Spec) -> dict[TowerLayer, str]:
+    """The layers of all towers, each with the prefix of its tensors' names."""
+    return {
+        TowerLayer(tower.name, layer): f"{tower.prefix}{layer}."
+        for tower in spec.towers
+        for layer in range(len(tower.blocks))
+    }
 
 
 @functools.lru_cache(maxsize=1024)

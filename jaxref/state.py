@@ -58,22 +58,6 @@ class State(struct.PyTreeNode):
 def init_state(
     spec: Spec, batch: int = 1, capacity: int | None = None, *, dtype: Any = np.float64, context: int | None = None
 ) -> State:
-    """Makes an empty state for `forward`.
-
-    LongRope has two sets of factors, and a run uses one throughout: the long set if its context exceeds the model's
-    original one. If neither `capacity` nor `context` is given, the length of each row's first call chooses, and a row
-    that began with the short set cannot outgrow it.
-
-    Args:
-        spec: The model's description, such as `model.spec`.
-        batch: The number of rows.
-        capacity: How many tokens a row can hold. By default it is `context`, or else 1,024.
-        dtype: What `forward` will compute in: float64, which needs x64 mode, or float32.
-        context: The declared length of the run. By default it is `capacity`, if that is given.
-
-    Returns:
-        A state with every row at position 0.
-    """
     context = None if context is None else positive("context", context)
     capacity = context if capacity is None else positive("capacity", capacity)
     batch, dtype = positive("batch", batch), compute_dtype(dtype)

@@ -9,14 +9,13 @@ from jaxref.diagnosis.functions.check import check_function
 from jaxref.diagnosis.precisions import Precision
 from jaxref.diagnosis.reports.arrays import FunctionReport
 from jaxref.diagnosis.reports.forward import Report
-from jaxref.model import Model
-from jaxref.reference import Reference
+from jaxref.reference import AnyModel
 
 __all__ = ["assert_function_matches", "assert_matches", "dump_transformers"]
 
 
 def assert_matches(
-    model: Model | Reference,
+    model: AnyModel,
     tokens: Any,
     logits: Any = None,
     layers: Any = None,

@@ -8,7 +8,7 @@ import pytest
 
 import jaxref
 from jaxref.checkpoint.source import PLAIN_TYPES, can_decode
-from jaxref.loading.opening import bind
+from jaxref.loading.checkpoint import Checkpoint
 from jaxref.weights.packing import GGML_FORMATS, unpack
 from tests.checkpoint.tiny import ABSENT, DATA, altered_gguf
 
@@ -79,7 +79,7 @@ def test_another_type_goes_through_gguf_or_is_refused_at_open(tmp_path, wide_ggu
             jaxref.open(path)
         return
     spec, source = jaxref.open(path)
-    embedding = bind(spec, source)[1].outer["embedding"]
+    embedding = Checkpoint.of(spec, source).layout.outer["embedding"]
     assert can_decode(kind) and embedding.held_bytes(source) == expected.nbytes
     assert_same_bits(embedding.read(source).data, expected)
     assert_same_bits(embedding.read(source, [1, 2, 9]).data, expected[[1, 2, 9]])

@@ -171,7 +171,7 @@ def test_each_variant_is_new_and_shares_the_weights():
     variant = reference.with_kv_storage(jaxref.KVStorage.F16).with_activations("int8").with_context(9)
     assert (reference.position, variant.position) == (1, 0)
     assert (reference.arithmetic, variant.arithmetic) == (jaxref.Arithmetic(), jaxref.Arithmetic("int8", "f16"))
-    assert variant._weights.executor is reference._weights.executor
+    assert variant._setup.executor is reference._setup.executor
     with pytest.raises(jaxref.InputError, match="one of exact, f16, bf16, q8_0"):
         reference.with_kv_storage("fp7")
 

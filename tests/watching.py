@@ -7,7 +7,6 @@ from jaxref.kernels.span import Span
 from jaxref.kernels.tiles import bucket
 from jaxref.running.executor import Executor
 from jaxref.running.options import Options
-from jaxref.running.residence import Residence
 
 
 class Watcher(Hook):
@@ -26,6 +25,6 @@ def watched(model, rows, see, state):
     """The logits of some sequences."""
     span = Span.of(rows, bucket(max(map(len, rows))), state.position, state.context)
     options = Options(0, hooks=dict.fromkeys((None, *range(model.spec.layers)), (Watcher(see),)))
-    executor = Executor(Residence.of(model))
+    executor = Executor(model)
     finished = executor.run(span, state, options)
     return executor.logits(finished.stream, span, options)

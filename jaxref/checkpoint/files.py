@@ -55,6 +55,15 @@ class LocalFile:
         return buffer
 
 
+class MemoryFile:
+    def __init__(self, name: str, data: np.ndarray) -> None:
+        self.name, self.size, self._data = name, len(data), data
+
+    def read(self, offset: int, size: int) -> np.ndarray:
+        require_bytes(self, offset + size)
+        return self._data[offset : offset + size]
+
+
 def _identity(status: os.stat_result) -> tuple[int, ...]:
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 

@@ -1,10 +1,12 @@
 """The folder that holds a model's files."""
 
+import contextlib
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from pathlib import Path
 
-from jaxref.checkpoint.files import File, LocalFile
+from jaxref.checkpoint.files import JSON_LIMIT, File, LocalFile, MemoryFile
 from jaxref.errors import CheckpointError
 
 
@@ -41,3 +43,23 @@ class LocalFolder(Folder):
 
     def has(self, name: str) -> bool:
         return os.path.lexists(self.path / name)
+
+
+class MemoryFolder(Folder):
+    """Small files as they were when they were read. It asks the folder that they came `of`, if any, for the rest."""
+
+    def __init__(self, of: Folder | None = None, names: Iterable[str] = ()) -> None:
+        self._of, self._files = of, dict[str, File | None]()
+        for name in names:
+            with contextlib.suppress(CheckpointError):  # whoever needs that file will hear of it
+                if (file := self.find(name)) is None or file.size <= JSON_LIMIT:
+                    self._files[name] = file and MemoryFile(file.name, file.read(0, file.size))
+
+    def __str__(self) -> str:
+        return str(self._of or "a model that was made from tensors")
+
+    def find(self, name: str) -> File | None:
+        return self._of.find(name) if self._of and name not in self._files else self._files.get(name)
+
+    def has(self, name: str) -> bool:
+        return self.find(name) is not None

@@ -88,8 +88,8 @@ def command(
         named.protect([html] if html else [], others=[] if connection else dump_files, texts=[text] if text else [])
         if html is not None:
             require_suffix(html, ".html", ".htm")
-        document, subject = None if text is None else read_text(text, encoding, raw=raw), named.open()
-        checker = Checker(subject, document, precision, arithmetic, context, cause=not no_cause)
+        document, (executor, encoder) = None if text is None else read_text(text, encoding, raw=raw), named.open()
+        checker = Checker(executor, encoder, document, precision, arithmetic, context, cause=not no_cause)
         if connection:
             judged = checker.of_server(connection, live.served_model)
         elif is_reply(source):
@@ -109,7 +109,7 @@ def command(
         elif report.cause_rows():
             say(as_text(report.cause_rows()))
         if html is not None:
-            shown = [printable(label).replace("\n", "\\n") for label in subject.labels(judged.tokens)]
+            shown = [printable(label).replace("\n", "\\n") for label in encoder.labels(judged.tokens)]
             with atomically(html) as partial:
                 partial.write_text(as_html(report, shown, printable(f"{source} against {named.model}")), "utf-8")
     raise Exit(STATUS_OF_VERDICT[report.verdict])

@@ -9,6 +9,7 @@ from typer import Exit
 
 from jaxref.cli.output import print_json, progress, say
 from jaxref.cli.process import STATUS_OF_VERDICT
+from jaxref.corpus.encoder import Encoder
 from jaxref.diagnosis.backward.check import report_on, with_gradients
 from jaxref.diagnosis.dumps.dump import Dump
 from jaxref.diagnosis.dumps.reading import read_dump
@@ -26,9 +27,8 @@ from jaxref.diagnosis.servers.spelling import Spelling
 from jaxref.errors import InputError
 from jaxref.evaluation.base_file import is_base_file
 from jaxref.hooks.modes import EXACT, Arithmetic
-from jaxref.model import Model
-from jaxref.notes import assumptions
-from jaxref.subject import Subject
+from jaxref.running.executor import Executor
+from jaxref.running.provenance import assumptions
 from jaxref.text.files import Text
 
 
@@ -37,7 +37,8 @@ class Checker:
 
     def __init__(
         self,
-        subject: Subject,
+        executor: Executor,
+        encoder: Encoder,
         text: Text | None,
         precision: Precision | None,
         arithmetic: Arithmetic,
@@ -45,12 +46,12 @@ class Checker:
         *,
         cause: bool,
     ) -> None:
-        self._subject, self._text, self._cause = subject, text, cause
+        self._executor, self._encoder, self._text, self._cause = executor, encoder, text, cause
         self._precision, self._arithmetic, self._context = precision, arithmetic, context
-        self._expected: list[int] | None = None if text is None else subject.sequence(text).tolist()
-        self._spelling = Spelling(lambda: subject.optional_tokenizer)
-        self.stated: dict[str, Any] = {name: change for name, change in subject.changes().items() if change}
-        self.notes = [f"Of the model: {note}." for note in assumptions(subject.spec)]
+        self._expected: list[int] | None = None if text is None else encoder.sequence(text).tolist()
+        self._spelling = Spelling(lambda: encoder.optional_tokenizer)
+        self.stated: dict[str, Any] = {name: change for name, change in encoder.origin.changes().items() if change}
+        self.notes = [f"Of the model: {note}." for note in assumptions(executor.spec)]
         if text and text.normalised:
             self.notes.append(
                 f"The text was read with these changes, which --raw avoids: {'; '.join(text.normalised)}."
@@ -58,14 +59,14 @@ class Checker:
 
     def of_dump(self, path: str, as_json: bool, *, needs_logits: bool) -> Judged:
         """A dump of gradients alone has a report of another kind, which is printed here, and ends the command."""
-        subject, precision = self._subject, self._precision
+        executor, encoder, precision = self._executor, self._encoder, self._precision
         if precision is None:
             raise InputError(f"a dump needs --precision: one of {', '.join(Precision)}")
-        dumps, gradients = read_dump(path, subject.spec, lambda: subject.bos)
+        dumps, gradients = read_dump(path, executor.spec, lambda: encoder.bos)
 
         def of_gradients(routes: Any = ()) -> GradientReport:
             assert gradients
-            model = Model.from_source(subject.spec, subject.source)
+            model = executor.in_memory()
             return report_on(model, gradients, precision, self._cause, advance, routes)
 
         if gradients and not dumps:
@@ -78,10 +79,10 @@ class Checker:
             print_json(found.as_dict() | self.stated) if as_json else say(str(found))
             raise Exit(STATUS_OF_VERDICT[found.verdict])
         if is_base_file(path):  # no other dump leaves its first token to the reader
-            self.stated["bos"] = subject.bos
+            self.stated["bos"] = encoder.bos
 
         def judged(number: int, dump: Dump) -> Judged:
-            check = ForwardCheck(subject.weights, dump, precision, self._arithmetic, self._context)
+            check = ForwardCheck(executor, dump, precision, self._arithmetic, self._context)
             report = check.verdict(advance)
             report = with_gradients(report, of_gradients) if gradients else report
             return Judged(report if number else self._compared(report, dump.tokens.tolist()), dump.tokens, check)
@@ -93,7 +94,7 @@ class Checker:
         assert self._text and self._expected
         server, words = Server(connection, self._spelling, name), self._text.content
         with progress("asking the server", None):
-            evidence = exercise(server, self._expected, int(self._expected[0] == self._subject.bos))
+            evidence = exercise(server, self._expected, int(self._expected[0] == self._encoder.bos))
             own_ids = server.tokenise(words) if isinstance(words, str) else None
         if own_ids is None:
             self.notes.append("The server was given ids, and its own tokenizer was not checked.")
@@ -101,7 +102,7 @@ class Checker:
 
     def of_saved_reply(self, path: str) -> Judged:
         def encode(words: str) -> list[int]:
-            return self._subject.sequence(Text(path, words)).tolist()
+            return self._encoder.sequence(Text(path, words)).tolist()
 
         return self._of_evidence(read_saved(path, self._spelling, self._expected, encode), whole=False)
 
@@ -112,10 +113,10 @@ class Checker:
         judged_as = Precision.LLAMA_CPP_NO_BLAS if precision == Precision.LLAMA_CPP else precision
 
         def check_of(dump: Dump) -> ForwardCheck:
-            return ForwardCheck(self._subject.weights, dump, judged_as, self._arithmetic, self._context)
+            return ForwardCheck(self._executor, dump, judged_as, self._arithmetic, self._context)
 
         with progress("forward passes", None) as advance:
-            judged = judge_evidence(evidence, self._subject.spec, self._spelling.excused(), check_of, advance)
+            judged = judge_evidence(evidence, self._executor.spec, self._spelling.excused(), check_of, advance)
         report = replace(judged.report, precision=str(precision))
         return replace(judged, report=self._compared(report, evidence.own_ids, whole=whole))
 
@@ -123,5 +124,5 @@ class Checker:
         if self._expected is None or engine is None:
             return report
         return with_tokens_compared(
-            report, engine, self._expected, lambda token: self._subject.labels(np.array([token]))[0], whole=whole
+            report, engine, self._expected, lambda token: self._encoder.labels(np.array([token]))[0], whole=whole
         )

@@ -101,7 +101,9 @@ def command(
         pair = Pair(first, second, tokenizer, cache_budget, used, overrides=both, ignore_keys=ignore_keys, bos=bos)
         if weights:
             with progress("weights", None) as advance:
-                result: dict[str, Any] = {"a": a, "b": b} | pair.changes() | compare_weights(*pair.stores(), advance)
+                result: dict[str, Any] = (
+                    {"a": a, "b": b} | pair.changes() | compare_weights(*pair.checkpoints(), advance)
+                )
             if not math.isfinite(result["max_error"]):
                 warn("some differences are not finite: the weights hold NaN or infinity")
             print_json(result | {"notes": pair.notes()}) if as_json else _print_weights(result, worst)

@@ -91,6 +91,7 @@ def command(
         from jaxref.evaluation.records import FILES
         from jaxref.running.devices import Devices, choose_dtype
         from jaxref.running.options import Options
+        from jaxref.running.provenance import model_notes
         from jaxref.text.columns import Columns
         from jaxref.text.corpus import Corpus
         from jaxref.text.formats import ReadOptions
@@ -106,12 +107,13 @@ def command(
         with corpus, Cluster(coordinator, processes, process_id, distributed).joined():
             declared = getattr(invocation.get_parameter_source("window"), "name", None) != "DEFAULT"
             run = Options(window, choose_dtype(dtype), arithmetic, declared=declared)
-            subject = named.open(devices=Devices(devices, shard_weights))
-            windowing = Windowing(protocol, window, stride, max_windows, subject.bos)
+            executor, encoder = named.open(devices=Devices(devices, shard_weights))
+            windowing = Windowing(protocol, window, stride, max_windows, encoder.bos)
             with reports.window_progress(windowing, corpus.plain_bytes()) as advance:
                 result = evaluate(
                     corpus,
-                    subject,
+                    executor,
+                    encoder,
                     windowing,
                     run,
                     batch=batch,
@@ -123,7 +125,7 @@ def command(
                     advance=advance,
                 )
         (print_json if as_json else _print)(result)
-        reports.show_notes(subject.notes(arithmetic), as_json, result["notes"])
+        reports.show_notes(model_notes(executor.weights, arithmetic), as_json, result["notes"])
 
 
 def _accuracy_rows(result: dict[str, Any]) -> list[tuple[str, str]]:

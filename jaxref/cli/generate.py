@@ -60,6 +60,7 @@ def command(
         from jaxref.generation.sampling import Sampler
         from jaxref.running.devices import choose_dtype, computing_in
         from jaxref.running.options import Options
+        from jaxref.running.provenance import describe, model_notes
         from jaxref.state import require_positions, undeclared_room
         from jaxref.text.contents import Conversation
         from jaxref.text.files import STANDARD_INPUT, Text, read_text
@@ -69,20 +70,20 @@ def command(
             prompt and not chat and prompt.endswith(".npy") and (" " not in prompt or os.path.exists(prompt))
         )
         document = read_text(prompt, encoding, raw=raw) if prompt and is_file else Text("the prompt", prompt or "")
-        subject, normalised = named.open(), document.normalised
-        reports.show_notes(subject.notes(arithmetic), as_json, aside=True)
-        ends, sequence = subject.end_tokens, functools.cache(lambda: Rereading(subject.executor))
+        (executor, encoder), normalised = named.open(), document.normalised
+        reports.show_notes(model_notes(executor.weights, arithmetic), as_json, aside=True)
+        ends, sequence = encoder.end_tokens, functools.cache(lambda: Rereading(executor))
 
         def answer(tokens: "np.ndarray", bos: int | None) -> str:
-            require_positions(subject.spec, len(tokens))
-            limits = context or undeclared_room(subject.spec, len(tokens)), subject.spec.learned_positions
+            require_positions(executor.spec, len(tokens))
+            limits = context or undeclared_room(executor.spec, len(tokens)), executor.spec.learned_positions
             room = min(filter(None, limits), default=None)
             if room is not None and len(tokens) > room:
                 raise InputError(f"the prompt's {len(tokens)} tokens exceed --context {room}")
             # The last token chosen is never read, so it needs no room.
             most = max_tokens if room is None else min(max_tokens, room - len(tokens) + 1)
             run = Options(context or len(tokens), choose_dtype(dtype), arithmetic)
-            words = subject.optional_tokenizer
+            words = encoder.optional_tokenizer
             text_of = words.continuation(tokens) if words else lambda token: f"{token} "
 
             choices, pieces = [], []
@@ -100,7 +101,7 @@ def command(
                         say(pieces[-1], end="")
 
             stop = "end_token" if choices[-1].token in ends else "max_tokens" if most == max_tokens else "context"
-            wanted, learned = len(tokens) + max_tokens, subject.spec.learned_positions
+            wanted, learned = len(tokens) + max_tokens, executor.spec.learned_positions
             notes = [_out_of_room(room, context, learned, wanted)] if room and stop == "context" else []
             if not as_json:
                 say("".join(pieces) if margins else "")
@@ -126,22 +127,22 @@ def command(
                     "margins": [choice.margin for choice in choices],
                     "runners_up": [choice.runner_up for choice in choices],
                 }
-            described = subject.describe(arithmetic, run.dtype)
+            described = describe(executor, arithmetic, run.dtype)
             print_json(result | described | {"notes": described["notes"] + notes})
             return "".join(pieces)
 
         if not chat:
-            answer(subject.sequence(document), subject.bos_of(document))
+            answer(encoder.sequence(document), encoder.bos_of(document))
             return
         if not isinstance(document.content, str):
             raise InputError("--chat takes text, not token ids")
-        subject.chat.template({})  # a model without one is refused before the first turn is typed
-        ends |= {subject.tokenizer.eos_token} if subject.tokenizer.eos_token is not None else set()
+        encoder.chat.template({})  # a model without one is refused before the first turn is typed
+        ends |= {encoder.tokenizer.eos_token} if encoder.tokenizer.eos_token is not None else set()
         messages = [] if system is None else [{"role": "system", "content": system}]
         for turn in [document.content] if prompt else _typed_turns():
             messages.append({"role": "user", "content": turn})
-            tokens = chat_prompt(Conversation(messages), subject)
-            bos = subject.tokenizer.bos_token if tokens[0] == subject.tokenizer.bos_token else None
+            tokens = chat_prompt(Conversation(messages), encoder)
+            bos = encoder.tokenizer.bos_token if tokens[0] == encoder.tokenizer.bos_token else None
             messages.append({"role": "assistant", "content": answer(tokens, bos)})
 
 

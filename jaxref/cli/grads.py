@@ -45,27 +45,27 @@ def command(
 
         from jaxref.diagnosis.dumps.writing import SUFFIXES, non_finite, write_gradients
         from jaxref.gradients import loss_and_grads
-        from jaxref.model import Model
         from jaxref.running.devices import choose_dtype
+        from jaxref.running.provenance import describe, model_notes
         from jaxref.text.files import read_text
 
         named.protect([out], texts=[text])
         require_suffix(out, *SUFFIXES)
         dtype = choose_dtype("float64")
         document = read_text(text, encoding, raw=raw)
-        subject = named.open()
-        tokens, loaded = subject.sequence(document), Model.from_source(subject.spec, subject.source)
-        with progress("forward and backward", 2 * subject.spec.layers) as advance:
+        executor, encoder = named.open()
+        tokens, loaded = encoder.sequence(document), executor.in_memory()
+        with progress("forward and backward", 2 * executor.spec.layers) as advance:
             loss, tensors = loss_and_grads(
                 loaded, tokens, only or "*", budget=named.cache_budget, on_block=lambda: advance(1)
             )
-        write_gradients(out, tensors, loss, subject.bos_of(document), subject.changes())
+        write_gradients(out, tensors, loss, encoder.bos_of(document), encoder.origin.changes())
         finiteness = reports.finiteness(out, non_finite({"loss": np.array(loss)} | tensors))
         if as_json:
             result = {"out": str(out), "loss": loss, "tokens": len(tokens), "tensors": list(tensors)}
-            result |= finiteness | {"bos": subject.bos_of(document), "normalised": document.normalised}
-            print_json(result | subject.describe(EXACT, dtype))
+            result |= finiteness | {"bos": encoder.bos_of(document), "normalised": document.normalised}
+            print_json(result | describe(executor, EXACT, dtype))
         else:
             count = reports.counted(len(tensors), "gradient")
             say_wrapped(f"wrote {out}: {count}. The mean loss over {len(tokens)} tokens is {loss:.15g}")
-        reports.show_notes(subject.notes(EXACT), as_json)
+        reports.show_notes(model_notes(executor.weights, EXACT), as_json)

@@ -30,9 +30,9 @@ def command(
       jaxref inspect HuggingFaceTB/SmolLM2-135M-Instruct --tensors
     """
     with computing():
+        from jaxref import pure
         from jaxref.loading.implied import open_or_imply
         from jaxref.loading.opening import open_checkpoint
-        from jaxref.running import captures
         from jaxref.running.inventory import inventory
 
         overrides, ignored = options.overrides_of(assignments), ignore_keys or ()
@@ -42,10 +42,9 @@ def command(
             checkpoint = open_checkpoint(
                 model, headers_only=True, overrides=overrides, ignore_keys=ignored, skill=skill, adapter=adapter
             )
-        changes = {"overrides": checkpoint.overrides, "ignored_keys": sorted(checkpoint.ignored_keys)}
-        result: dict[str, Any] = {"model": model, "adapter": checkpoint.adapter, **changes}
-        result |= inventory(checkpoint.spec, checkpoint.source, window)
-        named = captures.sites(checkpoint.spec) if sites else {}
+        result: dict[str, Any] = {"model": model, "adapter": checkpoint.origin.adapter, **checkpoint.origin.changes()}
+        result |= inventory(checkpoint, window)
+        named = pure.sites(checkpoint.spec) if sites else {}
         result |= {"sites": {name: vars(site) for name, site in named.items()}} if sites else {}
         if as_json:
             print_json(result)

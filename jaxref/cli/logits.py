@@ -38,29 +38,30 @@ def command(
         from jaxref.diagnosis.dumps.writing import SUFFIXES, compute_dump, non_finite, write_dump
         from jaxref.running.devices import choose_dtype, computing_in
         from jaxref.running.options import Options
+        from jaxref.running.provenance import describe, model_notes
         from jaxref.running.watching import Watch
         from jaxref.text.files import read_text
 
         named.protect([out], texts=[text])
         require_suffix(out, *SUFFIXES)
-        document, subject = read_text(text, encoding, raw=raw), named.open()
-        tokens = subject.sequence(document)
+        document, (executor, encoder) = read_text(text, encoding, raw=raw), named.open()
+        tokens = encoder.sequence(document)
         run = Options(
             len(tokens),
             choose_dtype(dtype),
             arithmetic,
             residuals=layers,
-            watch=Watch.of(subject.spec, capture=capture),
+            watch=Watch.of(executor.spec, capture=capture),
         )
         with computing_in(run.dtype), progress("computing", len(tokens)) as advance:
-            arrays = compute_dump(subject.executor, tokens, run, advance)
-        write_dump(out, arrays, subject.changes())
+            arrays = compute_dump(executor, tokens, run, advance)
+        write_dump(out, arrays, encoder.origin.changes())
         finiteness = reports.finiteness(out, non_finite(arrays))
         shapes = {name: array.shape for name, array in arrays.items()}
         if as_json:
             result = {"out": str(out), "tokens": len(tokens), "shapes": shapes, "normalised": document.normalised}
-            result |= finiteness | {"bos": subject.bos_of(document)}
-            print_json(result | subject.describe(arithmetic, run.dtype))
+            result |= finiteness | {"bos": encoder.bos_of(document)}
+            print_json(result | describe(executor, arithmetic, run.dtype))
         else:
             say_wrapped(f"wrote {out}: " + ", ".join(f"{name} {list(shape)}" for name, shape in shapes.items()))
-        reports.show_notes(subject.notes(arithmetic), as_json)
+        reports.show_notes(model_notes(executor.weights, arithmetic), as_json)

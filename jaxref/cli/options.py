@@ -15,7 +15,9 @@ from jaxref.hooks.modes import Activations, Arithmetic, KVStorage, StateStorage
 from jaxref.text.protocols import Dtype, Format, Protocol
 
 if TYPE_CHECKING:
-    from jaxref.subject import Subject
+    from jaxref.corpus.encoder import Encoder
+    from jaxref.running.devices import Devices
+    from jaxref.running.executor import Executor
 
 ModelArgument = Annotated[
     str, Argument(metavar="MODEL", help="A folder, a GGUF file, owner/repo or owner/repo:file.gguf.")
@@ -111,23 +113,22 @@ class ModelFlags:
     cache_budget: BudgetOption = None
 
     def protect(self, outputs: list[Path], **inputs: Any) -> None:
-        from jaxref.input_files import protect_inputs
+        from jaxref.loading.input_files import protect_inputs
 
         protect_inputs(outputs, self.model, tokenizer=self.tokenizer, skill=self.skill, adapter=self.adapter, **inputs)
 
-    def open(self, **more: Any) -> "Subject":
-        from jaxref.subject import Subject
+    def open(self, devices: "Devices | None" = None) -> tuple["Executor", "Encoder"]:
+        from jaxref.corpus.encoder import Encoder
+        from jaxref.loading.opening import open_checkpoint
+        from jaxref.running.budget import parse_bytes
+        from jaxref.running.devices import ONE_DEVICE
 
-        more |= {"overrides": overrides_of(self.overrides), "ignore_keys": sorted(self.ignore_keys or ())}
-        return Subject(
-            self.model,
-            tokenizer=self.tokenizer,
-            budget=self.cache_budget,
-            skill=self.skill,
-            adapter=self.adapter,
-            bos=self.bos,
-            **more,
+        budget = None if self.cache_budget is None else parse_bytes(self.cache_budget)
+        overrides, ignored = overrides_of(self.overrides), sorted(self.ignore_keys or ())
+        checkpoint = open_checkpoint(
+            self.model, overrides=overrides, ignore_keys=ignored, skill=self.skill, adapter=self.adapter
         )
+        return (devices or ONE_DEVICE).executor(checkpoint, budget), Encoder(checkpoint, self.tokenizer, self.bos)
 
 
 def roundings(

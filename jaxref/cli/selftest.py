@@ -17,9 +17,9 @@ def command(as_json: options.JsonOption = False) -> None:
       jaxref selftest
     """
     with computing():
+        from jaxref.running.provenance import device_name, versions
         from jaxref.selftest.comparing import TOLERANCE, largest_errors
         from jaxref.selftest.configs import CONFIGS
-        from jaxref.subject import device_name, versions
 
         errors = {}
         with progress("models", len(CONFIGS)) as advance:

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from jaxref.boundary.writing import writing
+from jaxref.corpus.encoder import Encoder
 from jaxref.errors import InputError
 from jaxref.evaluation.distributions import Measures, Side, measure
 from jaxref.evaluation.documents import named_windows
 from jaxref.evaluation.estimates import Mean, Quantiles
 from jaxref.evaluation.scoring import perplexity, require_finite
-from jaxref.subject import Subject
 from jaxref.text.corpus import Corpus, Document
 from jaxref.text.tokenizer import Tokenizer
 from jaxref.text.windows import Window, Windowing
@@ -76,7 +76,7 @@ def compare(
     return result
 
 
-def require_same_tokens(a: Subject, b: Subject) -> None:
+def require_same_tokens(a: Encoder, b: Encoder) -> None:
     """A divergence between models whose ids mean different tokens would be a number without meaning."""
     if a.spec.vocab != b.spec.vocab:
         raise InputError(f"{a.name} has a vocabulary of {a.spec.vocab}, and {b.name} of {b.spec.vocab}")
@@ -95,10 +95,10 @@ def require_same_tokens(a: Subject, b: Subject) -> None:
 
 
 def stored_windows(
-    name: str, stored: Iterable[Window], corpus: Corpus | None, subject: Subject, windowing: Windowing
+    name: str, stored: Iterable[Window], corpus: Corpus | None, encoder: Encoder, windowing: Windowing
 ) -> Iterator[tuple[Document, Window]]:
     """A base file's windows. If a corpus is given too, it must begin with the same tokens."""
-    own = named_windows(corpus, subject, windowing) if corpus else None
+    own = named_windows(corpus, encoder, windowing) if corpus else None
     for number, window in enumerate(itertools.islice(stored, windowing.max_windows)):
         document, again = next(own, (None, None)) if own else (Document(name, None, ()), window)
         if document is None or again is None or not np.array_equal(again.tokens, window.tokens):

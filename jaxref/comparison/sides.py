@@ -8,17 +8,21 @@ from typing import Any
 import numpy as np
 
 from jaxref.comparison.predictions import compare, require_same_tokens, stored_windows
+from jaxref.corpus.encoder import Encoder
 from jaxref.errors import InputError
 from jaxref.evaluation.base_file import BaseReader, is_base_file
 from jaxref.evaluation.distributions import Computed, Side
 from jaxref.evaluation.documents import named_windows
 from jaxref.evaluation.passages import with_whole_records
 from jaxref.hooks.modes import EXACT, Arithmetic
+from jaxref.loading.checkpoint import Checkpoint
+from jaxref.loading.opening import open_checkpoint
 from jaxref.running.budget import default_budget, parse_bytes
-from jaxref.running.devices import ONE_DEVICE, Devices, computing_in
+from jaxref.running.devices import Devices, computing_in
+from jaxref.running.executor import Executor
+from jaxref.running.mesh import size_of
 from jaxref.running.options import Options
-from jaxref.running.store import WeightStore
-from jaxref.subject import Subject
+from jaxref.running.provenance import describe, model_notes
 from jaxref.text.corpus import Corpus
 from jaxref.text.files import with_first
 from jaxref.text.protocols import DEFAULT_WINDOW, Protocol
@@ -66,47 +70,39 @@ class Pair:
         if share is None and not alone and (devices.count or 1) == 1 and not devices.shard_weights:
             share = default_budget() // 2
 
-        def subject_of(entrant: Entrant, devices: Devices) -> Subject:
-            return Subject(
-                entrant.name,
-                tokenizer=tokenizer,
-                budget=share,
-                skill=entrant.skill,
-                adapter=entrant.adapter,
-                devices=devices,
-                overrides=(overrides or {}) | entrant.overrides,
-                ignore_keys=[*(ignore_keys or ()), *entrant.ignore_keys],
-                bos=bos,
+        def opened(entrant: Entrant) -> Checkpoint:
+            changed, ignored = (overrides or {}) | entrant.overrides, [*(ignore_keys or ()), *entrant.ignore_keys]
+            return open_checkpoint(
+                entrant.name, overrides=changed, ignore_keys=ignored, skill=entrant.skill, adapter=entrant.adapter
             )
 
-        def opened(devices: Devices) -> list[Subject]:
-            try:
-                return [subject_of(entrant, devices) for entrant in ([b] if alone else [a, b])]
-            except InputError as error:
-                if alone or not (overrides or ignore_keys):
-                    raise
-                raise InputError(f"{str(error).rstrip('.')}. {ONE_SIDE}") from None
+        try:
+            self._checkpoints = [opened(entrant) for entrant in ([b] if alone else [a, b])]
+        except InputError as error:
+            if alone or not (overrides or ignore_keys):
+                raise
+            raise InputError(f"{str(error).rstrip('.')}. {ONE_SIDE}") from None
+        executors = [devices.executor(each, share) for each in self._checkpoints]
+        if len({size_of(each.mesh) for each in executors}) > 1:  # one of them has to stream
+            executors = [Executor(each, budget=share) for each in self._checkpoints]
+        self._a, self._b = executors[0], executors[-1]
+        self._encoders = [Encoder(each, tokenizer, bos) for each in self._checkpoints]
 
-        subjects = opened(devices)
-        if len({len(devices.used(subject.weights)) for subject in subjects}) > 1:  # one of them has to stream
-            subjects = opened(ONE_DEVICE)
-        self._a, self._b = subjects[0], subjects[-1]
-
-    def stores(self) -> tuple[WeightStore, WeightStore]:
+    def checkpoints(self) -> tuple[Checkpoint, Checkpoint]:
         if self._base:
             raise InputError(f"{self._entrants[0].name} is a base file, which holds no weights")
-        return self._a.weights, self._b.weights
+        return self._checkpoints[0], self._checkpoints[-1]
 
     def changes(self) -> dict[str, Any]:
         """What was changed in each side's settings."""
-        sides = {"a": self._a, "b": self._b}
-        return {f"{side}_{name}": value for side, subject in sides.items() for name, value in subject.changes().items()}
+        sides = {"a": self._a.weights.origin, "b": self._b.weights.origin}
+        return {f"{side}_{name}": value for side, origin in sides.items() for name, value in origin.changes().items()}
 
     def notes(self) -> list[str]:
         """Each says which model it is about, unless it is about all."""
         a, b = self._entrants
-        of_b = self._b.notes(b.arithmetic)
-        of_a = of_b if self._base else self._a.notes(a.arithmetic)
+        of_b = model_notes(self._b.weights, b.arithmetic)
+        of_a = of_b if self._base else model_notes(self._a.weights, a.arithmetic)
         only_a, only_b = ([note for note in own if note not in other] for own, other in ((of_a, of_b), (of_b, of_a)))
         return (
             [note for note in of_a if note in of_b]
@@ -124,8 +120,8 @@ class Pair:
                 raise InputError(f"{self._entrants[0].name} was made with --protocol llama.cpp --window {stored}")
             protocol, window = Protocol.LLAMA_CPP, stored
         size = DEFAULT_WINDOW if window is None else window
-        windowing = Windowing(protocol or Protocol.WINDOWS, size, stride, max_windows, self._reader.bos)
-        return with_whole_records(windowing, self._a, self._b) if window is None else windowing
+        windowing = Windowing(protocol or Protocol.WINDOWS, size, stride, max_windows, self._encoder.bos)
+        return with_whole_records(windowing, *self._encoders) if window is None else windowing
 
     def compare(
         self,
@@ -140,31 +136,31 @@ class Pair:
     ) -> dict[str, Any]:
         (a, b), base = self._entrants, self._base
         options = Options(windowing.window, dtype, b.arithmetic, declared=declared or base is not None)
-        described = self._b.describe(b.arithmetic, dtype)
+        described = describe(self._b, b.arithmetic, dtype)
         if base:
             if base.geometry.vocab != self._b.spec.vocab:
                 raise InputError(
                     f"{a.name} has a vocabulary of {base.geometry.vocab}, and {b.name} of {self._b.spec.vocab}"
                 )
             base = BaseReader(a.name, described["devices"], dtype)
-            named = stored_windows(a.name, base.windows(windowing.bos), corpus, self._b, windowing)
+            named = stored_windows(a.name, base.windows(windowing.bos), corpus, self._encoders[-1], windowing)
         elif corpus:
-            require_same_tokens(self._a, self._b)
-            named = named_windows(corpus, self._reader, windowing)
+            require_same_tokens(self._encoders[0], self._encoders[-1])
+            named = named_windows(corpus, self._encoder, windowing)
         else:
             raise InputError("give a TEXT to compare the models on, or --weights")
         named = with_first(named)[1]  # bad text is refused before any weight is read
         with computing_in(dtype):
-            first: Side = base or Computed(self._a.executor, replace(options, arithmetic=a.arithmetic))
-            second, tokenizer = Computed(self._b.executor, options), self._reader.optional_tokenizer
+            first: Side = base or Computed(self._a, replace(options, arithmetic=a.arithmetic))
+            second, tokenizer = Computed(self._b, options), self._encoder.optional_tokenizer
             result = compare(first, second, named, tokenizer, worst=worst, batch=batch, advance=advance)
-        result["a"] |= {"model": a.name} if base else self._a.describe(a.arithmetic, dtype)
+        result["a"] |= {"model": a.name} if base else describe(self._a, a.arithmetic, dtype)
         result["b"] |= described
         result |= {"clipped_targets": base.clipped if base else None, "dtype": dtype.name}
         result |= {"files": corpus.accounts if corpus else [], "notes": self.notes() + (corpus.notes if corpus else [])}
         return result | windowing.describe() | {"normalised": sorted(corpus.normalised) if corpus else []}
 
     @property
-    def _reader(self) -> Subject:
+    def _encoder(self) -> Encoder:
         """The side whose tokenizer reads the text."""
-        return self._a if self._a.optional_tokenizer else self._b
+        return self._encoders[0 if self._encoders[0].optional_tokenizer else -1]

@@ -12,9 +12,9 @@ import numpy as np
 
 from jaxref.checkpoint.source import decode
 from jaxref.layers.declaration import Layer, fields_of
+from jaxref.loading.checkpoint import Checkpoint
 from jaxref.loading.placement import Placement
 from jaxref.model import Key
-from jaxref.running.store import WeightStore
 from jaxref.weights.matrix import Matrix
 
 ELEMENTS_AT_ONCE = 1 << 22
@@ -22,7 +22,7 @@ CONVENTIONS = ("format", "notes", "offset", "tied")  # settings that differ betw
 SETTING_TOLERANCE = 1e-6  # GGUF holds settings as float32
 
 
-def compare_weights(a: WeightStore, b: WeightStore, advance: Callable[[int], None]) -> dict[str, Any]:
+def compare_weights(a: Checkpoint, b: Checkpoint, advance: Callable[[int], None]) -> dict[str, Any]:
     """`relative_error` is |b - a| / |a| in the Frobenius norm, over a weight or over all that both sides have."""
     both_tied = a.spec.head.tied and b.spec.head.tied
     first, second = _placements(a, both_tied), _placements(b, both_tied)
@@ -30,8 +30,8 @@ def compare_weights(a: WeightStore, b: WeightStore, advance: Callable[[int], Non
     for key in first | second:
         sides = first.get(key), second.get(key)
         entry: dict[str, Any] = {"layer": key[0], "role": key[1]}
-        for name, store, at in zip("ab", (a, b), sides, strict=True):
-            entry[name] = at and {"tensors": at.names, "type": at.kind(store.source), "shape": at.shape}
+        for name, checkpoint, at in zip("ab", (a, b), sides, strict=True):
+            entry[name] = at and {"tensors": at.names, "type": at.kind(checkpoint.source), "shape": at.shape}
         if sides[0] and sides[1] and sides[0].shape == sides[1].shape:
             largest, squares = _differences(_values(a, key, sides[0]), _values(b, key, sides[1]))
             weights.append(entry | {"max_error": largest, "relative_error": _relative(squares)})
@@ -51,19 +51,19 @@ def compare_weights(a: WeightStore, b: WeightStore, advance: Callable[[int], Non
     }
 
 
-def _placements(store: WeightStore, both_tied: bool) -> dict[Key, Placement]:
-    placements = {(layer, role): at for layer, role, at in store.layout}
+def _placements(checkpoint: Checkpoint, both_tied: bool) -> dict[Key, Placement]:
+    placements = {(layer, role): at for layer, role, at in checkpoint.layout}
     return placements if both_tied else {(None, "head"): placements[None, "embedding"]} | placements
 
 
-def _values(store: WeightStore, key: Key, at: Placement) -> Iterator[np.ndarray]:
+def _values(checkpoint: Checkpoint, key: Key, at: Placement) -> Iterator[np.ndarray]:
     layer, role = key
-    sublayers = () if layer is None else store.spec.blocks[layer].sublayers
+    sublayers = getattr(checkpoint.spec.part(layer), "sublayers", ())
     owners = [each for each in sublayers if each.name == at.declared.sublayer]
     step = max(1, ELEMENTS_AT_ONCE // math.prod(at.shape[1:]))
     slices = np.split(np.arange(at.shape[0]), range(step, at.shape[0], step)) if at.declared.sliced else [None]
     for chosen in slices:
-        values: Any = at.read(store.source, chosen)
+        values: Any = at.read(checkpoint.source, chosen)
         added: Any = 0
         if isinstance(values, Matrix):
             added = values.low_rank.up.astype(np.float64) @ values.low_rank.down if values.low_rank else 0

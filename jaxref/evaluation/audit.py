@@ -9,8 +9,8 @@ import numpy as np
 
 from jaxref.evaluation.scoring import window_losses
 from jaxref.running.compiling import host_device
+from jaxref.running.executor import Executor
 from jaxref.running.options import Options
-from jaxref.running.store import WeightStore
 from jaxref.text.windows import Window
 
 
@@ -31,12 +31,13 @@ def _lot(number: int) -> bytes:
     return hashlib.sha256(str(number).encode()).digest()
 
 
-def audit(weights: WeightStore, sample: Sample, options: Options) -> dict[str, Any]:
+def audit(executor: Executor, sample: Sample, options: Options) -> dict[str, Any]:
     """`difference` is the run's mean loss over the sampled windows, less the float64 one."""
     kept = sorted(sample.windows, key=lambda each: each["number"])
     windows = [Window(np.array(each["tokens"], np.int32), len(each["tokens"]) - len(each["losses"])) for each in kept]
     with jax.enable_x64(True), jax.default_device(host_device("the audit runs")):
-        executor = (weights if jax.default_backend() == "cpu" else replace(weights)).executor
+        if executor.mesh or jax.default_backend() != "cpu":
+            executor = Executor(executor.weights, budget=executor.budget)
         scored = window_losses(executor, windows, replace(options, dtype=np.dtype(np.float64)), batch=1)
         exact = np.concatenate([losses for _, losses in scored])
     found = np.concatenate([each["losses"] for each in kept])

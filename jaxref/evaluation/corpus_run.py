@@ -7,18 +7,18 @@ from typing import Any
 
 import numpy as np
 
+from jaxref.corpus.encoder import Encoder
 from jaxref.evaluation.documents import Reading
 from jaxref.evaluation.same_tokens import Scorer, extended
 from jaxref.evaluation.scoring import require_finite
 from jaxref.evaluation.tally import NLL, Tally
-from jaxref.subject import Subject
 from jaxref.text.corpus import Corpus
 from jaxref.text.windows import Window, Windowing
 
 
 def score_corpus(
     corpus: Corpus,
-    subject: Subject,
+    encoder: Encoder,
     windowing: Windowing,
     scorer: Scorer,
     tally: Tally,
@@ -42,7 +42,7 @@ def score_corpus(
 
     def windows() -> Iterator[Window]:
         nonlocal under_way, tokens_read
-        for reading, event, digest in _events(corpus, subject, windowing, tally):
+        for reading, event, digest in _events(corpus, encoder, windowing, tally):
             taken.append((reading, event))
             if isinstance(event, Window):
                 under_way += 1
@@ -93,11 +93,11 @@ def _token_record(number: int, reading: Reading, window: Window, losses: np.ndar
 
 
 def _events(
-    corpus: Corpus, subject: Subject, windowing: Windowing, tally: Tally
+    corpus: Corpus, encoder: Encoder, windowing: Windowing, tally: Tally
 ) -> Iterator[tuple[Reading, Window | bool, str | None]]:
     count, skipped, digest = tally.windows, tally.open_document.windows, tally.records_digest
     for document in itertools.islice(corpus, tally.documents, None):
-        reading, whole = Reading(document, subject, windowing), True
+        reading, whole = Reading(document, encoder, windowing), True
         windows: Iterable[Window] = reading.windows()
         if document.content is not None and not skipped and (windows := list(windows)):
             digest = extended(digest, windows)

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from jaxref.corpus.encoder import Encoder
 from jaxref.errors import InputError
 from jaxref.evaluation.passages import choices_of, passage_of
-from jaxref.subject import Subject
 from jaxref.text.contents import Content, Masked, Question
 from jaxref.text.corpus import Corpus, Document
 from jaxref.text.files import with_first
@@ -22,8 +22,8 @@ class Reading:
     Of a record with answers, `bytes` counts those alone, and `words` is None.
     """
 
-    def __init__(self, document: Document, subject: Subject, windowing: Windowing) -> None:
-        self.document, self._subject, self._windowing = document, subject, windowing
+    def __init__(self, document: Document, encoder: Encoder, windowing: Windowing) -> None:
+        self.document, self._encoder, self._windowing = document, encoder, windowing
         self.tokens = 0
         self.bytes: int | None = None
         self.words: int | None = None
@@ -40,8 +40,8 @@ class Reading:
 
     def _answer_windows(self, content: Content) -> list[Window]:
         asks = isinstance(content, Question)
-        subject = self._subject
-        passages = choices_of(content, subject) if isinstance(content, Question) else [passage_of(content, subject)]
+        encoder = self._encoder
+        passages = choices_of(content, encoder) if isinstance(content, Question) else [passage_of(content, encoder)]
         self.tokens = sum(int(each.scored.sum()) for each in passages)
         if not isinstance(content, Masked):
             self.bytes = sum(int(each.sizes[each.scored].sum()) for each in passages)
@@ -58,7 +58,7 @@ class Reading:
             return map(without_text, pieces)
         llama_cpp = self._windowing.protocol == Protocol.LLAMA_CPP
         text = _without_final_newline(self._counted(pieces)) if llama_cpp else self._counted(pieces)
-        return tokenise(text, self._subject.tokenizer, special=not llama_cpp)
+        return tokenise(text, self._encoder.tokenizer, special=not llama_cpp)
 
     def _counted(self, pieces: Iterable[str]) -> Iterator[str]:
         self.bytes, self.words, in_word = 0, 0, False
@@ -69,7 +69,7 @@ class Reading:
             yield piece
 
     def _checked(self, pieces: Iterable[Tokens]) -> Iterator[Tokens]:
-        vocab = self._subject.spec.vocab
+        vocab = self._encoder.spec.vocab
         for piece in pieces:
             if len(outside := np.flatnonzero((piece[0] < 0) | (piece[0] >= vocab))):
                 raise InputError(
@@ -80,11 +80,11 @@ class Reading:
             yield piece
 
 
-def named_windows(corpus: Corpus, subject: Subject, windowing: Windowing) -> Iterator[tuple[Document, Window]]:
+def named_windows(corpus: Corpus, encoder: Encoder, windowing: Windowing) -> Iterator[tuple[Document, Window]]:
     """The windows of a corpus, each with its document. There is at least one."""
     tokens, count, truncated = 0, 0, 0
     for document in corpus:
-        reading = Reading(document, subject, windowing)
+        reading = Reading(document, encoder, windowing)
         for window in reading.windows():
             yield document, window
             if (count := count + 1) == windowing.max_windows:

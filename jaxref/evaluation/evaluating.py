@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 
+from jaxref.corpus.encoder import Encoder
 from jaxref.evaluation import hosts
 from jaxref.evaluation.audit import Sample, audit
 from jaxref.evaluation.corpus_run import score_corpus
@@ -20,11 +21,13 @@ from jaxref.evaluation.passages import with_whole_records
 from jaxref.evaluation.records import Records
 from jaxref.evaluation.same_tokens import Scorer, require_same_tokens
 from jaxref.evaluation.tally import Tally
-from jaxref.notes import asks_of
+from jaxref.loading.skill import Fingerprint
+from jaxref.migrations import released_text
 from jaxref.running.compiling import host_device
 from jaxref.running.devices import computing_in
+from jaxref.running.executor import Executor
 from jaxref.running.options import Options
-from jaxref.subject import Subject
+from jaxref.running.provenance import asks_of, describe
 from jaxref.text.corpus import Corpus
 from jaxref.text.formats import JSON_SUFFIXES
 from jaxref.text.windows import Window, Windowing
@@ -32,7 +35,8 @@ from jaxref.text.windows import Window, Windowing
 
 def evaluate(
     corpus: Corpus,
-    subject: Subject,
+    executor: Executor,
+    encoder: Encoder,
     windowing: Windowing,
     options: Options,
     *,
@@ -45,7 +49,7 @@ def evaluate(
     advance: Callable[[Window], None] = lambda window: None,
 ) -> dict[str, Any]:
     """The summary. `out` is a folder to keep records in, and to resume from."""
-    described, scorers = subject.describe(options.arithmetic, options.dtype), Scorers(subject, options, batch)
+    described, scorers = describe(executor, options.arithmetic, options.dtype), Scorers(executor, options, batch)
     scorer: Scorer = scorers.breakdown if breakdown else scorers.losses
     if base_file is not None:
         scorer = functools.partial(scorers.recording, base_file)
@@ -53,12 +57,12 @@ def evaluate(
         host_device("unless --audit is 0, the audit runs")
 
     windowing = _as_begun(
-        out, corpus, subject, windowing if options.declared else with_whole_records(windowing, subject)
+        out, corpus, encoder, windowing if options.declared else with_whole_records(windowing, encoder)
     )
     settings = windowing.describe() | vars(options.arithmetic) | {"dtype": options.dtype.name}
-    settings |= {"breakdown": breakdown, "audit": audited, "per_token": per_token} | subject.changes()
+    settings |= {"breakdown": breakdown, "audit": audited, "per_token": per_token} | encoder.origin.changes()
     if out is not None or jax.process_count() > 1:
-        settings |= corpus.describe() | subject.fingerprint() | _rare_settings(subject, options)
+        settings |= corpus.describe() | _fingerprint(executor.weights, encoder) | _rare_settings(executor, options)
     layout = {"batch": batch, "devices": (described["devices"], described["shard_weights"])}
     hosts.require_agreement(settings | layout | {"kl_divergence_base": base_file is not None})
 
@@ -66,7 +70,7 @@ def evaluate(
         records = Records(out, per_token=per_token) if out is not None and hosts.is_first() else None
 
         def earlier() -> dict[str, Any] | None:
-            kept = {"asked_bos": subject.asked_bos, "today": str(subject.today)}
+            kept = {"asked_bos": encoder.asked_bos, "today": str(encoder.today)}
             found = stack.enter_context(records).resume(settings, **kept) if records else None
             return dataclasses.asdict(found) if found else None
 
@@ -84,14 +88,14 @@ def evaluate(
         keep_tokens = records.keep_tokens if records and per_token else None
         with computing_in(options.dtype):
             if out and resumed and tally.records_digest != "":
-                readings = (Reading(document, subject, windowing) for document in corpus)
+                readings = (Reading(document, encoder, windowing) for document in corpus)
                 require_same_tokens(out, readings, tally, scorers.losses, lines)
-            score_corpus(corpus, subject, windowing, scorer, tally, save=save, advance=advance, keep_tokens=keep_tokens)
+            score_corpus(corpus, encoder, windowing, scorer, tally, save=save, advance=advance, keep_tokens=keep_tokens)
 
         summary = tally.summary() | {"resumed_windows": resumed} | windowing.describe() | described
         notes = [*described["notes"], *corpus.notes, *windowing.truncation_notes(tally.truncated)]
         summary |= {"files": corpus.accounts, "notes": notes}
-        summary["audit"] = audit(subject.weights, tally.sample, options) if audited else None
+        summary["audit"] = audit(executor, tally.sample, options) if audited else None
         if breakdown:
             summary["breakdown"] = costs(options.arithmetic, tally.means)
         if records:
@@ -99,16 +103,28 @@ def evaluate(
         return summary
 
 
-def _rare_settings(subject: Subject, options: Options) -> dict[str, Any]:
-    """LongRope chooses its factors by a declared window. A config's roundings are part of neither spec nor weights."""
-    asks = hashlib.sha256(repr(asks_of(subject.weights)).encode()).hexdigest()
+def _fingerprint(checkpoint: Any, encoder: Encoder) -> dict[str, str | None]:
+    """Digests of what the model computes and of how it tokenises, wherever its files lie. Reads every weight."""
+    digest = hashlib.sha256(f"{released_text(checkpoint.spec)} {Fingerprint.of(checkpoint).sha256}".encode())
+    for key, term in checkpoint.source.low_rank.items():
+        digest.update(repr((key, term.up.shape)).encode() + term.down.tobytes() + term.up.tobytes())
+    tokenizer = encoder.optional_tokenizer
     return {
-        "declared_window": options.declared if subject.spec.short_context else None,
+        "model": digest.hexdigest(),
+        "tokenizer": hashlib.sha256(tokenizer.backend.to_str().encode()).hexdigest() if tokenizer else None,
+    }
+
+
+def _rare_settings(executor: Executor, options: Options) -> dict[str, Any]:
+    """LongRope chooses its factors by a declared window. A config's roundings are part of neither spec nor weights."""
+    asks = hashlib.sha256(repr(asks_of(executor.weights)).encode()).hexdigest()
+    return {
+        "declared_window": options.declared if executor.spec.short_context else None,
         "asked_roundings": asks if any("checkpoint" in mode for mode in vars(options.arithmetic).values()) else None,
     }
 
 
-def _as_begun(out: Path | None, corpus: Corpus, subject: Subject, windowing: Windowing) -> Windowing:
+def _as_begun(out: Path | None, corpus: Corpus, encoder: Encoder, windowing: Windowing) -> Windowing:
     """A run keeps what it began with and nobody chose: how files are read, the date, and the tokenizer's BOS."""
 
     def first_day() -> dict[str, Any]:
@@ -119,12 +135,12 @@ def _as_begun(out: Path | None, corpus: Corpus, subject: Subject, windowing: Win
 
     begun = hosts.from_first(first_day)
     with contextlib.suppress(TypeError, ValueError):
-        subject.today = datetime.date.fromisoformat(begun["today"])
+        encoder.today = datetime.date.fromisoformat(begun["today"])
     if begun["first_release"]:
         corpus.as_first_release(JSON_SUFFIXES)
     if begun["cuts_records"]:
         windowing = dataclasses.replace(windowing, record_window=None)
-    left_to_tokenizer = subject.asked_bos is None and begun.get("asked_bos") is None
+    left_to_tokenizer = encoder.asked_bos is None and begun.get("asked_bos") is None
     if left_to_tokenizer and "bos" in begun and (begun["bos"] is None or type(begun["bos"]) is int):
         return dataclasses.replace(windowing, bos=begun["bos"])
     return windowing

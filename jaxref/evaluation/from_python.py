@@ -6,14 +6,14 @@ from typing import Any
 
 from jaxref.boundary.tokens import positive
 from jaxref.checkpoint.locate import ModelName
-from jaxref.errors import InputError
+from jaxref.corpus.encoder import Encoder
+from jaxref.errors import CapacityError, InputError
 from jaxref.evaluation import evaluating
-from jaxref.held import subject_of
 from jaxref.hooks.modes import EXACT, Arithmetic
-from jaxref.model import Model
+from jaxref.reference import AnyModel, resolve
 from jaxref.running.devices import choose_dtype
 from jaxref.running.options import Options
-from jaxref.running.watching import Hooks, Watch
+from jaxref.running.watching import Hooks
 from jaxref.text.corpus import Corpus, rows_of
 from jaxref.text.files import with_first
 from jaxref.text.protocols import DEFAULT_WINDOW
@@ -21,7 +21,7 @@ from jaxref.text.windows import Windowing
 
 
 def evaluate(
-    model: Model | ModelName,
+    model: AnyModel,
     data: ModelName | Iterable[ModelName] | Iterable[Mapping[str, Any]],
     *,
     tokenizer: ModelName | None = None,
@@ -37,9 +37,10 @@ def evaluate(
     """Scores a corpus, as `jaxref eval` does. It also takes an edited model, and hooks.
 
     Args:
-        model: A folder, a file or a hub id, or a `Model`.
+        model: A folder, a file or a hub id, or a `Model`. Or a `Reference`, which brings its roundings, hooks,
+            context and budget.
         data: A path, a list of paths, or records such as `{"text": "Some words."}`.
-        tokenizer: The checkpoint whose tokenizer to use. A `Model` holds none, so for text it needs this.
+        tokenizer: The checkpoint whose tokenizer to use. The default is the model's own.
         hooks: As in `jaxref.forward`. A hook sees one window at a time, without its last token.
         window: The tokens in a window. The default is 512.
         stride: Start a window every so many tokens. By default, windows of running text do not overlap.
@@ -53,8 +54,7 @@ def evaluate(
         What `jaxref eval --json` prints, such as `perplexity`, `nll` and `tokens`, and the hooked sites as `hooks`.
 
     Examples:
-        >>> name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-        >>> jaxref.evaluate(jaxref.load(name), [{"text": "The tide was out."}], tokenizer=name)["documents"]
+        >>> jaxref.evaluate("HuggingFaceTB/SmolLM2-135M-Instruct", [{"text": "The tide was out."}])["documents"]
         1
     """
     first, items = with_first([data] if isinstance(data, str | os.PathLike | Mapping) else rows_of(data))
@@ -65,12 +65,16 @@ def evaluate(
         if not all(isinstance(each, str | os.PathLike) for each in inputs):
             raise InputError("data must be paths, or records such as {'text': 'Some words.'}")
         inputs = list(map(os.fspath, inputs))
-    subject, size = (
-        subject_of(model, tokenizer, bos, {}),
-        positive("window", DEFAULT_WINDOW if window is None else window),
-    )
-    watch, batch = Watch.of(subject.spec, hooks), None if batch is None else positive("batch", batch)
-    options = Options(size, choose_dtype(dtype), arithmetic, watch=watch, declared=window is not None)
-    windowing = Windowing(window=size, stride=stride, max_windows=max_windows, bos=subject.bos)
+    setup = resolve(model, "evaluate", ("roundings", "context", "hooks", "budget"))
+    executor, encoder, context = setup.executor, Encoder(setup.executor.weights, tokenizer, bos), setup.context
+    size = min(DEFAULT_WINDOW, context or DEFAULT_WINDOW) if window is None else positive("window", window)
+    if context and size > context:
+        raise CapacityError(f"a window of {size} tokens exceeds the declared context of {context}")
+    watch, batch = setup.watching(hooks), None if batch is None else positive("batch", batch)
+    declared = bool(window or context)
+    options = Options(context or size, choose_dtype(dtype), setup.rounding(arithmetic), watch=watch, declared=declared)
+    windowing = Windowing(window=size, stride=stride, max_windows=max_windows, bos=encoder.bos)
     with Corpus(inputs) as corpus:
-        return evaluating.evaluate(corpus, subject, windowing, options, batch=batch) | {"hooks": list(watch.patches)}
+        return evaluating.evaluate(corpus, executor, encoder, windowing, options, batch=batch) | {
+            "hooks": list(watch.patches)
+        }

@@ -7,9 +7,9 @@ import functools
 import itertools
 import json
 import logging
+import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -27,20 +27,23 @@ except ModuleNotFoundError as missing:
 
 from jaxref.boundary.tokens import as_sequence, positive
 from jaxref.checkpoint.locate import at_revision, locate
+from jaxref.corpus.encoder import Encoder
 from jaxref.errors import InputError, JaxrefError, UnsupportedError
 from jaxref.evaluation.scoring import require_finite
 from jaxref.evaluation.shared_context import group_scores, shared_length
 from jaxref.generation.settings import GenerationSettings, stored_settings
-from jaxref.held import subject_of
 from jaxref.hooks.modes import Arithmetic
 from jaxref.kernels.tiles import bucket
 from jaxref.model import Model
+from jaxref.reference import AnyModel, Reference, resolve
 from jaxref.running.batching import default_batch, rows_that_fit
+from jaxref.running.budget import parse_bytes
 from jaxref.running.devices import Devices, choose_dtype, computing_in
 from jaxref.running.mesh import size_of
 from jaxref.running.options import Options
+from jaxref.running.provenance import describe, model_notes
 from jaxref.running.reader import Reader
-from jaxref.running.watching import Hooks, Watch
+from jaxref.running.watching import Hooks
 from jaxref.text.template import TemplateRefusal
 from jaxref.text.windows import Window
 
@@ -56,8 +59,9 @@ class JaxrefLM(TemplateLM):
     """A model for lm-evaluation-harness. It tokenises, truncates and stops as the harness's `hf` model does.
 
     Args:
-        pretrained: A folder, a file or a hub id, or a `Model`.
-        tokenizer: The checkpoint whose tokenizer to use. A `Model` needs this.
+        pretrained: A folder, a file or a hub id, or a `Model`. Or a `Reference`, which brings its roundings, hooks and
+            budget, and whose context is the default `max_length`.
+        tokenizer: The checkpoint whose tokenizer to use. The default is the model's own.
         hooks: As in `jaxref.forward`. A hook sees one request at a time, on one device.
         skill: The `skill` folder that a bake wrote.
         peft: A PEFT LoRA, as a folder or a hub id.
@@ -89,7 +93,7 @@ class JaxrefLM(TemplateLM):
 
     def __init__(
         self,
-        pretrained: str | Model,
+        pretrained: AnyModel,
         *,
         tokenizer: str | None = None,
         hooks: Hooks | None = None,
@@ -124,35 +128,34 @@ class JaxrefLM(TemplateLM):
             raise InputError(
                 f"overrides must map keys to values, not be {overrides!r}: give the model's arguments as JSON"
             )
-        self._tokenizer_name = str(tokenizer or pretrained)
-        opening: dict[str, Any] = {
-            "adapter": peft,
-            "budget": cache_budget,
-            "skill": skill and Path(skill),
-            "overrides": overrides,
-        }
-        opening = {name: value for name, value in opening.items() if value is not None}
-        opening |= {"ignore_keys": ignore_keys} if ignore_keys else {}
-        if isinstance(pretrained, Model):
-            opening |= {"revision": revision} if revision else {}
+        opening: dict[str, Any] = {"adapter": peft, "skill": skill, "overrides": overrides, "ignore_keys": ignore_keys}
+        if isinstance(pretrained, Model | Reference):
+            opening["revision"] = revision  # to be refused
         else:
-            pretrained = str(at_revision(pretrained, revision))
-        if devices is not None or shard_weights or not (hooks or isinstance(pretrained, Model)):
-            opening["devices"] = Devices(devices, shard_weights)
-        self._subject = subject_of(
-            pretrained, tokenizer, None if add_bos_token is None else bool(add_bos_token), opening
-        )
-        self._watch = Watch.of(self._subject.spec, hooks)
+            pretrained = at_revision(os.fspath(pretrained), revision)
+        setup = resolve(pretrained, "JaxrefLM", ("roundings", "context", "hooks", "budget"), **opening)
+        self._executor, self._watch, spec = setup.executor, setup.watching(hooks), setup.executor.spec
         if self._watch and (devices or 1, shard_weights) != (1, False):
             raise InputError("hooks see one request at a time, so they run on one device")
-        self._arithmetic, self._dtype = Arithmetic(activations, kv, state), choose_dtype(dtype)
-        self.max_length = positive("max_length", max_length or self._subject.spec.trained_context or DEFAULT_MAX_LENGTH)
+        if devices is not None or shard_weights or cache_budget is not None or not isinstance(pretrained, Reference):
+            budget = self._executor.budget if cache_budget is None else parse_bytes(cache_budget)
+            chosen = Devices(1 if self._watch else devices, shard_weights)
+            self._executor = chosen.executor(self._executor.weights, budget)
+        self._encoder = Encoder(
+            self._executor.weights, tokenizer, None if add_bos_token is None else bool(add_bos_token)
+        )
+        self._tokenizer_name = str(tokenizer or self._encoder.name)
+        self._arithmetic, self._dtype = setup.rounding(Arithmetic(activations, kv, state)), choose_dtype(dtype)
+        longest = max_length or setup.context or spec.trained_context or DEFAULT_MAX_LENGTH
+        self.max_length = positive("max_length", longest)
+        if setup.context and (spec.short_context or self.max_length > setup.context):
+            raise InputError("a Reference's context must hold max_length, and cannot choose LongRope's factors here")
         automatic = batch_size is None or str(batch_size).startswith("auto")
         self._batch = None if automatic else positive("batch_size", int(batch_size or 0))
         self._most, self._seeds = max_batch_size or sys.maxsize, itertools.count(seed)
-        self._text, self._ends = self._subject.tokenizer, self._subject.end_tokens
-        self._bos = self._subject.bos
-        for note in self._subject.notes(self._arithmetic):
+        self._text, self._ends = self._encoder.tokenizer, self._encoder.end_tokens
+        self._bos = self._encoder.bos
+        for note in model_notes(self._executor.weights, self._arithmetic):
             logging.getLogger(__name__).warning(note)
         self._variables = dict(chat_template_args or {})
         self._variables |= {} if enable_thinking is None else {"enable_thinking": enable_thinking}
@@ -165,14 +168,14 @@ class JaxrefLM(TemplateLM):
     def eot_token_id(self) -> int:
         """The id of the token that ends a text."""
         if self._eos is None:
-            raise InputError(f"{self._subject.name} names no end-of-text token")
+            raise InputError(f"{self._encoder.name} names no end-of-text token")
         return self._eos
 
     @property
     def prefix_token_id(self) -> int:
         """The id that stands for an empty context."""
         if self._prefix is None:
-            raise InputError(f"{self._subject.name} names no token to open a text with: give prefix_token_id")
+            raise InputError(f"{self._encoder.name} names no token to open a text with: give prefix_token_id")
         return self._prefix
 
     @property
@@ -188,7 +191,7 @@ class JaxrefLM(TemplateLM):
         """
         if isinstance(chat_template, str) and chat_template != "default":
             raise UnsupportedError(f"the jaxref model applies its default chat template, not {chat_template!r}")
-        return self._subject.chat.template(self._variables).source if chat_template else None
+        return self._encoder.chat.template(self._variables).source if chat_template else None
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         """Writes a conversation out as text.
@@ -199,7 +202,7 @@ class JaxrefLM(TemplateLM):
             chat_history: Messages, each with a `role` and a `content`.
             add_generation_prompt: Open a new turn of the assistant's. If False, the last message is left open.
         """
-        template = self._subject.chat.template(self._variables)
+        template = self._encoder.chat.template(self._variables)
 
         def rendered(messages: list[dict[str, str]]) -> str:
             if add_generation_prompt:
@@ -215,7 +218,7 @@ class JaxrefLM(TemplateLM):
     def get_model_info(self) -> dict[str, Any]:
         """Gives the model, its arithmetic and the versions, which the harness keeps with its results."""
         return {
-            "jaxref": self._subject.describe(self._arithmetic, self._dtype)
+            "jaxref": describe(self._executor, self._arithmetic, self._dtype)
             | {"bos": self._bos, "hooks": list(self._watch.patches)}
         }
 
@@ -227,7 +230,7 @@ class JaxrefLM(TemplateLM):
             add_special_tokens: False leaves out the BOS token that the model would otherwise get.
             **_: The harness's other options, which are not read.
         """
-        tokens = self._subject.encode(string).tolist()
+        tokens = self._encoder.encode(string).tolist()
         if add_special_tokens is False or self._bos is None or tokens[:1] == [self._bos]:
             return tokens
         return [self._bos, *tokens]
@@ -284,10 +287,10 @@ class JaxrefLM(TemplateLM):
                 most = settings.max_new_tokens or most
                 while waiting:
                     longest = min(len(prompts[waiting[0]]), room) + most
-                    fitting = min(rows_that_fit(self._subject.spec, 1, 2 * longest), DECODED_AT_ONCE, self._most)
-                    size = 1 if self._watch else (self._batch or fitting) * size_of(self._subject.executor.mesh)
+                    fitting = min(rows_that_fit(self._executor.spec, 1, 2 * longest), DECODED_AT_ONCE, self._most)
+                    size = 1 if self._watch else (self._batch or fitting) * size_of(self._executor.mesh)
                     batch, waiting = waiting[:size], waiting[size:]
-                    rows = [as_sequence(prompts[index][-room:], self._subject.spec.vocab) for index in batch]
+                    rows = [as_sequence(prompts[index][-room:], self._executor.spec.vocab) for index in batch]
                     texts = self._continue(rows, [seeds[index] for index in batch], settings, stops, most)
                     for index, text in zip(batch, texts, strict=True):
                         answers[index] = text
@@ -297,12 +300,10 @@ class JaxrefLM(TemplateLM):
 
     @functools.cached_property
     def _stored_settings(self) -> dict[str, Any]:
-        """A `Model` has no files, so its tokenizer's stand in. A GGUF file has no such settings."""
-        checkpoint = getattr(self._subject, "checkpoint", None)
-        location = checkpoint.location if checkpoint else locate(self._tokenizer_name, headers_only=True)
-        return stored_settings(
-            [location.folder] * (not location.is_gguf) + list(checkpoint.laid_over if checkpoint else ())
-        )
+        """For a model that was made from tensors, its tokenizer's stand in. A GGUF file has no such settings."""
+        origin = self._encoder.origin
+        location = origin.location if origin.settings else locate(self._tokenizer_name, headers_only=True)
+        return stored_settings([location.folder] * (not location.is_gguf) + list(origin.laid_over))
 
     def _options(self, context: int) -> Options:
         return Options(context, self._dtype, self._arithmetic, watch=self._watch)
@@ -310,7 +311,7 @@ class JaxrefLM(TemplateLM):
     def _scores(self, pairs: Sequence[tuple[list[int], list[int]]], quiet: bool) -> list[tuple[float, bool]]:
         """Each continuation's log-probability, and whether it is the greedy one."""
         windows = {index: self._window(*pair) for index, pair in enumerate(pairs) if pair[1]}
-        answers, short_context = [(0.0, True)] * len(pairs), self._subject.spec.short_context
+        answers, short_context = [(0.0, True)] * len(pairs), self._executor.spec.short_context
 
         def read(group: list[int]) -> int:
             return max(len(windows[index].tokens) for index in group) - 1
@@ -323,9 +324,9 @@ class JaxrefLM(TemplateLM):
         with computing_in(self._dtype), tqdm(total=len(windows), disable=quiet, desc="scoring") as bar:
             for _, alike in itertools.groupby(order, kind):
                 longest = read((groups := list(alike))[0])
-                batch = self._batch or min(default_batch(self._subject.executor, longest), self._most)
+                batch = self._batch or min(default_batch(self._executor, longest), self._most)
                 rows = ([windows[index] for index in group] for group in groups)
-                scored = group_scores(self._subject.executor, rows, self._options(longest), batch)
+                scored = group_scores(self._executor, rows, self._options(longest), batch)
                 for index, (_, losses, likeliest) in zip(itertools.chain(*groups), scored, strict=True):
                     require_finite(losses, f"request {index}")
                     answers[index] = -float(losses.sum()), bool(likeliest.all())
@@ -336,20 +337,20 @@ class JaxrefLM(TemplateLM):
         if len(continuation) > self.max_length:
             raise InputError(f"a continuation of {len(continuation)} tokens exceeds max_length {self.max_length}")
         tokens = [*(context or [self.prefix_token_id]), *continuation][-self.max_length - 1 :]
-        return Window(as_sequence(tokens, self._subject.spec.vocab), len(tokens) - len(continuation))
+        return Window(as_sequence(tokens, self._executor.spec.vocab), len(tokens) - len(continuation))
 
     def _continue(
         self, rows: list[np.ndarray], seeds: list[int], settings: GenerationSettings, stops: list[str], most: int
     ) -> list[str]:
         samplers = [settings.sampler(seed) for seed in seeds]
         ends = {self._eos, *(self._ends if settings.eos_token_id is None else np.ravel(settings.eos_token_id))}
-        spec, prompts, made = self._subject.spec, list(rows), [list[int]() for _ in rows]
-        reader, options = Reader(self._subject.executor, list(map(len, rows))), self._options(self.max_length)
+        spec, prompts, made = self._executor.spec, list(rows), [list[int]() for _ in rows]
+        reader, options = Reader(self._executor, list(map(len, rows))), self._options(self.max_length)
         for count in range(most):
             # As in transformers, a row that outgrows LongRope's short factors is read again with the long ones.
             if count and any(len(prompt) + count - 1 == spec.short_context for prompt in prompts):
                 rows = [np.append(prompts[at], made[at]) if len(row) else row for at, row in enumerate(rows)]
-                reader = Reader(self._subject.executor, list(map(len, rows)))
+                reader = Reader(self._executor, list(map(len, rows)))
             for index, logits in enumerate(reader.next_logits(rows, options)):
                 if len(rows[index]):
                     token = samplers[index].choose(settings.penalised(logits, prompts[index], made[index])).token

@@ -17,8 +17,8 @@ from jaxref.evaluation.scoring import perplexity
 from jaxref.evaluation.shared_context import group_scores, with_followers
 from jaxref.evaluation.tally import NLL
 from jaxref.hooks.modes import EXACT, Arithmetic
+from jaxref.running.executor import Executor
 from jaxref.running.options import Options
-from jaxref.subject import Subject
 from jaxref.text.files import with_first
 from jaxref.text.windows import Window
 
@@ -27,14 +27,14 @@ from jaxref.text.windows import Window
 class Scorers:
     """No weight is read until there is a window to score."""
 
-    subject: Subject
+    executor: Executor
     options: Options
     batch: int | None = None
 
     def losses(self, windows: Iterable[Window]) -> Iterator[dict[str, np.ndarray]]:
         first, windows = with_first(windows)
         if first:
-            for _, losses, _ in group_scores(self.subject.executor, with_followers(windows), self.options, self.batch):
+            for _, losses, _ in group_scores(self.executor, with_followers(windows), self.options, self.batch):
                 yield {NLL: losses}
 
     def breakdown(self, windows: Iterable[Window]) -> Iterator[dict[str, np.ndarray]]:
@@ -43,7 +43,7 @@ class Scorers:
             return
         named = variants(self.options.arithmetic)
         distinct = list(dict.fromkeys(named.values()))
-        sides = [Computed(self.subject.executor, replace(self.options, arithmetic=each)) for each in distinct]
+        sides = [Computed(self.executor, replace(self.options, arithmetic=each)) for each in distinct]
         for found in measure(sides, windows, self.batch):
             measures = {NLL: found.loss[distinct.index(self.options.arithmetic)]}
             for name, arithmetic in named.items():
@@ -58,8 +58,8 @@ class Scorers:
             writer = None
             if hosts.is_first():
                 file = stack.enter_context(open(stack.enter_context(atomically(path)), "wb"))
-                writer = BaseWriter(file, windows, self.subject.spec.vocab)
-            for found in measure([Recorded(self.subject.executor, self.options, writer=writer)], windows, self.batch):
+                writer = BaseWriter(file, windows, self.executor.spec.vocab)
+            for found in measure([Recorded(self.executor, self.options, writer=writer)], windows, self.batch):
                 yield {NLL: found.loss[0]}
 
 

@@ -11,7 +11,7 @@ from jax import lax
 from jaxref.generation.sampling import Choice, Ranking, Rule, Sampler
 from jaxref.kernels.span import Span
 from jaxref.running.compiling import compiled_with
-from jaxref.running.one_token import Stepper
+from jaxref.running.one_token import StepOperands, step_operands, traced_step
 from jaxref.running.options import Options
 from jaxref.running.reader import Reader
 from jaxref.state import State
@@ -19,20 +19,20 @@ from jaxref.state import State
 TOKENS_A_CALL = 16  # few enough that the text still streams
 
 
-def stepper_for(reader: Reader, sampler: Sampler, options: Options) -> Stepper | None:
+def loop_operands(reader: Reader, sampler: Sampler, options: Options) -> StepOperands | None:
     """None where the loop cannot run. Noise must be added in float64, as it is on the host."""
     exact_noise = options.dtype == np.float64 or not sampler.rule.temperature
-    return Stepper.of(reader.executor, options) if exact_noise and reader.state is not None else None
+    return step_operands(reader.executor, options) if exact_noise and reader.state is not None else None
 
 
 def choices_after(
-    stepper: Stepper, reader: Reader, token: int, sampler: Sampler, context: int, most: int, ends: Collection[int]
+    operands: StepOperands, reader: Reader, token: int, sampler: Sampler, context: int, most: int, ends: Collection[int]
 ) -> list[Choice]:
     """At least one choice, and none after an end token. The reader reads `token`, and every choice but the last."""
-    (spec, dtype, _), most = stepper.settings, min(most, TOKENS_A_CALL)
+    spec, dtype, most = operands.model.spec, operands.dtype, min(most, TOKENS_A_CALL)
     state, noise = reader.with_room(1, int(reader.positions[0]) + most, dtype), sampler.noise(TOKENS_A_CALL, spec.vocab)
     numbers = np.array([token, most, context], np.int32)
-    reader.state, found = _loop(sampler.rule, frozenset(ends), stepper, state, noise, numbers)
+    reader.state, found = _loop(sampler.rule, frozenset(ends), operands, state, noise, numbers)
     count, rankings = jax.device_get(found)
     reader.positions = reader.positions + count
     return [sampler.accept(Ranking(*each)) for each in list(zip(*rankings, strict=True))[:count]]
@@ -40,14 +40,14 @@ def choices_after(
 
 @compiled_with("rule", "ends")
 def _loop(
-    rule: Rule, ends: frozenset[int], stepper: Stepper, state: State, noise: Any, numbers: Any
+    rule: Rule, ends: frozenset[int], operands: StepOperands, state: State, noise: Any, numbers: Any
 ) -> tuple[State, tuple[Any, Ranking]]:
-    (spec, dtype, _), (token, most, context) = stepper.settings, numbers
+    spec, dtype, (token, most, context) = operands.model.spec, operands.dtype, numbers
 
     def step(carry: Any) -> Any:
         count, token, _, state, rankings = carry
         span = Span(token.reshape(1, 1), state.position, jnp.ones(1, jnp.int32), context[None])
-        state, logits = stepper.traced(state, span)
+        state, logits = traced_step(operands, state, span)
         ranking = rule.rank(jnp, logits[0], noise[count])
         goes_on = ranking.finite & ~jnp.isin(ranking.first, np.array(sorted(ends), int)) & (count + 1 < most)
         rankings = jax.tree.map(lambda kept, new: kept.at[count].set(new), rankings, ranking)

@@ -27,8 +27,8 @@ class Rereading:
             self._reader, self._read, self._is_long = Reader(executor), [], is_long
         reader, unread = self._reader, prompt[len(self._read) :].tolist()
         while most:
-            if len(unread) == 1 and (stepper := device_loop.stepper_for(reader, sampler, options)):
-                choices = device_loop.choices_after(stepper, reader, unread[0], sampler, options.context, most, ends)
+            if len(unread) == 1 and (operands := device_loop.loop_operands(reader, sampler, options)):
+                choices = device_loop.choices_after(operands, reader, unread[0], sampler, options.context, most, ends)
             else:
                 choices = [sampler.choose(reader.next_logits([np.array(unread)], options)[0])]
             self._read += unread + [choice.token for choice in choices[:-1]]

@@ -20,7 +20,7 @@ from jaxref.loading.layout import Layout, check_tied_copy, frame_of, lay_out
 from jaxref.loading.peft_files import ADAPTER_CONFIG, Factors, read_factors
 from jaxref.loading.peft_targets import Targets
 from jaxref.loading.placement import Placement
-from jaxref.spec import Spec
+from jaxref.spec import Place, Spec
 from jaxref.weights.matrix import LowRank
 
 FIRST_EXPERT = re.compile(r"\.experts\.\d+\.")
@@ -120,10 +120,15 @@ def as_peft_sees(spec: Spec, term: Factors) -> Factors:
     return Factors(term.up.swapaxes(1, 2), term.down.swapaxes(1, 2)) if swaps else term
 
 
-def stored_order(spec: Spec, layer: int | None, role: str, at: Placement) -> tuple[np.ndarray, np.ndarray]:
+def stored_order(spec: Spec, layer: Place, role: str, at: Placement) -> tuple[np.ndarray, np.ndarray]:
     """For each row and each column that transformers has, the base's. GGUF's converter reorders some."""
     rows, columns = at.shape[-2:]
-    if spec.format != "gguf" or layer is None or len(at.shape) > 2 or family_named(spec.family).pairs_neighbours:
+    if (
+        spec.format != "gguf"
+        or not isinstance(layer, int)
+        or len(at.shape) > 2
+        or family_named(spec.family).pairs_neighbours
+    ):
         return np.arange(rows), np.arange(columns)
     owners = [each.layer for each in spec.blocks[layer].sublayers if each.name == at.declared.sublayer]
     indices = np.broadcast_arrays(np.arange(rows, dtype=np.int32)[:, None], np.arange(columns, dtype=np.int32))
@@ -135,7 +140,7 @@ def _untied(spec: Spec) -> Spec:
     return replace(spec, head=replace(spec.head, tied=False))
 
 
-def _in_order_of_base(term: Factors, spec: Spec, layer: int | None, role: str, at: Placement) -> Factors:
+def _in_order_of_base(term: Factors, spec: Spec, layer: Place, role: str, at: Placement) -> Factors:
     rows, columns = stored_order(spec, layer, role, at)
     return Factors(term.down[..., np.argsort(columns)], term.up[..., np.argsort(rows), :])
 

@@ -1,21 +1,29 @@
-"""A model that has been opened."""
+"""A model that has been opened, and whose weights are still in its files."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
-from jaxref.checkpoint.folders import Folder
-from jaxref.checkpoint.locate import Location
 from jaxref.checkpoint.source import Source
+from jaxref.errors import InputError
+from jaxref.loading.constants import with_constants
+from jaxref.loading.layout import Layout, lay_out, refuse_surplus
+from jaxref.loading.origin import Origin
 from jaxref.spec import Spec
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    location: Location
-    settings: dict[str, Any]  # config.json, or GGUF's metadata, after the overrides
     spec: Spec
+    layout: Layout
     source: Source
-    overrides: dict[str, Any] = field(default_factory=dict)
-    ignored_keys: tuple[str, ...] = ()
-    adapter: str | None = None  # the name of the one that is applied
-    laid_over: tuple[Folder, ...] = ()  # of a skill and an adapter, whose tokenizer files prevail. The last is on top
+    origin: Origin = field(default_factory=Origin)
+
+    @classmethod
+    def of(cls, spec: Spec, source: Source, origin: Origin | None = None) -> "Checkpoint":
+        """Checks that `source` holds exactly the tensors that `spec` needs, and finds each weight among them."""
+        if not isinstance(spec, Spec) or not isinstance(source, Source):
+            found = f"{type(spec).__name__} and {type(source).__name__}"
+            raise InputError(f"expected a Spec and a Source, as from jaxref.open or jaxref.MemorySource; got {found}")
+        spec, constants = with_constants(spec, source)
+        layout = lay_out(spec, source)
+        refuse_surplus(spec, source, layout, set(constants))
+        return cls(spec, layout, source, origin or Origin())

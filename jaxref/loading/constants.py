@@ -13,7 +13,7 @@ from jaxref.checkpoint.source import Source
 from jaxref.errors import CheckpointError
 from jaxref.layers.declaration import Constant, with_each
 from jaxref.loading.layout import layer_prefix, require_tensor
-from jaxref.spec import Spec
+from jaxref.spec import Place, Spec
 
 
 def with_constants(
@@ -22,7 +22,7 @@ def with_constants(
     """The spec with its constants in it, and their tensors. They come from `values_of`, or else from the source."""
     values_of, found = values_of or functools.partial(_stored, source), dict[str, np.ndarray]()
 
-    def read(layer: int, constant: Constant) -> np.ndarray | None:
+    def read(layer: Place, constant: Constant) -> np.ndarray | None:
         if not (places := CONSTANTS[spec.format].get(constant.role)):
             return None
         names = [place.name if place.outside else layer_prefix(spec, source, layer) + place.name for place in places]
@@ -31,11 +31,14 @@ def with_constants(
             found[name] = values_of(name, constant._replace(shape=(spec.vocab,) * constant.by_token + constant.shape))
         return found[name]
 
-    def filled(layer: int, part: Any) -> Any:
+    def filled(layer: Place, part: Any) -> Any:
         return part.with_constants(functools.partial(read, layer)) if hasattr(part, "with_constants") else part
 
-    blocks = (with_each(block, functools.partial(filled, layer)) for layer, block in enumerate(spec.blocks))
-    return replace(spec, blocks=tuple(blocks)), found
+    def blocks_of(tower: str | None) -> tuple[Any, ...]:
+        return tuple(with_each(spec.part(place), functools.partial(filled, place)) for place in spec.places(tower))
+
+    towers = tuple(replace(tower, blocks=blocks_of(tower.name)) for tower in spec.towers)
+    return replace(spec, blocks=blocks_of(None), towers=towers), found
 
 
 def _stored(source: Source, name: str, constant: Constant) -> np.ndarray:

@@ -14,6 +14,7 @@ from jaxref.checkpoint.source import PLAIN_TYPES, MemorySource, Source, TensorIn
 from jaxref.errors import CheckpointError, UnsupportedError
 from jaxref.loading.layout import lay_out
 from jaxref.loading.opening import Checkpoint, open_checkpoint, read_config
+from jaxref.loading.origin import Origin
 from jaxref.loading.overrides import Overrides
 from jaxref.spec import Spec
 
@@ -52,4 +53,7 @@ def open_or_imply(model: ModelName, overrides: Mapping[str, Any], ignore_keys: I
     if any(each.is_matrix and not each.shape[0] for at in range(spec.layers) for each in spec.weights_of(at).values()):
         note += "; n-gram tables are left out, since only the weights say how large they are"
     spec = replace(spec, notes=(*spec.notes, note))
-    return Checkpoint(location, config, spec, ImpliedSource(spec, kind), changes.values, changes.ignored)
+    source = ImpliedSource(spec, kind)
+    return Checkpoint(
+        spec, source.layout, source, Origin(str(model), location, config, changes.values, changes.ignored)
+    )

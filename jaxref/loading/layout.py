@@ -4,7 +4,8 @@ import functools
 import itertools
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import cast
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from jaxref.checkpoint.source import PLAIN_TYPES, Source, can_decode
 from jaxref.errors import CheckpointError, UnsupportedError
 from jaxref.layers.declaration import Weight
 from jaxref.loading.placement import Placement
-from jaxref.spec import Block, Spec
+from jaxref.spec import Block, Place, Spec, TowerLayer, tower_places
 from jaxref.weights.matrix import FLOAT_KINDS
 
 Shape = tuple[int, ...]
@@ -26,14 +27,19 @@ class Layout:
     outer: dict[str, Placement]
     blocks: tuple[dict[str, Placement], ...]
     head_copy: str | None = None  # a tied head that was saved a second time
+    towers: dict[TowerLayer, dict[str, Placement]] = field(default_factory=dict)
 
-    def of(self, layer: int | None) -> dict[str, Placement]:
-        return self.outer if layer is None else self.blocks[layer]
+    @property
+    def places(self) -> tuple[Place, ...]:
+        return None, *range(len(self.blocks)), *self.towers
 
-    def __iter__(self) -> Iterator[tuple[int | None, str, Placement]]:
-        """(layer, role, placement), with the layer None for the embedding and the head."""
-        for layer in (None, *range(len(self.blocks))):
-            yield from ((layer, role, placement) for role, placement in self.of(layer).items())
+    def of(self, place: Place) -> dict[str, Placement]:
+        if isinstance(place, TowerLayer):
+            return self.towers[place]
+        return self.outer if place is None else self.blocks[place]
+
+    def __iter__(self) -> Iterator[tuple[Place, str, Placement]]:
+        return ((place, role, placement) for place in self.places for role, placement in self.of(place).items())
 
     @functools.cached_property
     def _hash(self) -> int:
@@ -69,7 +75,9 @@ def end_names(spec: Spec, source: Source) -> tuple[str, str]:
     return stored(root, frame.embeddings), stored(wrapper, frame.heads)
 
 
-def layer_prefix(spec: Spec, source: Source, layer: int) -> str:
+def layer_prefix(spec: Spec, source: Source, layer: Place) -> str:
+    if isinstance(layer, TowerLayer):
+        return tower_places(spec)[layer]
     if spec.format == "gguf":
         return f"blk.{layer}."
     frame, root = frame_of(spec), root_of(spec, source)
@@ -83,12 +91,14 @@ def lay_out(spec: Spec, source: Source, *, check: bool = True) -> Layout:
     # Some writers keep a tied pair under the head's name.
     ends: Names = {"head": [head], "embedding": [embedding, head] if spec.head.tied else [embedding]}
     outer = _place_all(spec.weights_of(None), usual.combined(_outer_names(spec, root), ends), "", source, check)
-    blocks = tuple(
-        _place_all(spec.weights_of(layer), _block_names(spec, block), layer_prefix(spec, source, layer), source, check)
-        for layer, block in enumerate(spec.blocks)
-    )
+
+    def of_block(place: Place) -> dict[str, Placement]:
+        names = _block_names(spec, cast(Block, spec.part(place)))
+        return _place_all(spec.weights_of(place), names, layer_prefix(spec, source, place), source, check)
+
+    blocks, towers = tuple(map(of_block, spec.places())), {place: of_block(place) for place in tower_places(spec)}
     copied = spec.head.tied and head in source.tensors and head not in outer["embedding"].names
-    return Layout(outer, blocks, head if copied else None)
+    return Layout(outer, blocks, head if copied else None, towers)
 
 
 def _outer_names(spec: Spec, root: str) -> Names:

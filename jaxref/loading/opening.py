@@ -15,12 +15,11 @@ from jaxref.checkpoint.quantised.module import Method
 from jaxref.checkpoint.quantised.source import joined
 from jaxref.checkpoint.safetensors_file import open_safetensors
 from jaxref.checkpoint.source import Source
-from jaxref.errors import CheckpointError, InputError, UnsupportedError
+from jaxref.errors import CheckpointError, UnsupportedError
 from jaxref.loading.adapter import with_adapter
 from jaxref.loading.checkpoint import Checkpoint
-from jaxref.loading.constants import with_constants
-from jaxref.loading.layout import Layout, lay_out, refuse_surplus
 from jaxref.loading.mlx_gains import with_mlx_gains
+from jaxref.loading.origin import Origin
 from jaxref.loading.overrides import Overrides
 from jaxref.loading.peft_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_adapter_config
 from jaxref.loading.skill import with_skill
@@ -40,14 +39,15 @@ def open_checkpoint(
     changes = Overrides.of(overrides, ignore_keys)
     location, lora = _base_and_adapter(model, adapter, headers_only)
     settings, spec, source = _from_gguf(location, changes) if location.is_gguf else _from_safetensors(location, changes)
-    checkpoint = Checkpoint(location, settings, bind(spec, source)[0], source, changes.values, changes.ignored)
+    checkpoint = Checkpoint.of(spec, source, Origin(str(model), location, settings, changes.values, changes.ignored))
     if skill is not None:
         checkpoint = with_skill(checkpoint, skill)
     if lora is None:
         return checkpoint
-    spec, source = with_adapter(checkpoint.spec, checkpoint.source, *lora)
-    laid_over = (*checkpoint.laid_over, lora[0])
-    return replace(checkpoint, spec=spec, source=source, adapter=str(adapter or model), laid_over=laid_over)
+    origin = replace(
+        checkpoint.origin, adapter=str(adapter or model), laid_over=(*checkpoint.origin.laid_over, lora[0])
+    )
+    return Checkpoint.of(*with_adapter(checkpoint.spec, checkpoint.source, *lora), origin)
 
 
 def _adapters_home(folder: Folder) -> str | None:
@@ -152,14 +152,3 @@ def open(
     """
     checkpoint = open_checkpoint(model, overrides=overrides, ignore_keys=ignore_keys, skill=skill, adapter=adapter)
     return checkpoint.spec, checkpoint.source
-
-
-def bind(spec: Spec, source: Source) -> tuple[Spec, Layout]:
-    """Checks that `source` holds exactly the tensors that `spec` needs, and says where each weight is."""
-    if not isinstance(spec, Spec) or not isinstance(source, Source):
-        found = f"{type(spec).__name__} and {type(source).__name__}"
-        raise InputError(f"expected a Spec and a Source, as from jaxref.open or jaxref.MemorySource; got {found}")
-    spec, constants = with_constants(spec, source)
-    layout = lay_out(spec, source)
-    refuse_surplus(spec, source, layout, set(constants))
-    return spec, layout

@@ -27,7 +27,7 @@ from jaxref.checkpoint.safetensors_file import read_extents
 from jaxref.checkpoint.source import PLAIN_TYPES, FileSource, Source
 from jaxref.errors import CheckpointError, JaxrefError, UnsupportedError
 from jaxref.loading.checkpoint import Checkpoint
-from jaxref.loading.layout import Layout, lay_out
+from jaxref.loading.layout import Layout
 from jaxref.loading.placement import Placement
 from jaxref.spec import Spec
 
@@ -45,7 +45,7 @@ class Fingerprint:
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Fingerprint":
-        digest, settings = hashlib.sha256(), checkpoint.settings
+        digest, settings = hashlib.sha256(), checkpoint.origin.settings
         for name, info in sorted(checkpoint.source.tensors.items()):
             digest.update(json.dumps([name, info.kind, info.shape]).encode())
             rows = max(info.shape[0], 1) if len(info.shape) > 1 else None
@@ -54,7 +54,7 @@ class Fingerprint:
                 digest.update(checkpoint.source.read(name, start, rows and start + step).tobytes())
             for _, array in sorted(info.read_shared().items()):
                 digest.update(array.tobytes())
-        if checkpoint.location.is_gguf:
+        if checkpoint.origin.location.is_gguf:
             own = ("general.architecture", f"{settings['general.architecture']}.")
             settings = {key: value for key, value in settings.items() if key.startswith(own)}
         return cls(digest.hexdigest(), settings)
@@ -70,8 +70,8 @@ class Fingerprint:
 
 def described(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> Spec:
     """The spec that the checkpoint would have with this config or metadata in place of its own."""
-    if checkpoint.location.is_gguf:
-        return spec_from_gguf(settings, checkpoint.source.tensors, checkpoint.location.file or "")
+    if checkpoint.origin.location.is_gguf:
+        return spec_from_gguf(settings, checkpoint.source.tensors, checkpoint.origin.location.file or "")
     return spec_from_config(settings)
 
 
@@ -125,8 +125,8 @@ def with_skill(checkpoint: Checkpoint, path: str | os.PathLike[str]) -> Checkpoi
     folder = Path(os.path.expanduser(path))
     laid_over = (LocalFolder(folder),) if folder.is_dir() else ()
     try:
-        layout = lay_out(checkpoint.spec, checkpoint.source)
-        return replace(checkpoint, source=SkillSource(checkpoint.source, layout, skill), laid_over=laid_over)
+        source = SkillSource(checkpoint.source, checkpoint.layout, skill)
+        return Checkpoint.of(checkpoint.spec, source, replace(checkpoint.origin, skill=str(path), laid_over=laid_over))
     except JaxrefError as error:
         raise CheckpointError(f"the skill {path} is damaged: {error}") from None
 

@@ -21,8 +21,7 @@ from jaxref.state import State, init_state
 
 def empty_state(executor: Executor, batch: int, capacity: int, dtype: np.dtype) -> State:
     """Laid out as the weights are."""
-    weights = executor.residence.blocks
-    stretches = weights.stretches if isinstance(weights, Stacked) else None
+    stretches = executor.stacked.stretches if executor.stacked else None
     return _empty(
         (executor.spec, stretches, batch // size_of(executor.mesh), capacity, dtype), executor.mesh, None, None
     )
@@ -36,8 +35,7 @@ def _empty(settings: tuple, *_: None) -> State:
 
 
 def laid_out(executor: Executor, state: State) -> State:
-    weights = executor.residence.blocks
-    return state.replace(blocks=_stacked(weights.stretches, state.blocks)) if isinstance(weights, Stacked) else state
+    return state.replace(blocks=_stacked(executor.stacked.stretches, state.blocks)) if executor.stacked else state
 
 
 def advanced(finished: Pass, mesh: Mesh | None = None, *, in_place: bool = False) -> State:

@@ -1,7 +1,7 @@
 """The backward pass: `jax.vjp` over the forward pass's own blocks, one at a time, so that equal layers compile once."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 import jax
 import jax.numpy as jnp
@@ -17,12 +17,13 @@ from jaxref.kernels.span import Span
 from jaxref.layers.block import Block
 from jaxref.layers.declaration import Weight, by_name
 from jaxref.layers.head import Ends
+from jaxref.model import Model
 from jaxref.running import programs
 from jaxref.running.compiling import IN_FIXED_ORDER, NO_GRAPHS, compiled_with
 from jaxref.running.executor import Executor
 from jaxref.running.mesh import by_rows
 from jaxref.running.options import Options
-from jaxref.running.programs import Flow, Held
+from jaxref.running.programs import Flow, PartOperands
 from jaxref.spec import Place
 from jaxref.weights.matrix import Weights
 
@@ -60,12 +61,12 @@ def backward(
     computed again. `anchor` adds a multiple of KL(base ‖ model), given the base's last stream; the head is then frozen.
     `hooks` act in both passes. Those at the ends need variables there, even if these select no weight.
     """
-    spec, mesh, residence, span = executor.spec, executor.mesh, executor.residence, batch.span
+    spec, mesh, model, span = executor.spec, executor.mesh, cast(Model, executor.placed), batch.span
     outer, options = variables.get(None), Options(span.tokens.shape[1], batch.shares.dtype, hooks=hooks or {})
-    at_ends = Held(residence.outer, options.hooks_at(spec, None))
-    outer_roles = () if outer is None else jax.eval_shape(outer.values, residence.outer)
+    at_ends = executor.at_ends(options)
+    outer_roles = () if outer is None else jax.eval_shape(outer.values, model.outer)
     to_embedding = any(role in outer_roles for role in by_name(Weight, spec.ends.declare_embedding()))
-    lowest = 0 if to_embedding else min((place for place in variables if place is not None), default=spec.layers)
+    lowest = 0 if to_embedding else min((place for place in variables if isinstance(place, int)), default=spec.layers)
     current, layers = executor.embed(span, None, options), range(lowest, spec.layers)
     span = current.span  # on the devices, so that no call copies it again
     for layer in range(lowest):
@@ -73,8 +74,8 @@ def backward(
         on_block()
 
     def linearised(layer: int, flow: Flow) -> tuple[Flow, _Pullback]:
-        held = executor.held(layer, residence.blocks[layer], options)
-        return _linearised(spec.blocks[layer], mesh, variables.get(layer), held, flow, span)
+        operands = executor.operands(layer, model.blocks[layer], options)
+        return _linearised(spec.blocks[layer], mesh, variables.get(layer), operands, flow, span)
 
     flow, tape = current.flow, list[Any]()  # for each block, its saved activations, or only its input
     saved_bytes: dict[Any, int] = {}
@@ -88,14 +89,14 @@ def backward(
 
     if outer is None:
         strength, base = anchor or (0.0, None)
-        losses, slope = _frozen_head((spec.ends, strength), mesh, residence.outer, (flow.stream, base, batch))
+        losses, slope = _frozen_head((spec.ends, strength), mesh, model.outer, (flow.stream, base, batch))
         loss, from_head = losses.sum(), Arrays()
     else:
         loss, (from_head, slope) = _head(spec.ends, mesh, outer, at_ends, flow.stream, batch)
     cotangent = Flow(slope, jax.tree.map(_no_slope, flow.shared))
     for layer in reversed(layers):
         pullback = entry if isinstance(entry := tape.pop(), _Pullback) else linearised(layer, entry)[1]
-        gradient, cotangent = _pull_back(pullback, variables.get(layer), residence.blocks[layer], cotangent)
+        gradient, cotangent = _pull_back(pullback, variables.get(layer), model.blocks[layer], cotangent)
         collect(layer, gradient)
         on_block()
     if outer is not None:
@@ -124,14 +125,19 @@ class _Pullback(struct.PyTreeNode):
 
 @compiled_with("block", "mesh", gpu_options=NO_GRAPHS)
 def _linearised(
-    block: Block, mesh: Mesh | None, variables: Variables | None, given: Held, flow: Flow, span: Span
+    block: Block, mesh: Mesh | None, variables: Variables | None, given: PartOperands, flow: Flow, span: Span
 ) -> tuple[Flow, _Pullback]:
     weights = given.weights
 
     def run(values: Arrays, flow: Flow) -> Flow:
-        held = given._replace(weights=variables.substituted(weights, values) if variables else weights)
-        return by_rows(
-            mesh, lambda held, rows: programs.through_blocks((block,), [held], rows)[0], held, (flow, span, [None])
+        operands = given._replace(weights=variables.substituted(weights, values) if variables else weights)
+        return flow.then(
+            by_rows(
+                mesh,
+                lambda own, rows: programs.through_blocks((block,), [own], rows)[0],
+                operands,
+                (flow, span, [None]),
+            )
         )
 
     values = variables.values(weights) if variables else {}
@@ -170,23 +176,25 @@ def _frozen_head(
 
 @compiled_with("ends", "mesh")
 def _head(
-    ends: Ends, mesh: Mesh | None, variables: Variables, given: Held, stream: Array, batch: Batch
+    ends: Ends, mesh: Mesh | None, variables: Variables, given: PartOperands, stream: Array, batch: Batch
 ) -> tuple[Array, tuple[Arrays, Array]]:
     def loss(values: Arrays, stream: Array) -> Array:
-        held, rows = (
-            Held(variables.substituted(given.weights, values), given.hooks),
+        operands, rows = (
+            PartOperands(variables.substituted(given.weights, values), given.hooks),
             (stream, batch.span, batch.targets),
         )
-        return (programs.likelihood(ends, mesh, held, rows).loss * batch.shares).sum()
+        return (programs.likelihood(ends, mesh, operands, rows).loss * batch.shares).sum()
 
     return jax.value_and_grad(loss, argnums=(0, 1))(variables.values(given.weights), stream)
 
 
 @compiled_with("ends", donated="from_head", gpu_options=IN_FIXED_ORDER)
-def _embedding(ends: Ends, variables: Variables, given: Held, span: Span, slope: Flow, from_head: Arrays) -> Arrays:
+def _embedding(
+    ends: Ends, variables: Variables, given: PartOperands, span: Span, slope: Flow, from_head: Arrays
+) -> Arrays:
     def embed(values: Arrays) -> Flow:
-        held = Held(variables.substituted(given.weights, values), given.hooks)
-        at = programs.scope_of(ends, ends.width, held, span)[1]
+        operands = PartOperands(variables.substituted(given.weights, values), given.hooks)
+        at = programs.scope_of(ends, ends.width, operands, span)[1]
         return Flow(ends.embed(slope.stream.dtype, at), at.shared)
 
     return jax.tree.map(jnp.add, from_head, *jax.vjp(embed, variables.values(given.weights))[1](slope))

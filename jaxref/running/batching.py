@@ -13,7 +13,6 @@ from jaxref.kernels.tiles import bucket, tiles
 from jaxref.running.budget import SHARE_OF_MEMORY
 from jaxref.running.executor import Executor
 from jaxref.running.mesh import size_of
-from jaxref.running.streaming import Streaming
 from jaxref.spec import Spec
 from jaxref.state import state_shapes
 
@@ -26,7 +25,7 @@ Row = TypeVar("Row")
 
 def chunk_length(executor: Executor) -> int:
     """Longer rows are run in chunks of this length, through a state."""
-    return max(tiles().chunk, STREAMED_CHUNK) if isinstance(executor.residence, Streaming) else tiles().chunk
+    return max(tiles().chunk, STREAMED_CHUNK) if executor.streams else tiles().chunk
 
 
 def state_elements(spec: Spec, capacity: int) -> int:
@@ -55,7 +54,7 @@ def rows_that_fit(spec: Spec, time: int, capacity: int = 0, tokens: int = 0) -> 
 
 
 def default_batch(executor: Executor, longest: int) -> int:
-    chunk, tokens = chunk_length(executor), STREAMED_TOKENS * isinstance(executor.residence, Streaming)
+    chunk, tokens = chunk_length(executor), STREAMED_TOKENS * executor.streams
     return rows_that_fit(executor.spec, min(longest, chunk), longest if longest > chunk else 0, tokens)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxref.checkpoint.source import Source
 from jaxref.errors import InputError
+from jaxref.loading.checkpoint import Checkpoint
 from jaxref.loading.layout import Layout
 from jaxref.loading.placement import Placement
 
@@ -52,18 +53,26 @@ def held_bytes(placements: Mapping[str, Placement], source: Source) -> int:
 
 
 def model_bytes(layout: Layout, source: Source) -> int:
-    return sum(held_bytes(part, source) for part in (layout.outer, *layout.blocks))
+    return sum(held_bytes(part, source) for part in map(layout.of, layout.places))
+
+
+def fits(checkpoint: Checkpoint, budget: int | None) -> bool:
+    return model_bytes(checkpoint.layout, checkpoint.source) <= (default_budget() if budget is None else budget)
+
+
+def _blocks(layout: Layout) -> list[dict[str, Placement]]:
+    return [*layout.blocks, *layout.towers.values()]
 
 
 def largest_trunk(layout: Layout, source: Source) -> int:
     """The most that must be held at once: a block, less what can be read in slices."""
-    trunks = ({role: at for role, at in block.items() if not at.declared.sliced} for block in layout.blocks)
+    trunks = ({role: at for role, at in block.items() if not at.declared.sliced} for block in _blocks(layout))
     return max(held_bytes(trunk, source) for trunk in trunks)
 
 
 def least_budget(layout: Layout, source: Source) -> int:
     """The smallest budget that a run can keep to: the largest trunk, with one expert."""
-    stacks = [[at for at in block.values() if at.declared.sliced and at.shape[0]] for block in layout.blocks]
+    stacks = [[at for at in block.values() if at.declared.sliced and at.shape[0]] for block in _blocks(layout)]
     one_expert = max(sum(at.held_bytes(source) // at.shape[0] for at in stack) for stack in stacks)
     return largest_trunk(layout, source) + one_expert
 

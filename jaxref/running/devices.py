@@ -10,11 +10,11 @@ import numpy as np
 
 from jaxref.errors import InputError, UnsupportedError
 from jaxref.kernels.precision import compute_dtype
-from jaxref.running.budget import default_budget, model_bytes
+from jaxref.loading.checkpoint import Checkpoint
+from jaxref.model import Model
+from jaxref.running.budget import fits, model_bytes
 from jaxref.running.executor import Executor
 from jaxref.running.mesh import mesh_of
-from jaxref.running.residence import read_into_memory
-from jaxref.running.store import WeightStore
 
 
 @dataclass(frozen=True)
@@ -24,26 +24,24 @@ class Devices:
     count: int | None = None
     shard_weights: bool = False
 
-    def used(self, weights: WeightStore) -> list[Any]:
+    def executor(self, weights: Model | Checkpoint, budget: int | None = None) -> Executor:
         """A model that is over its budget streams through one device, unless many were asked for."""
-        devices, size = self._chosen(), model_bytes(weights.layout, weights.source)
-        if len(devices) == 1:
-            return devices
-        if self.count is None and not self.shard_weights and jax.process_count() == 1:
-            return devices if size <= (default_budget() if weights.budget is None else weights.budget) else devices[:1]
-        share = -(-size // len(devices)) if self.shard_weights else size
-        if weights.budget is not None and share > weights.budget:
-            raise InputError(
-                f"each of {len(devices)} devices would hold {share} bytes of weights, and --cache-budget is "
-                f"{weights.budget}: {'raise it' if self.shard_weights else 'add --shard-weights'}, "
-                "or stream the model through one device with --devices 1"
-            )
-        return devices
-
-    def executor(self, weights: WeightStore) -> Executor:
-        if (mesh := mesh_of(self.used(weights))) is None:
-            return weights.executor
-        return Executor(read_into_memory(weights.spec, weights.layout, weights.source, mesh, self.shard_weights))
+        devices, asked = self._chosen(), self.count is not None or self.shard_weights or jax.process_count() > 1
+        if isinstance(weights, Model):
+            if asked and len(devices) > 1:
+                raise InputError("a Model is already on one device: to use several, name its checkpoint")
+            devices = devices[:1]
+        elif not asked and not fits(weights, budget):
+            devices = devices[:1]
+        elif len(devices) > 1 and budget is not None:
+            size = model_bytes(weights.layout, weights.source)
+            if (share := -(-size // len(devices)) if self.shard_weights else size) > budget:
+                raise InputError(
+                    f"each of {len(devices)} devices would hold {share} bytes of weights, and --cache-budget is "
+                    f"{budget}: {'raise it' if self.shard_weights else 'add --shard-weights'}, "
+                    "or stream the model through one device with --devices 1"
+                )
+        return Executor(weights, mesh_of(devices), shard=self.shard_weights, budget=budget)
 
     def _chosen(self) -> list[Any]:
         ordered = sorted(jax.devices(), key=lambda device: device.process_index)

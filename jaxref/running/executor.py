@@ -1,27 +1,33 @@
 """Takes a batch through a model. Equal layers share one compilation, as a loop of calls or as a scan."""
 
+import functools
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
 from jax import Array
 from jax.core import Tracer
+from jax.sharding import Mesh
 
+from jaxref.errors import InputError
 from jaxref.hooks.patches import Captured
 from jaxref.hooks.scope import Record
 from jaxref.kernels.likelihood import Likelihood
 from jaxref.kernels.span import Span
 from jaxref.kernels.tiles import tiles
+from jaxref.loading.checkpoint import Checkpoint
+from jaxref.model import Model, read_model
 from jaxref.running import programs
-from jaxref.running.mesh import split_by_rows
+from jaxref.running.budget import default_budget, fits
+from jaxref.running.mesh import on_every_device, split_by_rows, spread
 from jaxref.running.options import Options
-from jaxref.running.programs import Flow, Held
-from jaxref.running.residence import Residence
-from jaxref.running.stacking import Stacked
-from jaxref.spec import Place
+from jaxref.running.programs import Flow, PartOperands
+from jaxref.running.stacking import Stacked, read_stacked
+from jaxref.running.streaming import Streaming
+from jaxref.spec import Place, TowerLayer
 from jaxref.state import State, require_positions
 from jaxref.weights.matrix import Weights
 
@@ -51,15 +57,52 @@ class Pass:
 
 
 class Executor:
-    def __init__(self, residence: Residence) -> None:
-        self.residence, self.spec, self.mesh = residence, residence.spec, residence.mesh
+    """Places a model's weights when they are first needed, and runs its programs on them.
+
+    A `Model` stays where it is. A `Checkpoint` is read onto the `mesh`, with a share for each device if `shard` is set.
+    On one device it is streamed if it exceeds the `budget`, and otherwise stacked if that is an accelerator.
+    """
+
+    def __init__(
+        self, weights: Model | Checkpoint, mesh: Mesh | None = None, *, shard: bool = False, budget: int | None = None
+    ) -> None:
+        if isinstance(weights, Model) and (shard or budget is not None):
+            raise InputError("a Model is already in memory, so it takes no budget or shards: name its checkpoint")
+        self.weights, self.spec, self.mesh, self.shard, self.budget = weights, weights.spec, mesh, shard, budget
+
+    @functools.cached_property
+    def streams(self) -> bool:
+        return isinstance(self.weights, Checkpoint) and not self.mesh and not fits(self.weights, self.budget)
+
+    @functools.cached_property
+    def placed(self) -> Model | Streaming:
+        weights, mesh = self.weights, self.mesh
+        if isinstance(weights, Model):
+            return weights
+        with jax.enable_x64(True), jax.ensure_compile_time_eval():  # they must not be narrowed, or traced
+            if self.streams:
+                return Streaming(weights, default_budget() if self.budget is None else self.budget)
+            if mesh:
+                return read_model(weights, functools.partial(spread if self.shard else on_every_device, mesh=mesh))
+            return read_stacked(weights) if tiles().stacks else read_model(weights)
+
+    @property
+    def stacked(self) -> Stacked | None:
+        blocks = None if isinstance(self.placed, Streaming) else self.placed.blocks
+        return blocks if isinstance(blocks, Stacked) else None
+
+    def in_memory(self) -> Model:
+        """The whole model on one device, whatever the budget. It is read again only if it is placed in another way."""
+        if isinstance(self.weights, Checkpoint) and (self.streams or self.mesh or tiles().stacks):
+            return read_model(self.weights)
+        return cast(Model, self.placed)
 
     def run(self, span: Span, state: State | None, options: Options) -> Pass:
         batch, time = span.tokens.shape
         options = options.for_call(self.spec, batch, time, state.capacity if state else time)
         current = self.embed(span, state, options)
-        if options.uniform and isinstance(self.residence.blocks, Stacked):
-            self._scan(current, options, self.residence.blocks)
+        if options.uniform and self.stacked and (state is None or isinstance(state.blocks, Stacked)):
+            self._scan(current, options, self.stacked)
         else:
             self.run_blocks(current, options, range(self.spec.layers))
         if options.record:
@@ -67,28 +110,36 @@ class Executor:
             current.records.append(current.take(None, record))
         return current
 
+    def run_tower(self, name: str, stream: Array, span: Span, options: Options) -> Pass:
+        """Takes a stream of the tower's own width through its blocks, from position 0."""
+        batch, time = span.tokens.shape
+        options = options.for_call(self.spec, batch, time, time)
+        stream, span = split_by_rows((stream, span), self.mesh)
+        current = Pass(span, None, Flow(stream, {}), options)
+        self.run_blocks(current, options, self.spec.places(name))
+        return current
+
     def embed(self, span: Span, state: State | None, options: Options) -> Pass:
         is_bounded = self.spec.learned_positions or self.spec.limit
         if is_bounded and not any(isinstance(part, Tracer) for part in (span.start, span.lengths)):
             require_positions(self.spec, int(np.max(np.asarray(span.start) + np.asarray(span.lengths))))
-        span, held = split_by_rows(span, self.mesh), self.held(None, self.residence.outer, options)
-        flow, record = self.call(programs.embedding, (self.spec.ends, options.dtype), held, span)
+        span = split_by_rows(span, self.mesh)
+        flow, record = self._call(programs.embedding, (self.spec.ends, options.dtype), self.at_ends(options), span)
         current = Pass(span, state, flow, options)
         current.take(None, record)
         return current
 
-    def run_blocks(self, current: Pass, options: Options, layers: range) -> None:
-        one_token = current.stream.shape[1] == 1 and not (options.residuals or self.residence.waits)
-        size, weights = _blocks_at_once(len(layers)) if one_token else 1, self.residence.each_block(layers)
-        for group in (layers[first : first + size] for first in range(0, len(layers), size)):
-            specs, held = (
-                self.spec.blocks[group.start : group.stop],
-                [self.held(at, next(weights), options) for at in group],
-            )
-            states = [current.state.blocks[layer] if current.state else None for layer in group]
-            flow, effects = self.call(programs.blocks, specs, held, (current.flow, current.span, states))
-            current.flow = Flow(flow.stream, current.flow.shared | flow.shared)
-            del held  # or streamed weights would outlive the reading of the next
+    def run_blocks(self, current: Pass, options: Options, places: Sequence[Place]) -> None:
+        placed, state = self.placed, current.state
+        weights = placed.each_block(places) if isinstance(placed, Streaming) else map(placed.weights_of, places)
+        together = current.stream.shape[1] == 1 and not (options.residuals or self._waits)
+        size = _blocks_at_once(len(places)) if together else 1
+        for group in (places[first : first + size] for first in range(0, len(places), size)):
+            operands = [self.operands(at, next(weights), options) for at in group]
+            rows = current.flow, current.span, [state and state.blocks[cast(int, at)] for at in group]
+            flow, effects = self._call(programs.blocks, tuple(map(self.spec.part, group)), operands, rows)
+            current.flow = current.flow.then(flow)
+            del operands  # or streamed weights would outlive the reading of the next
             current.updates += tuple(state for state, _ in effects)
             current.records += [current.take(layer, record) for layer, (_, record) in zip(group, effects, strict=True)]
             current.residuals += [current.stream] * options.residuals
@@ -98,7 +149,7 @@ class Executor:
         periods = tuple(self.spec.blocks[layers.start : layers.stop] for layers in firsts)
         hooks = [[options.hooks_at(self.spec, layer) for layer in layers] for layers in firsts]
         rows = current.flow, current.span, current.state and current.state.blocks
-        current.flow, current.updates = self.call(programs.scanned_blocks, periods, (weights, hooks), rows)
+        current.flow, current.updates = self._call(programs.scanned_blocks, periods, (weights, hooks), rows)
 
     def final_norm(self, stream: Array, span: Span, options: Options) -> Array:
         return self._at_ends(programs.final_norm, self.spec.ends, options, stream, span)
@@ -115,16 +166,16 @@ class Executor:
 
     def write_logits(self, finished: Pass, into: np.ndarray) -> None:
         """Those of a pass of one row. A CPU writes them a tile at a time, since each fresh page of a copy is slow."""
-        options, vocab, head = finished.options, self.spec.vocab, self.residence.outer[self.spec.head.role]
+        options, vocab, head = finished.options, self.spec.vocab, self.placed.outer[self.spec.head.role]
         size = min(tiles().logit_elements // finished.stream.shape[1], head.rows_at_once)
         if size >= vocab or jax.default_backend() != "cpu" or options.hooks_at(self.spec, None):
             into[:] = np.asarray(self.all_logits(finished))[0, : len(into)]
             return
         rows = self.final_norm(finished.stream, finished.span, options), finished.span
-        held, under_way = self.held(None, self.residence.outer, options), deque[tuple[int, Array]]()
+        at_ends, under_way = self.at_ends(options), deque[tuple[int, Array]]()
         for start in range(0, vocab, size):
             first = min(start, vocab - size)
-            tile = self.call(programs.some_logits, (self.spec.ends, size), (held, np.int32(first)), rows)
+            tile = self._call(programs.some_logits, (self.spec.ends, size), (at_ends, np.int32(first)), rows)
             under_way.append((first, tile))
             while len(under_way) > (start + size < vocab):  # one is copied while the next is computed
                 first, tile = under_way.popleft()
@@ -149,16 +200,28 @@ class Executor:
         first = split_by_rows(np.full(len(stream), first, np.int32), self.mesh)
         return programs.window(size, self.mesh, None, (stream, span, first))
 
-    def call(self, program: Callable[..., Any], part: Any, common: Any, rows: Any) -> Any:
-        return self.residence.call(program, part, self.mesh, common, rows)
+    @property
+    def _waits(self) -> bool:
+        """Virtual CPU devices share a few threads, on which the gathers of two queued programs can block each other."""
+        return bool(self.mesh) and self.shard and jax.default_backend() == "cpu"
+
+    def _call(self, program: Callable[..., Any], part: Any, common: Any, rows: Any) -> Any:
+        if isinstance(self.placed, Streaming):
+            return self.placed.call(program, part, None, common, rows)
+        results = program(part, self.mesh, common, rows)
+        return jax.block_until_ready(results) if self._waits else results
 
     def _at_ends(self, program: Callable[..., Any], part: Any, options: Options, *rows: Any) -> Any:
-        return self.call(program, part, self.held(None, self.residence.outer, options), rows)
+        return self._call(program, part, self.at_ends(options), rows)
 
-    def held(self, place: Place, weights: Weights, options: Options) -> Held:
-        hooks, layer = options.hooks_at(self.spec, place), self.spec.layers if place is None else place
-        numbered = (hooks and options.flips is not None) or (place is not None and self.spec.blocks[place].numbered)
-        return Held(weights, hooks, np.int32(layer) if numbered else None)
+    def at_ends(self, options: Options) -> PartOperands:
+        return self.operands(None, self.placed.outer, options)
+
+    def operands(self, place: Place, weights: Weights, options: Options) -> PartOperands:
+        hooks = options.hooks_at(self.spec, place)
+        numbered = (hooks and options.flips is not None) or getattr(self.spec.part(place), "numbered", False)
+        layer = self.spec.layers if place is None else place.layer if isinstance(place, TowerLayer) else place
+        return PartOperands(weights, hooks, np.int32(layer) if numbered else None)
 
 
 def _blocks_at_once(layers: int) -> int:

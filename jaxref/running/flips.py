@@ -1,6 +1,5 @@
 """Checks, before it is run, that a flip names a decision which the model makes under the given modes."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,11 +9,20 @@ from jaxref.hooks.calls import Call, RoundingCall, RoutingCall, name_and_expert
 from jaxref.hooks.choosing import cache_rounding, keeper_of_cache, operand_rounding
 from jaxref.hooks.modes import Arithmetic
 from jaxref.hooks.sites import Holds, Site
-from jaxref.spec import Place, Spec
+from jaxref.loading.checkpoint import Checkpoint
+from jaxref.model import Model
+from jaxref.spec import Place
 
 
-def check_flip(spec: Spec, weight_of: Callable[[Place, str], Any], arithmetic: Arithmetic, call: Call) -> None:
-    """`weight_of` gives a weight, or its `TensorInfo`, from its place and its role."""
+def check_flip(weights: Model | Checkpoint, arithmetic: Arithmetic, call: Call) -> None:
+    spec = weights.spec
+
+    def weight_of(place: Place, role: str) -> Any:
+        """Or its `TensorInfo`, which says as much of roundings."""
+        if isinstance(weights, Model):
+            return weights.weights_of(place)[role]
+        return weights.source.info(weights.layout.of(place)[role].names[0])
+
     if not isinstance(call, RoundingCall | RoutingCall):
         raise InputError(f"only a RoundingCall or a RoutingCall can be flipped, not {call!r}")
 

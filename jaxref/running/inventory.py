@@ -7,16 +7,16 @@ from typing import Any
 from jaxref.checkpoint.source import Source
 from jaxref.kernels.tiles import tiles
 from jaxref.layers.declaration import fields_of
+from jaxref.loading.checkpoint import Checkpoint
 from jaxref.loading.implied import ImpliedSource
 from jaxref.loading.layout import Layout
-from jaxref.loading.opening import bind
 from jaxref.running.batching import activation_elements, state_elements
 from jaxref.running.budget import least_budget, model_bytes
 from jaxref.spec import Spec
 
 
-def inventory(spec: Spec, source: Source, window: int) -> dict[str, Any]:
-    layout = source.layout if isinstance(source, ImpliedSource) else bind(spec, source)[1]
+def inventory(checkpoint: Checkpoint, window: int) -> dict[str, Any]:
+    spec, layout, source = checkpoint.spec, checkpoint.layout, checkpoint.source
     tensors = []
     types: dict[str, dict[str, int]] = {}
     for name, info in source.tensors.items():

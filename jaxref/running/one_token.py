@@ -1,6 +1,6 @@
 """One token of each row as one program. On an accelerator, each further program would cost as much as the work."""
 
-from typing import Any, NamedTuple
+from typing import Any, cast
 
 import numpy as np
 from flax import struct
@@ -8,54 +8,50 @@ from jax import Array
 
 from jaxref.hooks.modes import Arithmetic
 from jaxref.kernels.span import Span
+from jaxref.loading.layout import Layout
+from jaxref.loading.origin import Origin
+from jaxref.model import Model
 from jaxref.running.advancing import advanced, caches_of, with_caches, without_caches
-from jaxref.running.compiling import compiled
+from jaxref.running.compiling import compiled_with
 from jaxref.running.executor import Executor
 from jaxref.running.options import Options
-from jaxref.running.residence import Residence
-from jaxref.running.stacking import Stacked
-from jaxref.spec import Spec
 from jaxref.state import State
 
-
-class Settings(NamedTuple):
-    spec: Spec
-    dtype: np.dtype
-    arithmetic: Arithmetic
+NO_LAYOUT, NO_ORIGIN = Layout({}, ()), Origin()
 
 
-class Stepper(struct.PyTreeNode):
-    """An executor and its options, in a form that a program can take."""
+class StepOperands(struct.PyTreeNode):
+    """An executor's weights and options, in a form that a program can take."""
 
-    settings: Settings = struct.field(pytree_node=False)
-    weights: Any
+    model: Model
     flips: Any
-
-    @classmethod
-    def of(cls, executor: Executor, options: Options) -> "Stepper | None":
-        """None where there is no scan, so that every block would be compiled again, or where a run keeps more."""
-        residence = executor.residence
-        if not isinstance(residence.blocks, Stacked) or not options.uniform or options.watch:
-            return None
-        settings = Settings(executor.spec, options.dtype, options.arithmetic)
-        return cls(settings, (residence.outer, residence.blocks), options.flips)
-
-    def traced(self, state: State, span: Span) -> tuple[State, Array]:
-        spec, dtype, arithmetic = self.settings
-        executor, options = Executor(Residence(spec, *self.weights)), Options(0, dtype, arithmetic, self.flips)
-        finished = executor.run(span, state, options)
-        return advanced(finished), executor.logits(finished.stream, span, options)[:, 0]
-
-    def step(self, state: State, span: Span) -> tuple[State, Array]:
-        """The next state, which takes over this one's KV buffers, and the logits."""
-        rest, caches = state.replace(blocks=without_caches(state.blocks)), caches_of(state.blocks)
-        return _step(self, rest, caches, np.array([span.tokens[:, 0], span.start, span.lengths, span.context]))
+    dtype: np.dtype = struct.field(pytree_node=False)
+    arithmetic: Arithmetic = struct.field(pytree_node=False)
 
 
-def _packed_step(stepper: Stepper, rest: State, caches: Any, numbers: Any) -> tuple[State, Array]:
+def step_operands(executor: Executor, options: Options) -> StepOperands | None:
+    """None where there is no scan, so that every block would be compiled again, or where a run keeps more."""
+    if not executor.stacked or not options.uniform or options.watch:
+        return None
+    # Without its layout or its origin, which each call would compare with those that the program was compiled for.
+    model = Model(executor.spec, NO_LAYOUT, executor.placed.outer, cast(Any, executor.stacked), origin=NO_ORIGIN)
+    return StepOperands(model, options.flips, options.dtype, options.arithmetic)
+
+
+def traced_step(operands: StepOperands, state: State, span: Span) -> tuple[State, Array]:
+    executor, options = Executor(operands.model), Options(0, operands.dtype, operands.arithmetic, operands.flips)
+    finished = executor.run(span, state, options)
+    return advanced(finished), executor.logits(finished.stream, span, options)[:, 0]
+
+
+def step(operands: StepOperands, state: State, span: Span) -> tuple[State, Array]:
+    """The next state, which takes over this one's KV buffers, and the logits."""
+    rest, caches = state.replace(blocks=without_caches(state.blocks)), caches_of(state.blocks)
+    return _packed_step(operands, rest, caches, np.array([span.tokens[:, 0], span.start, span.lengths, span.context]))
+
+
+@compiled_with(donated="caches")
+def _packed_step(operands: StepOperands, rest: State, caches: Any, numbers: Any) -> tuple[State, Array]:
     """The span comes as one array, since each array is a transfer."""
     state = rest.replace(blocks=with_caches(rest.blocks, caches))
-    return stepper.traced(state, Span(numbers[0, :, None], numbers[1], numbers[2], numbers[3]))
-
-
-_step = compiled(_packed_step, donated="caches")
+    return traced_step(operands, state, Span(numbers[0, :, None], numbers[1], numbers[2], numbers[3]))

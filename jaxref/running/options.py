@@ -13,7 +13,7 @@ from jaxref.hooks.modes import EXACT, Arithmetic
 from jaxref.hooks.routing import Rerouter
 from jaxref.hooks.scope import Hook
 from jaxref.running.watching import Watch
-from jaxref.spec import Place, Spec
+from jaxref.spec import Place, Spec, TowerLayer
 
 
 @dataclass(frozen=True)
@@ -42,9 +42,9 @@ class Options:
     def hooks_at(self, spec: Spec, place: Place) -> tuple[Hook, ...]:
         hooks = self.hooks.get(place, ())
         if self.arithmetic != EXACT:
-            hooks += (Rounder(self.arithmetic, self.record, self.flips),)
+            hooks += (Rounder(self.arithmetic, self.record, None if isinstance(place, TowerLayer) else self.flips),)
         if (
-            place is not None
+            isinstance(place, int)
             and place in spec.routers
             and (self.record or self.flips is not None or place in self.routes)
         ):

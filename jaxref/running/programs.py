@@ -31,8 +31,11 @@ class Flow(NamedTuple):
     stream: Array
     shared: dict[str, Any]
 
+    def then(self, later: "Flow") -> "Flow":
+        return Flow(later.stream, self.shared | later.shared)
 
-class Held(NamedTuple):
+
+class PartOperands(NamedTuple):
     """What the rows have in common at one block, or at the ends."""
 
     weights: Weights
@@ -42,39 +45,41 @@ class Held(NamedTuple):
 
 def program(function: Callable[[Any, Any, Any], Any]) -> Callable[[Any, Mesh | None, Any, Any], Any]:
     def on_mesh(part: Any, mesh: Mesh | None, common: Any, rows: Any) -> Any:
+        if mesh is None:
+            return function(part, common, rows)
         return by_rows(mesh, functools.partial(function, part), common, rows)
 
     on_mesh.__name__ = function.__name__
     return compiled(on_mesh, "part", "mesh")
 
 
-def scope_of(part: Any, width: int, held: Held, span: Span, shared: dict[str, Any] | None = None) -> tuple[Any, Scope]:
-    weights = held.weights
-    for hook in held.hooks:
+def scope_of(
+    part: Any, width: int, operands: PartOperands, span: Span, shared: dict[str, Any] | None = None
+) -> tuple[Any, Scope]:
+    weights = operands.weights
+    for hook in operands.hooks:
         part, weights = hook.rewritten(part, weights)
-    return part, Scope(weights, span, held.hooks, declared(Site, part, width), held.layer, dict(shared or {}))
+    return part, Scope(weights, span, operands.hooks, declared(Site, part, width), operands.layer, dict(shared or {}))
 
 
-def through_blocks(specs: tuple[Block, ...], held: Any, rows: Any) -> tuple[Flow, list[tuple[BlockState, Record]]]:
-    """The one loop over blocks. A state of None is an empty one, with no cache to read, and no next one is kept."""
+def through_blocks(specs: tuple[Block, ...], operands: Any, rows: Any) -> tuple[Flow, list[tuple[BlockState, Record]]]:
+    """The one loop over blocks. A state of None is an empty one, with no cache to read, and no next one is kept.
+
+    Of the shared values it gives only the new ones, since a program copies whatever it returns.
+    """
     (flow, span, states), effects = rows, []
-    for block, own, state in zip(specs, held, states, strict=True):
+    for block, own, state in zip(specs, operands, states, strict=True):
         batch, _, width = flow.stream.shape
         block, at = scope_of(block, width // block.streams, own, span, flow.shared)
         before = state or block.init_state(width // block.streams, batch, 0, flow.stream.dtype).replace(cache=None)
         stream, after = block.apply(flow.stream, before, at)
         flow = Flow(stream, at.shared)
         effects.append((state and after, at.record))
-    return flow, effects
+    new = {name: value for name, value in flow.shared.items() if value is not rows[0].shared.get(name)}
+    return Flow(flow.stream, new), effects
 
 
-@program
-def blocks(specs: tuple[Block, ...], held: Any, rows: Any) -> tuple[Flow, list[tuple[BlockState, Record]]]:
-    """Of the shared values it gives only the new ones, since a program copies whatever it returns."""
-    (stream, shared), effects = through_blocks(specs, held, rows)
-    return Flow(
-        stream, {name: value for name, value in shared.items() if value is not rows[0].shared.get(name)}
-    ), effects
+blocks = program(through_blocks)
 
 
 @program
@@ -85,9 +90,9 @@ def scanned_blocks(periods: tuple[tuple[Block, ...], ...], common: Any, rows: An
     for number, stretch in enumerate(weights.stretches):
 
         def period(flow: Flow, own: Any, number: int = number) -> tuple[Flow, tuple[BlockState, ...]]:
-            held = map(Held, own[0], hooks[number], own[1])
-            flow, effects = through_blocks(periods[number], held, (flow, span, own[2]))
-            return flow, tuple(state for state, _ in effects)
+            operands = map(PartOperands, own[0], hooks[number], own[1])
+            new, effects = through_blocks(periods[number], operands, (flow, span, own[2]))
+            return flow.then(new), tuple(state for state, _ in effects)
 
         layers = [np.array(member, np.int32) for member in stretch.members]
         own_states = states.stacks[number] if states else [None] * stretch.period
@@ -102,41 +107,41 @@ def scanned_blocks(periods: tuple[tuple[Block, ...], ...], common: Any, rows: An
 
 
 @program
-def embedding(part: tuple[Ends, np.dtype], held: Held, span: Span) -> tuple[Flow, Record]:
-    ends, at = scope_of(part[0], part[0].width, held, span)
+def embedding(part: tuple[Ends, np.dtype], operands: PartOperands, span: Span) -> tuple[Flow, Record]:
+    ends, at = scope_of(part[0], part[0].width, operands, span)
     return Flow(ends.embed(part[1], at), at.shared), at.record
 
 
 @program
-def final_norm(ends: Ends, held: Held, rows: tuple[Array, Span]) -> Array:
-    ends, at = scope_of(ends, ends.width, held, rows[1])
+def final_norm(ends: Ends, operands: PartOperands, rows: tuple[Array, Span]) -> Array:
+    ends, at = scope_of(ends, ends.width, operands, rows[1])
     return ends.normed(rows[0], at)
 
 
 @program
-def logits(part: tuple[Ends, bool], held: Held, rows: tuple[Array, Span]) -> tuple[Array, Record]:
+def logits(part: tuple[Ends, bool], operands: PartOperands, rows: tuple[Array, Span]) -> tuple[Array, Record]:
     """The flag says whether the stream has been through the final norm."""
-    ends, at = scope_of(part[0], part[0].width, held, rows[1])
+    ends, at = scope_of(part[0], part[0].width, operands, rows[1])
     return ends.logits(rows[0] if part[1] else ends.normed(rows[0], at), at), at.record
 
 
 @program
-def some_logits(part: tuple[Ends, int], common: tuple[Held, Array], rows: tuple[Array, Span]) -> Array:
+def some_logits(part: tuple[Ends, int], common: tuple[PartOperands, Array], rows: tuple[Array, Span]) -> Array:
     """So many entries of the vocabulary, from a first one on. The stream has been through the final norm."""
     ends, at = scope_of(part[0], part[0].width, common[0], rows[1])
     return ends.some_logits(rows[0], common[1], part[1], at)
 
 
 @program
-def likelihood(ends: Ends, held: Held, rows: tuple[Array, Span, Array]) -> Likelihood:
-    ends, at = scope_of(ends, ends.width, held, rows[1])
+def likelihood(ends: Ends, operands: PartOperands, rows: tuple[Array, Span, Array]) -> Likelihood:
+    ends, at = scope_of(ends, ends.width, operands, rows[1])
     return ends.likelihood(ends.normed(rows[0], at), rows[2], at)
 
 
 @program
-def head_record(ends: Ends, held: Held, rows: tuple[Array, Span]) -> Record:
+def head_record(ends: Ends, operands: PartOperands, rows: tuple[Array, Span]) -> Record:
     """The margins of what the head reads, without the cost of the logits."""
-    ends, at = scope_of(ends, ends.width, held, rows[1])
+    ends, at = scope_of(ends, ends.width, operands, rows[1])
     ends.operand(ends.normed(rows[0], at), at)
     return at.record
 

@@ -14,7 +14,7 @@ from jaxref.running.advancing import advanced, caches_of, empty_state, grown, la
 from jaxref.running.batching import chunk_length
 from jaxref.running.executor import Executor, Pass
 from jaxref.running.mesh import filled, on_host
-from jaxref.running.one_token import Stepper
+from jaxref.running.one_token import StepOperands, step, step_operands
 from jaxref.running.options import Options
 from jaxref.state import State, require_positions
 
@@ -62,8 +62,8 @@ class Reader:
         self, rows: Sequence[np.ndarray], options: Options, keep: Callable[[Pass], None] | None = None
     ) -> np.ndarray:
         """Appends to each sequence, and gives the logits after its last new token, or NaN if it had none."""
-        if keep is None and all(len(row) == 1 for row in rows) and (stepper := Stepper.of(self.executor, options)):
-            return self._step(stepper, rows, options)
+        if keep is None and all(len(row) == 1 for row in rows) and (operands := step_operands(self.executor, options)):
+            return self._step(operands, rows, options)
         executor, last = self.executor, np.array([len(row) for row in filled(rows, self.executor.mesh)]) - 1
         logits = np.full((len(last), executor.spec.vocab), np.nan)
         for offset, finished in self.read(rows, options):
@@ -74,10 +74,10 @@ class Reader:
                 np.copyto(logits, on_host(executor.logits(*at_last, options))[:, 0], where=ending[:, None])
         return logits[: len(rows)]
 
-    def _step(self, stepper: Stepper, rows: Sequence[np.ndarray], options: Options) -> np.ndarray:
+    def _step(self, operands: StepOperands, rows: Sequence[np.ndarray], options: Options) -> np.ndarray:
         span = Span.of(rows, 1, self.positions, self._contexts_of(len(rows), options))
         self.state = self.with_room(len(rows), int(span.start.max()) + 1, options.dtype)
-        state, logits = stepper.step(self.state, span)
+        state, logits = step(operands, self.state, span)
         logits.copy_to_host_async()
         on_the_host = np.array(logits, np.float64)
         self.state, self.positions = state, np.asarray(span.start) + 1

@@ -10,7 +10,7 @@ from jaxtyping import Int
 
 from jaxref.boundary.arrays import as_numpy
 from jaxref.boundary.tokens import check_range, whole_numbers
-from jaxref.errors import InputError
+from jaxref.errors import CapacityError, InputError
 from jaxref.hooks.patches import Patch
 from jaxref.hooks.sites import Site
 from jaxref.kernels.span import Span, pad_time
@@ -121,6 +121,15 @@ def for_loss(
     counted = valid.astype(dtype) * (1 if mask is None else rows.packed(mask.astype(dtype)))
     counted, targets = (pad_time(each[:, 1:], each.shape[1]) for each in (counted, rows.span.tokens))
     return rows, Batch(rows.span, targets, counted)
+
+
+def in_context(batch: Batch, context: int | None, time: int) -> Batch:
+    """With a declared context in place of each row's own length."""
+    if context is None:
+        return batch
+    if time > context:
+        raise CapacityError(f"{time} tokens exceed the declared context of {context}")
+    return batch._replace(span=batch.span.replace(context=np.full(len(batch.targets), context, np.int32)))
 
 
 def with_shares(batch: Batch) -> Batch:

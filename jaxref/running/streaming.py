@@ -1,4 +1,4 @@
-"""The residence of a model that is larger than its budget: each weight is read when it is needed.
+"""The weights of a model that is larger than its budget: each weight is read when it is needed.
 
 A block's small weights are read before it runs. Its experts and tables, and the head, are read from within the program,
 which alone knows the entries that it needs.
@@ -16,23 +16,22 @@ import numpy as np
 from flax import struct
 from jax import Array, lax
 
-from jaxref.checkpoint.source import Source
-from jaxref.loading.layout import Layout, check_tied_copy
+from jaxref.loading.checkpoint import Checkpoint
+from jaxref.loading.layout import check_tied_copy
 from jaxref.running.allocator import return_freed_memory
 from jaxref.running.budget import plan_streaming
 from jaxref.running.compiling import host_device
-from jaxref.running.residence import Residence
-from jaxref.spec import Place, Spec
+from jaxref.spec import Place
 from jaxref.weights.matrix import Matrix, Weights
 
 FEWEST_ROWS = 64  # of the head, at once
-# A program names a residence by its number, which is data, so that equal layers still share one compilation.
-_RESIDENCES: weakref.WeakValueDictionary[int, "Streaming"] = weakref.WeakValueDictionary()
+# A program names a model by a number, which is data, so that equal layers still share one compilation.
+_STREAMED: weakref.WeakValueDictionary[int, "Streaming"] = weakref.WeakValueDictionary()
 _NUMBERS = itertools.count()
 
 
 class Unread(Matrix):
-    """A matrix that stays in its file. `data` holds the numbers of its residence, and of the weight there."""
+    """A matrix that stays in its file. `data` holds the numbers of its model, and of the weight there."""
 
     stored: jax.ShapeDtypeStruct | Any = struct.field(pytree_node=False, default=None)
     most_rows: int = struct.field(pytree_node=False, default=0)
@@ -70,13 +69,14 @@ class Unread(Matrix):
 
 
 def _fetch(numbers: Array, ids: Array) -> np.ndarray:
-    residence, weight = np.asarray(numbers).tolist()
-    data = _RESIDENCES[residence].entries(weight, np.asarray(ids))
+    model, weight = np.asarray(numbers).tolist()
+    data = _STREAMED[model].entries(weight, np.asarray(ids))
     return data[..., None].view(np.uint32) if data.dtype == np.float64 else data
 
 
-class Streaming(Residence):
-    def __init__(self, spec: Spec, layout: Layout, source: Source, budget: int) -> None:
+class Streaming:
+    def __init__(self, checkpoint: Checkpoint, budget: int) -> None:
+        layout, source = checkpoint.layout, checkpoint.source
         return_freed_memory()
         host_device("a model that is over its budget is read")
         check_tied_copy(layout, source)
@@ -85,18 +85,19 @@ class Streaming(Residence):
         self._keys, self._failures = list(self._weights), list[BaseException]()
         self._kept: dict[Place, Weights] = {}
         self._latest: dict[str, tuple[Any, np.ndarray]] = {}  # an expert with many visits is asked for again
-        _RESIDENCES[self._number] = self
-        super().__init__(spec, jax.device_put(self._read(None)), ())
+        _STREAMED[self._number] = self
+        self.outer = jax.device_put(self._read(None))
 
-    def each_block(self, layers: Sequence[int]) -> Iterator[Weights]:
+    def each_block(self, layers: Sequence[Place]) -> Iterator[Weights]:
         """The next is read while the caller works, if the budget has room."""
         with ThreadPoolExecutor(1) as pool:
             ahead: list[Future[Weights]] = []
             for layer, following in itertools.zip_longest(layers, layers[1:]):
-                ready = [jax.device_put(ahead.pop().result() if ahead else self._read(layer))]
+                with jax.ensure_compile_time_eval():  # what is kept must outlive a caller's jit
+                    ready = [jax.device_put(ahead.pop().result() if ahead else self._read(layer))]
                 if following is not None and self._plan.read_ahead:
                     ahead.append(pool.submit(self._read, following))
-                if layer < self._plan.kept_layers:
+                if self._keeps(layer):
                     self._kept[layer] = ready[0]
                 yield ready.pop()  # so that this frame does not keep it
 
@@ -124,10 +125,13 @@ class Streaming(Residence):
         self._latest[role] = latest
         return latest[1]
 
+    def _keeps(self, place: Place) -> bool:
+        return isinstance(place, int) and place < self._plan.kept_layers
+
     def _read(self, place: Place) -> Weights:
         def weight(role: str) -> Any:
             at = self._weights[place, role]
-            if not at.declared.sliced or (place is not None and place < self._plan.kept_layers):
+            if not at.declared.sliced or self._keeps(place):
                 return at.read(self._source)
             numbers: Any = np.array([self._number, self._keys.index((place, role))], np.int32)
             most_rows = max(self._plan.slice_bytes * at.shape[0] // at.held_bytes(self._source), FEWEST_ROWS)

@@ -36,7 +36,7 @@ class Parcel(NamedTuple):
         return {name: part.reshape(shape) for part, (name, shape) in zip(parts, self.shapes.items(), strict=True)}
 
 
-class Homecoming:
+class CopiesToHost:
     """Copies arrays of one type while the device goes on computing, and hands each to `collect` under its key.
 
     A GPU writes to pinned memory directly, tens of times faster than to ordinary pages.

@@ -17,7 +17,7 @@ from jaxref.hooks.patches import Capturer, Patch, Patcher, Traced, checked
 from jaxref.hooks.scope import Hook
 from jaxref.hooks.sites import Holds, Site
 from jaxref.running.budget import usable_memory
-from jaxref.spec import Place, Spec
+from jaxref.spec import Place, Spec, TowerLayer, tower_places
 
 Hooks = Mapping[str, Patch]
 Capture = str | Iterable[str]
@@ -28,14 +28,16 @@ WHOLE_COPIES = 3  # that the plain form of a core holds of its largest value
 def named_sites(spec: Spec) -> dict[str, tuple[Place, Site]]:
     """Every site under its full name, in the order of computation."""
     first, *head = ((site.name, (None, site)) for site in spec.sites_of(None).values())
-    blocks = [(f"{at}.{name}", (at, site)) for at in range(spec.layers) for name, site in spec.sites_of(at).items()]
-    return dict([first, *blocks, *head])
+    places = *spec.places(), *tower_places(spec)
+    blocks = [(f"{at}.{name}", (at, site)) for at in places for name, site in spec.sites_of(at).items()]
+    return dict([first, *sorted([*blocks, *head], key=lambda entry: isinstance(entry[1][0], TowerLayer))])
 
 
-def matching(spec: Spec, pattern: Any) -> list[str]:
+def matching(spec: Spec, pattern: Any, tower: str | None = None) -> list[str]:
+    """Among the sites of the stack that is run."""
     if not isinstance(pattern, str):
         raise InputError(f"a site is named by text, such as '0.mixer.query' or '*.out', not by {pattern!r}")
-    names = list(named_sites(spec))
+    names = [name for name, (place, _) in named_sites(spec).items() if getattr(place, "tower", None) == tower]
     if found := [name for name in names if fnmatch.fnmatchcase(name, pattern)]:
         return found
     nearest = difflib.get_close_matches(pattern.replace("*", "0", 1) if pattern[:2] == "*." else pattern, names, 4, 0)
@@ -50,16 +52,20 @@ class Watch:
     captures: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, spec: Spec, hooks: Hooks | None = None, capture: Capture | None = None) -> "Watch":
+    def of(
+        cls, spec: Spec, hooks: Hooks | None = None, capture: Capture | None = None, tower: str | None = None
+    ) -> "Watch":
         """Hooks that match the same site are applied in the order in which they are given."""
         if not isinstance(hooks := {} if hooks is None else hooks, Mapping) or not all(map(callable, hooks.values())):
             raise InputError("hooks must map a site's name, or a pattern, to a function from an array to an array")
         watch = cls()
         for pattern, function in hooks.items():
-            watch = watch.then(cls({name: checked(name, function) for name in matching(spec, pattern)}))
+            watch = watch.then(cls({name: checked(name, function) for name in matching(spec, pattern, tower)}))
         patterns = () if capture is None else capture if isinstance(capture, Iterable) else [capture]
         wanted = {
-            name for each in ([patterns] if isinstance(patterns, str) else patterns) for name in matching(spec, each)
+            name
+            for each in ([patterns] if isinstance(patterns, str) else patterns)
+            for name in matching(spec, each, tower)
         }
         return replace(watch, captures=tuple(name for name in named_sites(spec) if name in wanted) if wanted else ())
 

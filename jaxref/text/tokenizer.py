@@ -16,13 +16,16 @@ from jaxref.checkpoint.folders import Folder
 from jaxref.checkpoint.gguf_file import open_gguf
 from jaxref.checkpoint.locate import Location, ModelName, locate
 from jaxref.errors import CheckpointError, InputError
-from jaxref.loading.opening import Checkpoint
 from jaxref.text.gguf_tokenizer import build_tokenizer, special_ids
 from jaxref.text.tekken import TEKKEN_FILE, build_tekken
-from jaxref.text.tokenizer_settings import NAMED_TOKENS, FolderSettings, GgufSettings
+from jaxref.text.tokenizer_settings import NAMED_TOKENS, TEMPLATE_FILES, FolderSettings, GgufSettings
 
 TOKENIZER_FILE = "tokenizer.json"
 UNREAD_VOCABULARIES = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")
+READ_FILES = (
+    TOKENIZER_FILE, TEKKEN_FILE, "tokenizer_config.json", "special_tokens_map.json", "chat_template.json",
+    *TEMPLATE_FILES.values(), "config.json", "generation_config.json",
+)  # fmt: skip
 _ID_LIMIT = 1 << 32  # `tokenizers` keeps ids in 32 bits
 
 TokenIds = int | np.integer | Sequence[int] | np.ndarray
@@ -107,11 +110,7 @@ def _id_list(tokens: Any) -> list[int]:
 
 
 def load_tokenizer(model: ModelName) -> Tokenizer:
-    """Loads a model's tokenizer. It fetches no weight.
-
-    Args:
-        model: A folder, a `tokenizer.json` or `tekken.json`, a GGUF file or a hub id.
-    """
+    """From a folder, a `tokenizer.json` or `tekken.json`, a GGUF file or a hub id. It fetches no weight."""
     location = locate(model, headers_only=True)
     if location.is_gguf:
         assert location.file
@@ -122,27 +121,27 @@ def load_tokenizer(model: ModelName) -> Tokenizer:
     return _from_json(file or location.folder.require(TOKENIZER_FILE), location.folder)
 
 
-def has_tokenizer(checkpoint: Checkpoint) -> bool:
-    if any(map(_tokenizer_file, checkpoint.laid_over)):
+def has_tokenizer(config: dict[str, Any], location: Location, laid_over: Sequence[Folder]) -> bool:
+    if any(map(_tokenizer_file, laid_over)):
         return True
-    if checkpoint.location.is_gguf:
-        return bool(checkpoint.settings.get("tokenizer.ggml.tokens"))
-    return _tokenizer_file(checkpoint.location.folder) is not None
+    if location.is_gguf:
+        return bool(config.get("tokenizer.ggml.tokens"))
+    return _tokenizer_file(location.folder) is not None
 
 
-def tokenizer_of(checkpoint: Checkpoint) -> Tokenizer:
+def tokenizer_of(config: dict[str, Any], location: Location, laid_over: Sequence[Folder]) -> Tokenizer:
     """The files in an adapter's or a skill's folder come before the base's."""
-    is_gguf, base = checkpoint.location.is_gguf, checkpoint.location.folder
-    settings: FolderSettings | GgufSettings = GgufSettings(checkpoint.settings) if is_gguf else FolderSettings(base)
+    is_gguf, base = location.is_gguf, location.folder
+    settings: FolderSettings | GgufSettings = GgufSettings(config) if is_gguf else FolderSettings(base)
     file, home = None, base
-    for folder in checkpoint.laid_over:
+    for folder in laid_over:
         settings = FolderSettings(folder, below=settings)
         if own := _tokenizer_file(folder):
             file, home = own, folder
         else:
             _require_same_vocabulary(folder, home)
-    tokenizer = _from_json(file, home) if file else _base_tokenizer(checkpoint)
-    if checkpoint.laid_over and isinstance(settings, FolderSettings):
+    tokenizer = _from_json(file, home) if file else _base_tokenizer(config, location)
+    if laid_over and isinstance(settings, FolderSettings):
         settings.add_tokens(tokenizer.backend)
     return replace(tokenizer, _settings=settings)
 
@@ -157,20 +156,19 @@ def _require_same_vocabulary(folder: Folder, below: Folder) -> None:
                 )
 
 
-def _base_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
-    if checkpoint.location.is_gguf:
-        return _from_gguf(checkpoint.settings)
-    if (file := _tokenizer_file(checkpoint.location.folder)) is None:
+def _base_tokenizer(config: dict[str, Any], location: Location) -> Tokenizer:
+    if location.is_gguf:
+        return _from_gguf(config)
+    if (file := _tokenizer_file(location.folder)) is None:
         raise CheckpointError(
-            f"{checkpoint.location.folder} has no {TOKENIZER_FILE}: name one with --tokenizer, or give ids as .npy"
+            f"{location.folder} has no {TOKENIZER_FILE}: name one with --tokenizer, or give ids as .npy"
         )
-    return _from_json(file, checkpoint.location.folder)
+    return _from_json(file, location.folder)
 
 
-def end_tokens(checkpoint: Checkpoint) -> frozenset[int]:
+def end_tokens(config: dict[str, Any], location: Location, laid_over: Sequence[Folder]) -> frozenset[int]:
     """The tokens that end a generation."""
-    laid_over = (_end_tokens(Location(folder), {}) for folder in checkpoint.laid_over)
-    return _end_tokens(checkpoint.location, checkpoint.settings).union(*laid_over)
+    return _end_tokens(location, config).union(*(_end_tokens(Location(folder), {}) for folder in laid_over))
 
 
 def load_end_tokens(model: ModelName) -> frozenset[int]:

@@ -28,7 +28,7 @@ def under(architecture, keys):
 def spec_with(path, keys):
     """`keys` are given without the architecture's prefix."""
     checkpoint = open_checkpoint(path)
-    metadata = changed(checkpoint.settings, under(checkpoint.settings["general.architecture"], keys))
+    metadata = changed(checkpoint.origin.settings, under(checkpoint.origin.settings["general.architecture"], keys))
     return spec_from_gguf(metadata, checkpoint.source.tensors, "model.gguf")
 
 

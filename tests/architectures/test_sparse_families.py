@@ -7,6 +7,7 @@ import pytest
 
 import jaxref
 from jaxref.architectures.registry import spec_from_config
+from jaxref.loading.checkpoint import Checkpoint
 from jaxref.running.inventory import inventory
 from jaxref.spec import identity
 from tests.architectures.variants import family_config, random_tensors
@@ -91,4 +92,4 @@ def test_hashed_routes_identify_the_model_whatever_their_type(tmp_path):
     models = [opened(tmp_path / str(at), "deepseek_v4", {ROUTES: table}) for at, table in enumerate(tables)]
     wide, narrow, other = (identity(spec) for spec, _ in models)
     assert wide == narrow != other
-    assert "RouteTable" in json.dumps(inventory(*models[0], 16))
+    assert "RouteTable" in json.dumps(inventory(Checkpoint.of(*models[0]), 16))

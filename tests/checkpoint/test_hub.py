@@ -2,6 +2,7 @@
 
 import json
 import socket
+from operator import attrgetter
 
 import huggingface_hub
 import pytest
@@ -11,7 +12,6 @@ from huggingface_hub import constants
 import jaxref
 from jaxref.checkpoint.locate import _tagged, at_revision, locate
 from jaxref.loading.opening import open_checkpoint
-from jaxref.text.tokenizer import end_tokens, has_tokenizer, tokenizer_of
 from tests.checkpoint.mock_hub import LISTING, REPOSITORY, MockHub
 from tests.checkpoint.tiny import DATA, LLAMA_GGUF, SPLIT, assert_same_model
 
@@ -72,7 +72,7 @@ def cut_off(request, hub, monkeypatch):
 
 def use_fully():
     checkpoint = open_checkpoint(REPOSITORY)
-    return checkpoint.spec, has_tokenizer(checkpoint), end_tokens(checkpoint)
+    return checkpoint.spec, checkpoint.origin.has_tokenizer, checkpoint.origin.end_tokens
 
 
 def test_only_the_needed_files_are_fetched(hub):
@@ -113,11 +113,11 @@ def test_in_offline_mode_the_cache_stands_for_the_repository(monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert use_fully() == (spec, False, {2})
     with pytest.raises(jaxref.CheckpointError, match=r"cached part of owner/repo .*cannot be fetched.*tokenizer\.json"):
-        tokenizer_of(open_checkpoint(REPOSITORY))
+        _ = open_checkpoint(REPOSITORY).origin.tokenizer
 
 
 @pytest.mark.parametrize("cut_off", ["closed port", "server error"], indirect=True)
-@pytest.mark.parametrize("ask", [has_tokenizer, end_tokens])
+@pytest.mark.parametrize("ask", [attrgetter("origin.has_tokenizer"), attrgetter("origin.end_tokens")])
 def test_a_hub_that_fails_does_not_make_an_optional_file_absent(cut_off, ask):
     checkpoint = open_checkpoint(REPOSITORY)
     cut_off()

@@ -8,7 +8,6 @@ import tokenizers
 
 import jaxref
 from jaxref.loading.opening import open_checkpoint
-from jaxref.text.tokenizer import has_tokenizer
 from tests.checkpoint.tiny import DATA, LLAMA_GGUF, SPLIT, assert_same_model, config_of, copy_of
 
 LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 123456\n"
@@ -55,7 +54,9 @@ def test_an_open_model_outlives_a_change_of_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(folder)
     checkpoint = open_checkpoint(".")
     monkeypatch.chdir(tmp_path)
-    assert has_tokenizer(checkpoint) and checkpoint.source.read("model.norm.weight").shape == (checkpoint.spec.width,)
+    assert checkpoint.origin.has_tokenizer and checkpoint.source.read("model.norm.weight").shape == (
+        checkpoint.spec.width,
+    )
 
 
 def test_a_gguf_is_known_by_its_first_bytes(tmp_path):

@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import jaxref
-from jaxref.loading.opening import bind
+from jaxref.loading.checkpoint import Checkpoint
 from tests.checkpoint.tiny import DATA, copy_of
 
 CONFIGS = sorted(path.relative_to(DATA).as_posix() for path in DATA.glob("*/config*.json"))
@@ -26,7 +26,7 @@ def load_or_none(path):
     except jaxref.JaxrefError:
         return None
     assert hash(spec) == hash(copy.deepcopy(spec)) and "nan" not in repr(spec.blocks)
-    for _, _, placement in bind(spec, source)[1]:
+    for _, _, placement in Checkpoint.of(spec, source).layout:
         assert placement.read(source).shape == placement.shape
     return source
 

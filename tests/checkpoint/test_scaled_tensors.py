@@ -9,7 +9,7 @@ import pytest
 import jaxref
 from jaxref.checkpoint.locate import locate
 from jaxref.checkpoint.safetensors_file import open_safetensors
-from jaxref.loading.opening import bind
+from jaxref.loading.checkpoint import Checkpoint
 from tests.checkpoint.tiny import (
     ABSENT,
     altered_folder,
@@ -74,7 +74,7 @@ def mxfp4_twins(folder):
 def assert_same_weights(packed, plain):
     """Whole, and in the slices that streaming reads."""
     sources = [jaxref.open(folder) for folder in (packed, plain)]
-    layouts, stayed_packed = [bind(*opened)[1] for opened in sources], 0
+    layouts, stayed_packed = [Checkpoint.of(*opened).layout for opened in sources], 0
     for (_, role, placement), (_, _, twin) in zip(*layouts, strict=True):
         weight, expected = placement.read(sources[0][1]), as_float64(twin.read(sources[1][1]))
         np.testing.assert_array_equal(as_float64(weight), expected, role)

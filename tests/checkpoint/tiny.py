@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 import jaxref
 from jaxref.checkpoint.source import decode
-from jaxref.loading.opening import bind
+from jaxref.loading.checkpoint import Checkpoint
 from jaxref.weights.matrix import Matrix
 
 DATA = Path(__file__).resolve().parents[1] / "data" / "conformance"
@@ -81,7 +81,10 @@ def is_packed(weight):
 def weights_of(model):
     """Every weight as a layer would see it, by (layer, role)."""
     spec, source = jaxref.open(model)
-    return {(layer, role): as_float64(placement.read(source)) for layer, role, placement in bind(spec, source)[1]}
+    return {
+        (layer, role): as_float64(placement.read(source))
+        for layer, role, placement in Checkpoint.of(spec, source).layout
+    }
 
 
 def assert_same_model(model, other):

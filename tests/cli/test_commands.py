@@ -9,9 +9,10 @@ from safetensors import safe_open
 
 from jaxref.generation.sampling import Sampler
 from jaxref.kernels import tiles as tuning
+from jaxref.loading.opening import open_checkpoint
+from jaxref.running.executor import Executor
 from jaxref.running.options import Options
 from jaxref.running.reader import Reader
-from jaxref.subject import Subject
 from tests.evaluation import tiny
 from tests.evaluation.tiny import BOS, CONFORMANCE, TEXT, oracle_logits, result
 
@@ -85,7 +86,7 @@ def test_samples_follow_the_tempered_and_truncated_softmax():
 def test_rows_of_different_lengths_decode_side_by_side_past_a_chunk(x64, monkeypatch):
     monkeypatch.setattr(tuning, "CPU", dataclasses.replace(tuning.CPU, chunk=16))
     tokens = np.random.default_rng(0).integers(0, 256, 20)
-    reader, expected = Reader(Subject(CONFORMANCE / "llama").executor), oracle_logits(tokens)
+    reader, expected = Reader(Executor(open_checkpoint(CONFORMANCE / "llama"))), oracle_logits(tokens)
     np.testing.assert_allclose(
         reader.next_logits([tokens[:3], tokens[:1]], Options(20)), expected[[2, 0]], rtol=0, atol=1e-11
     )

@@ -12,9 +12,9 @@ from safetensors import safe_open
 
 import jaxref
 import jaxref_training
-from jaxref import subject
 from jaxref.cli import app
 from jaxref.cli.options import overrides_of
+from jaxref.corpus import encoder
 from jaxref.errors import InputError
 from jaxref.evaluation.tally import Tally
 from tests.evaluation import tiny
@@ -165,8 +165,8 @@ def test_a_temperature_cannot_overflow(model):
 
 @pytest.mark.parametrize("command", ["logits", "grads", "generate"])
 def test_a_text_too_long_for_one_sequence_is_refused_before_it_is_all_tokenised(command, model, tmp_path, monkeypatch):
-    monkeypatch.setattr(subject, "LONGEST_SEQUENCE", 1000)
-    monkeypatch.setattr(subject.Tokenizer, "encode", None)
+    monkeypatch.setattr(encoder, "LONGEST_SEQUENCE", 1000)
+    monkeypatch.setattr(encoder.Tokenizer, "encode", None)
     arguments = arguments_of(command, model, "-", tmp_path / "out")
     assert "at most 1000 tokens" in refusal(*arguments, stdin=TEXT.encode() * 100_000)
 
@@ -197,7 +197,7 @@ AUDIENCES = {
         f"jaxref/text/{name}.py": ["eval", "compare", "bake"]
         for name in ("columns", "formats", "json_records", "unread")
     },
-    **{f"jaxref/{name}.py": [*TEXT_READERS, "check"] for name in ("subject", "evaluation/passages")},
+    **{f"jaxref/{name}.py": [*TEXT_READERS, "check"] for name in ("corpus/encoder", "evaluation/passages")},
     "jaxref/generation/settings.py": [],  # it speaks of the harness's flags
     "jaxref/generation/": ["generate"],
     **{f"jaxref/{name}.py": ["eval", "compare"] for name in ("text/corpus", "running/devices", "text/windows")},

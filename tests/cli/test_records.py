@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from jaxref.cli import reports
+from jaxref.corpus.encoder import Encoder
 from jaxref.evaluation import records
+from jaxref.loading.opening import open_checkpoint
 from jaxref.running.executor import Executor
-from jaxref.subject import Subject
 from jaxref.text.columns import KINDS
 from jaxref.text.corpus import Corpus
 from jaxref_training.inputs import read_corpus
@@ -88,7 +89,9 @@ def test_every_form_gives_the_same_score_and_the_same_first_batch(chatty, tmp_pa
     assert len({tiny.result("eval", chatty, path, "--window", 64, "--batch", 1)["nll"] for path in paths}) == 1
     settings = Settings(chunk=40, held_out=1, batch=2)  # the text fills no chunk, and the pair is held out
     for source in [test_formats.RECORDS, *map(str, paths)]:
-        batch = read_corpus(Corpus([source], training=True), Subject(chatty), settings, {})[1].batch(0, settings)
+        batch = read_corpus(Corpus([source], training=True), Encoder(open_checkpoint(chatty)), settings, {})[1].batch(
+            0, settings
+        )
         learnt = [bytes(row[scored].tolist()) for row, scored in zip(batch.tokens, batch.scored, strict=True)]
         assert learnt == ['Say "é"\n\2'.encode(), b"3\2"]
 
@@ -148,7 +151,7 @@ def test_the_default_window_and_chunk_keep_a_prompt_that_the_context_holds(tmp_p
     assert tiny.result("eval", model, path)["nll"] == expected
     assert tiny.result("compare", model, model, path)["a"]["nll"] == expected
     data = [{"prompt": each, "answer": " six"} for each in ("a", prompt, "b")]
-    corpus = read_corpus(Corpus([data], training=True), Subject(model), Settings(held_out=1), {})[1]
+    corpus = read_corpus(Corpus([data], training=True), Encoder(open_checkpoint(model)), Settings(held_out=1), {})[1]
     assert bytes(corpus.training[:1].tokens[0].tolist()).rstrip(b"\0") == f"{prompt} six".encode()
     assert corpus.training[:1].scored.sum() == 4 and corpus.training[:][1:].tokens.shape == (1, 256)
 

@@ -11,10 +11,10 @@ import numpy as np
 
 import jaxref
 from jaxref.kernels import tiles as tuning
+from jaxref.loading.opening import open_checkpoint
 from jaxref.running.devices import Devices
 from jaxref.running.options import Options
 from jaxref.running.reader import Reader
-from jaxref.subject import Subject
 from tests.evaluation.tiny import CONFORMANCE, WINDOW, result, run
 
 ids, llama = Path(sys.argv[1]), CONFORMANCE / "llama"
@@ -31,8 +31,8 @@ asked = ids.with_name("asked.jsonl"), *window, "--adapter", ids.with_name("adapt
 found["choices"] = result("eval", ids.with_name("model"), *asked)
 
 with jax.enable_x64(True):
-    executor = Subject(llama, devices=Devices(shard_weights=True)).executor
-    leaves = jax.tree.leaves((executor.residence.outer, executor.residence.blocks))
+    executor = Devices(shard_weights=True).executor(open_checkpoint(llama))
+    leaves = jax.tree.leaves((executor.placed.outer, executor.placed.blocks))
     found["held"] = sum(leaf.addressable_shards[0].data.nbytes for leaf in leaves) / sum(leaf.nbytes for leaf in leaves)
     tokens = np.load(ids)
     found["decoded"] = Reader(executor).next_logits([tokens[:5], tokens[5:7]], Options(WINDOW)).tolist()

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxref
-from jaxref.held import HeldSubject
+from jaxref.corpus.encoder import Encoder
 from tests.evaluation import tiny
 
 
@@ -32,17 +32,16 @@ def test_a_hook_sees_each_window_alone_and_without_padding(model):
 
 
 @pytest.mark.parametrize(
-    ("data", "message"), [([{"text": "ab"}], "holds no tokenizer"), ([], "no data"), ([3], "must be paths, or records")]
+    ("data", "message"), [([{"text": "ab"}], "has no tokenizer"), ([], "no data"), ([3], "must be paths, or records")]
 )
 def test_what_cannot_be_scored_is_refused(model, data, message):
-    with pytest.raises(jaxref.InputError, match=message):
-        jaxref.evaluate(jaxref.load(model), data)
+    with pytest.raises(jaxref.JaxrefError, match=message):
+        jaxref.evaluate(jaxref.Model.from_source(*jaxref.open(model)), data)
 
 
 def test_a_model_keeps_its_end_tokens_though_its_config_needs_a_key_ignored(tmp_path):
     config = tiny.with_tokenizer(tmp_path) / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"eos_token_id": [2, 7], "unheard_of": 1}))
     model = jaxref.load(tmp_path, ignore_keys=["unheard_of"])
-    assert (
-        HeldSubject(model, tmp_path).end_tokens == HeldSubject(model, tmp_path / "tokenizer.json").end_tokens == {2, 7}
-    )
+    bare = jaxref.Model.from_source(*jaxref.open(tmp_path, ignore_keys=["unheard_of"]))
+    assert Encoder(model).end_tokens == Encoder(bare, tmp_path / "tokenizer.json").end_tokens == {2, 7}

@@ -10,14 +10,13 @@ from jax.sharding import Mesh
 
 import jaxref
 from jaxref.kernels.span import Span
+from jaxref.loading.opening import open_checkpoint
 from jaxref.running import programs
 from jaxref.running.advancing import advanced, empty_state
 from jaxref.running.devices import choose_dtype, computing_in
 from jaxref.running.executor import Executor
 from jaxref.running.mesh import AXIS
 from jaxref.running.options import Options
-from jaxref.running.residence import Residence, read_into_memory
-from jaxref.subject import Subject
 from tests.evaluation.tiny import CONFORMANCE
 
 
@@ -48,26 +47,26 @@ def span_of(time):
 
 @pytest.mark.parametrize("case", ["llama", "qwen3_5", "qwen3_moe", "llama_q8_0"])
 def test_scoring_and_decoding_lower_without_float64(case, as_on_a_tpu):
-    stacked, options = Subject(CONFORMANCE / case).executor, Options(128, np.dtype(np.float32))
+    stacked, options = Executor(open_checkpoint(CONFORMANCE / case)), Options(128, np.dtype(np.float32))
 
     def score(model, span):
-        executor = Executor(Residence.of(model))
+        executor = Executor(model)
         return executor.likelihood(executor.run(span, None, options), span.tokens)
 
-    def decode(outer, blocks, span, state):
-        executor = Executor(Residence(stacked.spec, outer, blocks))
+    def decode(model, span, state):
+        executor = Executor(model)
         finished = executor.run(span, state, options)
         return executor.logits(finished.stream, span, options), advanced(finished)
 
     assert_lowers_in_float32(score, jaxref.load(CONFORMANCE / case), span_of(128))
     state = empty_state(stacked, 2, 128, options.dtype)
-    assert_lowers_in_float32(decode, stacked.residence.outer, stacked.residence.blocks, span_of(1), state)
+    assert_lowers_in_float32(decode, stacked.placed, span_of(1), state)
 
 
 def test_a_block_with_sharded_weights_lowers_without_float64(as_on_a_tpu):
-    store, mesh = Subject(CONFORMANCE / "qwen3_moe").weights, Mesh(np.array(jax.devices()[:1]), (AXIS,))
-    weights = read_into_memory(store.spec, store.layout, store.source, mesh, shard=True).blocks[0]
+    store, mesh = open_checkpoint(CONFORMANCE / "qwen3_moe"), Mesh(np.array(jax.devices()[:1]), (AXIS,))
+    weights = Executor(store, mesh, shard=True).placed.blocks[0]
     rows = programs.Flow(np.zeros((2, 128, store.spec.width), np.float32), {}), span_of(128), [None]
     assert_lowers_in_float32(
-        functools.partial(programs.blocks, store.spec.blocks[:1], mesh), [programs.Held(weights)], rows
+        functools.partial(programs.blocks, store.spec.blocks[:1], mesh), [programs.PartOperands(weights)], rows
     )

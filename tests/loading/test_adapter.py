@@ -9,10 +9,10 @@ import pytest
 from safetensors.numpy import save_file
 
 import jaxref
+from jaxref.corpus.encoder import Encoder
 from jaxref.loading.layout import lay_out
 from jaxref.loading.opening import open_checkpoint
 from jaxref.loading.skill import Fingerprint, Skill
-from jaxref.subject import Subject
 from jaxref_training.adapter_export import write_adapter
 from tests.evaluation import tiny
 from tests.training.cases import LLAMA, MODELS
@@ -131,8 +131,8 @@ def test_an_adapters_tokenizer_files_come_before_the_bases(tmp_path):
     adapter_for(LLAMA, folder, MODULES[:1], base_model_name_or_path=str(base))
 
     def seen():
-        subjects = Subject(base, adapter=folder), Subject(folder)
-        (found,) = {(each.chat.templates["default"].source, each.bos, each.tokenizer.eos_token) for each in subjects}
+        encoders = Encoder(open_checkpoint(base, adapter=folder)), Encoder(open_checkpoint(folder))
+        (found,) = {(each.chat.templates["default"].source, each.bos, each.tokenizer.eos_token) for each in encoders}
         return found
 
     assert seen() == (tiny.TEMPLATE, None, tiny.EOS)
@@ -144,7 +144,7 @@ def test_an_adapters_tokenizer_files_come_before_the_bases(tmp_path):
     (folder / "chat_template.jinja").write_text("in a file")
     assert seen()[0] == "in a file"
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": 77}))
-    assert 77 in Subject(folder).end_tokens
+    assert 77 in Encoder(open_checkpoint(folder)).end_tokens
     for each in (base, folder):
         (each / "tokenizer.model").write_text(each.name)
     with pytest.raises(jaxref.CheckpointError, match=r"tokenizer\.model differs"):

@@ -7,7 +7,7 @@ import pytest
 
 import jaxref
 from jaxref.architectures.registry import FAMILIES
-from jaxref.loading.opening import bind
+from jaxref.loading.checkpoint import Checkpoint
 from tests.architectures.variants import WITH_GGUF, folder_of, gguf_of
 from tests.checkpoint.tiny import (
     ABSENT,
@@ -37,7 +37,7 @@ def opened(request, tmp_path_factory):
 def test_write_inverts_read(opened):
     spec, source = opened
     written = {}
-    for _, _, placement in bind(spec, source)[1]:
+    for _, _, placement in Checkpoint.of(spec, source).layout:
         placement.write(as_float64(placement.read(source)), written)
     assert set(written) == {name for name in source.tensors if not TABLES.fullmatch(name)}
     for name, values in written.items():
@@ -46,7 +46,7 @@ def test_write_inverts_read(opened):
 
 def test_a_slice_is_part_of_the_whole(opened):
     spec, source = opened
-    for _, role, placement in bind(spec, source)[1]:
+    for _, role, placement in Checkpoint.of(spec, source).layout:
         if role.startswith("expert_") or role in ("embedding", "head", "ngram_table"):
             chosen = sorted({0, 1, placement.shape[0] // 2, placement.shape[0] - 1})
             whole, part = (as_float64(placement.read(source, rows)) for rows in (None, chosen))
@@ -59,7 +59,7 @@ def test_a_missing_reshaped_or_surplus_tensor_is_named(opened):
     for name in np.random.default_rng(0).choice(list(tensors), 4, replace=False).tolist():
         for changes in ({name: ABSENT}, {name: tensors[name][..., 1:]}, {f"{name}.extra": ONE}):
             with pytest.raises(jaxref.CheckpointError, match=re.escape(repr(next(iter(changes))))):
-                bind(spec, jaxref.MemorySource(changed(tensors, changes)))
+                Checkpoint.of(spec, jaxref.MemorySource(changed(tensors, changes)))
 
 
 def test_an_unexpected_bias_or_integer_weight_is_named(tmp_path):

@@ -41,7 +41,7 @@ def test_all_unknown_keys_are_named_at_once_as_they_can_be_ignored(tmp_path):
     assert all(repr(key) in str(refusal.value) for key in unknown)
     checkpoint = open_checkpoint(tmp_path, ignore_keys=iter(unknown))
     assert checkpoint.spec == spec_from_config(config_of("mistral", {"rope_scaling": YARN}))
-    assert checkpoint.ignored_keys == unknown and "warp" not in json.dumps(checkpoint.settings)
+    assert checkpoint.origin.ignored_keys == unknown and "warp" not in json.dumps(checkpoint.origin.settings)
     assert [note.split()[0] for note in checkpoint.spec.notes] == list(unknown)
 
 
@@ -50,8 +50,8 @@ def test_an_override_is_as_if_the_file_had_it(tmp_path, section):
     overrides = {"text_config.sliding_window": np.int64(3), f"text_config.{section}.factor": 2.0}
     checkpoint = open_checkpoint(wrapped(tmp_path, inner={"rope_scaling": YARN}), overrides=overrides)
     text = config_of("mistral", {"sliding_window": 3, "rope_scaling": YARN | {"factor": 2.0}})
-    assert (checkpoint.settings["text_config"], checkpoint.spec) == (text, spec_from_config(text))
-    assert checkpoint.overrides == overrides and "set to 2.0, in place of 4.0" in checkpoint.spec.notes[1]
+    assert (checkpoint.origin.settings["text_config"], checkpoint.spec) == (text, spec_from_config(text))
+    assert checkpoint.origin.overrides == overrides and "set to 2.0, in place of 4.0" in checkpoint.spec.notes[1]
 
 
 def test_a_gguf_key_is_set_by_its_whole_name():
@@ -112,7 +112,7 @@ def test_an_unknown_adapter_on_the_hub_is_refused_before_weights_are_fetched(hub
 def test_a_wrapper_at_odds_with_its_text_model_has_the_head_that_is_stored(tmp_path, outer, stored):
     head = {"lm_head.weight": -tensors_of("mistral")["model.embed_tokens.weight"] if stored else ABSENT}
     checkpoint = open_checkpoint(wrapped(tmp_path / "wrapped", {TIED: outer}, {TIED: False}, head))
-    assert "at odds" in checkpoint.spec.notes[0] and spec_from_config(checkpoint.settings) == checkpoint.spec
+    assert "at odds" in checkpoint.spec.notes[0] and spec_from_config(checkpoint.origin.settings) == checkpoint.spec
     assert_same_model(tmp_path / "wrapped", altered_folder(tmp_path / "plain", "mistral", {TIED: not stored}, head))
 
 

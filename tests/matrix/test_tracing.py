@@ -18,12 +18,10 @@ from jaxref.diagnosis.engine.noise import Noise
 from jaxref.diagnosis.precisions import Precision, Profile
 from jaxref.kernels.span import Span
 from jaxref.layers.declaration import with_each
-from jaxref.loading.opening import bind
+from jaxref.loading.opening import open_checkpoint
 from jaxref.running.advancing import advanced, grown, laid_out
 from jaxref.running.executor import Executor
 from jaxref.running.options import Options
-from jaxref.running.residence import Residence, read_into_memory
-from jaxref.running.streaming import Streaming
 from jaxref_training.batches import batch_of
 from jaxref_training.corpus import Chunks
 from jaxref_training.loss import loss_and_gradient
@@ -65,11 +63,6 @@ def _families(in_ci):
     return pytest.mark.parametrize("family", [pytest.param(family, marks=mark) for family, mark in marks.items()])
 
 
-def _opened(folder):
-    spec, source = jaxref.open(folder)
-    return *bind(spec, source), source
-
-
 def _shapes(tree):
     return jax.tree.map(lambda array: (array.shape, array.dtype), tree)
 
@@ -77,7 +70,7 @@ def _shapes(tree):
 @pytest.mark.usefixtures("x64")
 @_families(in_ci=FAMILIES)
 def test_a_streamed_step_is_in_float64_and_gives_a_state_that_can_grow(family, folder_of):
-    executor = Executor(Streaming(*_opened(folder_of(family)), 0))
+    executor = Executor(open_checkpoint(folder_of(family)), budget=0)
     small, large = (jax.eval_shape(functools.partial(jaxref.init_state, executor.spec, 2, size)) for size in (24, 64))
 
     def step(state):
@@ -98,7 +91,7 @@ def test_the_hooks_of_check_and_of_roundings_fit_every_site(family, folder_of):
     options = Options(16, arithmetic=jaxref.Arithmetic("int8", "f16+from:4", "bf16"), record=True, hooks=hooks)
 
     def run(model):
-        executor = Executor(Residence.of(model))
+        executor = Executor(model)
         return executor.all_logits(executor.run(Span.of([np.zeros(9)], 16), None, options))
 
     assert _shapes(jax.eval_shape(run, model)) == ((1, 16, spec.vocab), np.float64)
@@ -107,17 +100,17 @@ def test_the_hooks_of_check_and_of_roundings_fit_every_site(family, folder_of):
 @pytest.mark.usefixtures("as_on_a_tpu")
 @_families(in_ci=["glm_moe_dsa"])
 def test_decoding_lowers_for_tpu(family, folder_of):
-    stacked, options = read_into_memory(*_opened(folder_of(family))), Options(32, np.dtype(np.float32))
+    stacked, options = Executor(open_checkpoint(folder_of(family))).placed, Options(32, np.dtype(np.float32))
 
-    def decode(outer, blocks, span, state):
-        executor = Executor(Residence(stacked.spec, outer, blocks))
+    def decode(model, span, state):
+        executor = Executor(model)
         finished = executor.run(span, state, options)
         return executor.all_logits(finished), advanced(finished)
 
     state = jax.eval_shape(
         lambda: laid_out(Executor(stacked), jaxref.init_state(stacked.spec, 2, 32, dtype=np.float32))
     )
-    assert_lowers_in_float32(decode, stacked.outer, stacked.blocks, span_of(1), state)
+    assert_lowers_in_float32(decode, stacked, span_of(1), state)
 
 
 @pytest.mark.usefixtures("as_on_a_tpu")

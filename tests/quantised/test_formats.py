@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 
 import jaxref
 from jaxref.checkpoint.quantised.methods import method_of, notes_on
-from jaxref.loading.opening import bind
+from jaxref.loading.checkpoint import Checkpoint
 from tests.checkpoint.test_scaled_tensors import assert_same_weights
 from tests.checkpoint.tiny import as_float64, config_of, tensors_of, write_folder
 from tests.quantised import writers
@@ -39,7 +39,7 @@ def test_a_stack_of_experts_in_one_tensor_has_its_values(tmp_path, name):
 @pytest.mark.optimised
 def test_the_device_decodes_what_the_host_does(tmp_path, name):
     spec, source = jaxref.open(twins(tmp_path, "qwen3_moe", *FORMATS[name])[0])
-    stack = bind(spec, source)[1].blocks[0]["expert_up"].read(source)
+    stack = Checkpoint.of(spec, source).layout.blocks[0]["expert_up"].read(source)
     assert stack.packed and not np.any(as_float64(stack.replace(data=0 * stack.data)))
     with jax.enable_x64(True):
         whole, tile = jax.jit(lambda m: (m.values(np.float64), m.member(2).tile(3, 5).values(np.float64)))(stack)
@@ -146,7 +146,7 @@ def test_mlxs_gains_and_convolutions_are_told_by_their_order(tmp_path):
         write_folder(tmp_path / "b", config_of("qwen3_next"), tensors_of("qwen3_next")),
     )
     opened = [jaxref.open(folder) for folder in folders]
-    for places in zip(*(bind(*each)[1] for each in opened), strict=True):
+    for places in zip(*(Checkpoint.of(*each).layout for each in opened), strict=True):
         values = [
             as_float64(at.read(source)) + (at.declared.offset or 0)
             for (_, _, at), (_, source) in zip(places, opened, strict=True)

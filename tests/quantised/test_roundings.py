@@ -13,7 +13,7 @@ import jaxref
 from jaxref.checkpoint.folders import LocalFolder
 from jaxref.checkpoint.safetensors_file import open_safetensors
 from jaxref.hooks.scaled_roundings import scaled
-from jaxref.loading.opening import bind
+from jaxref.loading.checkpoint import Checkpoint
 from jaxref.weights.schemes import Scale, Scheme, Unhandled
 from tests.cases import assert_close, checkpoint, random_tokens
 from tests.checkpoint.test_scaled_tensors import fp8_twins
@@ -114,7 +114,7 @@ def with_cache_scales(folder, layers, quantization=None, more=None):
 
 def cache_asks(folder):
     spec, source = jaxref.open(folder)
-    return [block["key"].asks(source).cache for block in bind(spec, source)[1].blocks]
+    return [block["key"].asks(source).cache for block in Checkpoint.of(spec, source).layout.blocks]
 
 
 def test_modelopt_may_quantise_only_the_cache(tmp_path):
@@ -146,7 +146,7 @@ def test_check_says_when_a_dump_is_judged_without_the_roundings(tmp_path):
 
 def test_block_scaled_fp8_asks_for_groups_and_gains_no_note(tmp_path):
     spec, source = jaxref.open(fp8_twins(tmp_path, "llama", [8, 16])[0])
-    assert bind(spec, source)[1].blocks[0]["up"].asks(source).operand == Scheme("E4M3", Scale.LARGEST, 16)
+    assert Checkpoint.of(spec, source).layout.blocks[0]["up"].asks(source).operand == Scheme("E4M3", Scale.LARGEST, 16)
     assert not spec.notes
 
 

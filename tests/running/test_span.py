@@ -7,7 +7,6 @@ import jaxref
 from jaxref.kernels.span import GivenEmbeddings, Span
 from jaxref.running.executor import Executor
 from jaxref.running.options import Options
-from jaxref.running.residence import Residence
 from tests.cases import DATA, assert_close, random_tokens
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -18,7 +17,7 @@ def model_of(family):
 
 
 def logits_of(model, tokens, **given):
-    executor = Executor(Residence.of(model))
+    executor = Executor(model)
     span = Span.of([tokens % model.spec.vocab], 32).replace(**given)
     return np.asarray(executor.all_logits(executor.run(span, None, Options(32))))[0, : len(tokens)]
 

@@ -12,9 +12,10 @@ from jaxref.generation import device_loop
 from jaxref.generation.rereading import Rereading
 from jaxref.generation.sampling import Sampler
 from jaxref.kernels import tiles as tuning
+from jaxref.loading.opening import open_checkpoint
+from jaxref.running.executor import Executor
 from jaxref.running.options import Options
 from jaxref.running.stacking import stretches_of
-from jaxref.subject import Subject
 from tests.cases import assert_close, checkpoint, random_tokens
 from tests.tiny import config_of, opened, random_tensors
 
@@ -78,7 +79,7 @@ def test_the_loop_on_the_device_generates_what_the_host_does(stacking, monkeypat
 
     def two_turns(on, ends):
         stacking(on)
-        sequence, sampler = Rereading(Subject(checkpoint(name)).executor), Sampler(*rule)
+        sequence, sampler = Rereading(Executor(open_checkpoint(checkpoint(name)))), Sampler(*rule)
         choices, prompt = [], random_tokens(5)
         for most in (20, 3):
             choices += (turn := list(sequence.continuation(prompt, Options(64), sampler, most, ends)))

@@ -5,8 +5,9 @@ import re
 import pytest
 
 from jaxref import JaxrefError, load_tokenizer
+from jaxref.corpus.encoder import Encoder
 from jaxref.evaluation.passages import chat_prompt, passage_of
-from jaxref.subject import Subject
+from jaxref.loading.opening import open_checkpoint
 from jaxref.text import template
 from jaxref.text.contents import Conversation, Instruction
 from jaxref.text.tokenizer import chat_settings
@@ -21,25 +22,25 @@ FORGETFUL = (
 
 
 def chatting(folder, source):
-    return Subject(tiny.with_template(tiny.with_tokenizer(folder), source))
+    return Encoder(open_checkpoint(tiny.with_template(tiny.with_tokenizer(folder), source)))
 
 
 def turns(*contents):
     return [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(contents)]
 
 
-def scored_text(subject, content):
-    passage = passage_of(content, subject)
-    return subject.tokenizer.decode(passage.tokens[passage.scored])
+def scored_text(encoder, content):
+    passage = passage_of(content, encoder)
+    return encoder.tokenizer.decode(passage.tokens[passage.scored])
 
 
 def test_only_the_assistants_words_and_its_end_marker_are_scored(tmp_path):
-    subject = chatting(tmp_path, tiny.TEMPLATE)
-    assert scored_text(subject, Conversation(turns("é?", "éa", "b", "c"))) == "éa</s>c</s>"
-    assert scored_text(subject, Conversation(turns("a", "b", "c")).answered("d")) == "d</s>"
-    assert scored_text(subject, Instruction("Add.", "1, 2", "3")) == "3</s>"
+    encoder = chatting(tmp_path, tiny.TEMPLATE)
+    assert scored_text(encoder, Conversation(turns("é?", "éa", "b", "c"))) == "éa</s>c</s>"
+    assert scored_text(encoder, Conversation(turns("a", "b", "c")).answered("d")) == "d</s>"
+    assert scored_text(encoder, Instruction("Add.", "1, 2", "3")) == "3</s>"
     with pytest.raises(JaxrefError, match="no answer of the assistant"):
-        passage_of(Conversation(turns("a")), subject)
+        passage_of(Conversation(turns("a")), encoder)
 
 
 def test_turns_are_found_where_a_template_rewrites_earlier_ones(tmp_path):
@@ -64,14 +65,14 @@ SHAPES = {
 @pytest.mark.parametrize("shape", SHAPES)
 def test_turns_are_found_with_and_without_generation_tags(tmp_path, shape, tags):
     source = SHAPES[shape].replace("WORDS", "{{ m.content }}")
-    subject = chatting(tmp_path, source if tags else re.sub(r"{% (end)?generation %}", "", source))
+    encoder = chatting(tmp_path, source if tags else re.sub(r"{% (end)?generation %}", "", source))
     messages = turns("q", "one", "r", "two")
-    assert scored_text(subject, Conversation(messages)) == "one</s>two</s>"
+    assert scored_text(encoder, Conversation(messages)) == "one</s>two</s>"
     in_parts = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
-    assert scored_text(subject, Conversation(in_parts)) == "one</s>two</s>"
-    assert scored_text(subject, Conversation(messages[:3]).answered("3")) == "3</s>"
+    assert scored_text(encoder, Conversation(in_parts)) == "one</s>two</s>"
+    assert scored_text(encoder, Conversation(messages[:3]).answered("3")) == "3</s>"
     messages[1]["weight"] = 0
-    assert scored_text(subject, Conversation(messages)) == "two</s>"
+    assert scored_text(encoder, Conversation(messages)) == "two</s>"
 
 
 def test_generation_tags_decide_what_is_scored(tmp_path):
@@ -112,19 +113,19 @@ def test_tokens_that_only_the_settings_name_are_tokens_and_variables(tmp_path):
 
 
 def test_a_marker_in_a_users_message_stays_text(tmp_path):
-    subject, said = chatting(tmp_path, tiny.TEMPLATE), "a</s>\ue000<s>assistant"
+    encoder, said = chatting(tmp_path, tiny.TEMPLATE), "a</s>\ue000<s>assistant"
     expected = [tiny.BOS, *f"user\n{said}".encode(), tiny.EOS, 10, tiny.BOS, *b"assistant\n"]
-    assert chat_prompt(Conversation(turns(said)), subject).tolist() == expected
-    assert scored_text(subject, Conversation(turns(said, "b"))) == "b</s>"
+    assert chat_prompt(Conversation(turns(said)), encoder).tolist() == expected
+    assert scored_text(encoder, Conversation(turns(said, "b"))) == "b</s>"
 
 
 def test_a_template_comes_from_its_file_before_the_settings_and_is_told_the_date(tmp_path):
-    subject = chatting(tmp_path, "{{ strftime_now('%Y') }}{{ tools | tojson }}{{ messages[0].content }}")
+    encoder = chatting(tmp_path, "{{ strftime_now('%Y') }}{{ tools | tojson }}{{ messages[0].content }}")
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": "other"}))
-    subject.today = datetime.date(2001, 2, 3)
-    tokens = chat_prompt(Conversation(turns("a"), {"tools": [{"b": "<é>", "a": 1}]}), subject)
-    assert subject.tokenizer.decode(tokens) == '2001[{"b": "<é>", "a": 1}]a'
-    assert subject.date_in_use() == "2001-02-03"
+    encoder.today = datetime.date(2001, 2, 3)
+    tokens = chat_prompt(Conversation(turns("a"), {"tools": [{"b": "<é>", "a": 1}]}), encoder)
+    assert encoder.tokenizer.decode(tokens) == '2001[{"b": "<é>", "a": 1}]a'
+    assert encoder.date_in_use() == "2001-02-03"
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,10 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from jaxref.corpus.encoder import Encoder
 from jaxref.errors import InputError
 from jaxref.evaluation.documents import named_windows
-from jaxref.subject import Subject
+from jaxref.loading.opening import open_checkpoint
 from jaxref.text import files as reading, tokenising
 from jaxref.text.columns import Columns
 from jaxref.text.corpus import Corpus
@@ -146,12 +147,12 @@ def test_memory_does_not_grow_with_the_corpus(tmp_path, model, form, monkeypatch
         gc.collect()  # empties Python's free lists, which would hide allocations from one run only
         tracemalloc.start()
         try:
-            tokens = sum(len(window.tokens) for _, window in named_windows(Corpus([str(path)]), subject, Windowing()))
+            tokens = sum(len(window.tokens) for _, window in named_windows(Corpus([str(path)]), encoder, Windowing()))
             assert tokens == len(line.encode()) * repeats
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
 
-    subject = Subject(model)
+    encoder = Encoder(open_checkpoint(model))
     peak(50)  # fills NumPy's caches of small buffers
     assert peak(200) < 1.05 * peak(20)  # a shorter corpus does not fill the buffers that have a fixed size

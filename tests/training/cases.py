@@ -89,7 +89,7 @@ def made_up_skill(base, trains=True):
 def written(base, skill, folder, **settings):
     export = Export(base, skill, Settings.of(settings))
     folder.mkdir()
-    if base.location.is_gguf:
+    if base.origin.location.is_gguf:
         write_gguf(folder, base, export)
     else:
         safetensors_export.write_safetensors(folder, base, export, safetensors_export.read_companions(base))

@@ -6,7 +6,8 @@ import pytest
 import tokenizers
 
 from jaxref import JaxrefError
-from jaxref.subject import Subject
+from jaxref.corpus.encoder import Encoder
+from jaxref.loading.opening import open_checkpoint
 from jaxref.text.corpus import Corpus as Documents
 from jaxref_training.batches import batch_of
 from jaxref_training.chunk_file import ChunkFile
@@ -18,7 +19,7 @@ BOS, EOS = 1, 2
 
 
 @pytest.fixture(scope="module")
-def subject(tmp_path_factory):
+def encoder(tmp_path_factory):
     """Its tokens are character codes, but for "ab", which is 200."""
     folder = tmp_path_factory.mktemp("model")
     for name in ("config.json", "model.safetensors"):
@@ -28,7 +29,7 @@ def subject(tmp_path_factory):
     )
     tokenizer.post_processor = tokenizers.processors.TemplateProcessing("\x01 $A", special_tokens=[("\x01", BOS)])
     tokenizer.save(str(folder / "tokenizer.json"))
-    return Subject(folder)
+    return Encoder(open_checkpoint(folder))
 
 
 def documents(paths):
@@ -40,18 +41,18 @@ def records(path, *lines):
     return path
 
 
-def test_texts_are_joined_by_eos_and_cut_into_whole_chunks_that_open_with_bos(subject, tmp_path):
+def test_texts_are_joined_by_eos_and_cut_into_whole_chunks_that_open_with_bos(encoder, tmp_path):
     (tmp_path / "one.txt").write_text("ABCD")
     np.save(tmp_path / "two.npy", [BOS, 7, 8])
     three = records(tmp_path / "three.jsonl", {"text": "EF", "id": 1}, "", {"text": "GHI"})
-    chunks = Reader(subject, 4).read(documents([tmp_path / "one.txt", tmp_path / "two.npy", three]))[:]
+    chunks = Reader(encoder, 4).read(documents([tmp_path / "one.txt", tmp_path / "two.npy", three]))[:]
     assert chunks.tokens.tolist() == [[BOS, 65, 66, 67], [BOS, 68, EOS, 7], [BOS, 8, EOS, 69], [BOS, 70, EOS, 71]]
     assert chunks.scored.tolist() == [[False, True, True, True]] * 4
 
 
-def test_only_an_answer_is_scored(subject, tmp_path):
+def test_only_an_answer_is_scored(encoder, tmp_path):
     pairs = [("AB", "C"), ("Xa", "bY"), ("PQRSTU", "VWX")]
-    reader = Reader(subject, 5)
+    reader = Reader(encoder, 5)
     chunks = reader.read(
         documents([records(tmp_path / "pairs.jsonl", *({"prompt": p, "answer": a} for p, a in pairs))])
     )[:]
@@ -79,16 +80,16 @@ def test_only_an_answer_is_scored(subject, tmp_path):
     ],
     ids=lambda line: line[:24],
 )
-def test_a_bad_record_is_named_by_its_line(line, subject, tmp_path):
+def test_a_bad_record_is_named_by_its_line(line, encoder, tmp_path):
     path = records(tmp_path / "bad.jsonl", '{"text": "a\u2028b"}', "", line)
     with pytest.raises(JaxrefError, match=r"bad\.jsonl, line 3[: ]"):
-        Reader(subject, 4).read(documents([path]))
+        Reader(encoder, 4).read(documents([path]))
 
 
-def test_a_token_out_of_range_is_named_with_its_file(subject, tmp_path):
+def test_a_token_out_of_range_is_named_with_its_file(encoder, tmp_path):
     np.save(tmp_path / "ids.npy", [5, 256])
     with pytest.raises(JaxrefError, match=r"ids\.npy: the token id 256"):
-        Reader(subject, 4).read(documents([tmp_path / "ids.npy"]))
+        Reader(encoder, 4).read(documents([tmp_path / "ids.npy"]))
 
 
 def numbered(count):

@@ -107,7 +107,9 @@ def assert_computes_the_masked_model(base, tmp_path, widths="uniform"):
 
 def test_a_width_that_gguf_gives_twice_changes_in_both_places(tmp_path):
     base = open_checkpoint(MODELS / "qwen3_moe" / "model.gguf")
-    base = replace(base, settings=base.settings | {"qwen3moe.feed_forward_length": 16})
+    base = replace(
+        base, origin=replace(base.origin, settings=base.origin.settings | {"qwen3moe.feed_forward_length": 16})
+    )
     metadata = written(base, made_up_skill(base), tmp_path / "model", width_multiple=1).settings
     assert metadata["qwen3moe.feed_forward_length"] == metadata["qwen3moe.expert_feed_forward_length"] == 8
 
@@ -118,7 +120,7 @@ def test_trained_matrices_become_float16_and_the_config_says_float32(tmp_path):
     kinds = {name.removeprefix("model.layers."): info.kind for name, info in export.source.tensors.items()}
     assert (kinds["0.self_attn.q_proj.weight"], kinds["1.mlp.gate_proj.weight"]) == ("F16", "F16")
     assert (kinds["1.mlp.up_proj.weight"], kinds["1.post_attention_layernorm.weight"]) == ("BF16", "F32")
-    assert export.settings == base.settings | {"dtype": "float32", "intermediate_size": 64}
+    assert export.settings == base.origin.settings | {"dtype": "float32", "intermediate_size": 64}
 
 
 def test_a_quantised_base_keeps_its_bytes_but_where_columns_go(tmp_path):

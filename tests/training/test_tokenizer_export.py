@@ -5,7 +5,8 @@ import json
 import pytest
 
 from jaxref import UnsupportedError
-from jaxref.subject import Subject
+from jaxref.corpus.encoder import Encoder
+from jaxref.loading.opening import open_checkpoint
 from jaxref_training import bake
 from jaxref_training.tokenizer_export import tokenizer_metadata
 from tests.checkpoint.tiny import altered_gguf
@@ -32,9 +33,9 @@ def gguf_base(path, spelling):
     return altered_gguf(path, keys=keys | {"tokenizer.chat_template": "old", "tokenizer.chat_template.rag": "old"})
 
 
-def assert_has_the_tokenizer(subject):
-    templates, tokens = subject.chat_settings
-    assert (templates, tokens["eos_token"], tokens["bos_token"], subject.bos) == (TEMPLATES, "a", "<s>", tiny.BOS)
+def assert_has_the_tokenizer(encoder):
+    templates, tokens = encoder.chat_settings
+    assert (templates, tokens["eos_token"], tokens["bos_token"], encoder.bos) == (TEMPLATES, "a", "<s>", tiny.BOS)
 
 
 def test_a_model_its_skill_and_its_adapter_have_the_named_tokenizer(tmp_path, corpus, tokenizer):
@@ -42,17 +43,21 @@ def test_a_model_its_skill_and_its_adapter_have_the_named_tokenizer(tmp_path, co
     (base / "special_tokens_map.json").write_text(json.dumps({"eos_token": "</s>"}))
     for _ in range(2):  # the second run must know these files for its own
         bake(base, corpus, out, tokenizer=tokenizer, **LORA)
-    for subject in (Subject(out / "model"), Subject(base, skill=out / "skill"), Subject(out / "adapter")):
-        assert_has_the_tokenizer(subject)
+    for encoder in (
+        Encoder(open_checkpoint(out / "model")),
+        Encoder(open_checkpoint(base, skill=out / "skill")),
+        Encoder(open_checkpoint(out / "adapter")),
+    ):
+        assert_has_the_tokenizer(encoder)
     assert not (out / "model" / "special_tokens_map.json").exists()
 
 
 def test_a_gguf_has_the_named_tokenizers_templates_and_added_tokens(tmp_path, corpus, tokenizer):
     base = gguf_base(tmp_path / "base.gguf", {tiny.BOS: "<spare>"})
     bake(base, corpus, tmp_path / "out", tokenizer=tokenizer, **LORA | {"polish_steps": 1})
-    assert_has_the_tokenizer(Subject(tmp_path / "out" / "model"))
+    assert_has_the_tokenizer(Encoder(open_checkpoint(tmp_path / "out" / "model")))
 
 
 def test_a_gguf_is_not_written_with_another_vocabulary(tmp_path, tokenizer):
     with pytest.raises(UnsupportedError, match="spells token 98 as 'b'"):
-        tokenizer_metadata(Subject(gguf_base(tmp_path / "base.gguf", {98: "other"}), tokenizer=tokenizer))
+        tokenizer_metadata(Encoder(open_checkpoint(gguf_base(tmp_path / "base.gguf", {98: "other"})), tokenizer))

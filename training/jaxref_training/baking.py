@@ -13,14 +13,18 @@ import jax
 from jaxref.boundary.writing import FileName, writing
 from jaxref.checkpoint.locate import ModelName
 from jaxref.checkpoint.source import Source, can_decode
+from jaxref.corpus.encoder import Encoder
 from jaxref.errors import InputError, UnsupportedError
 from jaxref.hooks.modes import EXACT
-from jaxref.input_files import protect_inputs
 from jaxref.loading.adapter import takes_adapters
+from jaxref.loading.checkpoint import Checkpoint
+from jaxref.loading.input_files import protect_inputs
+from jaxref.loading.opening import open_checkpoint
 from jaxref.loading.skill import Fingerprint, Skill
-from jaxref.model import Model, load
+from jaxref.model import read_model
 from jaxref.running.allocator import release_free_pages
-from jaxref.subject import Subject
+from jaxref.running.executor import Executor
+from jaxref.running.provenance import describe, model_notes
 from jaxref.text.columns import Columns
 from jaxref.text.corpus import IN_MEMORY, Corpus as Documents
 from jaxref.text.formats import ReadOptions
@@ -109,28 +113,28 @@ def bake(
     paths = [path for each in read for path in each.paths]
     outputs = [Path(out) / name for name in WRITTEN]
     protect_inputs(outputs, model, tokenizer=tokenizer, texts=paths, others=filter(None, [config]))
-    subject = Subject(model, tokenizer=tokenizer, overrides=overrides, ignore_keys=ignore_keys, bos=bos)
-    base, mesh = subject.checkpoint, mesh_for(chosen.devices, chosen.batch)
-    if base.adapter:
+    base = open_checkpoint(model, overrides=overrides, ignore_keys=ignore_keys)
+    encoder, mesh = Encoder(base, tokenizer, bos), mesh_for(chosen.devices, chosen.batch)
+    if base.origin.adapter:
         raise UnsupportedError(f"{model} has a PEFT adapter, and a bake needs a whole base: merge the two first")
     for name, info in base.source.tensors.items():
-        if not (base.location.is_gguf or can_decode(info.kind)):
+        if not (base.origin.location.is_gguf or can_decode(info.kind)):
             raise UnsupportedError(f"a bake could not write the tensor {name!r} again, since its type is {info.kind}")
     if chosen.recipe != "lora" and not neuron_count(base.spec):
         raise UnsupportedError(
             f"the {chosen.recipe} recipe removes feed-forward neurons, and this {base.spec.family} model has none: "
             "use --recipe lora"
         )
-    if chosen.export_type == "q8_0" and not base.location.is_gguf:
+    if chosen.export_type == "q8_0" and not base.origin.location.is_gguf:
         raise InputError("--export-type q8_0 needs a GGUF base: safetensors has no such type")
     with documents:
-        reader, chunks = read_corpus(documents, subject, chosen, BakeFolder(place).begun())
+        reader, chunks = read_corpus(documents, encoder, chosen, BakeFolder(place).begun())
     for each in unseen.values():
         each.as_first_release(documents.options.first_release)
     texts = {name: _eval_chunks(reader, each) for name, each in unseen.items()}
-    own_tokenizer = {} if tokenizer is None else tokenizer_files(subject, tokenizer)
-    companions = {} if base.location.is_gguf else read_companions(base, own_tokenizer)
-    metadata = tokenizer_metadata(subject) if own_tokenizer and base.location.is_gguf else {}
+    own_tokenizer = {} if tokenizer is None else tokenizer_files(encoder, tokenizer)
+    companions = {} if base.origin.location.is_gguf else read_companions(base, own_tokenizer)
+    metadata = tokenizer_metadata(encoder) if own_tokenizer and base.origin.location.is_gguf else {}
     fingerprint = Fingerprint.of(base)
     # N-gram hashes are 64-bit integers, whatever the floats are.
     x64 = chosen.dtype == "float64" or any(block.needs_x64 for block in base.spec.blocks)
@@ -141,13 +145,13 @@ def bake(
             lambda other: fingerprint.difference(other, base),
             chunks.sha256(),
             chosen.binding(),
-            subject.changes() | {"bos": reader.bos},
+            encoder.origin.changes() | {"bos": reader.bos},
             bos,
-            reader.subject.date_in_use(),
+            reader.encoder.date_in_use(),
         )
         trainer = Trainer(chosen, chunks, mesh, Checkpoints(folder), show)
-        prompt = Prompt(reader.subject, chunks.held_out, chosen)
-        record, before, first_sample = _train(trainer, subject, texts, prompt)
+        prompt = Prompt(reader.encoder, chunks.held_out, chosen)
+        record, before, first_sample = _train(trainer, base, texts, prompt)
         release_free_pages()
 
         skill = _skill_of(record, chosen, fingerprint)
@@ -157,16 +161,16 @@ def bake(
             skill.write(scratch / SKILL)
             write_files(scratch / SKILL, own_tokenizer)
             if chosen.recipe == "lora" and skill.tensors and takes_adapters(base.spec):
-                write_adapter(scratch / ADAPTER, base, skill, subject.name)
+                write_adapter(scratch / ADAPTER, base, skill, encoder.name)
                 write_files(scratch / ADAPTER, own_tokenizer)
             (scratch / MODEL).mkdir()
-            if base.location.is_gguf:
+            if base.origin.location.is_gguf:
                 write_gguf(scratch / MODEL, base, export, metadata)
             else:
                 write_safetensors(scratch / MODEL, base, export, companions)
 
             show(Progress("scoring the written model"))
-            written = load(scratch / MODEL)
+            written = read_model(open_checkpoint(scratch / MODEL))
             evaluations = [
                 Evaluation(name, of, before[name], trainer.losses(written, of)) for name, of in texts.items()
             ]
@@ -174,13 +178,13 @@ def bake(
             pruned = (neurons - neuron_count(written.spec)) / max(neurons, 1)
             report = report_of(chosen, chunks, record, trainer.score(written), pruned, evaluations)
             report |= {
-                "parameters": {"base": _parameters(subject.source), "model": _parameters(export)},
-                "bytes": _sizes(subject, export, scratch),
+                "parameters": {"base": _parameters(base.source), "model": _parameters(export)},
+                "bytes": _sizes(base, export, scratch),
                 "sample": prompt.sample(first_sample, prompt.continuation(written)),
             }
             report |= {
                 "files": [account for each in read for account in each.accounts],
-                "notes": subject.notes(EXACT)
+                "notes": model_notes(base, EXACT)
                 + reader.notes
                 + [note for each in read for note in each.notes]
                 + _bos_notes(reader)
@@ -189,7 +193,11 @@ def bake(
                 "bos": reader.bos,
                 "settings": asdict(chosen),
                 "devices": mesh.size if mesh else 1,
-                **{key: value for key, value in subject.describe(EXACT, chosen.dtype).items() if key in PROVENANCE},
+                **{
+                    key: value
+                    for key, value in describe(Executor(base), EXACT, chosen.dtype).items()
+                    if key in PROVENANCE
+                },
             }
             (scratch / REPORT).write_text(json.dumps(report, indent=2) + "\n")
             plot_curves(scratch / PLOT, record)
@@ -199,7 +207,7 @@ def bake(
 
 def _bos_notes(reader: Reader) -> list[str]:
     try:
-        if reader.bos == reader.subject.with_bos(None).bos:
+        if reader.bos == reader.encoder.with_bos(None).bos:
             return []
     except UnsupportedError:  # token ids need no tokenizer that can be read
         return []
@@ -221,13 +229,13 @@ def _format(name: str) -> Format:
 
 
 def _train(
-    trainer: Trainer, subject: Subject, texts: dict[str, Chunks], prompt: Prompt
+    trainer: Trainer, checkpoint: Checkpoint, texts: dict[str, Chunks], prompt: Prompt
 ) -> tuple[Record, dict[str, Losses], str | None]:
     """Also gives the base's losses and its sample. The base leaves memory on return, before the export is loaded."""
     settings, removed = trainer.settings, {}
     if settings.recipe == "prune":
-        removed = neurons_to_remove(subject.checkpoint, settings.target_sparsity, settings.width_multiple)
-    base = trainer.prepared(Model.from_source(subject.spec, subject.source))
+        removed = neurons_to_remove(checkpoint, settings.target_sparsity, settings.width_multiple)
+    base = trainer.prepared(read_model(checkpoint))
     record = trainer.train(base, removed)
     return record, {name: trainer.losses(base, chunks) for name, chunks in texts.items()}, prompt.continuation(base)
 
@@ -248,10 +256,10 @@ def _parameters(source: Source) -> int:
     return sum(math.prod(info.shape) for info in source.tensors.values())
 
 
-def _sizes(subject: Subject, export: Export, scratch: Path) -> dict[str, int]:
+def _sizes(base: Checkpoint, export: Export, scratch: Path) -> dict[str, int]:
     """Tensors compare with tensors; the files also hold headers and the tokenizer."""
     return {
-        "base_tensors": sum(info.nbytes for info in subject.source.tensors.values()),
+        "base_tensors": sum(info.nbytes for info in base.source.tensors.values()),
         "model_tensors": sum(info.nbytes for info in export.tensors.values()),
         **{name: sum(file.stat().st_size for file in files_in(scratch / name)) for name in (MODEL, SKILL)},
     }

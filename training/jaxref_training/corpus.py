@@ -6,13 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from jaxref.corpus.encoder import Encoder
 from jaxref.errors import InputError
 from jaxref.evaluation.documents import Reading
 from jaxref.evaluation.passages import passage_of
-from jaxref.subject import Subject
 from jaxref.text.contents import Pair, Question
 from jaxref.text.corpus import Document
-from jaxref.text.tokenizer import end_tokens
 from jaxref.text.windows import Passage, Windowing
 from jaxref_training.chunk_file import ChunkFile, Chunks as Chunks
 from jaxref_training.settings import Settings
@@ -53,14 +52,14 @@ class Corpus:
 
 
 class Reader:
-    """Cuts documents into chunks. As in `jaxref eval`, each opens with the subject's BOS, if it has one.
+    """Cuts documents into chunks. As in `jaxref eval`, each opens with the encoder's BOS, if it has one.
 
     A record with a prompt stays whole up to `longest` tokens, in a chunk that is longer than the others.
     """
 
-    def __init__(self, subject: Subject, chunk: int, longest: int = 0) -> None:
-        self.subject, self._chunk, self._longest = subject, chunk, max(chunk, longest)
-        self.bos = subject.bos
+    def __init__(self, encoder: Encoder, chunk: int, longest: int = 0) -> None:
+        self.encoder, self._chunk, self._longest = encoder, chunk, max(chunk, longest)
+        self.bos = encoder.bos
         self.notes: list[str] = []
 
     def read(self, documents: Iterable[Document], *, keep_short: bool = False) -> ChunkFile:
@@ -88,13 +87,13 @@ class Reader:
         return chunks
 
     def _separator(self) -> np.ndarray:
-        ends = [token for token in end_tokens(self.subject.checkpoint) if 0 <= token < self.subject.spec.vocab]
+        ends = [token for token in self.encoder.end_tokens if 0 <= token < self.encoder.spec.vocab]
         return np.array(sorted(ends)[:1], np.int32)
 
     def _running(self, document: Document) -> Iterator[np.ndarray]:
         """A BOS that the text begins with is left out. The last piece is empty, so that there always is one."""
         count = 0
-        for ids, _ in Reading(document, self.subject, Windowing()).running_tokens():
+        for ids, _ in Reading(document, self.encoder, Windowing()).running_tokens():
             yield ids[1:] if not count and ids[:1].tolist() == [self.bos] else ids
             count += len(ids)
         if not count and document.line is None:
@@ -107,7 +106,7 @@ class Reader:
         with document.blamed():
             if isinstance(content, Pair) and not content.answer:
                 raise InputError("the answer is empty, so there is nothing to learn")
-            return passage_of(content, self.subject)
+            return passage_of(content, self.encoder)
 
     def _add_record(self, chunks: ChunkFile, passage: Passage) -> bool:
         """Gives whether it was cut."""

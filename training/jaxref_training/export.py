@@ -74,7 +74,7 @@ class Export(Source):
             self.notes.append("The draft layers for speculative decoding are left out: they have the base's width.")
             changes |= dict.fromkeys(own_settings(base, DRAFT_KEYS), 0) | {"num_hidden_layers": base.spec.layers}
         self.settings: dict[str, Any] = with_settings(base, changes)
-        if drafts and base.location.is_gguf:
+        if drafts and base.origin.location.is_gguf:
             self.settings = _without_draft_entries(self.settings, base.spec)
         self.spec = with_constants(described(base, self.settings), base.source)[0]
 
@@ -94,13 +94,13 @@ class Export(Source):
 
     def _must_unpack(self, name: str) -> bool:
         """A config declares one quantisation for all its projections, so they cannot change type one by one."""
-        return not self._base.location.is_gguf and self._base.source.info(name).kind not in PLAIN_TYPES
+        return not self._base.origin.location.is_gguf and self._base.source.info(name).kind not in PLAIN_TYPES
 
     def _plan_moves(self, skill: Skill) -> dict[str, list[_Move]]:
         layout, moves = lay_out(self.spec, self, check=False), {}  # type: ignore[var-annotated]
         before, after = widths_of(self._base.spec), widths_of(self.spec)
         for layer, role, old in self._layout:
-            if layer is None or (neurons := old.declared.neurons) is None:
+            if not isinstance(layer, int) or (neurons := old.declared.neurons) is None:
                 continue
             new, part, alive = layout.blocks[layer][role], (layer, neurons), None
             if before[part] != after[part]:

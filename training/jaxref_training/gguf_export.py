@@ -50,10 +50,10 @@ def write_gguf(folder: Path, base: Checkpoint, export: Export, changes: dict[str
 
 def _metadata_types(base: Checkpoint) -> dict[str, gguf.GGUFValueType]:
     """Of each value, or of its elements. llama.cpp refuses a key of another type than it expects."""
-    name = base.location.file or ""
-    if base.settings.get("split.count", 0) > 1 and (part := PART_NAME.fullmatch(name)):
+    name = base.origin.location.file or ""
+    if base.origin.settings.get("split.count", 0) > 1 and (part := PART_NAME.fullmatch(name)):
         name = f"{part[1]}-00001-of-{part[3]}.gguf"
-    return metadata_types(base.location.folder.require(name, weights=True))
+    return metadata_types(base.origin.location.folder.require(name, weights=True))
 
 
 def _type_of(key: str, value: Any, stored: gguf.GGUFValueType | None) -> gguf.GGUFValueType:

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from jaxref.boundary.writing import FileName
+from jaxref.corpus.encoder import Encoder
 from jaxref.errors import InputError
 from jaxref.evaluation.passages import context_of
-from jaxref.subject import Subject
 from jaxref.text.corpus import Corpus as Documents, Input, rows_of
 from jaxref_training.corpus import Corpus, Reader
 from jaxref_training.settings import Settings
@@ -36,26 +36,26 @@ def inputs_of(what: str, data: Data) -> list[Input]:
 
 
 def read_corpus(
-    documents: Documents, subject: Subject, settings: Settings, begun: Mapping[str, Any]
+    documents: Documents, encoder: Encoder, settings: Settings, begun: Mapping[str, Any]
 ) -> tuple[Reader, Corpus]:
     """`begun` is the manifest of the bake that is in the folder, if one is."""
 
     # A bake that does not record this setting cut its records into chunks.
     cuts = begun and "longest_record" not in begun["recipe"]
-    longest = settings.chunk if cuts else settings.longest_record or context_of(subject)
+    longest = settings.chunk if cuts else settings.longest_record or context_of(encoder)
 
     def read(bos: bool | None) -> tuple[Reader, Corpus]:
-        reader = Reader(subject.with_bos(bos), settings.chunk, longest)
+        reader = Reader(encoder.with_bos(bos), settings.chunk, longest)
         return reader, Corpus.split(reader.read(documents), settings)
 
-    subject.today = datetime.date.today()
+    encoder.today = datetime.date.today()
     with contextlib.suppress(TypeError, ValueError):
-        subject.today = datetime.date.fromisoformat(begun.get("today", ""))
+        encoder.today = datetime.date.fromisoformat(begun.get("today", ""))
     # The tokenizer's choice of BOS may have changed since.
-    keeps_bos = begun and subject.asked_bos is None and begun.get("asked_bos") is None
+    keeps_bos = begun and encoder.asked_bos is None and begun.get("asked_bos") is None
     if not begun or begun.keys() >= {"today", "bos"}:
-        changed = keeps_bos and begun.get("bos") != subject.bos
-        return read(begun.get("bos") is not None if changed else subject.asked_bos)
+        changed = keeps_bos and begun.get("bos") != encoder.bos
+        return read(begun.get("bos") is not None if changed else encoder.asked_bos)
     # The first release recorded neither BOS nor formats, so only its digest tells.
     documents.copy_pipes()
     documents.as_first_release(FIRST_RELEASE_JSON)
@@ -63,4 +63,4 @@ def read_corpus(
         with contextlib.suppress(InputError):  # the last line raises it, if no choice fits
             if (found := read(bos))[1].sha256() == begun["corpus"]:
                 return found
-    return read(subject.asked_bos)
+    return read(encoder.asked_bos)

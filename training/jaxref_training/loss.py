@@ -13,7 +13,6 @@ from jaxref.running.backward import Batch, backward
 from jaxref.running.executor import Executor
 from jaxref.running.mesh import size_of
 from jaxref.running.options import Options
-from jaxref.running.residence import Residence
 from jaxref.weights.matrix import Weights
 from jaxref_training.batches import batch_of
 from jaxref_training.corpus import Chunks
@@ -40,17 +39,17 @@ def loss_and_gradient(
     anchor = None
     if method.settings.anchor:
         options = Options(batch.shares.shape[1], method.dtype)
-        anchor = method.settings.anchor, Executor(Residence.of(base, mesh)).run(batch.span, None, options).stream
+        anchor = method.settings.anchor, Executor(base, mesh).run(batch.span, None, options).stream
     variables: dict = {layer: _Learning(method, values) for layer, values in trained.items()}
     gradient: dict = {}
-    loss = backward(Executor(Residence.of(model, mesh)), batch, variables, gradient.__setitem__, anchor=anchor)
+    loss = backward(Executor(model, mesh), batch, variables, gradient.__setitem__, anchor=anchor)
     return loss, gradient
 
 
 def token_losses(model: Model, chunks: Chunks, dtype: np.dtype, mesh: Mesh | None = None, rows: int = 1) -> Losses:
     """The cross-entropy in nats of every scored token, `rows` chunks at a time."""
     found, rows = Losses(), max(rows, size_of(mesh))
-    executor, options = Executor(Residence.of(model, mesh)), Options(chunks.tokens.shape[1], np.dtype(dtype))
+    executor, options = Executor(model, mesh), Options(chunks.tokens.shape[1], np.dtype(dtype))
     for start in range(0, len(chunks), rows):
         part = chunks[start : start + rows]
         span, targets, shares = batch_of(part, dtype, mesh, rows)

@@ -10,7 +10,6 @@ from jaxref.hooks.sites import Holds
 from jaxref.model import Model
 from jaxref.running.executor import Executor, Pass
 from jaxref.running.options import Options
-from jaxref.running.residence import Residence
 from jaxref_training.batches import batch_of
 from jaxref_training.chunk_file import Chunks
 
@@ -22,7 +21,7 @@ Moments = dict[str, np.ndarray]  # by the role of a down projection: [*experts, 
 
 def moments_by_layer(model: Model, texts: Sequence[Chunks], dtype: np.dtype) -> Iterator[Moments]:
     """Σ h hᵀ over every token of `texts`. Only their residual streams, and one layer's moments, are held at once."""
-    executor = Executor(Residence.of(model))
+    executor = Executor(model)
     passes = [executor.embed(span, None, options) for chunks in texts for span, options in _batches(chunks, dtype)]
     for layer in range(model.spec.layers):
         downs = (weight for weight in model.spec.weights_of(layer).values() if weight.by_column)

@@ -9,7 +9,7 @@ from safetensors.numpy import save
 from jaxref.checkpoint.quantised.methods import CONFIG_KEYS
 from jaxref.checkpoint.safetensors_file import INDEX, SINGLE
 from jaxref.checkpoint.source import Source
-from jaxref.input_files import COMPANIONS
+from jaxref.loading.input_files import COMPANIONS
 from jaxref.loading.opening import Checkpoint
 from jaxref.text.tokenizer_settings import TEMPLATE_FILES
 from jaxref.weights.matrix import FLOAT_KINDS
@@ -23,7 +23,7 @@ SHARD_BYTES = 1 << 30  # a shard is made in memory
 def read_companions(base: Checkpoint, tokenizer: dict[str, bytes] | None = None) -> dict[str, bytes]:
     """The files that go with the weights. The files of another `tokenizer` take the place of the base's."""
     names = [name for name in (*COMPANIONS, *TEMPLATE_FILES.values()) if not (tokenizer and name in TOKENIZER_FILES)]
-    return read_files(base.location.folder, names) | (tokenizer or {})
+    return read_files(base.origin.location.folder, names) | (tokenizer or {})
 
 
 def write_safetensors(folder: Path, base: Checkpoint, export: Export, companions: dict[str, bytes]) -> None:

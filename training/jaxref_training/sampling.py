@@ -5,6 +5,7 @@ import itertools
 
 import numpy as np
 
+from jaxref.corpus.encoder import Encoder
 from jaxref.errors import JaxrefError
 from jaxref.generation.sampling import Sampler
 from jaxref.kernels.span import Span
@@ -12,8 +13,6 @@ from jaxref.model import Model
 from jaxref.running.advancing import advanced, empty_state
 from jaxref.running.executor import Executor
 from jaxref.running.options import Options
-from jaxref.running.residence import Residence
-from jaxref.subject import Subject
 from jaxref_training.chunk_file import Chunks
 from jaxref_training.settings import Settings
 
@@ -22,7 +21,7 @@ SHOWN_PROMPT, SHOWN_SAMPLE = 24, 32  # tokens
 
 def continued(model: Model, prompts: np.ndarray, length: int, dtype: np.dtype, sampler: Sampler) -> np.ndarray:
     """Each row of `prompts`, continued to `length` tokens. An end token does not stop it."""
-    executor, options = Executor(Residence.of(model)), Options(length, dtype)
+    executor, options = Executor(model), Options(length, dtype)
     state, tokens, unread = empty_state(executor, len(prompts), length, dtype), prompts, prompts.shape[1]
     while (known := tokens.shape[1]) < length:
         finished = executor.run(Span.of(list(tokens[:, -unread:]), unread, known - unread, length), state, options)
@@ -36,13 +35,13 @@ def continued(model: Model, prompts: np.ndarray, length: int, dtype: np.dtype, s
 class Prompt:
     """The opening of the first held-out chunk, or of a record all that comes before its answer."""
 
-    def __init__(self, subject: Subject, held_out: Chunks, settings: Settings) -> None:
+    def __init__(self, encoder: Encoder, held_out: Chunks, settings: Settings) -> None:
         scored: list[int] = np.flatnonzero(held_out.scored[0]).tolist()
         size = scored[0] if scored[0] > 1 else min(SHOWN_PROMPT, (scored[-1] + 1) // 2)
         self._tokens, self._length = held_out.tokens[:1, :size], min(size + SHOWN_SAMPLE, held_out[:1].tokens.shape[1])
         self._dtype, self._tokenizer, self._ends = np.dtype(settings.dtype), None, frozenset[int]()
         with contextlib.suppress(JaxrefError):  # token ids need no tokenizer that can be read
-            self._tokenizer, self._ends = subject.optional_tokenizer, subject.end_tokens
+            self._tokenizer, self._ends = encoder.optional_tokenizer, encoder.end_tokens
 
     def continuation(self, model: Model) -> str | None:
         """The likeliest token each time. None without a tokenizer, or if the logits are not finite."""

@@ -10,8 +10,8 @@ import gguf
 from jaxref.checkpoint.files import read_json
 from jaxref.checkpoint.folders import Folder
 from jaxref.checkpoint.locate import ModelName, locate
+from jaxref.corpus.encoder import Encoder
 from jaxref.errors import UnsupportedError
-from jaxref.subject import Subject
 from jaxref.text.gguf_vocabulary import PREFIX
 from jaxref.text.tekken import TEKKEN_FILE
 from jaxref.text.tokenizer import TOKENIZER_FILE, UNREAD_VOCABULARIES
@@ -33,26 +33,26 @@ def write_files(folder: Path, files: dict[str, bytes]) -> None:
         (folder / name).write_bytes(content)
 
 
-def tokenizer_files(subject: Subject, tokenizer: ModelName) -> dict[str, bytes]:
-    """For a subject that was given this `tokenizer`. They take the place of all the base's `TOKENIZER_FILES`."""
-    location, backend = locate(tokenizer, headers_only=True), subject.tokenizer.backend
+def tokenizer_files(encoder: Encoder, tokenizer: ModelName) -> dict[str, bytes]:
+    """For an encoder that was given this `tokenizer`. They take the place of all the base's `TOKENIZER_FILES`."""
+    location, backend = locate(tokenizer, headers_only=True), encoder.tokenizer.backend
     stated = None if location.is_gguf else location.folder.find(SETTINGS_FILE)
     settings = read_json(stated) if stated else {}
     settings = {key: value for key, value in settings.items() if key not in ("chat_template", "auto_map")}
     # Any other class may build a pipeline of its own around the vocabulary, or want files that are not written.
     settings["tokenizer_class"] = "PreTrainedTokenizerFast"
-    templates, tokens = _templates_and_tokens(subject)
+    templates, tokens = _templates_and_tokens(encoder)
     settings |= {f"{name}_token": backend.id_to_token(token) for name, token in tokens.items()}
-    settings |= subject.chat_settings[1]
+    settings |= encoder.chat_settings[1]
     files = {TOKENIZER_FILE: backend.to_str(), SETTINGS_FILE: json.dumps(settings, indent=2) + "\n"}
     for name, source in templates.items():
         files[TEMPLATE_FILES.get(name) or f"additional_chat_templates/{_plain(name)}.jinja"] = source
     return {name: text.encode() for name, text in files.items()}
 
 
-def tokenizer_metadata(subject: Subject) -> dict[str, Any]:
-    """Changes to the base's GGUF metadata, for the subject's templates and special tokens. None removes a key."""
-    base, (templates, tokens) = subject.checkpoint.settings, _templates_and_tokens(subject)
+def tokenizer_metadata(encoder: Encoder) -> dict[str, Any]:
+    """Changes to the base's GGUF metadata, for the encoder's templates and special tokens. None removes a key."""
+    base, (templates, tokens) = encoder.origin.settings, _templates_and_tokens(encoder)
     metadata: dict[str, Any] = {key: None for key in base if key.startswith(GGUF_TEMPLATE)}
     others = {_plain(name): source for name, source in templates.items() if name != "default"}
     metadata |= {GGUF_TEMPLATE: templates.get("default"), f"{GGUF_TEMPLATE}s": list(others)}
@@ -61,12 +61,12 @@ def tokenizer_metadata(subject: Subject) -> dict[str, Any]:
         return metadata
     known = {name: token for name, token in tokens.items() if token < len(spellings)}
     metadata |= {f"{PREFIX}{GGUF_NAMES.get(name, name)}_token_id": token for name, token in known.items()}
-    return metadata | {PREFIX + "add_bos_token": subject.tokenizer.bos is not None} | _respelt(base, subject)
+    return metadata | {PREFIX + "add_bos_token": encoder.tokenizer.bos is not None} | _respelt(base, encoder)
 
 
-def _respelt(metadata: dict[str, Any], subject: Subject) -> dict[str, Any]:
+def _respelt(metadata: dict[str, Any], encoder: Encoder) -> dict[str, Any]:
     """A tokenizer may give the base's spare tokens new names. Any other vocabulary needs llama.cpp's converter."""
-    backend, spellings = subject.tokenizer.backend, list(metadata[PREFIX + "tokens"])
+    backend, spellings = encoder.tokenizer.backend, list(metadata[PREFIX + "tokens"])
     types = list(metadata.get(PREFIX + "token_type") or [int(gguf.TokenType.NORMAL)] * len(spellings))
     added = backend.get_added_tokens_decoder()
     for token, old in enumerate(spellings):
@@ -85,11 +85,11 @@ def _respelt(metadata: dict[str, Any], subject: Subject) -> dict[str, Any]:
     )
 
 
-def _templates_and_tokens(subject: Subject) -> tuple[dict[str, str], dict[str, int]]:
+def _templates_and_tokens(encoder: Encoder) -> tuple[dict[str, str], dict[str, int]]:
     """A template that comes from the base keeps the base's names for tokens, such as its `eos_token`."""
-    templates, texts = subject.chat_settings
-    backend = subject.tokenizer.backend
-    tokens = {"bos": subject.tokenizer.bos_token, "eos": subject.tokenizer.eos_token}
+    templates, texts = encoder.chat_settings
+    backend = encoder.tokenizer.backend
+    tokens = {"bos": encoder.tokenizer.bos_token, "eos": encoder.tokenizer.eos_token}
     tokens |= {name: backend.token_to_id(texts[f"{name}_token"]) for name in NAMED_TOKENS if f"{name}_token" in texts}
     return templates, {name: token for name, token in tokens.items() if token is not None}
 

@@ -29,24 +29,29 @@ def widths_of(spec: Spec) -> dict[Part, int]:
 
 def own_settings(checkpoint: Checkpoint, keys: tuple[str, ...]) -> dict[str, Any]:
     """Those of transformers' `keys` that the text model has, with their values, in either format."""
-    settings = checkpoint.settings.get("text_config") or checkpoint.settings
-    if checkpoint.spec.family == "gpt2" and not checkpoint.location.is_gguf:  # whose releases leave it to a default
+    settings = checkpoint.origin.settings.get("text_config") or checkpoint.origin.settings
+    if (
+        checkpoint.spec.family == "gpt2" and not checkpoint.origin.location.is_gguf
+    ):  # whose releases leave it to a default
         settings = settings | {"n_inner": settings.get("n_inner") or 4 * checkpoint.spec.width}
     return {key: value for key in keys if (value := settings.get(_stored_key(checkpoint, key))) is not None}
 
 
 def with_settings(checkpoint: Checkpoint, changes: Mapping[str, Any]) -> dict[str, Any]:
     """The config or the metadata, with `changes` to the text model under transformers' keys."""
-    if not checkpoint.location.is_gguf:
+    if not checkpoint.origin.location.is_gguf:
         changes = family_named(checkpoint.spec.family).with_exact_widths(changes)
-    settings, stored = checkpoint.settings, {_stored_key(checkpoint, key): value for key, value in changes.items()}
+    settings, stored = (
+        checkpoint.origin.settings,
+        {_stored_key(checkpoint, key): value for key, value in changes.items()},
+    )
     return settings | ({"text_config": settings["text_config"] | stored} if settings.get("text_config") else stored)
 
 
 def _stored_key(checkpoint: Checkpoint, key: str) -> str:
-    if not checkpoint.location.is_gguf:
+    if not checkpoint.origin.location.is_gguf:
         return family_named(checkpoint.spec.family).spellings.get(key, key)
-    return f"{checkpoint.settings['general.architecture']}.{GGUF_KEYS.get(key, key)}"
+    return f"{checkpoint.origin.settings['general.architecture']}.{GGUF_KEYS.get(key, key)}"
 
 
 def narrowed(
@@ -73,7 +78,7 @@ def narrowed(
             changes[key] = after
     # Converters write the experts' width under two keys, and llama.cpp may read the one that jaxref does not.
     repeats = {key: after for key in idle for other, after in changes.items() if given[key] == given[other]}
-    return changes | repeats if checkpoint.location.is_gguf else changes
+    return changes | repeats if checkpoint.origin.location.is_gguf else changes
 
 
 def neurons_to_remove(checkpoint: Checkpoint, sparsity: float, multiple: int) -> dict[Part, int]:

@@ -17,13 +17,13 @@ from jaxref.diagnosis.precisions import Precision, Profile
 from jaxref.diagnosis.reports.arrays import GradientReport
 from jaxref.diagnosis.reports.forward import Report
 from jaxref.diagnosis.reports.parts import TakenRoute, verdict_of
-from jaxref.errors import InputError, UnsupportedError
+from jaxref.errors import UnsupportedError
 from jaxref.gradients import FLOAT64
 from jaxref.hooks.modes import as_mode
 from jaxref.kernels.precision import in_x64
 from jaxref.model import Model
+from jaxref.reference import AnyModel, resolve
 from jaxref.running.executor import Executor
-from jaxref.running.residence import Residence
 from jaxref.running.rows import for_loss, with_shares
 
 MOST_BLIND = 0.5  # of the gradients may be so noisy that zeros would pass for them
@@ -40,7 +40,7 @@ CROWDED_NOTE = (
 
 
 def check_grads(
-    model: Model,
+    model: AnyModel,
     tokens: Any,
     grads: Mapping[Any, Any],
     *,
@@ -53,7 +53,7 @@ def check_grads(
     They must be of the mean next-token loss over one sequence, with any loss scaling undone.
 
     Args:
-        model: From `jaxref.load`.
+        model: From `jaxref.load`, or a name, or a `Reference` with no settings.
         tokens: The ids that the engine read, [time].
         grads: Any of the checkpoint's tensor names, each with its gradient in that tensor's shape. Or layers' numbers,
             each with an `AttnGrads`.
@@ -71,8 +71,7 @@ def check_grads(
         >>> report.verdict, report.first_layer
         ('fault', 11)
     """
-    if not isinstance(model, Model):
-        raise InputError(f"check_grads needs a Model, as from jaxref.load; got a {type(model).__name__}")
+    model = resolve(model, "check_grads", ()).executor.in_memory()
     return report_on(model, GradientDump(tokens, grads, mask), precision, cause)
 
 
@@ -90,7 +89,7 @@ def report_on(
     targets = targets_of(model.layout, dump.grads)
     tokens = as_sequence(_one_row("tokens", dump.tokens), model.spec.vocab)
     mask = None if dump.mask is None else _one_row("mask", dump.mask)
-    simulator = Simulator(Executor(Residence.of(model)), len(tokens))
+    simulator = Simulator(Executor(model), len(tokens))
     simulator.on_run, loss = on_run, with_shares(for_loss(model.spec, tokens, mask, None, None, FLOAT64)[1])
     judged = judge_gradients(Standard(simulator, Profile(precision)), tokens, loss, targets, known_routes)
     unjudged = tuple(_unjudged(dump.grads, judged))

@@ -140,7 +140,7 @@ class Simulator:
             options = Options(self.context, hooks={None: (trial.faults[None],)} if None in trial.faults else {})
             stream, unit = placed(self._executor.embed(span, None, options).stream), 0.0
             kept = self.spec.embedding_scale == 1 and bool(stage.places)
-            if trial.profile and not (kept and trial.profile.holds(self._executor.residence.outer["embedding"].kind)):
+            if trial.profile and not (kept and trial.profile.holds(self._executor.placed.outer["embedding"].kind)):
                 unit = 1.5 * trial.profile.unit
             if stage.input is not None:  # the engine's embedding, at the last positions
                 stream, time = np.array(stream), len(stage.tokens)

@@ -21,20 +21,16 @@ from jaxref.diagnosis.forward.verdicts import faulty_stages, judge_stages
 from jaxref.diagnosis.precisions import Precision, Profile
 from jaxref.diagnosis.reports.forward import Report
 from jaxref.diagnosis.reports.parts import verdict_of
-from jaxref.errors import CapacityError, InputError
-from jaxref.hooks.modes import EXACT, Activations, Arithmetic, KVStorage, StateStorage, as_mode
+from jaxref.errors import CapacityError
+from jaxref.hooks.modes import Activations, Arithmetic, KVStorage, StateStorage, as_mode
 from jaxref.kernels.precision import in_x64
-from jaxref.model import Model
-from jaxref.notes import unmade_roundings
-from jaxref.reference import Reference, setting_of
+from jaxref.reference import AnyModel, resolve
 from jaxref.running.executor import Executor
-from jaxref.running.residence import Residence
-from jaxref.running.store import WeightStore
-from jaxref.subject import device_name, versions
+from jaxref.running.provenance import device_name, unmade_roundings, versions
 
 
 def check(
-    model: Model | Reference,
+    model: AnyModel,
     tokens: Any,
     logits: Any = None,
     layers: Any = None,
@@ -55,8 +51,8 @@ def check(
     Arrays may be of NumPy, torch, JAX or MLX, with or without a batch axis of one.
 
     Args:
-        model: From `jaxref.load`. Or a `Reference` without hooks, which brings its roundings, context and budget, and
-            is left as it is.
+        model: From `jaxref.load`, or a name. Or a `Reference` without hooks or flips, which brings its roundings,
+            context and budget, and is left as it is.
         tokens: The ids that the engine read, [time].
         logits: Its logits or log-probabilities, [rows, vocab]. An entry of -inf is unknown.
         layers: Its residual stream after each block, [layers, rows, width], or transformers' `hidden_states`. With
@@ -82,13 +78,11 @@ def check(
         >>> report.verdict, report.first_layer, report.cause
         ('fault', 11, 'attention_scale')
     """
-    if not isinstance(model, Model | Reference):
-        raise InputError(f"check needs a Model, as from jaxref.load, or a Reference; got a {type(model).__name__}")
-    weights, arithmetic, context = setting_of(model) if isinstance(model, Reference) else (model, EXACT, None)
+    executor, arithmetic, context, *_ = resolve(model, "check", ("roundings", "context", "budget"))
     modes = {"activations": activations, "kv": kv, "state": state}
     arithmetic = replace(arithmetic, **{name: mode for name, mode in modes.items() if mode is not None})
-    dump = as_dump(model.spec, tokens, logits, layers, top_ids, sites, attention_mask, positions)
-    steps = ForwardCheck(weights, dump, precision, arithmetic, context)
+    dump = as_dump(executor.spec, tokens, logits, layers, top_ids, sites, attention_mask, positions)
+    steps = ForwardCheck(executor, dump, precision, arithmetic, context)
     return steps.with_cause(steps.verdict()) if cause else steps.verdict()
 
 
@@ -96,19 +90,18 @@ class ForwardCheck:
     """The two steps of a check, apart, so that a command can print the verdict while it looks for the cause."""
 
     def __init__(
-        self, weights: Model | WeightStore, dump: Dump, precision: str, arithmetic: Arithmetic, context: int | None
+        self, executor: Executor, dump: Dump, precision: str, arithmetic: Arithmetic, context: int | None
     ) -> None:
-        dump = replace(dump, notes=(*dump.notes, *_notes_on_roundings(weights, arithmetic)))
+        dump = replace(dump, notes=(*dump.notes, *_notes_on_roundings(executor, arithmetic)))
         self._dump = dump
         declared = as_mode(Precision, precision, "precision")
         through_blas, narrows = declared == Precision.LLAMA_CPP_BLAS, arithmetic.activations == "exact"
         self._profile = Profile(declared, arithmetic, through_blas, narrows, padding=dump.padding)
         if context is not None and len(dump.tokens) > context:
             raise CapacityError(f"the dump's {len(dump.tokens)} tokens exceed the declared context of {context}")
-        executor = Executor(Residence.of(weights)) if isinstance(weights, Model) else weights.executor
         self._simulator = Simulator(executor, context or len(dump.tokens))
         self._faulty: list[Judgement] = []
-        if limit := weights.spec.short_context:
+        if limit := executor.spec.short_context:
             length, origin = (context, "the declared context") if context else (len(dump.tokens), "the dump's length")
             note = f"LongRope's {'long' if length > limit else 'short'} factors were used, since {origin} is {length}"
             self._dump = replace(dump, notes=(*dump.notes, f"{note} and the short ones hold to {limit}."))
@@ -198,10 +191,10 @@ class ForwardCheck:
         return replace(report, cause=cause.name, explanation=cause.sentence, mismatch=None)
 
 
-def _notes_on_roundings(weights: Model | WeightStore, arithmetic: Arithmetic) -> list[str]:
+def _notes_on_roundings(executor: Executor, arithmetic: Arithmetic) -> list[str]:
     """A dump from an engine that made a checkpoint's roundings looks faulty to a reference that does not."""
     return [
         f"The checkpoint asks an engine to round its {ROUNDED[mode]}, and this dump was judged without that. "
         f"If the engine does so, pass --{mode} checkpoint ({mode}='checkpoint')."
-        for mode in unmade_roundings(weights, arithmetic)
+        for mode in unmade_roundings(executor.weights, arithmetic)
     ]

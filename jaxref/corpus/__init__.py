@@ -1,0 +1,1 @@
+"""From files and records to windows of a model's tokens."""
