@@ -32,7 +32,8 @@ def test_flags_win_over_the_file_and_json_is_the_report(command, unbroken, corpu
 
 def test_the_printed_report_has_the_figures_and_the_verdict(command, finished, unbroken, corpus):
     printed = command(LLAMA, corpus, "--out", finished, "--eval", unbroken.other, *as_flags(MASK)).stdout
-    assert f"{unbroken.report['written']:.3f}" in printed and unbroken.report["verdict"] in printed
+    assert plus_or_minus(unbroken.report["written"], unbroken.report["written_stderr"]) in printed
+    assert unbroken.report["verdict"] in printed
     figures = unbroken.report["eval"][0]
     assert f"{plus_or_minus(figures['after'], figures['after_stderr'])} after" in printed
     assert "{base:,} before, {model:,} after, -".format(**unbroken.report["parameters"]) in printed

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxref.boundary.figures import to_within
 from jaxref.evaluation.scoring import perplexity
 from jaxref_training.chunk_file import ChunkFile, Chunks
 from jaxref_training.corpus import Corpus
@@ -54,7 +55,7 @@ def report_of(
         "masked": last.masked,
         "pruned": pruned,
         "improved": last.loss < base.loss and written.loss < base.loss,
-        "verdict": _verdict(base.loss, last.loss, written.loss, evaluations),
+        "verdict": _verdict(base.loss, last.loss, written.loss, figures, evaluations),
         "eval": [each.figures() for each in evaluations],
         "held_out": _size(corpus.held_out),
         "training": _size(corpus.training),
@@ -97,8 +98,12 @@ def cautions(settings: Settings, corpus: Corpus, report: Mapping[str, Any], text
     return notes
 
 
-def _verdict(base: float, trained: float, written: float, evaluations: list[Evaluation]) -> str:
-    change = f"held-out perplexity {perplexity(base):.2f} before, {perplexity(written):.2f} after"
+def _verdict(
+    base: float, trained: float, written: float, figures: Mapping[str, Any], evaluations: list[Evaluation]
+) -> str:
+    first = to_within(perplexity(base), figures["base_stderr"])
+    last = to_within(perplexity(written), figures["written_stderr"])
+    change = f"held-out perplexity {first} before, {last} after"
     if not math.isfinite(written):
         verdict = "The written model's held-out loss is not finite, so do not use it."
     elif trained >= base:
