@@ -29,7 +29,7 @@ TOP_CODE = 65535
 
 
 @dataclass(frozen=True)
-class Geometry:
+class BaseGeometry:
     window: int
     vocab: int
     windows: int
@@ -69,7 +69,7 @@ class BaseReader:
     def __init__(self, path: str, devices: int = 1, dtype: np.dtype | type = np.float64) -> None:
         self._file, self._devices, self._dtype = LocalFile(Path(path).expanduser()), devices, dtype
         self._done, self.clipped = 0, 0
-        self.geometry = shape = Geometry(*HEADER.unpack(self._file.read(0, HEADER.size).tobytes())[1:])
+        self.geometry = shape = BaseGeometry(*HEADER.unpack(self._file.read(0, HEADER.size).tobytes())[1:])
         if shape.window < 3 or min(shape.vocab, shape.windows) < 1 or shape.offset(shape.windows) != self._file.size:
             raise InputError(
                 f"{path} is cut short or damaged: its {self._file.size} bytes do not fit the {shape.windows} windows "
@@ -127,7 +127,7 @@ class Recorded(Computed):
 class BaseWriter:
     def __init__(self, file: IO[bytes], windows: Sequence[Window], vocab: int) -> None:
         self._file, self._done = file, 0
-        self._geometry = Geometry(len(windows[0].tokens), vocab, len(windows))
+        self._geometry = BaseGeometry(len(windows[0].tokens), vocab, len(windows))
         file.write(HEADER.pack(MAGIC, self._geometry.window, vocab, len(windows)))
         for window in windows:
             tokens = window.tokens.astype("<i4")

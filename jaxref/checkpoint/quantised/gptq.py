@@ -21,13 +21,13 @@ HARMLESS = (
 
 
 @dataclass(frozen=True)
-class Codes:
+class PackedCodes:
     bits: int
     group: int | None
     regrouped: bool
 
     @classmethod
-    def of(cls, fields: Fields, usual: "Codes | None" = None) -> "Codes":
+    def of(cls, fields: Fields, usual: "PackedCodes | None" = None) -> "PackedCodes":
         return cls(
             fields.choice("bits", (2, 3, 4, 8), usual and usual.bits),
             fields.group("group_size", (usual.group or -1) if usual else None),
@@ -40,11 +40,11 @@ class Gptq(Method):
         version = fields.choice("checkpoint_format", VERSIONS, fields.choice("format", VERSIONS, "gptq"))
         if version != fields.get("format", version):
             raise fields.invalid("format", "the same as checkpoint_format")
-        self._zeros_lack_one, self._usual = version == "gptq", Codes.of(fields)
+        self._zeros_lack_one, self._usual = version == "gptq", PackedCodes.of(fields)
         self._special = {}
         for pattern, section in fields.sections("dynamic").items():
             if not pattern.startswith("-:"):  # such a module is stored plain
-                self._special[fields.pattern(pattern.removeprefix("+:"))] = Codes.of(section, self._usual)
+                self._special[fields.pattern(pattern.removeprefix("+:"))] = PackedCodes.of(section, self._usual)
                 section.finish(*HARMLESS)
         fields.expect("method", "gptq")
         fields.expect("pack_dtype", "int32")
