@@ -9,7 +9,7 @@ from jaxref.layers.activations import Activation
 from jaxref.layers.attention import Attention, Temperature
 from jaxref.layers.block import Block, Sublayer
 from jaxref.layers.channel_delta import ChannelDelta
-from jaxref.layers.declaration import Holds, Site, Weight, by_name, changed_fields
+from jaxref.layers.declaration import Holds, Site, Weight, by_name, changed_fields, fields_of
 from jaxref.layers.experts import ExpertGroups, Experts
 from jaxref.layers.feed_forward import ClampedSwiglu, FeedForward
 from jaxref.layers.gated_delta import GatedDelta
@@ -211,6 +211,15 @@ def tower_places(spec: Spec) -> dict[TowerLayer, str]:
 def declared(kind: type, part: Block | Ends, width: int) -> dict[str, Any]:
     """A part's weights or sites, by name."""
     return by_name(kind, part.declare(width) if isinstance(part, Block) else part.declare())
+
+
+def shown_fields(part: Any) -> dict[str, Any]:
+    """A part's fields as commands show them. A block has its layers by name, apart from what stands around each."""
+    if isinstance(part, Block):
+        layers = {each.name: each.layer for each in part.sublayers if each.roles}
+        return {"mixer": part.mixer, "feed_forward": part.feed_forward, **layers, "norm": part.norm} | fields_of(part)
+    hidden = "layer" if isinstance(part, Sublayer) else None
+    return {name: value for name, value in fields_of(part).items() if name != hidden}
 
 
 def identity(part: Any) -> str:

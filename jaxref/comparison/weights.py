@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from jaxref.checkpoint.source import decode
-from jaxref.layers.declaration import Layer, fields_of
+from jaxref.layers.declaration import Layer
 from jaxref.loading.checkpoint import Checkpoint
 from jaxref.loading.placement import Placement
 from jaxref.model import Key
+from jaxref.spec import shown_fields
 from jaxref.weights.matrix import Matrix
 
 ELEMENTS_AT_ONCE = 1 << 22
@@ -91,8 +92,9 @@ def _relative(squares: np.ndarray) -> float:
 def _differing(path: str, a: Any, b: Any) -> Iterator[dict[str, str]]:
     a, b = (part.common_form() if isinstance(part, Layer) else part for part in (a, b))
     if dataclasses.is_dataclass(a) and type(a) is type(b):
-        for name in (name for name in fields_of(a) | fields_of(b) if name not in CONVENTIONS):
-            yield from _differing(f"{path}.{name}", getattr(a, name), getattr(b, name))
+        first, second = shown_fields(a), shown_fields(b)
+        for name in (name for name in first | second if name not in CONVENTIONS):
+            yield from _differing(f"{path}.{name}", first.get(name), second.get(name))
     elif isinstance(a, tuple) and isinstance(b, tuple):
         if len(a) != len(b):
             yield {"name": f"len({path})", "a": str(len(a)), "b": str(len(b))}

@@ -6,13 +6,12 @@ from typing import Any
 
 from jaxref.checkpoint.source import Source
 from jaxref.kernels.tiles import tiles
-from jaxref.layers.declaration import fields_of
 from jaxref.loading.checkpoint import Checkpoint
 from jaxref.loading.implied import ImpliedSource
 from jaxref.loading.layout import Layout
 from jaxref.running.batching import activation_elements, state_elements
 from jaxref.running.budget import least_budget, model_bytes
-from jaxref.spec import Spec
+from jaxref.spec import Spec, shown_fields
 
 
 def inventory(checkpoint: Checkpoint, window: int) -> dict[str, Any]:
@@ -60,7 +59,7 @@ def _memory(spec: Spec, layout: Layout, source: Source, window: int) -> dict[str
 
 def _as_json(part: Any) -> Any:
     if dataclasses.is_dataclass(part):
-        return {"type": type(part).__name__} | {name: _as_json(value) for name, value in fields_of(part).items()}
+        return {"type": type(part).__name__} | {name: _as_json(value) for name, value in shown_fields(part).items()}
     if isinstance(part, tuple):
         return [_as_json(item) for item in part]
     return part if isinstance(part, str | int | float | None) else repr(part)
