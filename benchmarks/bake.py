@@ -23,6 +23,7 @@ from benchmarks.contestants import resident_peak
 from benchmarks.figures import record
 from benchmarks.measuring import in_turns
 from benchmarks.models import CONFIGS, write_checkpoint
+from jaxref.running.allocator import allow_tuning
 from jaxref_training.settings import RECIPES, Settings
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -113,7 +114,7 @@ def timed_step(kind: type, name: str, phase: str) -> tuple[float, float]:
 
 
 def own_process() -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), allow_tuning)
 
 
 def compare(processes: dict[type, ProcessPoolExecutor], name: str, phase: str, rounds: int) -> list[str]:

@@ -13,6 +13,8 @@ import time
 
 import numpy as np
 
+from jaxref.running.allocator import allow_tuning
+
 
 def resident_peak() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
@@ -180,6 +182,7 @@ class Transformers:
 def main() -> None:
     name, folder = sys.argv[1:]
     library, _, variant = name.partition("-")
+    allow_tuning()  # as the commands do. It takes effect only when jaxref compiles
     contestant = {"transformers": Transformers, "jaxref": Jaxref}[library](folder, variant)
     for line in sys.stdin:
         work, batch, length = line.split()

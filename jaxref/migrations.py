@@ -1,12 +1,19 @@
 """Reads what earlier releases stored. Nothing else in jaxref knows that there were any."""
 
+import contextlib
 import dataclasses
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from jaxref.architectures.settings import Reading
+from jaxref.errors import JaxrefError, UnsupportedError
 from jaxref.layers.block import FEED_FORWARD, MIXER, Block
 from jaxref.layers.declaration import changed_fields, fields_of
 from jaxref.layers.gated_delta import GatedDelta
 from jaxref.layers.norm import BLOCKS_NORM, Norm
+from jaxref.spec import Spec
 
 # Up to 0.2.0, evaluation records knew a model by its spec's repr, which left out these fields unless they were set.
 SHOWN_IF_SET = {
@@ -22,7 +29,110 @@ SHOWN_IF_SET = {
     "Spec": "learned_positions layer_inputs",
     "Temperature": "offset",
 }
-UNKNOWN_THEN = {"limit", "towers"}  # they change no result of the model's own layers
+UNKNOWN_THEN = {"limit", "towers"}  # of a Spec. They change no result of its own layers
+
+# The notes with which releases passed over settings that are now refused, by the key and its value.
+RETIRED_NOTES = {
+    "norm_topk_prob is True": "norm_topk_prob is not applied: transformers ignores it in DeepSeek-V2",
+    "norm_topk_prob is False": (
+        "norm_topk_prob is not applied: transformers always renormalises DeepSeek-V4's routing weights"
+    ),
+    "attn_logit_softcapping is": (
+        "attn_logit_softcapping is not applied: transformers and llama.cpp ignore it in Gemma 3"
+    ),
+    "final_logit_softcapping is": "final_logit_softcapping is not applied: transformers' multimodal Gemma 3 ignores it",
+}
+MIMO_NOTE = re.compile(r"^(layer_types|mlp_layer_types|rms_norm_eps|rope_parameters|a setting of its own)(?= is )")
+MOST_NEW_NOTES = 4  # for one model, since its folder was written
+NO_CHANGES: dict[str, Any] = {"overrides": {}, "ignored_keys": []}
+SKIPPED_UNSTATED = ("readme", "licen", "citation", "dataset_", "state.json", "cache-")  # by 0.2.0, in a folder
+JSON_LINES = re.compile(r".*\.(jsonl|ndjson|jsonlines|json)(\.gz)?", re.IGNORECASE)
+
+Stored = Mapping[str, Any]
+
+
+class ReleasedReading(Reading):
+    """Follows transformers, as the releases did, where a config is now refused."""
+
+    refused = False
+
+    def refuse(self, key: str, error: UnsupportedError) -> None:
+        self.refused = True
+        self.notes += [note for sign, note in RETIRED_NOTES.items() if sign.startswith(key) and sign in str(error)]
+
+
+def released_format(run: Stored, paths: Iterable[str]) -> str | None:
+    """0.1.0 recorded no format, and read all but JSON Lines as prose. Whether that is still so is checked by counts."""
+    if not run or "format" in run or run.get("field"):
+        return None
+    return None if any(map(JSON_LINES.fullmatch, paths)) else "text"
+
+
+def record_window(run: Stored, today: int | None) -> int | None:
+    """Releases cut long records into windows."""
+    return None if run and "record_window" not in run else today
+
+
+def run_settings(run: Stored, now: Stored, is_same_model: Callable[[Stored], bool]) -> dict[str, Any]:
+    """An evaluation's `run.json` in today's terms. What it did not record is taken to be as it is `now`."""
+    unknown = {name: now.get(name) for name in ("declared_window", "asked_roundings", "format")}
+    settings = unknown | NO_CHANGES | {"columns": {}, "per_token": False} | dict(run)
+    if run["format_version"] > 1:
+        return settings
+    if settings.get("model") != now["model"] and is_same_model(settings):
+        settings |= {"model": now["model"]} | _with_remedy(settings, now)
+    unmarked = [
+        {"file": each["file"], "sha256": each["sha256"]} if each["file"].lower().startswith(SKIPPED_UNSTATED) else each
+        for each in now["inputs"]
+    ]
+    return settings | ({"inputs": now["inputs"]} if settings.get("inputs") == unmarked else {})
+
+
+def released_texts(spec: Spec, run: Stored, changes: Stored, spec_under: Callable[..., Spec]) -> Iterator[str]:
+    """What a release may have hashed for this spec. Its notes were part of that, and some have come or gone since.
+
+    `spec_under(overrides, ignored keys, reading)` describes the model's settings again.
+    """
+    versions = [spec.notes]
+    with contextlib.suppress(JaxrefError):
+        own = spec_under(changes["overrides"], changes["ignored_keys"], Reading).notes
+        then = spec_under(run["overrides"], run["ignored_keys"], ReleasedReading).notes
+        if spec.family == "mimo_v2_flash":
+            then = tuple(MIMO_NOTE.sub("what transformers takes in its place", note) for note in then)
+        versions.append((*then, *spec.notes[len(own) :]))
+    before, _, after = released_text(dataclasses.replace(spec, notes=("\0",))).partition(repr(("\0",)))
+    for new in range(MOST_NEW_NOTES + 1):
+        for notes in versions:
+            yield from (f"{before}{kept}{after}" for kept in itertools.combinations(notes, max(len(notes) - new, 0)))
+
+
+def bake_manifest(manifest: Stored, now: Stored, describe: Callable[[Stored, Reading], Spec]) -> dict[str, Any]:
+    """A `bake.json` in today's terms. Where it states no BOS, the corpus's digest covers that."""
+    settings = {"bos": now["bos"]} | NO_CHANGES | dict(manifest)
+    with contextlib.suppress(JaxrefError):  # of another base, which is reported as that
+        if describe(manifest["base"]["settings"], reading := ReleasedReading()).limit or reading.refused:
+            return settings | _with_remedy(settings, now)
+    return settings
+
+
+def bake_readings(manifest: Stored, paths: Iterable[str]) -> list[tuple[str | None, bool | None]]:
+    """0.1.0 recorded neither its format nor BOS. Its digest tells which of these it had."""
+    if not manifest or manifest.keys() >= {"today", "bos"}:
+        return []
+    return list(
+        itertools.product(dict.fromkeys([released_format(manifest["recipe"], paths), None]), (None, False, True))
+    )
+
+
+def bake_cuts_records(manifest: Stored) -> bool:
+    return bool(manifest) and "longest_record" not in manifest["recipe"]
+
+
+def _with_remedy(then: Stored, now: Stored) -> dict[str, Any]:
+    """A config that is now refused needs further changes, in order to stay the model that it was."""
+    overrides, ignored = then["overrides"], then["ignored_keys"]
+    only_more = now["overrides"] | overrides == now["overrides"] and {*ignored} <= {*now["ignored_keys"]}
+    return {name: now[name] for name in NO_CHANGES} if only_more else {}
 
 
 def released_text(part: Any, block_norm: Norm | None = None) -> str:
@@ -38,7 +148,8 @@ def released_text(part: Any, block_norm: Norm | None = None) -> str:
             part = dataclasses.replace(part, **{field.name: BLOCKS_NORM})
     kinds = [kind.__name__.removeprefix("_Released") for kind in type(part).__mro__]
     unset = {name for kind in kinds for name in SHOWN_IF_SET.get(kind, "").split()} - changed_fields(part).keys()
-    values = {name: value for name, value in fields_of(part).items() if name not in unset | UNKNOWN_THEN}
+    unset |= UNKNOWN_THEN if isinstance(part, Spec) else set()
+    values = {name: value for name, value in fields_of(part).items() if name not in unset}
     shown = (f"{name}={released_text(value, block_norm)}" for name, value in values.items())
     return f"{kinds[0]}({', '.join(shown)})"
 

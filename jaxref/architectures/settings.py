@@ -103,6 +103,10 @@ class Reading:
     hidden_by: dict[str, str] = field(default_factory=dict)  # a key, and the other spelling that prevails over it
     limits: list[Limit] = field(default_factory=list)
 
+    def refuse(self, key: str, error: UnsupportedError) -> None:
+        """For a setting that transformers does not apply. If this returns, the family goes on as transformers does."""
+        raise error
+
     def refuse_unknown(self, origin: str) -> None:
         unknown = [key for key in dict.fromkeys(self.given) if key not in self.used and key not in self.ignored]
         if not unknown:
@@ -286,13 +290,15 @@ class Settings:
         if (repeated := self.raw(key)) is None or repeated == value:
             return
         if by_default and value is not None:
-            raise self.disputed(key, f"takes {reprlib.repr(value)} in its place, for lack of {name}")
+            self.dispute(key, f"takes {reprlib.repr(value)} in its place, for lack of {name}")
         self.note_precedence(name, value, self.name(key), repeated)
 
-    def disputed(self, key: str, instead: str = "ignores it") -> UnsupportedError:
+    def dispute(self, key: str, instead: str = "ignores it") -> None:
         """For a setting that would change the model, and that transformers does not apply."""
         remedy = f"For transformers' result, leave it out with --ignore-key {self.name(key)}"
-        return self.unsupported(key, f"it would change the model, but transformers {instead}. {remedy}")
+        self.reading.refuse(
+            key, self.unsupported(key, f"it would change the model, but transformers {instead}. {remedy}")
+        )
 
     def idle_up_to(self, key: str, tokens: int) -> None:
         """A setting that jaxref does not compute, and that changes only a run of more tokens than this."""

@@ -13,6 +13,7 @@ from typer.core import TyperCommand
 from jaxref.cli.output import printable
 from jaxref.cli.programs import keeping_programs
 from jaxref.errors import InputError, JaxrefError
+from jaxref.running.allocator import allow_tuning
 
 FAULT, BAD_INPUT = 1, 2
 STATUS_OF_VERDICT = {"rounding": 0, "fault": FAULT, "inconclusive": 3}
@@ -63,6 +64,7 @@ def new_app() -> typer.Typer:
 
 def run(app: typer.Typer, name: str) -> None:
     """Bad input is one message and exit 2. Ctrl-C, a kill and a closed pipe end quietly, after cleaning up."""
+    allow_tuning()
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]

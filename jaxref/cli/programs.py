@@ -35,6 +35,7 @@ def _healing(folder: str | None) -> Iterator[None]:
     """JAX warns of an entry that a kill or a full disk cut short, and compiles again, but never replaces the entry.
 
     Its warning names the function and not the file, so all that function's entries go. JAX then stores the new one.
+    It has no other sign of this: `jax_raise_persistent_cache_errors` fails the call, and no event is recorded for it.
     """
     show, reported = warnings.showwarning, False
 

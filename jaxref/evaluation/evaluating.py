@@ -4,32 +4,31 @@ import contextlib
 import dataclasses
 import datetime
 import functools
-import hashlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jax
 
+from jaxref import migrations
 from jaxref.corpus.encoder import Encoder
 from jaxref.evaluation import hosts
 from jaxref.evaluation.audit import Sample, audit
 from jaxref.evaluation.corpus_run import score_corpus
 from jaxref.evaluation.documents import Reading
+from jaxref.evaluation.identity import ModelIdentity
 from jaxref.evaluation.measures import Scorers, costs
 from jaxref.evaluation.passages import with_whole_records
 from jaxref.evaluation.records import Records
 from jaxref.evaluation.same_tokens import Scorer, require_same_tokens
 from jaxref.evaluation.tally import Tally
-from jaxref.loading.skill import Fingerprint
-from jaxref.migrations import released_text
+from jaxref.loading.checkpoint import Checkpoint
 from jaxref.running.compiling import host_device
 from jaxref.running.devices import computing_in
 from jaxref.running.executor import Executor
 from jaxref.running.options import Options
-from jaxref.running.provenance import asks_of, describe
+from jaxref.running.provenance import describe
 from jaxref.text.corpus import Corpus
-from jaxref.text.formats import JSON_SUFFIXES
 from jaxref.text.windows import Window, Windowing
 
 
@@ -62,7 +61,10 @@ def evaluate(
     settings = windowing.describe() | vars(options.arithmetic) | {"dtype": options.dtype.name}
     settings |= {"breakdown": breakdown, "audit": audited, "per_token": per_token} | encoder.origin.changes()
     if out is not None or jax.process_count() > 1:
-        settings |= corpus.describe() | _fingerprint(executor.weights, encoder) | _rare_settings(executor, options)
+        settings |= corpus.describe()
+        if isinstance(executor.weights, Checkpoint):
+            model = ModelIdentity(executor.weights)
+            settings |= model.settings(encoder, options)
     layout = {"batch": batch, "devices": (described["devices"], described["shard_weights"])}
     hosts.require_agreement(settings | layout | {"kl_divergence_base": base_file is not None})
 
@@ -71,7 +73,7 @@ def evaluate(
 
         def earlier() -> dict[str, Any] | None:
             kept = {"asked_bos": encoder.asked_bos, "today": str(encoder.today)}
-            found = stack.enter_context(records).resume(settings, **kept) if records else None
+            found = stack.enter_context(records).resume(settings, model.is_that_of, **kept) if records else None
             return dataclasses.asdict(found) if found else None
 
         tally = Tally.from_json(stored) if (stored := hosts.from_first(earlier)) else Tally(Sample(audited))
@@ -103,43 +105,17 @@ def evaluate(
         return summary
 
 
-def _fingerprint(checkpoint: Any, encoder: Encoder) -> dict[str, str | None]:
-    """Digests of what the model computes and of how it tokenises, wherever its files lie. Reads every weight."""
-    digest = hashlib.sha256(f"{released_text(checkpoint.spec)} {Fingerprint.of(checkpoint).sha256}".encode())
-    for key, term in checkpoint.source.low_rank.items():
-        digest.update(repr((key, term.up.shape)).encode() + term.down.tobytes() + term.up.tobytes())
-    tokenizer = encoder.optional_tokenizer
-    return {
-        "model": digest.hexdigest(),
-        "tokenizer": hashlib.sha256(tokenizer.backend.to_str().encode()).hexdigest() if tokenizer else None,
-    }
-
-
-def _rare_settings(executor: Executor, options: Options) -> dict[str, Any]:
-    """LongRope chooses its factors by a declared window. A config's roundings are part of neither spec nor weights."""
-    asks = hashlib.sha256(repr(asks_of(executor.weights)).encode()).hexdigest()
-    return {
-        "declared_window": options.declared if executor.spec.short_context else None,
-        "asked_roundings": asks if any("checkpoint" in mode for mode in vars(options.arithmetic).values()) else None,
-    }
-
-
 def _as_begun(out: Path | None, corpus: Corpus, encoder: Encoder, windowing: Windowing) -> Windowing:
     """A run keeps what it began with and nobody chose: how files are read, the date, and the tokenizer's BOS."""
 
-    def first_day() -> dict[str, Any]:
-        begun = Records(out).begun() if out else {}
-        kept: dict[str, Any] = {name: begun[name] for name in ("bos", "asked_bos", "today") if name in begun}
-        kept |= {"cuts_records": bool(begun) and "record_window" not in begun}
-        return {"today": str(datetime.date.today()), "first_release": bool(begun) and "format" not in begun} | kept
+    def first_day() -> tuple[dict[str, Any], str]:
+        return Records(out).begun() if out else {}, str(datetime.date.today())
 
-    begun = hosts.from_first(first_day)
+    begun, today = hosts.from_first(first_day)
     with contextlib.suppress(TypeError, ValueError):
-        encoder.today = datetime.date.fromisoformat(begun["today"])
-    if begun["first_release"]:
-        corpus.as_first_release(JSON_SUFFIXES)
-    if begun["cuts_records"]:
-        windowing = dataclasses.replace(windowing, record_window=None)
+        encoder.today = datetime.date.fromisoformat(begun.get("today", today))
+    corpus.default_to(migrations.released_format(begun, corpus.paths))
+    windowing = dataclasses.replace(windowing, record_window=migrations.record_window(begun, windowing.record_window))
     left_to_tokenizer = encoder.asked_bos is None and begun.get("asked_bos") is None
     if left_to_tokenizer and "bos" in begun and (begun["bos"] is None or type(begun["bos"]) is int):
         return dataclasses.replace(windowing, bos=begun["bos"])

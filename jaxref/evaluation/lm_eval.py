@@ -379,6 +379,9 @@ def _by_context(windows: Mapping[int, Window], short_context: int | None) -> Ite
 if __name__ == "__main__":
     from lm_eval.__main__ import cli_evaluate
 
+    from jaxref.running.allocator import allow_tuning
+
+    allow_tuning()
     try:
         cli_evaluate()
     except JaxrefError as error:

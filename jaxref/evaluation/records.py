@@ -8,24 +8,21 @@ import dataclasses
 import fcntl
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from jaxref import migrations
 from jaxref.boundary.strict_json import as_json
 from jaxref.boundary.writing import atomically, writing
 from jaxref.errors import InputError
 from jaxref.evaluation.tally import Tally
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RUN, PROGRESS, SUMMARY = "run.json", "progress.json", "summary.json"
 DOCUMENTS, TOKENS = "documents.jsonl", "tokens.jsonl"
 FILES = RUN, DOCUMENTS, TOKENS, PROGRESS, SUMMARY
 SIZE_KEYS = {DOCUMENTS: "documents_bytes", TOKENS: "tokens_bytes"}
-# What a run meant that does not state these.
-UNSTATED: dict[str, Any] = {"overrides": {}, "ignored_keys": [], "columns": {}, "per_token": False}
-# What earlier releases did not record, and is then taken to be unchanged.
-UNKNOWN = "declared_window", "asked_roundings"
 
 
 class Records:
@@ -59,12 +56,14 @@ class Records:
         """The settings of a run that is under way here, or nothing."""
         return self._read(RUN) if all(os.path.isfile(self.folder / name) for name in (RUN, PROGRESS)) else {}
 
-    def resume(self, settings: Mapping[str, Any], **kept: Any) -> Tally | None:
+    def resume(
+        self, settings: Mapping[str, Any], is_same_model: Callable[[Mapping[str, Any]], bool], **kept: Any
+    ) -> Tally | None:
         """What an earlier run with these settings left, if one scored anything. A new run also records `kept`."""
         names = {name for name in os.listdir(self.folder) if not name.startswith(".")}
         if names and RUN not in names:
             raise InputError(f"{self.folder} holds other files: give --out a new or empty folder")
-        earlier = {name: settings.get(name) for name in UNKNOWN} | UNSTATED | self._read(RUN) if names else {}
+        earlier = migrations.run_settings(self._read(RUN), settings, is_same_model) if names else {}
         if PROGRESS not in names:
             # Nothing was scored, so a run that failed on a wrong flag does not spoil the folder.
             if SUMMARY in names:
@@ -98,7 +97,9 @@ class Records:
             try:
                 lines = (json.loads(next(file)) for _ in range(count))
                 return [
-                    {"label": e.get("label")} | {key: e[key] for key in ("windows", "tokens", "nll")} for e in lines
+                    {key: e.get(key) for key in ("label", "bytes", "scored_bytes")}
+                    | {key: e[key] for key in ("windows", "tokens", "nll")}
+                    for e in lines
                 ]
             except (RuntimeError, ValueError, KeyError, TypeError, AttributeError):
                 raise InputError(f"{self.folder / DOCUMENTS} is damaged") from None
@@ -130,8 +131,8 @@ class Records:
             version = stored["format_version"]
         except (ValueError, KeyError, TypeError):
             raise InputError(f"{self.folder / name} is damaged, or was not written by jaxref") from None
-        if version != FORMAT_VERSION:
-            raise InputError(f"{self.folder / name} has format {version}, and this jaxref reads {FORMAT_VERSION}")
+        if version not in range(1, FORMAT_VERSION + 1):
+            raise InputError(f"{self.folder / name} has format {version}, and this jaxref reads up to {FORMAT_VERSION}")
         return stored
 
     def _write(self, name: str, content: Mapping[str, Any]) -> None:

@@ -7,9 +7,10 @@ chat template, its variables and the rules for what is scored. One digest of the
 import hashlib
 import itertools
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -40,7 +41,7 @@ def require_same_tokens(
 ) -> None:
     """`kept` gives the finished documents' lines, which stand in where a folder has no digest.
 
-    Then each record must have the counts that it had, and the first of each form is scored again.
+    Then each document must have the counts that it had, and the first of each form is scored again.
     """
     digest, same, begun = "", True, tally.open_document
     lines = kept() if tally.records_digest is None else []
@@ -49,16 +50,17 @@ def require_same_tokens(
         lines.append({**vars(begun), "nll": begun.loss / begun.tokens})
     for number, reading in enumerate(itertools.islice(readings, tally.documents + bool(begun.windows))):
         content = reading.document.content
-        if content is None and (not lines or reading.document.line is None):
+        if content is None and not lines:
             continue
-        windows = list(reading.windows())
+        # Running text may be long, and only its counts are needed.
+        windows: Any = reading.windows() if content is None else list(reading.windows())
         if lines:
             line = lines[number]
             # Only the last can have been left unfinished, or cut short by --max-windows.
-            scored = windows[: line["windows"]] if number == len(lines) - 1 else windows
-            same &= line["tokens"] == sum(len(each.kept(np.arange(each.scored))) for each in scored)
+            most = line["windows"] if number == len(lines) - 1 and line.get("bytes") is None else None
+            same &= _counts_as_before(itertools.islice(windows, most), reading, line)
             same &= line.get("label") in (None, getattr(content, "label", None))
-            if same and content is not None and scored and (form := _form(content)) not in forms:
+            if same and content is not None and (scored := windows[:most]) and (form := _form(content)) not in forms:
                 forms.add(form)
                 same = _scores_as_before(scored, scorer, line)
         if content is not None and windows:
@@ -69,6 +71,15 @@ def require_same_tokens(
             "read, has changed. Give --out another folder"
         )
     tally.records_digest = digest
+
+
+def _counts_as_before(windows: Iterable[Window], reading: Reading, line: Mapping[str, Any]) -> bool:
+    counts = Counter[str]()
+    for window in windows:
+        sizes = window.kept(cast(np.ndarray, window.sizes))
+        counts.update(windows=1, tokens=len(sizes), scored_bytes=int(sizes.sum()))
+    counts["bytes"] = reading.bytes or 0
+    return all(line.get(name) in (None, counts[name]) for name in ("windows", "tokens", "scored_bytes", "bytes"))
 
 
 def _form(content: Content) -> object:

@@ -52,12 +52,13 @@ class Rounder(Hook):
                 if rounding.scheme and rounding.scheme.is_stored:
                     at.memo["sum error"] = None
                     return self._under_own_scale(site, value, at, weight)
-                # A vector is rounded once, however many matrices read it. It is kept so that its id stays its own.
-                if (key := (id(value), rounding.scheme or rounding)) not in at.memo:
-                    routes = weight.routes if site.by_route else None
-                    at.memo[key] = value, self._round(rounding, site, value, at, routes)
-                at.memo["sum error"] = at.memo[key][1].sum_error
-                return at.memo[key][1].values
+                # A vector is rounded once, however many matrices read it.
+                known = at.memo.setdefault(rounding.scheme or rounding, [])
+                if (rounded := next((done for vector, done in known if vector is value), None)) is None:
+                    rounded = self._round(rounding, site, value, at, weight.routes if site.by_route else None)
+                    known.append((value, rounded))
+                at.memo["sum error"] = rounded.sum_error
+                return rounded.values
             case Holds.OPERAND:
                 at.memo["sum error"] = None
             case Holds.PRODUCT if (sum_error := at.memo["sum error"]) is not None:

@@ -59,14 +59,16 @@ def takes_adapters(spec: Spec) -> bool:
     return spec.format != "gguf" or not family_named(spec.family).gguf_scales_weights
 
 
-def with_adapter(spec: Spec, base: Source, folder: Folder, config: dict[str, Any]) -> tuple[Spec, Source]:
+def with_adapter(
+    spec: Spec, base: Source, folder: Folder, config: dict[str, Any], model_type: str
+) -> tuple[Spec, Source]:
     """A tied head becomes a matrix of its own if it or the embedding is adapted, since the other then is not."""
     if not takes_adapters(spec):
         raise UnsupportedError(
             f"a {spec.family} GGUF has its multipliers in its weights, so the adapter {folder} does not fit it: "
             "use the safetensors base"
         )
-    targets = Targets(config, f"{folder}/{ADAPTER_CONFIG}")
+    targets = Targets(config, f"{folder}/{ADAPTER_CONFIG}", model_type)
     stored, copies = read_factors(folder, config, targets, stacks_of(spec))
     named = modules_layout(spec, stored.keys() | copies.keys())
     wanted = covered(spec, named, lay_out(spec, base), targets, stored, str(folder))

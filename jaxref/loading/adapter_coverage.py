@@ -70,7 +70,7 @@ def _required(
         for name in at.names:
             if not name.endswith(".weight"):
                 continue
-            as_module = is_module and targets.names_modules and targets.has_module(name[: -len(".weight")], is_linear)
+            as_module = is_module and targets.has_module(name[: -len(".weight")], is_linear)
             if as_module or (not experts and targets.has_parameter(name)):
                 yield name
 

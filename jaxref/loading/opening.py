@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from jaxref.architectures.registry import spec_from_config, spec_from_gguf
+from jaxref.architectures.settings import Reading
 from jaxref.checkpoint.files import CONFIG_LIMIT, read_json
 from jaxref.checkpoint.folders import Folder
 from jaxref.checkpoint.gguf_file import open_gguf
@@ -47,7 +48,8 @@ def open_checkpoint(
     origin = replace(
         checkpoint.origin, adapter=str(adapter or model), laid_over=(*checkpoint.origin.laid_over, lora[0])
     )
-    return Checkpoint.of(*with_adapter(checkpoint.spec, checkpoint.source, *lora), origin)
+    model_type = settings.get("model_type") or checkpoint.spec.family
+    return Checkpoint.of(*with_adapter(checkpoint.spec, checkpoint.source, *lora, model_type), origin)
 
 
 def _adapters_home(folder: Folder) -> str | None:
@@ -104,6 +106,12 @@ def _from_safetensors(location: Location, changes: Overrides) -> tuple[dict[str,
         config = config | {TIED: tied}
         spec = replace(spec, head=replace(spec.head, tied=tied), notes=(*spec.notes, note))
     return config, spec, source
+
+
+def spec_at(location: Location, values: Any, ignored: Any, reading: type[Reading] = Reading) -> Spec:
+    """What the settings alone describe, under other changes."""
+    changes = replace(Overrides.of(values, ignored), reading=reading)
+    return (_from_gguf if location.is_gguf else read_config)(location, changes)[1]
 
 
 def read_config(location: Location, changes: Overrides) -> tuple[dict[str, Any], Spec, Method | None]:

@@ -27,6 +27,7 @@ Describe = Callable[[Mapping[str, Any], str, Reading], Spec]  # from settings an
 class Overrides:
     values: dict[str, Any] = field(default_factory=dict)
     ignored: tuple[str, ...] = ()
+    reading: type[Reading] = Reading
 
     @classmethod
     def of(cls, values: Mapping[str, Any] | None, ignored: Iterable[str]) -> "Overrides":
@@ -57,7 +58,7 @@ class Overrides:
 
     def described(self, stored: dict[str, Any], origin: str, describe: Describe, *, nested: bool) -> Spec:
         """The spec of the changed settings, with a note on each change."""
-        settings, reading = self.applied(stored, origin, nested=nested), Reading()
+        settings, reading = self.applied(stored, origin, nested=nested), self.reading()
         spec = describe(settings, origin, reading)
         notes = [f"{key} is ignored, as was asked" for key in self.ignored]
         for key, value in self.values.items():
@@ -67,7 +68,7 @@ class Overrides:
                 raise InputError(f"setting {key!r} would do nothing: set {reading.hidden_by[name]}, which prevails")
             without = replace(self, values={other: v for other, v in self.values.items() if other != key})
             try:
-                idle = describe(without.applied(stored, origin, nested=nested), origin, Reading()) == spec
+                idle = describe(without.applied(stored, origin, nested=nested), origin, self.reading()) == spec
             except JaxrefError:
                 idle = False
             idle = idle and not READ_ELSEWHERE.fullmatch(name)

@@ -12,6 +12,18 @@ ALL_LINEAR = "all-linear"
 TIED_MODULES = ("embed_tokens", "lm_head")
 MATCH_SECONDS = 1
 SHORTENED_FROM = 20  # PEFT cuts so many targets down to their endings, to which the choice of layers then applies
+# What PEFT adapts where a config has no target_modules, by the base's model_type.
+DEFAULT_TARGETS: dict[str, Any] = {
+    **{
+        kind: ["q_proj", "v_proj"]
+        for kind in ["llama", "llama4", "mistral", "mixtral", "gemma", "gemma2", "gemma3_text", "qwen2", "qwen3"]
+    },
+    "gpt2": ["c_attn"],
+    "gpt_neox": ["query_key_value"],
+    "phi": ["q_proj", "v_proj", "fc1", "fc2"],
+    "nemotron_h": ["q_proj", "k_proj", "v_proj", "o_proj"],
+    "gemma4": r".*language_model\..*\.(q_proj|v_proj)",
+}
 # The types that each key may have alone, and in a list.
 TYPES = {
     "target_modules": (str, str),
@@ -23,9 +35,7 @@ TYPES = {
 
 
 class Targets:
-    """Without `target_modules`, PEFT looks up a default for the family, and here the adapter's tensors stand for it."""
-
-    def __init__(self, config: Mapping[str, Any], place: str) -> None:
+    def __init__(self, config: Mapping[str, Any], place: str, model_type: str) -> None:
         for key, (alone, listed) in TYPES.items():
             value = config.get(key)
             is_list = isinstance(value, list) and all(type(each) is listed for each in value)
@@ -33,9 +43,16 @@ class Targets:
                 raise CheckpointError(
                     f"{key} in {place} should be a list of {listed.__name__}: {json.dumps(value):.60}"
                 )
-        self._config, self._place, self._modules = config, place, config.get("target_modules")
+        self._place = place
+        self._modules: Any = config.get("target_modules")
+        if self._modules is None:
+            if model_type not in DEFAULT_TARGETS and not config.get("target_parameters"):
+                raise UnsupportedError(
+                    f"{place} has no target_modules, and PEFT has no default for {model_type}: list them"
+                )
+            self._modules = DEFAULT_TARGETS.get(model_type, [])
+        self._config = {**config, "target_modules": self._modules}
         self._layers = _as_list(config.get("layers_to_transform"))
-        self.names_modules = self._modules is not None
         self.is_pattern = isinstance(self._modules, str)
         self.all_linear = self.is_pattern and str(self._modules).lower() == ALL_LINEAR
         if self.all_linear and self._layers:
@@ -49,8 +66,6 @@ class Targets:
             return False
         if self.all_linear:
             return is_linear
-        if self._modules is None:
-            return self._in_layers(name)
         is_exempt = self.is_pattern or (len(self._modules) < SHORTENED_FROM and name in self._modules)
         return self._selects("target_modules", name) and (is_exempt or self._in_layers(name))
 

@@ -20,6 +20,7 @@ import numpy as np
 from safetensors.numpy import save
 
 from jaxref.architectures.registry import spec_from_config, spec_from_gguf
+from jaxref.architectures.settings import Reading
 from jaxref.boundary.writing import sort_metadata
 from jaxref.checkpoint.files import LocalFile, read_json
 from jaxref.checkpoint.folders import LocalFolder
@@ -29,6 +30,7 @@ from jaxref.errors import CheckpointError, JaxrefError, UnsupportedError
 from jaxref.loading.checkpoint import Checkpoint
 from jaxref.loading.layout import Layout
 from jaxref.loading.placement import Placement
+from jaxref.migrations import ReleasedReading
 from jaxref.spec import Spec
 
 FORMAT, VERSION = "jaxref-skill", 1
@@ -63,16 +65,17 @@ class Fingerprint:
         """Settings are compared by the model that they describe, so an edit that changes nothing is no difference."""
         if self.sha256 != other.sha256:
             return f"its tensors have the hash {other.sha256[:12]!r}, and this model's {self.sha256[:12]!r}"
-        if described(checkpoint, self.settings) != described(checkpoint, other.settings):
+        own, others = (described(checkpoint, each.settings, ReleasedReading()) for each in (self, other))
+        if replace(own, limit=None) != replace(others, limit=None):  # a limit changes no result
             return "it has the same tensors as this model, but other settings"
         return None
 
 
-def described(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> Spec:
+def described(checkpoint: Checkpoint, settings: Mapping[str, Any], reading: Reading | None = None) -> Spec:
     """The spec that the checkpoint would have with this config or metadata in place of its own."""
     if checkpoint.origin.location.is_gguf:
-        return spec_from_gguf(settings, checkpoint.source.tensors, checkpoint.origin.location.file or "")
-    return spec_from_config(settings)
+        return spec_from_gguf(settings, checkpoint.source.tensors, checkpoint.origin.location.file or "", reading)
+    return spec_from_config(settings, reading=reading)
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,20 @@
-"""Tells glibc what to do with large freed buffers. Whoever has set its own variables keeps their settings."""
+"""Tells glibc what to do with large freed buffers. That affects the whole process, so it must be allowed first."""
 
 import ctypes
 import functools
 import os
 import platform
+import threading
 
 # The parameters of mallopt.
 TRIM_THRESHOLD, TOP_PAD, MMAP_THRESHOLD = -1, -2, -3
+_ALLOWED = threading.Event()
+
+
+def allow_tuning() -> None:
+    """For a program that owns its process. Whoever has set glibc's own variables keeps their settings."""
+    if _is_glibc() and not any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ):
+        _ALLOWED.set()
 
 
 @functools.cache
@@ -32,7 +40,6 @@ def _is_glibc() -> bool:
 
 
 def _set(parameters: dict[int, int]) -> None:
-    chosen_by_user = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
-    if _is_glibc() and not chosen_by_user:
+    if _ALLOWED.is_set():
         for parameter, value in parameters.items():
             ctypes.CDLL(None).mallopt(parameter, value)

@@ -143,6 +143,8 @@ def _linearised(
     values = variables.values(weights) if variables else {}
     flow, function = jax.vjp(run, values, flow)
     leaves, structure = jax.tree.flatten(function)
+    # JAX names only the residuals that are differentiated arguments, in `args_res`, which it too finds by identity.
+    # Frozen weights are not among those. One that is missed here is only copied, like an activation.
     number_of = {id(weight): number for number, weight in enumerate(jax.tree.leaves((weights, values)))}
     places = {place: number_of[id(leaf)] for place, leaf in enumerate(leaves) if id(leaf) in number_of}
     activations = {place: leaf for place, leaf in enumerate(leaves) if place not in places}

@@ -16,7 +16,10 @@ PARCELS_UNDER_WAY = 2
 
 
 class _Lender:
-    """Lets NumPy write to the buffer of an array that nothing else refers to, and keeps that array alive."""
+    """Lets NumPy write to the buffer of an array that nothing else refers to, and keeps that array alive.
+
+    JAX cannot give a buffer up: NumPy's view is read-only, through DLPack too. A copy would double a model's gradients.
+    """
 
     def __init__(self, array: Array) -> None:
         self._kept = array, (view := np.asarray(array))

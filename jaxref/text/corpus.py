@@ -17,7 +17,7 @@ import numpy as np
 from jaxref.boundary.writing import writing
 from jaxref.errors import InputError
 from jaxref.text import files
-from jaxref.text.columns import MASKS, Columns, filled, flag_of, folded
+from jaxref.text.columns import MASKS, filled, flag_of, folded
 from jaxref.text.compressed import without_compression
 from jaxref.text.contents import Content
 from jaxref.text.folders import files_of, papers_among
@@ -27,8 +27,6 @@ from jaxref.text.records import Record, listed_numbers
 from jaxref.text.unread import objection
 
 IN_MEMORY = "the records"
-# Stored runs skipped these without saying so. One that scored any other paper must not go on without it.
-SKIPPED_UNSTATED = ("readme", "licen", "citation", "dataset_", "state.json", "cache-")
 
 # A path, or records in Python.
 Input = str | Iterable[Mapping[str, Any]]
@@ -144,8 +142,10 @@ class Corpus:
 
         return sum(map(os.path.getsize, self.paths)) if all(map(is_plain, self.paths)) else None
 
-    def as_first_release(self, json_suffixes: tuple[str, ...]) -> None:
-        self.options = replace(self.options, first_release=json_suffixes)
+    def default_to(self, kind: str | None) -> None:
+        """Unless a format or a column was asked for."""
+        if kind and self.options.format == Format.AUTO and not self.options.columns.named:
+            self.options = replace(self.options, format=Format(kind))
 
     def copy_pipes(self) -> None:
         """So that they can be read again."""
@@ -162,27 +162,23 @@ class Corpus:
             with open(path, "rb") as file:
                 digest = hashlib.file_digest(file, "sha256").hexdigest()
             digests.append({"file": os.path.basename(name), "sha256": digest})
-            if name in self._papers and not os.path.basename(name).lower().startswith(SKIPPED_UNSTATED):
+            if name in self._papers:
                 digests[-1]["format"] = "skipped"
         options, columns = self.options, dict(self.options.columns.named)
         described = {"field": columns.pop("text", None), "encoding": options.encoding, "raw": options.raw}
-        # The first release stated no format, and --format text reads all but its JSON Lines as it did.
-        as_then = options.format == Format.AUTO or (options.format == Format.TEXT and not self._has_json)
-        stated = None if options.first_release and as_then else str(options.format)
-        return described | {"format": stated, "columns": columns, "inputs": digests}
-
-    @functools.cached_property
-    def _papers(self) -> set[str]:
-        reads_all = self.options.format == Format.TEXT or self.options.first_release
-        return set() if reads_all else set().union(*map(papers_among, self._folders)) - self._named
+        return described | {"format": str(options.format), "columns": columns, "inputs": digests}
 
     @property
-    def _has_json(self) -> bool:
-        return any(format_by_name(name) == Format.JSON for name, _ in self._inputs)
+    def _papers(self) -> set[str]:
+        return set() if self.options.format == Format.TEXT else self._papers_found
+
+    @functools.cached_property
+    def _papers_found(self) -> set[str]:
+        return set().union(*map(papers_among, self._folders)) - self._named
 
     @property
     def _needs_records(self) -> bool:
-        return bool(self.options.columns.named) and not self.options.first_release and not self._lenient
+        return bool(self.options.columns.named) and not self._lenient
 
     @property
     def _named_flag(self) -> str:
@@ -215,14 +211,12 @@ class Corpus:
     def _fit(self, values: Mapping[str, Any], place: Document) -> tuple[str, dict[str, str]]:
         """The first reading that loses nothing. A table of several kinds leaves the other kinds' columns empty."""
         columns, objections = self.options.columns, []
-        if self.options.first_release and not columns.named and values.get("text") is not None:
-            columns = Columns("text")
         # A classifier's `labels` are no mask.
         names = [name for name in values if folded(name) not in MASKS or listed_numbers(values[name]) is not None]
         full = filled(values)
         for among in ([n for n in names if n in full], [n for n in names if values[n] is not None], names):
             if fit := columns.fit(among, choices=not self._training):
-                if not (found := None if self.options.first_release else objection(values, *fit, columns)):
+                if not (found := objection(values, *fit, columns)):
                     return fit
                 objections.append(found)
         raise InputError(f"{place.name}: {objections[0]}" if objections else f"{place.name} {columns.lack(values)}")

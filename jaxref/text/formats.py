@@ -29,16 +29,12 @@ NUMBERS = re.compile(r"[\s\[]*\d+(?:[\s,\[\]]+\d+){3,}+[\s,\[\]]*")
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """How files are to be read. `first_release` lists the suffixes of JSON Lines, for a run that 0.1.0 began.
-
-    That release read all else as prose, and a run must go on as it began.
-    """
+    """How files are to be read."""
 
     format: Format = Format.AUTO
     columns: Columns = field(default_factory=Columns)
     encoding: str | None = None
     raw: bool = False
-    first_release: tuple[str, ...] = ()
 
 
 def format_by_name(name: str) -> Format | None:
@@ -78,10 +74,6 @@ class Opened:
 
     def _detected(self) -> Format:
         name, head, text, options = self._name, self._file.head, self._file.opening, self._options
-        if options.first_release:
-            named = name.lower().removesuffix(".gz").endswith(options.first_release)
-            opens_object = options.columns.text is not None and text.lstrip().startswith("{")
-            return Format.JSON if named or opens_object else Format.TEXT
         if head.startswith(PARQUET_MAGIC):
             return Format.PARQUET
         if head.startswith((FILE_MAGIC, STREAM_MAGIC)):

@@ -53,7 +53,7 @@ def test_each_document_has_a_record_and_the_summary_adds_them_up(command, tmp_pa
     assert summary["nll"] == pytest.approx(loss / summary["tokens"])
     assert summary["bits_per_byte"] == pytest.approx(loss / summary["scored_bytes"] / math.log(2))
     assert summary["nll_stderr"] > 0 and summary["bits_per_byte_stderr"] > 0
-    assert json.loads((tmp_path / "new" / "out" / "summary.json").read_text()) == {"format_version": 1} | summary
+    assert json.loads((tmp_path / "new" / "out" / "summary.json").read_text()) == {"format_version": 2} | summary
 
 
 @pytest.mark.parametrize("sent", ["SIGKILL", "SIGINT"])
@@ -122,8 +122,8 @@ def test_a_folder_that_is_foreign_busy_or_damaged_is_refused(command, tmp_path):
     result(*command, "--out", out)
     (out / "documents.jsonl").write_text("")
     assert "cut short" in refusal(*command, "--out", out)
-    (out / "progress.json").write_text('{"format_version": 2}')
-    assert "has format 2" in refusal(*command, "--out", out)
+    (out / "progress.json").write_text('{"format_version": 3}')
+    assert "has format 3" in refusal(*command, "--out", out)
 
 
 def test_standard_input_is_recognised_by_its_content(model, tmp_path):
@@ -133,9 +133,10 @@ def test_standard_input_is_recognised_by_its_content(model, tmp_path):
     assert "not the same inputs" in refusal(*command, stdin=TEXT.encode()[1:])
 
 
-def test_the_kept_folder_of_version_1_resumes(tmp_path):
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_kept_folder_of_each_version_resumes(version, tmp_path):
     """It was stopped after three windows, in its second document."""
-    out = shutil.copytree(SAMPLE / "out", tmp_path / "out")
+    out = shutil.copytree(SAMPLE.with_name(f"evaluation-{version}") / "out", tmp_path / "out")
     ids = [json.loads(line)["text"] for line in (SAMPLE / "ids.jsonl").read_text().splitlines()]
     summary = result("eval", tiny.CONFORMANCE / "llama", SAMPLE / "ids.jsonl", "--window", WINDOW, "--out", out)
     assert summary["resumed_windows"] == 3

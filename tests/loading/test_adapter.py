@@ -42,7 +42,7 @@ def adapter_for(base, folder, modules=MODULES, **config):
         factors |= {f"base_model.model.{module}.{name}": factor for name, factor in own.items()}
     folder.mkdir(exist_ok=True)
     save_file(factors, folder / "adapter_model.safetensors")
-    (folder / "adapter_config.json").write_text(json.dumps(CONFIG | config))
+    (folder / "adapter_config.json").write_text(json.dumps(CONFIG | {"target_modules": modules} | config))
     return merged
 
 
@@ -149,3 +149,21 @@ def test_an_adapters_tokenizer_files_come_before_the_bases(tmp_path):
         (each / "tokenizer.model").write_text(each.name)
     with pytest.raises(jaxref.CheckpointError, match=r"tokenizer\.model differs"):
         seen()
+
+
+def test_without_target_modules_only_pefts_default_is_applied(tmp_path):
+    usual = [
+        f"model.layers.{layer}.self_attn.{name}_proj" for layer in range(jaxref.open(LLAMA)[0].layers) for name in "qv"
+    ]
+    adapter_for(LLAMA, tmp_path, [*usual, MODULES[0]], target_modules=None)
+    spec, source = jaxref.open(LLAMA, adapter=tmp_path)
+    assert len(source.low_rank) == len(usual) and "k_proj.weight' are not applied" in spec.notes[-1]
+    with pytest.raises(jaxref.UnsupportedError, match="PEFT has no default for qwen3_moe"):
+        jaxref.open(MODELS / "qwen3_moe", adapter=tmp_path)
+
+
+def test_a_token_that_only_an_adapters_settings_name_is_added(tmp_path):
+    base, folder = tiny.with_tokenizer(tmp_path / "base"), tmp_path / "adapter"
+    adapter_for(LLAMA, folder, MODULES[:1])
+    (folder / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": {"256": {"content": "<x>"}}}))
+    assert jaxref.Reference.load(base, adapter=folder).tokenizer.encode("<x>").tolist() == [256]

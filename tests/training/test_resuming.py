@@ -162,8 +162,9 @@ def test_a_damaged_checkpoint_is_named(finished, corpus):
         bake(LLAMA, corpus, finished, **MASK)
 
 
-def test_a_checkpoint_of_format_1_still_resumes(unbroken, corpus, tmp_path):
-    out = shutil.copytree(DATA / "formats" / "bake-1", tmp_path / "out")
+@pytest.mark.parametrize("sample", ["bake-1", "bake-2"])
+def test_a_kept_checkpoint_resumes(sample, unbroken, corpus, tmp_path):
+    out = shutil.copytree(DATA / "formats" / sample, tmp_path / "out")
     assert Checkpoints(BakeFolder(out)).load().steps == 2
     bake(LLAMA, corpus, out, **MASK)
     assert_same_result(out, unbroken, 1e-11)
@@ -171,8 +172,8 @@ def test_a_checkpoint_of_format_1_still_resumes(unbroken, corpus, tmp_path):
 
 def test_a_later_format_is_refused(finished, corpus):
     manifest = json.loads((finished / "bake.json").read_text())
-    (finished / "bake.json").write_text(json.dumps(manifest | {"format_version": 2}))
-    with pytest.raises(JaxrefError, match="format version 2"):
+    (finished / "bake.json").write_text(json.dumps(manifest | {"format_version": 3}))
+    with pytest.raises(JaxrefError, match="format version 3"):
         bake(LLAMA, corpus, finished, **MASK)
 
 

@@ -129,8 +129,6 @@ def bake(
         raise InputError("--export-type q8_0 needs a GGUF base: safetensors has no such type")
     with documents:
         reader, chunks = read_corpus(documents, encoder, chosen, BakeFolder(place).begun())
-    for each in unseen.values():
-        each.as_first_release(documents.options.first_release)
     texts = {name: _eval_chunks(reader, each) for name, each in unseen.items()}
     own_tokenizer = {} if tokenizer is None else tokenizer_files(encoder, tokenizer)
     companions = {} if base.origin.location.is_gguf else read_companions(base, own_tokenizer)
@@ -141,8 +139,8 @@ def bake(
 
     with BakeFolder.locked(out) as folder, jax.enable_x64(x64), Display(progress) as show:
         folder.claim(
+            base,
             fingerprint,
-            lambda other: fingerprint.difference(other, base),
             chunks.sha256(),
             chosen.binding(),
             encoder.origin.changes() | {"bos": reader.bos},

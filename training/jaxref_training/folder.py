@@ -2,23 +2,25 @@
 
 import contextlib
 import fcntl
+import functools
 import hashlib
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from jaxref import migrations
 from jaxref.boundary.writing import atomically, writing
 from jaxref.checkpoint.files import LocalFile, read_json
 from jaxref.errors import CheckpointError, InputError, UnsupportedError
-from jaxref.evaluation.records import UNSTATED
-from jaxref.loading.skill import Fingerprint
+from jaxref.loading.checkpoint import Checkpoint
+from jaxref.loading.skill import Fingerprint, described
 from jaxref_training.settings import flag
 
-FORMAT, VERSION = "jaxref-bake", 1  # of bake.json and the checkpoints beside it
+FORMAT, VERSION = "jaxref-bake", 2  # of bake.json and the checkpoints beside it
 MANIFEST, CHECKPOINTS, SCRATCH = "bake.json", "checkpoints", ".unfinished"
 MODEL, SKILL, ADAPTER, PLOT, REPORT = OUTPUTS = "model", "skill", "adapter", "curves.png", "report.json"
 WRITTEN = (*OUTPUTS, MANIFEST, CHECKPOINTS, SCRATCH)
@@ -68,8 +70,8 @@ class BakeFolder:
 
     def claim(
         self,
+        checkpoint: Checkpoint,
         base: Fingerprint,
-        differs: Callable[[Fingerprint], str | None],
         corpus: str,
         recipe: dict[str, Any],
         reading: dict[str, Any],
@@ -86,12 +88,12 @@ class BakeFolder:
             return
         self._manifest = self._read_manifest()
         began, advice = self._manifest["recipe"], "Use another --out"
+        stated = migrations.bake_manifest(self._manifest, reading, functools.partial(described, checkpoint))
         for name, now in reading.items():
-            # Where BOS is not stated, the corpus's digest covers it.
-            if (then := (UNSTATED | self._manifest).get(name, now)) != now:
+            if (then := stated[name]) != now:
                 change = f"{name} was {json.dumps(then)}, and is now {json.dumps(now)}"
                 raise InputError(f"{self.path} holds a bake with other settings: {change}. {advice}")
-        if difference := differs(Fingerprint(**self._manifest["base"])):
+        if difference := base.difference(Fingerprint(**self._manifest["base"]), checkpoint):
             raise InputError(f"{self.path} holds a bake of another base: {difference}. {advice}")
         if changes := [name for name in recipe if began.get(name, recipe[name]) != recipe[name]]:
             listed = "; ".join(f"{flag(name)} was {began[name]}, not {recipe[name]}" for name in changes)
@@ -106,8 +108,10 @@ class BakeFolder:
         manifest = read_json(LocalFile(self.path / MANIFEST))
         if manifest.get("format") != FORMAT:
             raise self._foreign(MANIFEST)
-        if (version := manifest.get("format_version")) != VERSION:
-            raise UnsupportedError(f"{self.path} has the format version {version!r}, and this jaxref reads {VERSION}")
+        if (version := manifest.get("format_version")) not in range(1, VERSION + 1):
+            raise UnsupportedError(
+                f"{self.path} has the format version {version!r}, and this jaxref reads up to {VERSION}"
+            )
         match manifest:
             case {
                 "base": {"sha256": str(), "settings": dict(), **surplus},

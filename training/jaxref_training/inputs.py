@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from jaxref import migrations
 from jaxref.boundary.writing import FileName
 from jaxref.corpus.encoder import Encoder
 from jaxref.errors import InputError
@@ -13,8 +14,6 @@ from jaxref.evaluation.passages import context_of
 from jaxref.text.corpus import Corpus as Documents, Input, rows_of
 from jaxref_training.corpus import Corpus, Reader
 from jaxref_training.settings import Settings
-
-FIRST_RELEASE_JSON = (".jsonl", ".ndjson", ".json")
 
 Data = FileName | Sequence[FileName] | Iterable[Mapping[str, Any]]
 
@@ -40,8 +39,7 @@ def read_corpus(
 ) -> tuple[Reader, Corpus]:
     """`begun` is the manifest of the bake that is in the folder, if one is."""
 
-    # A bake that does not record this setting cut its records into chunks.
-    cuts = begun and "longest_record" not in begun["recipe"]
+    cuts = migrations.bake_cuts_records(begun)
     longest = settings.chunk if cuts else settings.longest_record or context_of(encoder)
 
     def read(bos: bool | None) -> tuple[Reader, Corpus]:
@@ -53,14 +51,13 @@ def read_corpus(
         encoder.today = datetime.date.fromisoformat(begun.get("today", ""))
     # The tokenizer's choice of BOS may have changed since.
     keeps_bos = begun and encoder.asked_bos is None and begun.get("asked_bos") is None
-    if not begun or begun.keys() >= {"today", "bos"}:
-        changed = keeps_bos and begun.get("bos") != encoder.bos
-        return read(begun.get("bos") is not None if changed else encoder.asked_bos)
-    # The first release recorded neither BOS nor formats, so only its digest tells.
-    documents.copy_pipes()
-    documents.as_first_release(FIRST_RELEASE_JSON)
-    for bos in (None, False, True) if keeps_bos else ():
-        with contextlib.suppress(InputError):  # the last line raises it, if no choice fits
-            if (found := read(bos))[1].sha256() == begun["corpus"]:
+    options = documents.options
+    for kind, bos in migrations.bake_readings(begun, documents.paths):
+        documents.copy_pipes()
+        documents.default_to(kind)
+        with contextlib.suppress(InputError):  # the last line raises it, if none fits
+            if (found := read(bos if keeps_bos else encoder.asked_bos))[1].sha256() == begun["corpus"]:
                 return found
-    return read(encoder.asked_bos)
+        documents.options = options
+    changed = keeps_bos and begun.get("bos", encoder.bos) != encoder.bos
+    return read(begun["bos"] is not None if changed else encoder.asked_bos)

@@ -21,7 +21,7 @@ from jaxref_training.settings import Settings
 Arrays = dict[str, Any]  # one layer's trained values
 Trained = dict[int, Arrays]
 
-# A seed gives the adapters that it gave in the first release, which drew these roles first.
+# The order of the draws is part of what a seed means, so a bake that resumes depends on it.
 DRAWN_FIRST = (
     *("query", "key", "value", "output", "output_gate", "query_down", "latent", "key_up", "value_up"),
     *("query_key_value", "memory_gate", "beta", "step_size", "memory_output"),

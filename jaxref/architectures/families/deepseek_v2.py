@@ -11,7 +11,7 @@ def _experts(settings: Settings, layer: int) -> Experts:
     settings.expect("scoring_func", "softmax")
     settings.ignore("n_group", "topk_group")
     if settings.flag("norm_topk_prob"):
-        raise settings.disputed("norm_topk_prob")
+        settings.dispute("norm_topk_prob")
     routed = replace(deepseek_v3.with_shared(settings, layer), normalise=False)
     if routed.shared:
         routed = replace(routed, shared=replace(routed.shared, bias=settings.flag("mlp_bias")))

@@ -99,7 +99,7 @@ def _experts(settings: Settings) -> list[Experts]:
     settings.expect("topk_method", "noaux_tc")
     settings.expect("expert_gating_func", GGUF_SQRT_SOFTPLUS)
     if not (normalise := settings.flag("norm_topk_prob", True)) and not settings.gguf:
-        raise settings.disputed("norm_topk_prob")
+        settings.dispute("norm_topk_prob")
     # To transformers, these are two names for one setting.
     key = "intermediate_size" if settings.given("intermediate_size") and not settings.gguf else "moe_intermediate_size"
     settings.yields_to("moe_intermediate_size", key, settings.raw(key))

@@ -18,8 +18,13 @@ def query_scale(settings: Settings, layers_of_27b: int) -> float:
 
 def decoder(settings: Settings, family: str, mixers: Iterable[Attention], softcap: float | None) -> Spec:
     settings.ignore("hidden_act", "sliding_window_size")  # transformers reads hidden_activation and sliding_window
-    if not settings.given("hidden_activation"):
-        settings.expect("hidden_act", "gelu_pytorch_tanh", "gelu")  # by which Gemma's configs mean the tanh form
+    # By "gelu", Gemma's configs mean the tanh form.
+    if not settings.given("hidden_activation") and settings.raw("hidden_act") not in (
+        None,
+        "gelu_pytorch_tanh",
+        "gelu",
+    ):
+        settings.dispute("hidden_act")
     if not settings.given("sliding_window"):
         settings.repeat_of("sliding_window", "sliding_window_size")
     settings.expect("use_bidirectional_attention", False)

@@ -10,7 +10,7 @@ from jaxref.spec import Spec
 
 def describe(settings: Settings) -> Spec:
     if settings.optional_number("attn_logit_softcapping"):
-        raise settings.disputed("attn_logit_softcapping")
+        settings.dispute("attn_logit_softcapping")
     full, sliding = ropes_by_layer_type(settings, parts.head_dim(settings), (1e6, 1e4), "rope_local_base_freq")
     mixer = parts.attention(settings, full, scale=gemma2.query_scale(settings, 62), qk_norm="head")
     settings.ignore("_sliding_window_pattern")  # what transformers derived; it reads layer_types instead
@@ -21,7 +21,8 @@ def describe(settings: Settings) -> Spec:
     mixers = (replace(mixer, window=window, rope=sliding) if window else mixer for window in windows)
     softcap = settings.optional_number("final_logit_softcapping")
     if softcap and settings.prefix == "text_config.":
-        raise settings.disputed("final_logit_softcapping", "ignores it in a multimodal Gemma 3")
+        settings.dispute("final_logit_softcapping", "ignores it in a multimodal Gemma 3")
+        softcap = None
     return gemma2.decoder(settings, "gemma3", mixers, softcap)
 
 

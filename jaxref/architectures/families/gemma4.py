@@ -20,7 +20,10 @@ def _layer_types(settings: Settings) -> list[str]:
     types = [SLIDING if window else FULL for window in parts.alternating_windows(settings, 6)]
     if types[-1] == SLIDING and not settings.gguf:
         if settings.given("layer_types"):
-            raise settings.unsupported("layer_types", "the last must be full_attention, as transformers makes it")
+            settings.reading.refuse(
+                "layer_types",
+                settings.unsupported("layer_types", "the last must be full_attention, as transformers makes it"),
+            )
         types[-1] = FULL
         settings.note("the last layer has full attention, whatever layer_types says, as in transformers")
     return types

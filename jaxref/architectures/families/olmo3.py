@@ -12,7 +12,8 @@ def describe(settings: Settings) -> Spec:
     if settings.number("rope_theta", BASE) != BASE:
         if not settings.within("rope_parameters").section(parts.SLIDING).get("rope_theta"):
             remedy = f"say what those have with --set rope_parameters.{parts.SLIDING}.rope_theta=VALUE"
-            raise settings.unsupported("rope_theta", f"transformers does not give it to the sliding layers: {remedy}")
+            reason = f"transformers does not give it to the sliding layers: {remedy}"
+            settings.reading.refuse("rope_theta", settings.unsupported("rope_theta", reason))
         settings.note("rope_theta is not applied to the sliding layers: transformers gives it to the full ones only")
     return olmo2.decoder(settings, "olmo3", mixers)
 

@@ -34,8 +34,7 @@ class Fp8(Method):
             self._operand = Scheme("E4M3", scale, self.fp8_block[1] if self.fp8_block else None)
         if fields.get("kv_cache_scheme") == "static":
             self.cache = Scheme("E4M3", Scale.STORED)
-        self.of_first_release = self.fp8_block is not None and fields.get("expert_dtype") != "fp4" and not mixed
-        if not self.of_first_release:
+        if self.fp8_block is None or fields.get("expert_dtype") == "fp4" or mixed:  # else only roundings are refused
             fields.expect("activation_scheme", "dynamic", "static")
             fields.expect("scale_fmt", "float", "ue8m0")
         fields.expect("fmt", "e4m3", "float8_e4m3fn")
@@ -56,7 +55,6 @@ class Fp8(Method):
         else:
             module.reads(self._operand, stored, shape[:-2])
         if is_fp4:
-            self.of_first_release = False
             return fp4_weight(module, "weight", scale, 32, (*POWERS_OF_TWO, "F32"))
         if self.fp8_block:
             return None

@@ -80,7 +80,7 @@ def method_beside(folder: Folder, source: Source) -> Method | None:
 
 
 def notes_on(method: Method | None) -> tuple[str, ...]:
-    if method is None or method.of_first_release:
+    if method is None:
         return ()
     asked = {"activations": method.rounds_operands, "kv": method.cache}
     return tuple(note_on(mode) for mode, rounds in asked.items() if rounds)

@@ -170,7 +170,6 @@ class Method(ABC):
     rounds_operands: bool = False  # of any module
     cache: Asked = None
     cache_scales_optional: bool = False  # if absent, they are 1
-    of_first_release: bool = False  # stored records know such a model by its notes, so it can get no new one
     fp8_block: tuple[int, int] | None = None  # `ScaledSource` packs the FP8 tensors that are left as they are
 
     def cache_of(self, attention: str) -> Asked:
