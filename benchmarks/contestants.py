@@ -60,10 +60,10 @@ class Jaxref:
 
     def evaluate(self, tokens: np.ndarray, *modes: str) -> float:
         """As `jaxref eval` does."""
+        from jaxref.corpus.windows import Window
         from jaxref.evaluation.scoring import window_losses
         from jaxref.running.executor import Executor
         from jaxref.running.options import Options
-        from jaxref.text.windows import Window
 
         options = Options(tokens.shape[1], arithmetic=self.jaxref.Arithmetic(*modes))
         scored = window_losses(Executor(self.model), [Window(row, 1) for row in tokens], options)

@@ -62,7 +62,7 @@ def test_what_cannot_be_used_is_refused_by_name():
 def test_weights_that_are_first_read_under_jit_outlive_it():
     reference = jaxref.Reference.load(LLAMA)
     traced = jax.jit(lambda tokens: jaxref.loss(reference, tokens))(TOKENS)
-    assert traced == pytest.approx(jaxref.loss(reference, TOKENS), rel=1e-12)
+    assert traced == pytest.approx(float(jaxref.loss(reference, TOKENS)), rel=1e-12)
 
 
 def test_jit_shares_a_program_only_between_equal_tokenizers(tmp_path):

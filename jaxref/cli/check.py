@@ -76,11 +76,11 @@ def command(
         writable(html)
     with computing():
         from jaxref.cli.checker import Checker
+        from jaxref.corpus.files import read_text
         from jaxref.diagnosis.dumps.reading import TOKENS_SUFFIX
         from jaxref.diagnosis.reports.page import as_html
         from jaxref.diagnosis.servers.connection import Connection
         from jaxref.diagnosis.servers.saved import is_reply
-        from jaxref.text.files import read_text
 
         connection = None if live.server is None else Connection(live.server, live.timeout)
         text, stem = (text or dump) if connection else text, source.removesuffix(TOKENS_SUFFIX).removesuffix(".bin")

@@ -10,6 +10,7 @@ from typer import Exit
 from jaxref.cli.output import print_json, progress, say
 from jaxref.cli.process import STATUS_OF_VERDICT
 from jaxref.corpus.encoder import Encoder
+from jaxref.corpus.files import Text
 from jaxref.diagnosis.backward.check import report_on, with_gradients
 from jaxref.diagnosis.dumps.dump import Dump
 from jaxref.diagnosis.dumps.reading import read_dump
@@ -29,7 +30,6 @@ from jaxref.evaluation.base_file import is_base_file
 from jaxref.hooks.modes import EXACT, Arithmetic
 from jaxref.running.executor import Executor
 from jaxref.running.provenance import assumptions
-from jaxref.text.files import Text
 
 
 class Checker:

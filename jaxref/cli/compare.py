@@ -11,9 +11,9 @@ from jaxref.boundary.figures import to_within
 from jaxref.cli import options, reports
 from jaxref.cli.output import print_json, print_table, progress, say, warn
 from jaxref.cli.process import computing
+from jaxref.corpus.protocols import Format, Protocol
 from jaxref.errors import InputError
 from jaxref.hooks.modes import Activations, Arithmetic, KVStorage, StateStorage
-from jaxref.text.protocols import Format, Protocol
 
 Keys = list[str] | None
 
@@ -80,10 +80,10 @@ def command(
     with computing():
         from jaxref.comparison.sides import Entrant, Pair
         from jaxref.comparison.weights import compare_weights
+        from jaxref.corpus.columns import Columns
+        from jaxref.corpus.corpus import Corpus
+        from jaxref.corpus.formats import ReadOptions
         from jaxref.running.devices import Devices, choose_dtype
-        from jaxref.text.columns import Columns
-        from jaxref.text.corpus import Corpus
-        from jaxref.text.formats import ReadOptions
 
         def entrant(name: str, modes: Arithmetic, sets: Keys, ignored: Keys, **laid_over: Any) -> Entrant:
             return Entrant(

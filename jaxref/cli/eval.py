@@ -10,9 +10,9 @@ from jaxref.boundary.writing import require_suffix, writable
 from jaxref.cli import options, reports
 from jaxref.cli.output import print_json, print_table, say
 from jaxref.cli.process import computing
+from jaxref.corpus.protocols import DEFAULT_WINDOW, Dtype, Format, Protocol
 from jaxref.errors import InputError
 from jaxref.hooks.modes import EXACT, Arithmetic
-from jaxref.text.protocols import DEFAULT_WINDOW, Dtype, Format, Protocol
 
 AUDITED_WINDOWS = 2
 LARGEST_ID = (1 << 31) - 1  # JAX numbers processes in 32 bits
@@ -86,16 +86,16 @@ def command(
             raise InputError("--kl-divergence-base is written by one whole run, without --breakdown or --out")
         writable(base_file)
     with computing():
+        from jaxref.corpus.columns import Columns
+        from jaxref.corpus.corpus import Corpus
+        from jaxref.corpus.formats import ReadOptions
+        from jaxref.corpus.windows import Windowing
         from jaxref.evaluation.evaluating import evaluate
         from jaxref.evaluation.hosts import Cluster
         from jaxref.evaluation.records import FILES
         from jaxref.running.devices import Devices, choose_dtype
         from jaxref.running.options import Options
         from jaxref.running.provenance import model_notes
-        from jaxref.text.columns import Columns
-        from jaxref.text.corpus import Corpus
-        from jaxref.text.formats import ReadOptions
-        from jaxref.text.windows import Windowing
 
         columns = Columns(field, prompt_field, answer_field, messages_field, choices_field, label_field, id_field)
         reading = ReadOptions(format, columns, encoding, raw or protocol == Protocol.LLAMA_CPP)

@@ -55,6 +55,7 @@ def command(
     if prompt == "" or (prompt is None and not chat):
         raise InputError("the prompt is empty" if prompt == "" else "give a PROMPT, or --chat to type turns")
     with computing():
+        from jaxref.corpus.files import STANDARD_INPUT, Text, read_text
         from jaxref.evaluation.passages import chat_prompt
         from jaxref.generation.rereading import Rereading
         from jaxref.generation.sampling import Sampler
@@ -63,7 +64,6 @@ def command(
         from jaxref.running.provenance import describe, model_notes
         from jaxref.state import require_positions, undeclared_room
         from jaxref.text.contents import Conversation
-        from jaxref.text.files import STANDARD_INPUT, Text, read_text
 
         sampler = Sampler(temperature, top_k, top_p, seed)
         is_file = prompt == STANDARD_INPUT or (

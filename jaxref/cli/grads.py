@@ -43,11 +43,11 @@ def command(
     with computing():
         import numpy as np
 
+        from jaxref.corpus.files import read_text
         from jaxref.diagnosis.dumps.writing import SUFFIXES, non_finite, write_gradients
         from jaxref.gradients import loss_and_grads
         from jaxref.running.devices import choose_dtype
         from jaxref.running.provenance import describe, model_notes
-        from jaxref.text.files import read_text
 
         named.protect([out], texts=[text])
         require_suffix(out, *SUFFIXES)

@@ -7,7 +7,7 @@ from typer import Option
 from jaxref.cli import options
 from jaxref.cli.output import in_bytes, print_json, print_table, say, say_wrapped
 from jaxref.cli.process import computing
-from jaxref.text.protocols import DEFAULT_WINDOW
+from jaxref.corpus.protocols import DEFAULT_WINDOW
 
 
 def command(

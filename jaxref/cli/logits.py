@@ -35,12 +35,12 @@ def command(
     """
     writable(out)
     with computing():
+        from jaxref.corpus.files import read_text
         from jaxref.diagnosis.dumps.writing import SUFFIXES, compute_dump, non_finite, write_dump
         from jaxref.running.devices import choose_dtype, computing_in
         from jaxref.running.options import Options
         from jaxref.running.provenance import describe, model_notes
         from jaxref.running.watching import Watch
-        from jaxref.text.files import read_text
 
         named.protect([out], texts=[text])
         require_suffix(out, *SUFFIXES)

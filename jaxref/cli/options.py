@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
+from jaxref.corpus.protocols import Dtype, Format, Protocol
 from jaxref.errors import InputError
 from jaxref.hooks.modes import Activations, Arithmetic, KVStorage, StateStorage
-from jaxref.text.protocols import Dtype, Format, Protocol
 
 if TYPE_CHECKING:
     from jaxref.corpus.encoder import Encoder
@@ -113,7 +113,7 @@ class ModelFlags:
     cache_budget: BudgetOption = None
 
     def protect(self, outputs: list[Path], **inputs: Any) -> None:
-        from jaxref.loading.input_files import protect_inputs
+        from jaxref.corpus.input_files import protect_inputs
 
         protect_inputs(outputs, self.model, tokenizer=self.tokenizer, skill=self.skill, adapter=self.adapter, **inputs)
 

@@ -11,7 +11,7 @@ from jaxref.boundary.figures import plus_or_minus
 from jaxref.cli.output import progress, say_wrapped, warn
 
 if TYPE_CHECKING:
-    from jaxref.text.windows import Window, Windowing
+    from jaxref.corpus.windows import Window, Windowing
 
 LISTED = 3
 RECORDS_IN_WORDS = {

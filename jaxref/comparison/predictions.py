@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 
 from jaxref.boundary.writing import writing
+from jaxref.corpus.corpus import Corpus, Document
 from jaxref.corpus.encoder import Encoder
+from jaxref.corpus.windows import Window, Windowing
 from jaxref.errors import InputError
 from jaxref.evaluation.distributions import Measures, Side, measure
 from jaxref.evaluation.documents import named_windows
 from jaxref.evaluation.estimates import Mean, Quantiles
 from jaxref.evaluation.scoring import perplexity, require_finite
-from jaxref.text.corpus import Corpus, Document
 from jaxref.text.tokenizer import Tokenizer
-from jaxref.text.windows import Window, Windowing
 
 CONTEXT_TOKENS = 12  # shown before each of the worst positions
 

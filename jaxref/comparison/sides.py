@@ -8,7 +8,11 @@ from typing import Any
 import numpy as np
 
 from jaxref.comparison.predictions import compare, require_same_tokens, stored_windows
+from jaxref.corpus.corpus import Corpus
 from jaxref.corpus.encoder import Encoder
+from jaxref.corpus.files import with_first
+from jaxref.corpus.protocols import DEFAULT_WINDOW, Protocol
+from jaxref.corpus.windows import Window, Windowing
 from jaxref.errors import InputError
 from jaxref.evaluation.base_file import BaseReader, is_base_file
 from jaxref.evaluation.distributions import Computed, Side
@@ -23,10 +27,6 @@ from jaxref.running.executor import Executor
 from jaxref.running.mesh import size_of
 from jaxref.running.options import Options
 from jaxref.running.provenance import describe, model_notes
-from jaxref.text.corpus import Corpus
-from jaxref.text.files import with_first
-from jaxref.text.protocols import DEFAULT_WINDOW, Protocol
-from jaxref.text.windows import Window, Windowing
 
 ONE_SIDE = "To change one model only, use --a-set, --b-set, --a-ignore-key or --b-ignore-key"
 

@@ -9,11 +9,11 @@ import numpy as np
 
 from jaxref.boundary.tokens import as_sequence
 from jaxref.checkpoint.locate import ModelName
+from jaxref.corpus.files import Text
 from jaxref.errors import InputError, UnsupportedError
 from jaxref.loading.checkpoint import Checkpoint
 from jaxref.model import Model
 from jaxref.text.chat import Chat
-from jaxref.text.files import Text
 from jaxref.text.tokenising import STRETCH, tokenise
 from jaxref.text.tokenizer import Tokenizer, chat_settings, load_end_tokens, load_tokenizer
 

@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxref.corpus.windows import Window
 from jaxref.evaluation.scoring import window_losses
 from jaxref.running.compiling import host_device
 from jaxref.running.executor import Executor
 from jaxref.running.options import Options
-from jaxref.text.windows import Window
 
 
 @dataclass

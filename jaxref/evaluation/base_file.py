@@ -16,11 +16,11 @@ from jax import Array
 
 from jaxref.boundary.tokens import check_range
 from jaxref.checkpoint.files import LocalFile
+from jaxref.corpus.windows import Window
 from jaxref.errors import InputError
 from jaxref.evaluation.distributions import POSITIONS, Computed
 from jaxref.kernels.tiles import round_up
 from jaxref.running.mesh import on_host
-from jaxref.text.windows import Window
 
 MAGIC = b"_logits_"
 HEADER = struct.Struct("<8s3i")

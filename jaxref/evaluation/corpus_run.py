@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from jaxref.corpus.corpus import Corpus
 from jaxref.corpus.encoder import Encoder
+from jaxref.corpus.windows import Window, Windowing
 from jaxref.evaluation.documents import Reading
 from jaxref.evaluation.same_tokens import Scorer, extended
 from jaxref.evaluation.scoring import require_finite
 from jaxref.evaluation.tally import NLL, Tally
-from jaxref.text.corpus import Corpus
-from jaxref.text.windows import Window, Windowing
 
 
 def score_corpus(

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from jaxref.corpus.windows import Window
 from jaxref.evaluation.scoring import read_windows
 from jaxref.kernels.likelihood import divergence
 from jaxref.kernels.span import Span
@@ -19,7 +20,6 @@ from jaxref.running.batching import batched, chunk_length
 from jaxref.running.executor import Executor
 from jaxref.running.mesh import filled, on_host
 from jaxref.running.options import Options
-from jaxref.text.windows import Window
 
 POSITIONS = 64  # in a tile. It divides every chunk's length.
 

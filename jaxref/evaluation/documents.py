@@ -5,15 +5,15 @@ from dataclasses import replace
 
 import numpy as np
 
+from jaxref.corpus.corpus import Corpus, Document
 from jaxref.corpus.encoder import Encoder
+from jaxref.corpus.files import with_first
+from jaxref.corpus.protocols import Protocol
+from jaxref.corpus.windows import Window, Windowing
 from jaxref.errors import InputError
 from jaxref.evaluation.passages import choices_of, passage_of
 from jaxref.text.contents import Content, Masked, Question
-from jaxref.text.corpus import Corpus, Document
-from jaxref.text.files import with_first
-from jaxref.text.protocols import Protocol
 from jaxref.text.tokenising import Tokens, tokenise, without_text
-from jaxref.text.windows import Window, Windowing
 
 
 class Reading:

@@ -11,7 +11,9 @@ from typing import Any
 import jax
 
 from jaxref import migrations
+from jaxref.corpus.corpus import Corpus
 from jaxref.corpus.encoder import Encoder
+from jaxref.corpus.windows import Window, Windowing
 from jaxref.evaluation import hosts
 from jaxref.evaluation.audit import Sample, audit
 from jaxref.evaluation.corpus_run import score_corpus
@@ -28,8 +30,6 @@ from jaxref.running.devices import computing_in
 from jaxref.running.executor import Executor
 from jaxref.running.options import Options
 from jaxref.running.provenance import describe
-from jaxref.text.corpus import Corpus
-from jaxref.text.windows import Window, Windowing
 
 
 def evaluate(

@@ -6,7 +6,11 @@ from typing import Any
 
 from jaxref.boundary.tokens import positive
 from jaxref.checkpoint.locate import ModelName
+from jaxref.corpus.corpus import Corpus, rows_of
 from jaxref.corpus.encoder import Encoder
+from jaxref.corpus.files import with_first
+from jaxref.corpus.protocols import DEFAULT_WINDOW
+from jaxref.corpus.windows import Windowing
 from jaxref.errors import CapacityError, InputError
 from jaxref.evaluation import evaluating
 from jaxref.hooks.modes import EXACT, Arithmetic
@@ -14,10 +18,6 @@ from jaxref.reference import AnyModel, resolve
 from jaxref.running.devices import choose_dtype
 from jaxref.running.options import Options
 from jaxref.running.watching import Hooks
-from jaxref.text.corpus import Corpus, rows_of
-from jaxref.text.files import with_first
-from jaxref.text.protocols import DEFAULT_WINDOW
-from jaxref.text.windows import Windowing
 
 
 def evaluate(

@@ -28,6 +28,7 @@ except ModuleNotFoundError as missing:
 from jaxref.boundary.tokens import as_sequence, positive
 from jaxref.checkpoint.locate import at_revision, locate
 from jaxref.corpus.encoder import Encoder
+from jaxref.corpus.windows import Window
 from jaxref.errors import InputError, JaxrefError, UnsupportedError
 from jaxref.evaluation.scoring import require_finite
 from jaxref.evaluation.shared_context import group_scores, shared_length
@@ -45,7 +46,6 @@ from jaxref.running.provenance import describe, model_notes
 from jaxref.running.reader import Reader
 from jaxref.running.watching import Hooks
 from jaxref.text.template import TemplateRefusal
-from jaxref.text.windows import Window
 
 __all__ = ["JaxrefLM"]
 

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from jaxref.boundary.writing import atomically
+from jaxref.corpus.files import with_first
+from jaxref.corpus.windows import Window
 from jaxref.evaluation import hosts
 from jaxref.evaluation.base_file import BaseWriter, Recorded
 from jaxref.evaluation.distributions import Computed, measure
@@ -19,8 +21,6 @@ from jaxref.evaluation.tally import NLL
 from jaxref.hooks.modes import EXACT, Arithmetic
 from jaxref.running.executor import Executor
 from jaxref.running.options import Options
-from jaxref.text.files import with_first
-from jaxref.text.windows import Window
 
 
 @dataclass(frozen=True)

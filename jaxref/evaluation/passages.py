@@ -6,11 +6,11 @@ import numpy as np
 
 from jaxref.boundary.tokens import as_sequence
 from jaxref.corpus.encoder import LONGEST_SEQUENCE, Encoder
+from jaxref.corpus.protocols import Protocol
+from jaxref.corpus.windows import Passage, Windowing
 from jaxref.errors import InputError
 from jaxref.text.contents import Answered, Conversation, Instruction, Masked, Pair, Question
-from jaxref.text.protocols import Protocol
 from jaxref.text.tokenising import tokenise
-from jaxref.text.windows import Passage, Windowing
 
 
 def context_of(*encoders: Encoder) -> int:

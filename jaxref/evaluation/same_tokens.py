@@ -14,11 +14,11 @@ from typing import Any, cast
 
 import numpy as np
 
+from jaxref.corpus.windows import Window
 from jaxref.errors import InputError
 from jaxref.evaluation.documents import Reading
 from jaxref.evaluation.tally import NLL, Tally
 from jaxref.text.contents import Content, Conversation, Question
-from jaxref.text.windows import Window
 
 # For each window in turn, some measures of each scored token, NLL among them. It may take many windows at once.
 Scorer = Callable[[Iterable[Window]], Iterable[Mapping[str, np.ndarray]]]

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import jax
 import numpy as np
 
+from jaxref.corpus.windows import Window
 from jaxref.errors import JaxrefError
 from jaxref.kernels.span import Span
 from jaxref.running.batching import batched
@@ -13,7 +14,6 @@ from jaxref.running.executor import Executor, Pass
 from jaxref.running.mesh import filled, on_host
 from jaxref.running.options import Options
 from jaxref.running.reader import Reader
-from jaxref.text.windows import Window
 
 
 def reader_of(executor: Executor, windows: Sequence[Window], options: Options) -> Reader:

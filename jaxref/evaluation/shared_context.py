@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from jaxref.corpus.windows import Window
 from jaxref.evaluation.scoring import reader_of, row_scores, window_scores
 from jaxref.running.batching import batched
 from jaxref.running.executor import Executor
 from jaxref.running.options import Options
-from jaxref.text.windows import Window
 
 FEWEST_SHARED = 32  # tokens; fewer do not repay a cache and a pass of their own
 

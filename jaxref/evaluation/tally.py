@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from jaxref.corpus.windows import Window
 from jaxref.evaluation.audit import Sample
 from jaxref.evaluation.choices import Accuracy
 from jaxref.evaluation.documents import Reading
 from jaxref.evaluation.estimates import Mean
 from jaxref.evaluation.scoring import perplexity
 from jaxref.text.contents import Question
-from jaxref.text.windows import Window
 
 NLL = "nll"
 

@@ -1,1 +1,1 @@
-"""From files to text, from text to tokens, and from tokens to windows."""
+"""Tokenizers and chat templates."""

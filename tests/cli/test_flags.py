@@ -192,15 +192,15 @@ AUDIENCES = {
     **{f"jaxref/text/{name}.py": [*TEXT_READERS, "check"] for name in ("tokenizer", "gguf_vocabulary")},
     "jaxref/diagnosis/": ["check"],
     "jaxref/cli/checker.py": ["check"],
-    "jaxref/text/files.py": TEXT_READERS,
+    "jaxref/corpus/files.py": TEXT_READERS,
     **{
-        f"jaxref/text/{name}.py": ["eval", "compare", "bake"]
+        f"jaxref/corpus/{name}.py": ["eval", "compare", "bake"]
         for name in ("columns", "formats", "json_records", "unread")
     },
     **{f"jaxref/{name}.py": [*TEXT_READERS, "check"] for name in ("corpus/encoder", "evaluation/passages")},
     "jaxref/generation/settings.py": [],  # it speaks of the harness's flags
     "jaxref/generation/": ["generate"],
-    **{f"jaxref/{name}.py": ["eval", "compare"] for name in ("text/corpus", "running/devices", "text/windows")},
+    **{f"jaxref/{name}.py": ["eval", "compare"] for name in ("corpus/corpus", "running/devices", "corpus/windows")},
     **{f"jaxref/evaluation/{name}.py": ["eval"] for name in ("evaluating", "hosts", "records", "same_tokens")},
     "jaxref/comparison/": ["compare"],
 }
@@ -234,4 +234,4 @@ def test_no_message_names_a_flag_that_its_command_lacks():
         for flag in flags - flags_of(command) - OF_OTHER_PROGRAMS
     ]
     assert wrong == []
-    assert "--encoding" in named["jaxref/text/files.py"]
+    assert "--encoding" in named["jaxref/corpus/files.py"]

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from jaxref.cli import reports
+from jaxref.corpus.columns import KINDS
+from jaxref.corpus.corpus import Corpus
 from jaxref.corpus.encoder import Encoder
 from jaxref.evaluation import records
 from jaxref.loading.opening import open_checkpoint
 from jaxref.running.executor import Executor
-from jaxref.text.columns import KINDS
-from jaxref.text.corpus import Corpus
 from jaxref_training.inputs import read_corpus
 from jaxref_training.settings import Settings
 from tests.evaluation import tiny

@@ -8,9 +8,9 @@ import transformers
 from transformers.integrations.mistral.tokenizer import MistralConverter
 
 from jaxref import load_tokenizer
+from jaxref.corpus.corpus import Corpus
 from jaxref.text.chat import Chat
 from jaxref.text.contents import Conversation
-from jaxref.text.corpus import Corpus
 from jaxref.text.tokenizer import chat_settings
 from tests.evaluation import tiny
 from tests.text.test_formats import MEANT, NAMES, RECORDS, meanings

@@ -8,16 +8,17 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from jaxref.corpus import files as reading
+from jaxref.corpus.columns import Columns
+from jaxref.corpus.corpus import Corpus
 from jaxref.corpus.encoder import Encoder
+from jaxref.corpus.files import read_text
+from jaxref.corpus.formats import ReadOptions
+from jaxref.corpus.windows import Windowing
 from jaxref.errors import InputError
 from jaxref.evaluation.documents import named_windows
 from jaxref.loading.opening import open_checkpoint
-from jaxref.text import files as reading, tokenising
-from jaxref.text.columns import Columns
-from jaxref.text.corpus import Corpus
-from jaxref.text.files import read_text
-from jaxref.text.formats import ReadOptions
-from jaxref.text.windows import Windowing
+from jaxref.text import tokenising
 from tests.evaluation.tiny import TEXT
 
 WINDOWS_TEXT = TEXT.replace("\n", "\r\n")

@@ -8,12 +8,12 @@ import lzma
 import numpy as np
 import pytest
 
+from jaxref.corpus.corpus import Corpus
+from jaxref.corpus.files import read_text
+from jaxref.corpus.formats import ReadOptions
+from jaxref.corpus.protocols import Format
 from jaxref.errors import InputError
 from jaxref.text.contents import Pair
-from jaxref.text.corpus import Corpus
-from jaxref.text.files import read_text
-from jaxref.text.formats import ReadOptions
-from jaxref.text.protocols import Format
 from tests.text.test_formats import FORMS, corpus_of, meanings
 
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 123\n".encode()

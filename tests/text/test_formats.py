@@ -13,14 +13,14 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from jaxref.corpus import files
+from jaxref.corpus.columns import Columns
+from jaxref.corpus.compressed import zstd
+from jaxref.corpus.corpus import Corpus
+from jaxref.corpus.formats import ReadOptions
+from jaxref.corpus.protocols import Format
 from jaxref.errors import InputError
-from jaxref.text import files
-from jaxref.text.columns import Columns
-from jaxref.text.compressed import zstd
 from jaxref.text.contents import Conversation, Instruction, Pair, Question
-from jaxref.text.corpus import Corpus
-from jaxref.text.formats import ReadOptions
-from jaxref.text.protocols import Format
 
 TURNS = [{"role": "user", "content": "Hi; there"}, {"role": "assistant", "content": 'Say "é"\n'}]
 RECORDS = [

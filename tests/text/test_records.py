@@ -2,11 +2,11 @@
 
 import pytest
 
+from jaxref.corpus.columns import Columns
+from jaxref.corpus.corpus import Corpus
+from jaxref.corpus.formats import ReadOptions
 from jaxref.errors import InputError
-from jaxref.text.columns import Columns
 from jaxref.text.contents import Instruction, Pair
-from jaxref.text.corpus import Corpus
-from jaxref.text.formats import ReadOptions
 
 ASKED, ANSWER = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yo"}
 PAIR, ALPACA = {"prompt": "1+1=", "answer": "2"}, {"instruction": "Add.", "input": "1 2", "output": "3"}

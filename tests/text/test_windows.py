@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from jaxref.text.protocols import Protocol
+from jaxref.corpus.protocols import Protocol
+from jaxref.corpus.windows import Windowing
 from jaxref.text.tokenising import without_text
-from jaxref.text.windows import Windowing
 
 LLAMA_CPP = Protocol.LLAMA_CPP
 

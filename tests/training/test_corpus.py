@@ -6,9 +6,9 @@ import pytest
 import tokenizers
 
 from jaxref import JaxrefError
+from jaxref.corpus.corpus import Corpus as Documents
 from jaxref.corpus.encoder import Encoder
 from jaxref.loading.opening import open_checkpoint
-from jaxref.text.corpus import Corpus as Documents
 from jaxref_training.batches import batch_of
 from jaxref_training.chunk_file import ChunkFile
 from jaxref_training.corpus import Corpus, Reader

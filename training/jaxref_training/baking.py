@@ -13,22 +13,22 @@ import jax
 from jaxref.boundary.writing import FileName, writing
 from jaxref.checkpoint.locate import ModelName
 from jaxref.checkpoint.source import Source, can_decode
+from jaxref.corpus.columns import Columns
+from jaxref.corpus.corpus import IN_MEMORY, Corpus as Documents
 from jaxref.corpus.encoder import Encoder
+from jaxref.corpus.formats import ReadOptions
+from jaxref.corpus.input_files import protect_inputs
+from jaxref.corpus.protocols import Format
 from jaxref.errors import InputError, UnsupportedError
 from jaxref.hooks.modes import EXACT
 from jaxref.loading.adapter import takes_adapters
 from jaxref.loading.checkpoint import Checkpoint
-from jaxref.loading.input_files import protect_inputs
 from jaxref.loading.opening import open_checkpoint
 from jaxref.loading.skill import Fingerprint, Skill
 from jaxref.model import read_model
 from jaxref.running.allocator import release_free_pages
 from jaxref.running.executor import Executor
 from jaxref.running.provenance import describe, model_notes
-from jaxref.text.columns import Columns
-from jaxref.text.corpus import IN_MEMORY, Corpus as Documents
-from jaxref.text.formats import ReadOptions
-from jaxref.text.protocols import Format
 from jaxref_training.adapter_export import write_adapter
 from jaxref_training.batches import mesh_for
 from jaxref_training.checkpoints import Checkpoints

@@ -12,7 +12,7 @@ from jaxref.boundary.figures import plus_or_minus
 from jaxref.cli import options, reports
 from jaxref.cli.output import in_bytes, print_json, print_table, say, say_wrapped
 from jaxref.cli.process import Command, computing, new_app, run
-from jaxref.text.protocols import Format
+from jaxref.corpus.protocols import Format
 from jaxref_training.settings import LARGEST, Settings, flag
 
 EVAL_ROW = "perplexity {} before, {} after, ratio {}"

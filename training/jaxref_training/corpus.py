@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from jaxref.corpus.corpus import Document
 from jaxref.corpus.encoder import Encoder
+from jaxref.corpus.windows import Passage, Windowing
 from jaxref.errors import InputError
 from jaxref.evaluation.documents import Reading
 from jaxref.evaluation.passages import passage_of
 from jaxref.text.contents import Pair, Question
-from jaxref.text.corpus import Document
-from jaxref.text.windows import Passage, Windowing
 from jaxref_training.chunk_file import ChunkFile, Chunks as Chunks
 from jaxref_training.settings import Settings
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from jaxref import migrations
 from jaxref.boundary.writing import FileName
+from jaxref.corpus.corpus import Corpus as Documents, Input, rows_of
 from jaxref.corpus.encoder import Encoder
 from jaxref.errors import InputError
 from jaxref.evaluation.passages import context_of
-from jaxref.text.corpus import Corpus as Documents, Input, rows_of
 from jaxref_training.corpus import Corpus, Reader
 from jaxref_training.settings import Settings
 

@@ -9,7 +9,7 @@ from safetensors.numpy import save
 from jaxref.checkpoint.quantised.methods import CONFIG_KEYS
 from jaxref.checkpoint.safetensors_file import INDEX, SINGLE
 from jaxref.checkpoint.source import Source
-from jaxref.loading.input_files import COMPANIONS
+from jaxref.corpus.input_files import COMPANIONS
 from jaxref.loading.opening import Checkpoint
 from jaxref.text.tokenizer_settings import TEMPLATE_FILES
 from jaxref.weights.matrix import FLOAT_KINDS

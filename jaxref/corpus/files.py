@@ -16,9 +16,9 @@ import numpy as np
 
 from jaxref.boundary.writing import writing
 from jaxref.checkpoint.files import LFS_POINTER
+from jaxref.corpus.binary import require_text
+from jaxref.corpus.compressed import DAMAGE, unpacked
 from jaxref.errors import InputError
-from jaxref.text.binary import require_text
-from jaxref.text.compressed import DAMAGE, unpacked
 
 STANDARD_INPUT = "-"
 BLOCK_BYTES = 1 << 16

@@ -4,10 +4,10 @@ import os
 import re
 from collections.abc import Iterator
 
+from jaxref.corpus.compressed import without_compression
+from jaxref.corpus.files import STANDARD_INPUT
+from jaxref.corpus.formats import format_by_name
 from jaxref.errors import InputError
-from jaxref.text.compressed import without_compression
-from jaxref.text.files import STANDARD_INPUT
-from jaxref.text.formats import format_by_name
 
 # What Windows leaves in folders. Other systems hide theirs behind a dot.
 LITTER = ("thumbs.db", "desktop.ini", "__macosx")

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from jaxref.corpus.columns import MASKS, folded
+from jaxref.corpus.labels import Choices
+from jaxref.corpus.messages import message_of, parsed
 from jaxref.errors import InputError
-from jaxref.text.columns import MASKS, folded
 from jaxref.text.contents import Content, Conversation, Instruction, Masked, Message, Pair, Question, text_of
-from jaxref.text.labels import Choices
-from jaxref.text.messages import message_of, parsed
 
 IGNORED_LABEL = -100
 # NumPy prints an array without commas.

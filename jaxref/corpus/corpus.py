@@ -15,16 +15,16 @@ from typing import Any, Self
 import numpy as np
 
 from jaxref.boundary.writing import writing
+from jaxref.corpus import files
+from jaxref.corpus.columns import MASKS, filled, flag_of, folded
+from jaxref.corpus.compressed import without_compression
+from jaxref.corpus.folders import files_of, papers_among
+from jaxref.corpus.formats import Opened, ReadOptions, format_by_name
+from jaxref.corpus.protocols import Format
+from jaxref.corpus.records import Record, listed_numbers
+from jaxref.corpus.unread import objection
 from jaxref.errors import InputError
-from jaxref.text import files
-from jaxref.text.columns import MASKS, filled, flag_of, folded
-from jaxref.text.compressed import without_compression
 from jaxref.text.contents import Content
-from jaxref.text.folders import files_of, papers_among
-from jaxref.text.formats import Opened, ReadOptions, format_by_name
-from jaxref.text.protocols import Format
-from jaxref.text.records import Record, listed_numbers
-from jaxref.text.unread import objection
 
 IN_MEMORY = "the records"
 

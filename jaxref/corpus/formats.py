@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from jaxref.corpus import files
+from jaxref.corpus.arrow_records import FILE_MAGIC, PARQUET_MAGIC, STREAM_MAGIC, arrow_records
+from jaxref.corpus.binary import require_text
+from jaxref.corpus.columns import Columns
+from jaxref.corpus.compressed import without_compression
+from jaxref.corpus.csv_records import find_table, table_records
+from jaxref.corpus.json_records import json_values, records_within
+from jaxref.corpus.protocols import Format
 from jaxref.errors import InputError
-from jaxref.text import files
-from jaxref.text.arrow_records import FILE_MAGIC, PARQUET_MAGIC, STREAM_MAGIC, arrow_records
-from jaxref.text.binary import require_text
-from jaxref.text.columns import Columns
-from jaxref.text.compressed import without_compression
-from jaxref.text.csv_records import find_table, table_records
-from jaxref.text.json_records import json_values, records_within
-from jaxref.text.protocols import Format
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines", ".json")
 SUFFIXES = dict.fromkeys(JSON_SUFFIXES, Format.JSON) | dict.fromkeys((".csv", ".tsv", ".tab", ".psv"), Format.CSV)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from jaxref.corpus.protocols import DEFAULT_WINDOW, Protocol
 from jaxref.errors import InputError
-from jaxref.text.protocols import DEFAULT_WINDOW, Protocol
 from jaxref.text.tokenising import Tokens, without_text
 
 

@@ -12,10 +12,10 @@ from jaxref.checkpoint.folders import LocalFolder
 from jaxref.checkpoint.gguf_file import PART_NAME
 from jaxref.checkpoint.locate import HUB_ID, HUB_URL, Location, ModelName, locate
 from jaxref.checkpoint.safetensors_file import INDEX, SINGLE
+from jaxref.corpus.files import STANDARD_INPUT
 from jaxref.errors import JaxrefError
 from jaxref.loading.peft_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from jaxref.loading.skill import FILE_NAME as SKILL_FILE
-from jaxref.text.files import STANDARD_INPUT
 
 # The files that go with a model's config and weights.
 COMPANIONS = (

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from jaxref.text.columns import MASKS, USUAL_NAMES, Columns, filled, folded
-from jaxref.text.messages import parsed
-from jaxref.text.records import listed_numbers, plain
+from jaxref.corpus.columns import MASKS, USUAL_NAMES, Columns, filled, folded
+from jaxref.corpus.messages import parsed
+from jaxref.corpus.records import listed_numbers, plain
 
 # What another kind of record would read. The user sets these aside by naming the columns to read.
 RIVALS = {name for part, names in USUAL_NAMES.items() if part not in ("id", "ids", "label") for name in names}
