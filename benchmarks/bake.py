@@ -24,11 +24,11 @@ from benchmarks.figures import record
 from benchmarks.measuring import in_turns
 from benchmarks.models import CONFIGS, write_checkpoint
 from jaxref.running.allocator import allow_tuning
-from jaxref_training.settings import RECIPES, Settings
+from jaxref_training.settings import RECIPES, BakeSettings
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = np.random.default_rng(0).integers(0, 49152, (1, 256), np.int32)
-PHASES = {"mask": Settings.of({}), "polish": Settings.of({}), "lora": Settings.of({"recipe": "lora"})}
+PHASES = {"mask": BakeSettings.of({}), "polish": BakeSettings.of({}), "lora": BakeSettings.of({"recipe": "lora"})}
 
 
 class Jaxref:

@@ -32,7 +32,7 @@ from jaxref.running.captures import Captures, SiteInfo
 from jaxref.running.executor import Executor
 from jaxref.running.flips import check_flip
 from jaxref.running.options import Options
-from jaxref.running.rows import Rows, for_loss, in_context, with_shares
+from jaxref.running.rows import CallerRows, for_loss, in_context, with_shares
 from jaxref.running.watching import Capture, Hooks, named_sites
 from jaxref.spec import Spec
 from jaxref.state import State, check_state, require_room
@@ -120,7 +120,7 @@ def forward(
     if setup.flips and flips is not None:
         raise InputError("the Reference has flips of its own, so forward takes no others")
     flips, arithmetic = table_of(setup.flips) if setup.flips else flips, setup.rounding(arithmetic)
-    rows = Rows.of(spec, tokens, lengths, attention_mask, state.position, exact=bool(watch.patches))
+    rows = CallerRows.of(spec, tokens, lengths, attention_mask, state.position, exact=bool(watch.patches))
     state, span, room = _with_context(spec, state, rows.span)
     sites = named_sites(spec) if watch else {}
     if any(sites[name][1].key_axis for name in (*watch.patches, *watch.captures)):
@@ -253,13 +253,13 @@ def _guarded(setup: Setup, dtype: np.dtype) -> Executor:
 
 def _batch(
     setup: Setup, tokens: Any, mask: Any, lengths: Any, attention_mask: Any, dtype: Any, hooks: Hooks | None
-) -> tuple[Rows, Batch]:
+) -> tuple[CallerRows, Batch]:
     exact, dtype = bool(hooks or setup.watch), compute_dtype(dtype)
     rows, batch = for_loss(setup.executor.spec, tokens, mask, lengths, attention_mask, dtype, exact=exact)
     return rows, in_context(batch, setup.context, rows.time)
 
 
-def _losses(setup: Setup, rows: Rows, batch: Batch, hooks: Hooks | None) -> Array:
+def _losses(setup: Setup, rows: CallerRows, batch: Batch, hooks: Hooks | None) -> Array:
     executor, dtype = _guarded(setup, batch.shares.dtype), batch.shares.dtype
     options = Options(rows.time, dtype, setup.arithmetic, watch=setup.watching(hooks).through(executor.spec, rows.view))
     return executor.likelihood(executor.run(batch.span, None, options), batch.targets).loss
@@ -357,7 +357,7 @@ def _with_context(spec: Spec, state: State, span: Span) -> tuple[State, Span, An
     return state, span, room
 
 
-def _with_room_for_padding(rows: Rows, capacity: int, room: Any) -> Any:
+def _with_room_for_padding(rows: CallerRows, capacity: int, room: Any) -> Any:
     """A site has a column of keys for each row of the cache, and there padding takes a column too."""
     padding = rows.padding_before_last
     columns = rows.span.start + rows.span.lengths + padding

@@ -20,7 +20,7 @@ from unittest import mock
 import gguf
 import jax
 
-from jaxref_training.settings import Settings
+from jaxref_training.settings import BakeSettings
 from tests.checkpoint.tiny import LLAMA_GGUF, altered_gguf
 from tests.evaluation import tiny
 from tests.vocabularies import metadata
@@ -166,7 +166,7 @@ def run_command(command, assignments):
 
 @contextlib.contextmanager
 def reader_in(folder):
-    whole = Settings.of
+    whole = BakeSettings.of
 
     def short(*arguments):
         settings = whole(*arguments)
@@ -175,7 +175,7 @@ def reader_in(folder):
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(contextlib.chdir(folder))
-        stack.enter_context(mock.patch.object(Settings, "of", short))
+        stack.enter_context(mock.patch.object(BakeSettings, "of", short))
         stack.enter_context(mock.patch.dict(os.environ, HF_HUB_OFFLINE="1", MPLBACKEND="Agg"))
         stack.enter_context(mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True))
         stack.callback(jax.config.update, "jax_enable_x64", jax.config.jax_enable_x64)

@@ -78,7 +78,7 @@ def command(
     if weights and texts:
         raise InputError("--weights compares the checkpoints themselves: give it no TEXT")
     with computing():
-        from jaxref.comparison.sides import Entrant, Pair
+        from jaxref.comparison.sides import Comparison, Entrant
         from jaxref.comparison.weights import compare_weights
         from jaxref.corpus.columns import Columns
         from jaxref.corpus.corpus import Corpus
@@ -98,7 +98,9 @@ def command(
         first = entrant(a, a_modes, a_overrides, a_ignore_keys, skill=a_skill, adapter=a_adapter)
         second = entrant(b, b_modes, b_overrides, b_ignore_keys, skill=skill, adapter=adapter)
         both, used = options.overrides_of(overrides), Devices(devices, shard_weights)
-        pair = Pair(first, second, tokenizer, cache_budget, used, overrides=both, ignore_keys=ignore_keys, bos=bos)
+        pair = Comparison(
+            first, second, tokenizer, cache_budget, used, overrides=both, ignore_keys=ignore_keys, bos=bos
+        )
         if weights:
             with progress("weights", None) as advance:
                 result: dict[str, Any] = (

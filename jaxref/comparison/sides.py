@@ -41,7 +41,7 @@ class Entrant:
     adapter: str | None = None
 
 
-class Pair:
+class Comparison:
     """A model that stands on both sides is loaded once. Two models each get half of the budget.
 
     `overrides` and `ignore_keys` are for both models, and an entrant's own overrides win.

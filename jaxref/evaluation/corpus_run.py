@@ -10,7 +10,7 @@ import numpy as np
 from jaxref.corpus.corpus import Corpus
 from jaxref.corpus.encoder import Encoder
 from jaxref.corpus.windows import Window, Windowing
-from jaxref.evaluation.documents import Reading
+from jaxref.evaluation.documents import DocumentTokens
 from jaxref.evaluation.same_tokens import Scorer, extended
 from jaxref.evaluation.scoring import require_finite
 from jaxref.evaluation.tally import NLL, Tally
@@ -35,7 +35,7 @@ def score_corpus(
         deque(itertools.islice(corpus, tally.documents), 0)  # so that it can say how its files were read
         return
     # What the scorer has taken and not yet answered: windows, and between them whether a document ended whole.
-    taken: deque[tuple[Reading, Window | bool]] = deque()
+    taken: deque[tuple[DocumentTokens, Window | bool]] = deque()
     digests = deque[str | None]()  # for each of those windows, the records' digest once it is scored
     records: list[dict[str, Any]] = []
     under_way, tokens_read = 0, 0
@@ -80,7 +80,7 @@ def score_corpus(
     settle()
 
 
-def _token_record(number: int, reading: Reading, window: Window, losses: np.ndarray) -> dict[str, Any]:
+def _token_record(number: int, reading: DocumentTokens, window: Window, losses: np.ndarray) -> dict[str, Any]:
     places = window.kept(np.arange(window.first_scored, len(window.tokens)))
     return {
         "document": number,
@@ -94,10 +94,10 @@ def _token_record(number: int, reading: Reading, window: Window, losses: np.ndar
 
 def _events(
     corpus: Corpus, encoder: Encoder, windowing: Windowing, tally: Tally
-) -> Iterator[tuple[Reading, Window | bool, str | None]]:
+) -> Iterator[tuple[DocumentTokens, Window | bool, str | None]]:
     count, skipped, digest = tally.windows, tally.open_document.windows, tally.records_digest
     for document in itertools.islice(corpus, tally.documents, None):
-        reading, whole = Reading(document, encoder, windowing), True
+        reading, whole = DocumentTokens(document, encoder, windowing), True
         windows: Iterable[Window] = reading.windows()
         if document.content is not None and not skipped and (windows := list(windows)):
             digest = extended(digest, windows)

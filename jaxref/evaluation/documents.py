@@ -16,7 +16,7 @@ from jaxref.text.contents import Content, Masked, Question
 from jaxref.text.tokenising import Tokens, tokenise, without_text
 
 
-class Reading:
+class DocumentTokens:
     """Counts what it reads. `bytes` and `words` are None for token ids; a word is a run without white space.
 
     Of a record with answers, `bytes` counts those alone, and `words` is None.
@@ -84,7 +84,7 @@ def named_windows(corpus: Corpus, encoder: Encoder, windowing: Windowing) -> Ite
     """The windows of a corpus, each with its document. There is at least one."""
     tokens, count, truncated = 0, 0, 0
     for document in corpus:
-        reading = Reading(document, encoder, windowing)
+        reading = DocumentTokens(document, encoder, windowing)
         for window in reading.windows():
             yield document, window
             if (count := count + 1) == windowing.max_windows:

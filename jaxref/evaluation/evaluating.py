@@ -17,7 +17,7 @@ from jaxref.corpus.windows import Window, Windowing
 from jaxref.evaluation import hosts
 from jaxref.evaluation.audit import Sample, audit
 from jaxref.evaluation.corpus_run import score_corpus
-from jaxref.evaluation.documents import Reading
+from jaxref.evaluation.documents import DocumentTokens
 from jaxref.evaluation.identity import ModelIdentity
 from jaxref.evaluation.measures import Scorers, costs
 from jaxref.evaluation.passages import with_whole_records
@@ -90,7 +90,7 @@ def evaluate(
         keep_tokens = records.keep_tokens if records and per_token else None
         with computing_in(options.dtype):
             if out and resumed and tally.records_digest != "":
-                readings = (Reading(document, encoder, windowing) for document in corpus)
+                readings = (DocumentTokens(document, encoder, windowing) for document in corpus)
                 require_same_tokens(out, readings, tally, scorers.losses, lines)
             score_corpus(corpus, encoder, windowing, scorer, tally, save=save, advance=advance, keep_tokens=keep_tokens)
 

@@ -81,7 +81,7 @@ class Records:
             )
         progress = self._read(PROGRESS)
         try:
-            tally = Tally.from_json(progress["tally"])
+            tally = Tally.from_json(migrations.UNSTATED_IN_TALLY | progress["tally"])
             sizes = {name: int(progress[SIZE_KEYS[name]]) for name in self._waiting}
         except (KeyError, TypeError, ValueError, AttributeError):
             raise InputError(f"{self.folder / PROGRESS} is damaged") from None

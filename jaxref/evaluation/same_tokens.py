@@ -16,7 +16,7 @@ import numpy as np
 
 from jaxref.corpus.windows import Window
 from jaxref.errors import InputError
-from jaxref.evaluation.documents import Reading
+from jaxref.evaluation.documents import DocumentTokens
 from jaxref.evaluation.tally import NLL, Tally
 from jaxref.text.contents import Content, Conversation, Question
 
@@ -37,7 +37,11 @@ def extended(digest: str | None, windows: Sequence[Window]) -> str:
 
 
 def require_same_tokens(
-    folder: Path, readings: Iterable[Reading], tally: Tally, scorer: Scorer, kept: Callable[[], list[dict[str, Any]]]
+    folder: Path,
+    readings: Iterable[DocumentTokens],
+    tally: Tally,
+    scorer: Scorer,
+    kept: Callable[[], list[dict[str, Any]]],
 ) -> None:
     """`kept` gives the finished documents' lines, which stand in where a folder has no digest.
 
@@ -73,7 +77,7 @@ def require_same_tokens(
     tally.records_digest = digest
 
 
-def _counts_as_before(windows: Iterable[Window], reading: Reading, line: Mapping[str, Any]) -> bool:
+def _counts_as_before(windows: Iterable[Window], reading: DocumentTokens, line: Mapping[str, Any]) -> bool:
     counts = Counter[str]()
     for window in windows:
         sizes = window.kept(cast(np.ndarray, window.sizes))

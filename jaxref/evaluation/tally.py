@@ -10,7 +10,7 @@ import numpy as np
 from jaxref.corpus.windows import Window
 from jaxref.evaluation.audit import Sample
 from jaxref.evaluation.choices import Accuracy
-from jaxref.evaluation.documents import Reading
+from jaxref.evaluation.documents import DocumentTokens
 from jaxref.evaluation.estimates import Mean
 from jaxref.evaluation.scoring import perplexity
 from jaxref.text.contents import Question
@@ -44,7 +44,7 @@ class Tally:
     finished: bool = False
     accuracy: Accuracy = field(default_factory=Accuracy)
     truncated: int = 0
-    records_digest: str | None = ""  # of the windows of the records that were begun. Earlier releases kept none
+    records_digest: str | None = ""  # of the windows of the records that were begun, if that is known
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Tally":
@@ -53,9 +53,9 @@ class Tally:
             "means": {name: Mean(**sums) for name, sums in stored["means"].items()},
             "per_byte": Mean(**stored["per_byte"]),
             "open_document": OpenDocument(**stored["open_document"]),
-            "accuracy": Accuracy(**stored.get("accuracy", {})),
+            "accuracy": Accuracy(**stored["accuracy"]),
         }
-        return cls(**{"records_digest": None, **stored, **parts})
+        return cls(**{**stored, **parts})
 
     def add(self, window: Window, measures: Mapping[str, np.ndarray]) -> None:
         assert window.sizes is not None
@@ -74,7 +74,7 @@ class Tally:
             scores += [0.0] * (window.choice + 1 - len(scores))
             scores[window.choice] -= float(losses.sum())
 
-    def end_document(self, reading: Reading, whole: bool) -> dict[str, Any]:
+    def end_document(self, reading: DocumentTokens, whole: bool) -> dict[str, Any]:
         """Gives the document's record."""
         ended, self.open_document = self.open_document, OpenDocument()
         size, words = (reading.bytes, reading.words) if whole else (None, None)

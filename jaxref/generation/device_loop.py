@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxref.generation.sampling import Choice, Ranking, Rule, Sampler
+from jaxref.generation.sampling import ChosenToken, Ranking, Rule, Sampler
 from jaxref.kernels.span import Span
 from jaxref.running.compiling import compiled_with
 from jaxref.running.one_token import StepOperands, step_operands, traced_step
@@ -27,7 +27,7 @@ def loop_operands(reader: Reader, sampler: Sampler, options: Options) -> StepOpe
 
 def choices_after(
     operands: StepOperands, reader: Reader, token: int, sampler: Sampler, context: int, most: int, ends: Collection[int]
-) -> list[Choice]:
+) -> list[ChosenToken]:
     """At least one choice, and none after an end token. The reader reads `token`, and every choice but the last."""
     spec, dtype, most = operands.model.spec, operands.dtype, min(most, TOKENS_A_CALL)
     state, noise = reader.with_room(1, int(reader.positions[0]) + most, dtype), sampler.noise(TOKENS_A_CALL, spec.vocab)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 import numpy as np
 
 from jaxref.generation import device_loop
-from jaxref.generation.sampling import Choice, Sampler
+from jaxref.generation.sampling import ChosenToken, Sampler
 from jaxref.running.executor import Executor
 from jaxref.running.options import Options
 from jaxref.running.reader import Reader
@@ -18,7 +18,7 @@ class Rereading:
 
     def continuation(
         self, prompt: np.ndarray, options: Options, sampler: Sampler, most: int, ends: Collection[int]
-    ) -> Iterator[Choice]:
+    ) -> Iterator[ChosenToken]:
         """Up to `most` choices. An end token is the last."""
         executor = self._reader.executor
         is_long = options.context > (executor.spec.short_context or 0)

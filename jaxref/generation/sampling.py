@@ -12,7 +12,7 @@ HOTTEST = 1e300  # beyond it the noise overflows
 
 
 @dataclass(frozen=True)
-class Choice:
+class ChosenToken:
     """`margin` is how far the runner-up's logit would have to rise for it to be chosen instead."""
 
     token: int
@@ -79,14 +79,14 @@ class Sampler:
             self._drawn.append(self._random.gumbel(size=vocab if self.rule.temperature else 0))
         return np.array(list(self._drawn)[:choices])
 
-    def choose(self, logits: np.ndarray) -> Choice:
+    def choose(self, logits: np.ndarray) -> ChosenToken:
         # At a tiny temperature, a weight of exp(-inf) is right. Logits that are not finite are refused below.
         with np.errstate(over="ignore", invalid="ignore"):
             return self.accept(self.rule.rank(np, logits, self.noise(1, len(logits))[0]))
 
-    def accept(self, ranking: Ranking) -> Choice:
+    def accept(self, ranking: Ranking) -> ChosenToken:
         if not ranking.finite:
             raise JaxrefError("the model's logits are not finite: its weights may hold NaN or infinity")
         self._drawn.popleft()
         runner_up = int(ranking.second) if ranking.second_score > -np.inf else None
-        return Choice(int(ranking.first), float(ranking.first_score) - float(ranking.second_score), runner_up)
+        return ChosenToken(int(ranking.first), float(ranking.first_score) - float(ranking.second_score), runner_up)

@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxref.errors import UnsupportedError
 from jaxref.hooks.calls import HEAD_IN
-from jaxref.hooks.mode_names import BY_WEIGHT, FLOAT_CACHES, Format, cache_mode, operand_mode
+from jaxref.hooks.mode_names import BY_WEIGHT, FLOAT_CACHES, VectorFormat, cache_mode, operand_mode
 from jaxref.hooks.modes import Activations, Arithmetic, KVStorage
 from jaxref.hooks.rotation import rotation_size
 from jaxref.hooks.roundings import CACHE_ROUNDINGS, HIGH_WORD, Flipped, Rounded, Rounding, activation_rounding
@@ -42,7 +42,7 @@ def operand_rounding(arithmetic: Arithmetic, site: Site, weight: Any, stored: Ar
     return rounding_of(weight.asks and weight.asks.operand, stored)
 
 
-def cache_format(arithmetic: Arithmetic, site: Site) -> Format:
+def cache_format(arithmetic: Arithmetic, site: Site) -> VectorFormat:
     mode = cache_mode(arithmetic.kv)
     return mode.values if site.call == "value" else mode.keys
 
@@ -74,7 +74,7 @@ def keeper_of_cache(weights: Any) -> Any:
 
 
 @functools.cache
-def _declared(format: Format) -> Rounding | None:
+def _declared(format: VectorFormat) -> Rounding | None:
     """The same object for the same format, by which a vector that several matrices read is rounded once."""
     if format.codes in MICROSCALED_ROUNDINGS:
         return MICROSCALED_ROUNDINGS[format.codes]

@@ -19,7 +19,7 @@ _SCALED_NAMES = "fp8, intN or uintN (N from 2 to 8) followed by {}, _block or a 
 
 
 @dataclass(frozen=True)
-class Format:
+class VectorFormat:
     """How one vector is rounded."""
 
     codes: str  # "fp8", "int4" or "uint4" if it has `shared_by` or `scale`, and otherwise the whole name
@@ -29,28 +29,28 @@ class Format:
 
 @dataclass(frozen=True)
 class OperandMode:
-    format: Format
+    format: VectorFormat
     head: bool = False  # whether a head of floats is rounded too
 
 
 @dataclass(frozen=True)
 class CacheMode:
-    keys: Format
-    values: Format
+    keys: VectorFormat
+    values: VectorFormat
     rotated: bool = False
     read_from: int = 0  # queries at earlier positions read exact rows
 
 
-def _format(name: str, plain: tuple[str, ...]) -> Format | None:
+def _format(name: str, plain: tuple[str, ...]) -> VectorFormat | None:
     if name in plain:
-        return Format(name)
+        return VectorFormat(name)
     if found := _SCALED.fullmatch(name):
         codes, sharing = found.groups()
-        return Format(codes, int(sharing[1:]) if sharing[0] == "g" else BLOCK if sharing == "block" else sharing)
+        return VectorFormat(codes, int(sharing[1:]) if sharing[0] == "g" else BLOCK if sharing == "block" else sharing)
     if found := re.fullmatch(r"fp8:([0-9]*\.?[0-9]+(e-?[0-9]+)?)", name):
         if not SCALE_RANGE[0] <= (scale := float(found[1])) <= SCALE_RANGE[1]:
             raise InputError(f"the scale in {name!r} must be from {SCALE_RANGE[0]} to {SCALE_RANGE[1]}")
-        return Format("fp8", scale=scale)
+        return VectorFormat("fp8", scale=scale)
     return None
 
 

@@ -55,7 +55,7 @@ Beside = Literal["same_stream", "same_input"]
 MIXER, FEED_FORWARD = "mixer", "ffn"  # the names of the usual sublayers
 
 
-class Reading(NamedTuple):
+class SublayerInput(NamedTuple):
     """What a sublayer takes from the stream."""
 
     stream: Stream
@@ -91,13 +91,13 @@ class Sublayer:
         """The prefix of its layer's weights. The two usual sublayers need none."""
         return "" if self.name in (MIXER, FEED_FORWARD) else f"{self.name}_"
 
-    def read(self, stream: Stream, previous: Reading | None, at: Scope) -> Reading:
+    def read(self, stream: Stream, previous: SublayerInput | None, at: Scope) -> SublayerInput:
         if previous and self.beside == "same_input":
             return previous
         stream = previous.stream if previous and self.beside else stream
-        return Reading(stream, *self.join.read(stream, at.within(f"{self.name}.", f"{self.name}_")))
+        return SublayerInput(stream, *self.join.read(stream, at.within(f"{self.name}.", f"{self.name}_")))
 
-    def apply(self, stream: Stream, reading: Reading, state: Any, at: Scope) -> tuple[Stream, Any]:
+    def apply(self, stream: Stream, reading: SublayerInput, state: Any, at: Scope) -> tuple[Stream, Any]:
         around, (_, x, strengths) = at.within(f"{self.name}.", f"{self.name}_"), reading
         x = x if self.input_scale == 1 else x * self.input_scale
         y, state = self.layer.apply(around("in", x), state, at.within(f"{self.name}.", self.roles))

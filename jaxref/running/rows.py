@@ -19,7 +19,7 @@ from jaxref.running.backward import Batch
 from jaxref.spec import Spec
 
 
-class Rows(NamedTuple):
+class CallerRows(NamedTuple):
     """The executor takes each row's tokens first and its padding last. `order` has the caller's column of each."""
 
     span: Span
@@ -36,7 +36,7 @@ class Rows(NamedTuple):
         start: Array | None = None,
         *,
         exact: bool = False,
-    ) -> "Rows":
+    ) -> "CallerRows":
         """Checks what the host can see. Unless the length must stay `exact`, it is padded to one of a few."""
         tokens = _whole("tokens", tokens)
         if tokens.ndim != 2 or not tokens.size or (start is not None and len(tokens) != len(start)):
@@ -100,7 +100,7 @@ class Rows(NamedTuple):
 
 def for_loss(
     spec: Spec, tokens: Any, mask: Any, lengths: Any, attention_mask: Any, dtype: np.dtype, *, exact: bool = False
-) -> tuple[Rows, Batch]:
+) -> tuple[CallerRows, Batch]:
     """One sequence counts as a batch of one."""
     tokens = _whole("tokens", tokens)
     if tokens.ndim == 0 or tokens.shape[-1] < 2:
@@ -115,7 +115,7 @@ def for_loss(
         raise InputError(f"the mask has the shape {mask.shape}, and the tokens {tokens.shape}")
     if tokens.ndim == 1:
         tokens, mask, attention_mask = (each if each is None else each[None] for each in (tokens, mask, attention_mask))
-    rows = Rows.of(spec, tokens, lengths, attention_mask, exact=exact)
+    rows = CallerRows.of(spec, tokens, lengths, attention_mask, exact=exact)
     # Where the tokens are known this stays on the host, as an accelerator would stand idle through each small step.
     valid = rows.span.lengths[:, None] > np.arange(rows.span.tokens.shape[1], dtype=np.int32)
     counted = valid.astype(dtype) * (1 if mask is None else rows.packed(mask.astype(dtype)))

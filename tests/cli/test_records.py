@@ -13,7 +13,7 @@ from jaxref.evaluation import records
 from jaxref.loading.opening import open_checkpoint
 from jaxref.running.executor import Executor
 from jaxref_training.inputs import read_corpus
-from jaxref_training.settings import Settings
+from jaxref_training.settings import BakeSettings
 from tests.evaluation import tiny
 from tests.release.stored import documents
 from tests.text import test_formats
@@ -87,7 +87,7 @@ def test_every_form_gives_the_same_score_and_the_same_first_batch(chatty, tmp_pa
     for name, data in forms.items():
         (tmp_path / name).write_bytes(data)
     assert len({tiny.result("eval", chatty, path, "--window", 64, "--batch", 1)["nll"] for path in paths}) == 1
-    settings = Settings(chunk=40, held_out=1, batch=2)  # the text fills no chunk, and the pair is held out
+    settings = BakeSettings(chunk=40, held_out=1, batch=2)  # the text fills no chunk, and the pair is held out
     for source in [test_formats.RECORDS, *map(str, paths)]:
         batch = read_corpus(Corpus([source], training=True), Encoder(open_checkpoint(chatty)), settings, {})[1].batch(
             0, settings
@@ -151,7 +151,9 @@ def test_the_default_window_and_chunk_keep_a_prompt_that_the_context_holds(tmp_p
     assert tiny.result("eval", model, path)["nll"] == expected
     assert tiny.result("compare", model, model, path)["a"]["nll"] == expected
     data = [{"prompt": each, "answer": " six"} for each in ("a", prompt, "b")]
-    corpus = read_corpus(Corpus([data], training=True), Encoder(open_checkpoint(model)), Settings(held_out=1), {})[1]
+    corpus = read_corpus(Corpus([data], training=True), Encoder(open_checkpoint(model)), BakeSettings(held_out=1), {})[
+        1
+    ]
     assert bytes(corpus.training[:1].tokens[0].tolist()).rstrip(b"\0") == f"{prompt} six".encode()
     assert corpus.training[:1].scored.sum() == 4 and corpus.training[:][1:].tokens.shape == (1, 256)
 

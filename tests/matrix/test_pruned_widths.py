@@ -9,7 +9,7 @@ from jaxref.loading.opening import open_checkpoint
 from jaxref.loading.skill import Fingerprint, Skill
 from jaxref_training.export import Export
 from jaxref_training.methods import neuron_shapes
-from jaxref_training.settings import Settings
+from jaxref_training.settings import BakeSettings
 from jaxref_training.widths import neurons_to_remove, widths_of
 
 
@@ -24,5 +24,5 @@ def test_every_set_of_neurons_has_a_site_and_loses_in_the_export_what_pruning_re
         assert removed[layer, part] >= 0.1 * width
         alive = np.arange(width) >= removed[layer, part]
         masks[f"{layer}.{part}mask"] = np.broadcast_to(alive, neuron_shapes(base.spec, layer)[part])
-    export = Export(base, Skill(Fingerprint.of(base), masks), Settings.of({"recipe": "prune"}))
+    export = Export(base, Skill(Fingerprint.of(base), masks), BakeSettings.of({"recipe": "prune"}))
     assert widths_of(export.spec) == {part: width - removed[part] for part, width in widths.items()}

@@ -26,7 +26,7 @@ from jaxref_training.batches import batch_of
 from jaxref_training.corpus import Chunks
 from jaxref_training.loss import loss_and_gradient
 from jaxref_training.methods import methods_of
-from jaxref_training.settings import Settings
+from jaxref_training.settings import BakeSettings
 from tests.architectures.variants import family_config
 from tests.evaluation.test_tpu_export import as_on_a_tpu, assert_lowers_in_float32, span_of  # noqa: F401
 from tests.test_precision import faults
@@ -116,7 +116,10 @@ def test_decoding_lowers_for_tpu(family, folder_of):
 @pytest.mark.usefixtures("as_on_a_tpu")
 @_families(in_ci=_covering(_parts_in_use))
 def test_the_backward_pass_of_a_bake_lowers_for_tpu(family, folder_of):
-    (method,), model = methods_of(Settings.of({"recipe": "lora", "dtype": "float32"})), jaxref.load(folder_of(family))
+    (method,), model = (
+        methods_of(BakeSettings.of({"recipe": "lora", "dtype": "float32"})),
+        jaxref.load(folder_of(family)),
+    )
     batch = batch_of(Chunks(np.ones((1, 16), np.int32), np.ones((1, 16), bool)), np.float32)
 
     def gradient(model, trained, batch):

@@ -13,7 +13,7 @@ from jaxref_training import safetensors_export
 from jaxref_training.export import Export
 from jaxref_training.gguf_export import write_gguf
 from jaxref_training.methods import neuron_shapes
-from jaxref_training.settings import Settings
+from jaxref_training.settings import BakeSettings
 
 DATA = Path(__file__).parents[1] / "data"
 MODELS = DATA / "conformance"
@@ -87,7 +87,7 @@ def made_up_skill(base, trains=True):
 
 
 def written(base, skill, folder, **settings):
-    export = Export(base, skill, Settings.of(settings))
+    export = Export(base, skill, BakeSettings.of(settings))
     folder.mkdir()
     if base.origin.location.is_gguf:
         write_gguf(folder, base, export)

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 from jaxref import JaxrefError
 from jaxref.boundary.figures import plus_or_minus
 from jaxref_training import bake, cli
-from jaxref_training.settings import Settings, flag
+from jaxref_training.settings import BakeSettings, flag
 from tests.training.cases import DATA, LLAMA, LORA, MASK, as_flags
 
 
@@ -47,7 +47,7 @@ def test_the_printed_report_names_an_adapter(command, corpus, tmp_path):
 
 def test_every_setting_is_a_flag_and_is_in_the_manual(command):
     usage, manual = command("--help").stdout, (DATA.parents[1] / "docs/reference/baking.md").read_text()
-    for setting in fields(Settings):
+    for setting in fields(BakeSettings):
         assert flag(setting.name) in usage and f"`{flag(setting.name)}`" in manual
 
 
@@ -79,8 +79,8 @@ def test_bad_settings_are_refused_before_anything_is_written(settings, message, 
 
 
 def test_each_recipe_has_its_own_defaults_and_names_what_it_ignores():
-    mask, lora = Settings.of({}), Settings.of({"recipe": "lora", "mask_steps": 5})
+    mask, lora = BakeSettings.of({}), BakeSettings.of({"recipe": "lora", "mask_steps": 5})
     assert (mask.polish_steps, mask.polish_rate, lora.polish_steps, lora.polish_rate) == (120, 1e-5, 360, 2e-4)
     assert (mask.unread(), lora.unread()) == ([], ["--mask-steps"])
-    prune = Settings.of({"recipe": "prune"})
+    prune = BakeSettings.of({"recipe": "prune"})
     assert (prune.target_sparsity, prune.polish_steps, prune.unread(), mask.target_sparsity) == (0.1, 360, [], 0)

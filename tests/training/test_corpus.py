@@ -6,13 +6,13 @@ import pytest
 import tokenizers
 
 from jaxref import JaxrefError
-from jaxref.corpus.corpus import Corpus as Documents
+from jaxref.corpus.corpus import Corpus
 from jaxref.corpus.encoder import Encoder
 from jaxref.loading.opening import open_checkpoint
 from jaxref_training.batches import batch_of
 from jaxref_training.chunk_file import ChunkFile
-from jaxref_training.corpus import Corpus, Reader
-from jaxref_training.settings import Settings
+from jaxref_training.corpus import Chunker, SplitCorpus
+from jaxref_training.settings import BakeSettings
 from tests.training.cases import LLAMA
 
 BOS, EOS = 1, 2
@@ -33,7 +33,7 @@ def encoder(tmp_path_factory):
 
 
 def documents(paths):
-    return Documents(list(map(str, paths)), training=True)
+    return Corpus(list(map(str, paths)), training=True)
 
 
 def records(path, *lines):
@@ -45,14 +45,14 @@ def test_texts_are_joined_by_eos_and_cut_into_whole_chunks_that_open_with_bos(en
     (tmp_path / "one.txt").write_text("ABCD")
     np.save(tmp_path / "two.npy", [BOS, 7, 8])
     three = records(tmp_path / "three.jsonl", {"text": "EF", "id": 1}, "", {"text": "GHI"})
-    chunks = Reader(encoder, 4).read(documents([tmp_path / "one.txt", tmp_path / "two.npy", three]))[:]
+    chunks = Chunker(encoder, 4).read(documents([tmp_path / "one.txt", tmp_path / "two.npy", three]))[:]
     assert chunks.tokens.tolist() == [[BOS, 65, 66, 67], [BOS, 68, EOS, 7], [BOS, 8, EOS, 69], [BOS, 70, EOS, 71]]
     assert chunks.scored.tolist() == [[False, True, True, True]] * 4
 
 
 def test_only_an_answer_is_scored(encoder, tmp_path):
     pairs = [("AB", "C"), ("Xa", "bY"), ("PQRSTU", "VWX")]
-    reader = Reader(encoder, 5)
+    reader = Chunker(encoder, 5)
     chunks = reader.read(
         documents([records(tmp_path / "pairs.jsonl", *({"prompt": p, "answer": a} for p, a in pairs))])
     )[:]
@@ -83,13 +83,13 @@ def test_only_an_answer_is_scored(encoder, tmp_path):
 def test_a_bad_record_is_named_by_its_line(line, encoder, tmp_path):
     path = records(tmp_path / "bad.jsonl", '{"text": "a\u2028b"}', "", line)
     with pytest.raises(JaxrefError, match=r"bad\.jsonl, line 3[: ]"):
-        Reader(encoder, 4).read(documents([path]))
+        Chunker(encoder, 4).read(documents([path]))
 
 
 def test_a_token_out_of_range_is_named_with_its_file(encoder, tmp_path):
     np.save(tmp_path / "ids.npy", [5, 256])
     with pytest.raises(JaxrefError, match=r"ids\.npy: the token id 256"):
-        Reader(encoder, 4).read(documents([tmp_path / "ids.npy"]))
+        Chunker(encoder, 4).read(documents([tmp_path / "ids.npy"]))
 
 
 def numbered(count):
@@ -101,13 +101,13 @@ def numbered(count):
 
 def test_a_short_corpus_is_refused_with_what_it_needs():
     with pytest.raises(JaxrefError, match=r"too short: it makes 23 chunks of 256 tokens, and at least 24"):
-        Corpus.split(numbered(23), Settings())
+        SplitCorpus.split(numbered(23), BakeSettings())
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_each_pass_trains_on_every_chunk_once_and_never_on_a_held_out_one(shuffle):
-    settings = Settings(held_out=3, train_chunks=10, batch=4, shuffle=shuffle)
-    corpus = Corpus.split(numbered(20), settings)
+    settings = BakeSettings(held_out=3, train_chunks=10, batch=4, shuffle=shuffle)
+    corpus = SplitCorpus.split(numbered(20), settings)
     first, second = np.reshape([corpus.batch(step, settings).tokens for step in range(5)], (2, 10)).tolist()
     assert corpus.held_out.tokens.ravel().tolist() == [0, 1, 2]
     assert sorted(first) == sorted(second) == list(range(3, 13))

@@ -11,7 +11,7 @@ from jaxref_training import bake, phases, surgery
 from jaxref_training.corpus import Chunks
 from jaxref_training.moments import moments_by_layer
 from jaxref_training.pruning import texts_to_fit
-from jaxref_training.settings import Settings
+from jaxref_training.settings import BakeSettings
 from jaxref_training.widths import neurons_to_remove
 from tests.training.cases import LLAMA, MODELS, PRUNE, files_of
 
@@ -63,7 +63,9 @@ def test_an_expert_that_is_never_visited_is_still_measured():
 def test_the_wider_texts_bring_tokens_that_the_corpus_lacks():
     corpus = Chunks(np.full((9, 16), 7, np.int32), np.ones((9, 16), bool))
     with jax.enable_x64(True):
-        own, scrambled, sampled = texts_to_fit(jaxref.load(LLAMA), corpus, Settings.of(PRUNE | {"prune_tokens": 128}))
+        own, scrambled, sampled = texts_to_fit(
+            jaxref.load(LLAMA), corpus, BakeSettings.of(PRUNE | {"prune_tokens": 128})
+        )
     assert (len(own), len(scrambled), len(sampled)) == (8, 2, 2) and 0 < (scrambled.tokens != 7).mean() < 0.5
     assert (sampled.tokens[:, :8] == 7).all() and (sampled.tokens[0] != sampled.tokens[1]).any()
 
@@ -86,7 +88,7 @@ def test_the_written_model_is_smaller_and_better_and_is_what_the_skill_gives(pru
 
 
 def test_the_adapters_are_those_of_lora_at_their_share(pruned, corpus, tmp_path):
-    bake(LLAMA, corpus, tmp_path, **PRUNE | {"adapter_share": Settings.adapter_share / 2})
+    bake(LLAMA, corpus, tmp_path, **PRUNE | {"adapter_share": BakeSettings.adapter_share / 2})
     usual, halved = (Skill.read(out / "skill").tensors for out in (pruned[0], tmp_path))
     assert usual["0.query.up"].any()
     np.testing.assert_array_equal(usual["0.query.up"], 2 * halved["0.query.up"])

@@ -11,7 +11,7 @@ from jaxref_training.batches import batch_of
 from jaxref_training.corpus import Chunks
 from jaxref_training.loss import loss_and_gradient, mean_loss
 from jaxref_training.methods import methods_of
-from jaxref_training.settings import Settings
+from jaxref_training.settings import BakeSettings
 from jaxref_training.step import Training, train_step
 from tests.training.cases import LLAMA, LORA, MASK, MODELS
 
@@ -22,12 +22,12 @@ CHUNKS = Chunks(TOKENS, (np.arange(16) >= [[1], [5], [9]]) & (np.arange(16) < [[
 @pytest.fixture
 def masked_llama():
     with jax.enable_x64(True):
-        mask, model = methods_of(Settings.of(MASK))[0], jaxref.load(LLAMA)
+        mask, model = methods_of(BakeSettings.of(MASK))[0], jaxref.load(LLAMA)
         yield jax.device_put(mask.settled(model, mask.filled(model.spec, np.inf)))
 
 
 def test_the_gradient_is_the_slope_of_the_loss_and_stops_at_the_first_trained_layer(masked_llama):
-    polish, generator = methods_of(Settings.of(MASK))[1], np.random.default_rng(1)
+    polish, generator = methods_of(BakeSettings.of(MASK))[1], np.random.default_rng(1)
     trained = jax.device_get(polish.initial(masked_llama))
     direction = jax.tree.map(lambda values: generator.normal(size=values.shape), trained)
 
@@ -44,7 +44,7 @@ def test_the_gradient_is_the_slope_of_the_loss_and_stops_at_the_first_trained_la
 
 
 def test_steps_are_clipped_adam_on_the_loss_and_a_rising_penalty(masked_llama):
-    mask, batch = methods_of(Settings.of(MASK | {"clip": 0.01}))[0], batch_of(CHUNKS, np.float64)
+    mask, batch = methods_of(BakeSettings.of(MASK | {"clip": 0.01}))[0], batch_of(CHUNKS, np.float64)
     optimiser = optax.chain(optax.clip_by_global_norm(0.01), optax.adam(MASK["mask_rate"]))
     training = Training.start(mask.initial(masked_llama))
     state, update = optimiser.init(training.trained), jax.jit(optimiser.update)
@@ -69,7 +69,7 @@ def test_steps_are_clipped_adam_on_the_loss_and_a_rising_penalty(masked_llama):
     ids=["dense", "hybrid", "experts"],
 )
 def test_a_float32_step_lowers_for_tpu_with_no_float64(family, settings, phase):
-    method, model = methods_of(Settings.of(settings | {"dtype": "float32"}))[phase], jaxref.load(MODELS / family)
+    method, model = methods_of(BakeSettings.of(settings | {"dtype": "float32"}))[phase], jaxref.load(MODELS / family)
     with jax.enable_x64(False):
         step = jax.jit(functools.partial(train_step, method, None))
         arguments = model, model, Training.start(method.initial(model)), batch_of(CHUNKS, np.float32)

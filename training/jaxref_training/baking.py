@@ -14,7 +14,7 @@ from jaxref.boundary.writing import FileName, writing
 from jaxref.checkpoint.locate import ModelName
 from jaxref.checkpoint.source import Source, can_decode
 from jaxref.corpus.columns import Columns
-from jaxref.corpus.corpus import IN_MEMORY, Corpus as Documents
+from jaxref.corpus.corpus import IN_MEMORY, Corpus
 from jaxref.corpus.encoder import Encoder
 from jaxref.corpus.formats import ReadOptions
 from jaxref.corpus.input_files import protect_inputs
@@ -32,7 +32,7 @@ from jaxref.running.provenance import describe, model_notes
 from jaxref_training.adapter_export import write_adapter
 from jaxref_training.batches import mesh_for
 from jaxref_training.checkpoints import Checkpoints
-from jaxref_training.corpus import Chunks, Reader
+from jaxref_training.corpus import Chunker, Chunks
 from jaxref_training.export import Export
 from jaxref_training.folder import ADAPTER, MODEL, PLOT, REPORT, SKILL, WRITTEN, BakeFolder, files_in
 from jaxref_training.gguf_export import write_gguf
@@ -42,11 +42,11 @@ from jaxref_training.methods import methods_of, neuron_count
 from jaxref_training.phases import Trainer
 from jaxref_training.plot import plot_curves
 from jaxref_training.progress import Display, Progress
-from jaxref_training.record import Record
+from jaxref_training.record import History
 from jaxref_training.report import Evaluation, cautions, report_of
 from jaxref_training.safetensors_export import read_companions, write_safetensors
 from jaxref_training.sampling import Prompt
-from jaxref_training.settings import Settings
+from jaxref_training.settings import BakeSettings
 from jaxref_training.tokenizer_export import tokenizer_files, tokenizer_metadata, write_files
 from jaxref_training.widths import neurons_to_remove
 
@@ -102,11 +102,11 @@ def bake(
         >>> report["written"] < report["base"]
         True
     """
-    chosen, place = Settings.of(settings, config), Path(os.path.expanduser(out))
+    chosen, place = BakeSettings.of(settings, config), Path(os.path.expanduser(out))
     reading = ReadOptions(_format(format), Columns(field, prompt_field, answer_field, messages_field), encoding)
-    documents = Documents(inputs_of("corpus", corpus), reading, skipped=place, training=True)
+    documents = Corpus(inputs_of("corpus", corpus), reading, skipped=place, training=True)
     unseen = {
-        each if isinstance(each, str) else IN_MEMORY: Documents([each], reading, training=True, lenient=True)
+        each if isinstance(each, str) else IN_MEMORY: Corpus([each], reading, training=True, lenient=True)
         for each in inputs_of("eval", eval)
     }
     read = [documents, *unseen.values()]
@@ -203,7 +203,7 @@ def bake(
     return report
 
 
-def _bos_notes(reader: Reader) -> list[str]:
+def _bos_notes(reader: Chunker) -> list[str]:
     try:
         if reader.bos == reader.encoder.with_bos(None).bos:
             return []
@@ -213,7 +213,7 @@ def _bos_notes(reader: Reader) -> list[str]:
     return [f"The model was trained {way} BOS, which is not its tokenizer's default. Prompt it {way} BOS too."]
 
 
-def _eval_chunks(reader: Reader, documents: Documents) -> Chunks:
+def _eval_chunks(reader: Chunker, documents: Corpus) -> Chunks:
     with documents:
         if not len(chunks := reader.read(documents, keep_short=True)):
             raise InputError(f"{documents.name} is too short: it has no token to score")
@@ -228,7 +228,7 @@ def _format(name: str) -> Format:
 
 def _train(
     trainer: Trainer, checkpoint: Checkpoint, texts: dict[str, Chunks], prompt: Prompt
-) -> tuple[Record, dict[str, Losses], str | None]:
+) -> tuple[History, dict[str, Losses], str | None]:
     """Also gives the base's losses and its sample. The base leaves memory on return, before the export is loaded."""
     settings, removed = trainer.settings, {}
     if settings.recipe == "prune":
@@ -238,7 +238,7 @@ def _train(
     return record, {name: trainer.losses(base, chunks) for name, chunks in texts.items()}, prompt.continuation(base)
 
 
-def _skill_of(record: Record, settings: Settings, base: Fingerprint) -> Skill:
+def _skill_of(record: History, settings: BakeSettings, base: Fingerprint) -> Skill:
     tensors = {
         f"{layer}.{name}": tensor
         for method in methods_of(settings)

@@ -21,7 +21,7 @@ from jaxref.errors import CheckpointError
 from jaxref.running.allocator import release_free_pages
 from jaxref_training.folder import CHECKPOINTS, BakeFolder, digest_of, sync
 from jaxref_training.methods import Trained
-from jaxref_training.record import Phase, Record, Score
+from jaxref_training.record import History, Phase, Score
 from jaxref_training.step import Training
 
 NAME = re.compile(r"step-(\d+)(-pruned)?")
@@ -44,7 +44,7 @@ class Checkpoints:
         saved = self._saved()
         return f"The last good checkpoint is kept in {saved[-1]}." if saved else "No checkpoint had been saved yet."
 
-    def save(self, record: Record) -> None:
+    def save(self, record: History) -> None:
         groups = {f"best_{name}": phase.best for name, phase in record.phases.items()}
         if training := record.training:
             groups |= {"trained": training.trained, "mean": training.mean, "square": training.square}
@@ -75,9 +75,9 @@ class Checkpoints:
             for path in older:
                 path.rename(scratch / path.name)
 
-    def load(self) -> Record:
+    def load(self) -> History:
         if not (saved := self._saved()):
-            return Record()
+            return History()
         try:
             return _restored(saved[-1])
         except (OSError, ValueError, LookupError, TypeError) as error:
@@ -91,7 +91,7 @@ def _digests(folder: Path) -> dict[str, str]:
     return {file.relative_to(folder).as_posix(): digest_of(file) for file in files}
 
 
-def _restored(path: Path) -> Record:
+def _restored(path: Path) -> History:
     # When one of orbax's reads fails, the others outlive its event loop, and print tracebacks that nothing can catch.
     for name, digest in dict(json.loads((path / DIGESTS).read_text())).items():
         if digest_of(path / ARRAYS / name) != digest:
@@ -107,7 +107,7 @@ def _restored(path: Path) -> Record:
     for key, values in arrays.items():
         group, layer, name = key.split(":")
         groups.setdefault(group, {}).setdefault(int(layer), {})[name] = values
-    record = Record()
+    record = History()
     for name, saved in json.loads((path / HISTORY).read_text()).items():
         scores, best = [Score(*score) for score in saved["scores"]], groups.get(f"best_{name}", {})
         record.phases[name] = phase = Phase(scores, Score(*saved["chosen"]), best, saved["losses"])

@@ -13,7 +13,7 @@ from jaxref.cli import options, reports
 from jaxref.cli.output import in_bytes, print_json, print_table, say, say_wrapped
 from jaxref.cli.process import Command, computing, new_app, run
 from jaxref.corpus.protocols import Format
-from jaxref_training.settings import LARGEST, Settings, flag
+from jaxref_training.settings import LARGEST, BakeSettings, flag
 
 EVAL_ROW = "perplexity {} before, {} after, ratio {}"
 EVAL_FIGURES = ("before", "after", "ratio")
@@ -52,7 +52,7 @@ def command(
     Example:
       jaxref-bake HuggingFaceTB/SmolLM2-135M-Instruct corpus.txt --out baked --recipe prune --eval other.txt
     """
-    Settings.of(settings, config)  # a mistake is named before JAX is imported
+    BakeSettings.of(settings, config)  # a mistake is named before JAX is imported
     with computing():
         from jaxref_training.baking import bake
 
@@ -116,7 +116,7 @@ def _option(setting: Field) -> inspect.Parameter:
 
 
 *_own, _ = inspect.signature(command).parameters.values()
-command.__signature__ = inspect.Signature([*_own, *map(_option, fields(Settings))])  # type: ignore[attr-defined]
+command.__signature__ = inspect.Signature([*_own, *map(_option, fields(BakeSettings))])  # type: ignore[attr-defined]
 app = new_app()
 app.command(cls=Command, no_args_is_help=True)(command)
 

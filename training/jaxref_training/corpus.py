@@ -10,20 +10,20 @@ from jaxref.corpus.corpus import Document
 from jaxref.corpus.encoder import Encoder
 from jaxref.corpus.windows import Passage, Windowing
 from jaxref.errors import InputError
-from jaxref.evaluation.documents import Reading
+from jaxref.evaluation.documents import DocumentTokens
 from jaxref.evaluation.passages import passage_of
 from jaxref.text.contents import Pair, Question
 from jaxref_training.chunk_file import ChunkFile, Chunks as Chunks
-from jaxref_training.settings import Settings
+from jaxref_training.settings import BakeSettings
 
 
 @dataclass(frozen=True)
-class Corpus:
+class SplitCorpus:
     held_out: Chunks
     training: ChunkFile
 
     @classmethod
-    def split(cls, chunks: ChunkFile, settings: Settings) -> "Corpus":
+    def split(cls, chunks: ChunkFile, settings: BakeSettings) -> "SplitCorpus":
         needed = max(settings.min_chunks or 2 * settings.held_out, settings.held_out + 1)
         if len(chunks) < needed:
             raise InputError(
@@ -42,7 +42,7 @@ class Corpus:
                 digest.update(block.scored.tobytes())
         return digest.hexdigest()
 
-    def batch(self, step: int, settings: Settings) -> Chunks:
+    def batch(self, step: int, settings: BakeSettings) -> Chunks:
         """A function of the step alone, so that a resumed run needs no reader's state."""
         passes, rows = np.divmod(step * settings.batch + np.arange(settings.batch), len(self.training))
         for number in np.unique(passes) if settings.shuffle else ():
@@ -51,7 +51,7 @@ class Corpus:
         return self.training[rows]
 
 
-class Reader:
+class Chunker:
     """Cuts documents into chunks. As in `jaxref eval`, each opens with the encoder's BOS, if it has one.
 
     A record with a prompt stays whole up to `longest` tokens, in a chunk that is longer than the others.
@@ -93,7 +93,7 @@ class Reader:
     def _running(self, document: Document) -> Iterator[np.ndarray]:
         """A BOS that the text begins with is left out. The last piece is empty, so that there always is one."""
         count = 0
-        for ids, _ in Reading(document, self.encoder, Windowing()).running_tokens():
+        for ids, _ in DocumentTokens(document, self.encoder, Windowing()).running_tokens():
             yield ids[1:] if not count and ids[:1].tolist() == [self.bos] else ids
             count += len(ids)
         if not count and document.line is None:

@@ -16,7 +16,7 @@ from jaxref.loading.placement import Placement
 from jaxref.loading.skill import Skill, SkillSource, by_tensor, described
 from jaxref.spec import Spec
 from jaxref_training.methods import neuron_shapes
-from jaxref_training.settings import Settings
+from jaxref_training.settings import BakeSettings
 from jaxref_training.widths import narrowed, own_settings, widths_of, with_settings
 
 KINDS = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "q8_0": "Q8_0"}
@@ -60,7 +60,7 @@ def _compacted(weight: np.ndarray, alive: np.ndarray, axis: int, width: int) -> 
 class Export(Source):
     """`settings` is the export's config or metadata, and `spec` what they describe."""
 
-    def __init__(self, base: Checkpoint, skill: Skill, settings: Settings) -> None:
+    def __init__(self, base: Checkpoint, skill: Skill, settings: BakeSettings) -> None:
         self._base, self._asked = base, KINDS.get(settings.export_type)
         self._layout = lay_out(base.spec, base.source)
         self._merged = SkillSource(base.source, self._layout, skill)

@@ -8,12 +8,12 @@ from typing import Any
 
 from jaxref import migrations
 from jaxref.boundary.writing import FileName
-from jaxref.corpus.corpus import Corpus as Documents, Input, rows_of
+from jaxref.corpus.corpus import Corpus, Input, rows_of
 from jaxref.corpus.encoder import Encoder
 from jaxref.errors import InputError
 from jaxref.evaluation.passages import context_of
-from jaxref_training.corpus import Corpus, Reader
-from jaxref_training.settings import Settings
+from jaxref_training.corpus import Chunker, SplitCorpus
+from jaxref_training.settings import BakeSettings
 
 Data = FileName | Sequence[FileName] | Iterable[Mapping[str, Any]]
 
@@ -35,16 +35,16 @@ def inputs_of(what: str, data: Data) -> list[Input]:
 
 
 def read_corpus(
-    documents: Documents, encoder: Encoder, settings: Settings, begun: Mapping[str, Any]
-) -> tuple[Reader, Corpus]:
+    documents: Corpus, encoder: Encoder, settings: BakeSettings, begun: Mapping[str, Any]
+) -> tuple[Chunker, SplitCorpus]:
     """`begun` is the manifest of the bake that is in the folder, if one is."""
 
     cuts = migrations.bake_cuts_records(begun)
     longest = settings.chunk if cuts else settings.longest_record or context_of(encoder)
 
-    def read(bos: bool | None) -> tuple[Reader, Corpus]:
-        reader = Reader(encoder.with_bos(bos), settings.chunk, longest)
-        return reader, Corpus.split(reader.read(documents), settings)
+    def read(bos: bool | None) -> tuple[Chunker, SplitCorpus]:
+        reader = Chunker(encoder.with_bos(bos), settings.chunk, longest)
+        return reader, SplitCorpus.split(reader.read(documents), settings)
 
     encoder.today = datetime.date.today()
     with contextlib.suppress(TypeError, ValueError):

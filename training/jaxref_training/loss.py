@@ -16,13 +16,13 @@ from jaxref.running.options import Options
 from jaxref.weights.matrix import Weights
 from jaxref_training.batches import batch_of
 from jaxref_training.corpus import Chunks
-from jaxref_training.methods import Arrays, Method, Trained
+from jaxref_training.methods import Arrays, Trained, TrainingMethod
 
 Losses = list[np.ndarray]  # of each chunk's scored tokens
 
 
 class _Learning(struct.PyTreeNode):
-    method: Method = struct.field(pytree_node=False)
+    method: TrainingMethod = struct.field(pytree_node=False)
     trained: Arrays
 
     def values(self, weights: Weights) -> Arrays:
@@ -33,7 +33,7 @@ class _Learning(struct.PyTreeNode):
 
 
 def loss_and_gradient(
-    method: Method, mesh: Mesh | None, model: Model, base: Model, trained: Trained, batch: Batch
+    method: TrainingMethod, mesh: Mesh | None, model: Model, base: Model, trained: Trained, batch: Batch
 ) -> tuple[Array, Trained]:
     """Cross-entropy + anchor * KL(base || model). Nothing below the first trained layer is differentiated."""
     anchor = None

@@ -16,7 +16,7 @@ from jaxref.model import Model, widened, with_values
 from jaxref.running.compiling import compiled_with
 from jaxref.spec import Spec
 from jaxref.weights.matrix import LowRank, Matrix, Weights
-from jaxref_training.settings import Settings
+from jaxref_training.settings import BakeSettings
 
 Arrays = dict[str, Any]  # one layer's trained values
 Trained = dict[int, Arrays]
@@ -39,10 +39,10 @@ def neuron_count(spec: Spec) -> int:
 
 
 @dataclass(frozen=True)
-class Method(ABC):
+class TrainingMethod(ABC):
     """Hashable, so that it is static under jit."""
 
-    settings: Settings
+    settings: BakeSettings
     phase: ClassVar[str]
 
     @property
@@ -80,7 +80,7 @@ class Method(ABC):
         return model.replace(blocks=tuple(blocks))
 
 
-class Mask(Method):
+class Mask(TrainingMethod):
     """sigmoid(m) multiplies each neuron, and the loss has λ mean(sigmoid(m)). Settled, a neuron is on or off."""
 
     phase = "mask"
@@ -121,7 +121,7 @@ def scale_role(mask_name: str) -> str:
     return mask_name.removesuffix("mask") + "neuron_scale"
 
 
-class Polish(Method):
+class Polish(TrainingMethod):
     """The feed-forward weights of the last layers. Routers stay as they are."""
 
     phase = "polish"
@@ -188,6 +188,6 @@ class Lora(Polish):
         return super().for_skill(self._scaled(trained))
 
 
-def methods_of(settings: Settings) -> list[Method]:
-    settings = Settings(**settings.binding())  # so that the others compile nothing anew
+def methods_of(settings: BakeSettings) -> list[TrainingMethod]:
+    settings = BakeSettings(**settings.binding())  # so that the others compile nothing anew
     return [Mask(settings), Polish(settings)] if settings.recipe == "mask" else [Lora(settings)]

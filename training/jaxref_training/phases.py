@@ -14,21 +14,21 @@ from jaxref.running.allocator import release_free_pages
 from jaxref.running.mesh import on_every_device
 from jaxref_training.batches import batch_of
 from jaxref_training.checkpoints import Checkpoints
-from jaxref_training.corpus import Chunks, Corpus
+from jaxref_training.corpus import Chunks, SplitCorpus
 from jaxref_training.loss import Losses, mean_of, token_losses
-from jaxref_training.methods import Mask, Method, methods_of, neuron_count
+from jaxref_training.methods import Mask, TrainingMethod, methods_of, neuron_count
 from jaxref_training.progress import Progress
 from jaxref_training.pruning import pruned, texts_to_fit, weakened, with_changes
-from jaxref_training.record import Phase, Record, Score
-from jaxref_training.settings import Settings
+from jaxref_training.record import History, Phase, Score
+from jaxref_training.settings import BakeSettings
 from jaxref_training.step import Training, train_step
 from jaxref_training.widths import Part
 
 
 @dataclass(frozen=True)
 class Trainer:
-    settings: Settings
-    corpus: Corpus
+    settings: BakeSettings
+    corpus: SplitCorpus
     mesh: Mesh | None
     checkpoints: Checkpoints
     show: Callable[[Progress], None]
@@ -47,7 +47,7 @@ class Trainer:
         masked = mask.settled(base, mask.filled(base.spec, math.inf)) if self.settings.recipe == "mask" else base
         return on_every_device(masked, self.mesh)
 
-    def train(self, base: Model, removed: Mapping[Part, int]) -> Record:
+    def train(self, base: Model, removed: Mapping[Part, int]) -> History:
         """Takes each phase from wherever the last checkpoint left it to its end. `removed` is for pruning."""
         record, model, latest = self.checkpoints.load(), base, None
         for method in methods_of(self.settings):
@@ -61,7 +61,7 @@ class Trainer:
             self._prune(base, record, removed)
         return record
 
-    def _prune(self, base: Model, record: Record, removed: Mapping[Part, int]) -> None:
+    def _prune(self, base: Model, record: History, removed: Mapping[Part, int]) -> None:
         """It has no steps, and is saved only once it is whole."""
         self.show(Progress("pruning"))
         found, dtype = weakened(record.phases["polish"].best, self.settings), np.dtype(self.settings.dtype)
@@ -83,7 +83,7 @@ class Trainer:
             raise CheckpointError("the base model's held-out loss is not finite, so there is nothing to train from")
         return score
 
-    def _finish(self, method: Method, model: Model, base: Model, record: Record) -> None:
+    def _finish(self, method: TrainingMethod, model: Model, base: Model, record: History) -> None:
         phase = record.phases[method.phase]
         if len(phase.losses) >= method.steps:
             return
@@ -104,7 +104,7 @@ class Trainer:
             held_out = phase.scores[-1].loss if scores else None
             self.show(Progress(method.phase, step, method.steps, phase.losses[-1], held_out, phase.scores[-1].masked))
 
-    def _score_and_choose(self, method: Method, model: Model, phase: Phase, training: Training) -> None:
+    def _score_and_choose(self, method: TrainingMethod, model: Model, phase: Phase, training: Training) -> None:
         trained = jax.device_get(training.trained)
         masked = method.fraction_off(trained) if isinstance(method, Mask) else phase.chosen.masked
         score = self.score(method.settled(model, trained), len(phase.losses), masked)
@@ -117,7 +117,7 @@ class Trainer:
         """The lowest loss among the masks that reach the target; while none does, the nearest to it."""
         return max(self.settings.target_sparsity - score.masked, 0.0), score.loss
 
-    def _require_finite(self, values: object, what: str, method: Method, step: int) -> None:
+    def _require_finite(self, values: object, what: str, method: TrainingMethod, step: int) -> None:
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(jax.device_get(values))):
             raise InputError(
                 f"{what} is not finite at step {step} of the {method.phase} phase. {self.checkpoints.whereabouts()} "

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from jaxref.evaluation.scoring import perplexity
-from jaxref_training.record import Record
+from jaxref_training.record import History
 
 
-def plot_curves(path: Path, record: Record) -> None:
+def plot_curves(path: Path, record: History) -> None:
     try:
         from matplotlib.figure import Figure
     except ImportError:

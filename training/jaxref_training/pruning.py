@@ -15,7 +15,7 @@ from jaxref_training.methods import Arrays, Lora, Trained, scale_role
 from jaxref_training.moments import moments_by_layer
 from jaxref_training.progress import Progress
 from jaxref_training.sampling import continued
-from jaxref_training.settings import Settings
+from jaxref_training.settings import BakeSettings
 from jaxref_training.surgery import refit
 from jaxref_training.widths import Part
 
@@ -25,13 +25,13 @@ PROMPT, SAMPLE = 8, 128  # tokens
 SAMPLES_AT_ONCE = 32
 
 
-def weakened(adapters: Trained, settings: Settings) -> Trained:
+def weakened(adapters: Trained, settings: BakeSettings) -> Trained:
     """Under a skill's names. The last part of the way from the base fits the corpus, at a cost to all other text."""
     weaker = Lora(replace(settings, lora_alpha=settings.lora_alpha * settings.adapter_share))
     return {layer: weaker.for_skill(arrays) for layer, arrays in adapters.items()}
 
 
-def texts_to_fit(base: Model, training: ChunkFile, settings: Settings) -> list[Chunks]:
+def texts_to_fit(base: Model, training: ChunkFile, settings: BakeSettings) -> list[Chunks]:
     """Chunks from all over the corpus, and wider text, which wakes the neurons that the corpus happens not to need."""
     own = training[_spread(len(training), min(math.ceil(settings.prune_tokens / settings.chunk), len(training)))]
     some = own[_spread(len(own), math.ceil(WIDER * len(own)))]
@@ -50,7 +50,7 @@ def _scrambled(chunks: Chunks, vocab: int, seed: int) -> Chunks:
     )
 
 
-def _sampled(base: Model, chunks: Chunks, settings: Settings) -> Chunks:
+def _sampled(base: Model, chunks: Chunks, settings: BakeSettings) -> Chunks:
     """What the base writes, at temperature 1, after the first few tokens of some chunks."""
     length, sampler = min(SAMPLE, settings.chunk), Sampler(1.0, seed=settings.seed)
     count = math.ceil(WIDER * len(chunks) * settings.chunk / length)

@@ -13,7 +13,7 @@ class Score(NamedTuple):
     step: int
     loss: float
     masked: float
-    stderr: float | None = None  # of the loss. The first release's checkpoints lack it
+    stderr: float | None = None  # of the loss, if that is known
 
 
 @dataclass
@@ -27,7 +27,7 @@ class Phase:
 
 
 @dataclass
-class Record:
+class History:
     phases: dict[str, Phase] = field(default_factory=dict)  # in the order that they began
     training: Training | None = None  # of the last phase, while it has steps to go
 

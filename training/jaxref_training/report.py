@@ -10,10 +10,10 @@ import numpy as np
 from jaxref.boundary.figures import to_within
 from jaxref.evaluation.scoring import perplexity
 from jaxref_training.chunk_file import ChunkFile, Chunks
-from jaxref_training.corpus import Corpus
+from jaxref_training.corpus import SplitCorpus
 from jaxref_training.loss import Losses, mean_of
-from jaxref_training.record import Record, Score
-from jaxref_training.settings import Settings
+from jaxref_training.record import History, Score
+from jaxref_training.settings import BakeSettings
 
 VERSION = 1
 SAME_LOSS = 1e-5  # a smaller difference is the rounding of two programs that compute the same
@@ -39,7 +39,12 @@ class Evaluation:
 
 
 def report_of(
-    settings: Settings, corpus: Corpus, record: Record, written: Score, pruned: float, evaluations: list[Evaluation]
+    settings: BakeSettings,
+    corpus: SplitCorpus,
+    record: History,
+    written: Score,
+    pruned: float,
+    evaluations: list[Evaluation],
 ) -> dict[str, Any]:
     first, *_ = record.phases.values()
     base, last = first.scores[0], record.latest
@@ -73,7 +78,9 @@ def report_of(
     }
 
 
-def cautions(settings: Settings, corpus: Corpus, report: Mapping[str, Any], texts: Mapping[str, Chunks]) -> list[str]:
+def cautions(
+    settings: BakeSettings, corpus: SplitCorpus, report: Mapping[str, Any], texts: Mapping[str, Chunks]
+) -> list[str]:
     masked, removed, sizes = report["masked"], report["pruned"], report["bytes"]
     notes = [f"{flag} has no effect on the {settings.recipe} recipe." for flag in settings.unread()]
     if settings.recipe == "mask" and masked < settings.target_sparsity:

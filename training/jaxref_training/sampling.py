@@ -14,7 +14,7 @@ from jaxref.running.advancing import advanced, empty_state
 from jaxref.running.executor import Executor
 from jaxref.running.options import Options
 from jaxref_training.chunk_file import Chunks
-from jaxref_training.settings import Settings
+from jaxref_training.settings import BakeSettings
 
 SHOWN_PROMPT, SHOWN_SAMPLE = 24, 32  # tokens
 
@@ -35,7 +35,7 @@ def continued(model: Model, prompts: np.ndarray, length: int, dtype: np.dtype, s
 class Prompt:
     """The opening of the first held-out chunk, or of a record all that comes before its answer."""
 
-    def __init__(self, encoder: Encoder, held_out: Chunks, settings: Settings) -> None:
+    def __init__(self, encoder: Encoder, held_out: Chunks, settings: BakeSettings) -> None:
         scored: list[int] = np.flatnonzero(held_out.scored[0]).tolist()
         size = scored[0] if scored[0] > 1 else min(SHOWN_PROMPT, (scored[-1] + 1) // 2)
         self._tokens, self._length = held_out.tokens[:1, :size], min(size + SHOWN_SAMPLE, held_out[:1].tokens.shape[1])

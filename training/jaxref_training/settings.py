@@ -15,7 +15,7 @@ LARGEST = (1 << 31) - 1
 
 
 @dataclass(frozen=True)
-class Rule:
+class SettingRule:
     type: type
     expected: str
     allows: Callable[[Any], bool] = lambda value: True
@@ -27,32 +27,32 @@ class Rule:
         return self.type(value)
 
 
-def _whole(least: int) -> Rule:
-    return Rule(int, f"a whole number from {least} to {LARGEST}", lambda value: least <= value <= LARGEST)
+def _whole(least: int) -> SettingRule:
+    return SettingRule(int, f"a whole number from {least} to {LARGEST}", lambda value: least <= value <= LARGEST)
 
 
-def _one_of(*choices: str) -> Rule:
-    return Rule(str, f"{', '.join(choices[:-1])} or {choices[-1]}", lambda value: value in choices)
+def _one_of(*choices: str) -> SettingRule:
+    return SettingRule(str, f"{', '.join(choices[:-1])} or {choices[-1]}", lambda value: value in choices)
 
 
-FINITE = Rule(float, "a finite number", lambda value: abs(value) < 1e308)
-POSITIVE = Rule(float, "a number above 0", lambda value: 0 < value < 1e308)
-NOT_NEGATIVE = Rule(float, "a number from 0 up", lambda value: 0 <= value < 1e308)
-FRACTION = Rule(float, "a fraction from 0 to below 1", lambda value: 0 <= value < 1)
-SWITCH = Rule(bool, "true or false")
+FINITE = SettingRule(float, "a finite number", lambda value: abs(value) < 1e308)
+POSITIVE = SettingRule(float, "a number above 0", lambda value: 0 < value < 1e308)
+NOT_NEGATIVE = SettingRule(float, "a number from 0 up", lambda value: 0 <= value < 1e308)
+FRACTION = SettingRule(float, "a fraction from 0 to below 1", lambda value: 0 <= value < 1)
+SWITCH = SettingRule(bool, "true or false")
 
 
 RECIPES = ("prune", "lora", "mask")
 
 
-def _setting(default: Any, rule: Rule, help: str, *, only: str = "", free: bool = False, **own: Any) -> Any:
+def _setting(default: Any, rule: SettingRule, help: str, *, only: str = "", free: bool = False, **own: Any) -> Any:
     """`only` names the recipes that read this, `free` lets a resume change it, and `own` has recipes' own defaults."""
     recipes = only.split() or RECIPES
     return field(default=default, metadata={"rule": rule, "help": help, "own": own, "recipes": recipes, "free": free})
 
 
 @dataclass(frozen=True)
-class Settings:
+class BakeSettings:
     recipe: str = _setting(
         "mask",
         _one_of(*RECIPES),
@@ -113,7 +113,7 @@ class Settings:
     )
 
     @classmethod
-    def of(cls, given: Mapping[str, Any], file: str | os.PathLike[str] | None = None) -> "Settings":
+    def of(cls, given: Mapping[str, Any], file: str | os.PathLike[str] | None = None) -> "BakeSettings":
         """What is `given` wins over the TOML `file`, and that over the recipe's defaults. None is not given."""
         values = _checked(_read_toml(file), f"{file}: ") if file is not None else {}
         values |= _checked(given, "")
@@ -139,7 +139,7 @@ def flag(name: str) -> str:
 
 
 def _checked(values: Mapping[str, Any], origin: str) -> dict[str, Any]:
-    rules = {each.name: each.metadata["rule"] for each in fields(Settings)}
+    rules = {each.name: each.metadata["rule"] for each in fields(BakeSettings)}
     checked: dict[str, Any] = {}
     for key, value in values.items():
         if (name := key.replace("-", "_")) not in rules:

@@ -13,7 +13,7 @@ from jaxref.model import Model
 from jaxref.running.backward import Batch
 from jaxref.running.compiling import compiled_with
 from jaxref_training.loss import loss_and_gradient
-from jaxref_training.methods import Arrays, Method, Trained, neuron_count
+from jaxref_training.methods import Arrays, Trained, TrainingMethod, neuron_count
 
 
 class Training(NamedTuple):
@@ -36,7 +36,7 @@ class Metrics(NamedTuple):
 
 
 def train_step(
-    method: Method, mesh: Mesh | None, model: Model, base: Model, training: Training, batch: Batch
+    method: TrainingMethod, mesh: Mesh | None, model: Model, base: Model, training: Training, batch: Batch
 ) -> tuple[Training, Metrics]:
     """Adam on the clipped gradient. `base` is the model that the anchor holds to.
 
@@ -60,7 +60,7 @@ def train_step(
 
 @compiled_with("method", "neurons")
 def _with_cost(
-    method: Method, neurons: int, step: Array, values: Arrays, loss: Array, gradient: Arrays
+    method: TrainingMethod, neurons: int, step: Array, values: Arrays, loss: Array, gradient: Arrays
 ) -> tuple[Array, Arrays, Array]:
     """Adds a layer's own term to the loss and the gradient, and gives that gradient's squared norm."""
     loss, own = jax.value_and_grad(lambda values: loss + method.cost(values, step, neurons))(values)
@@ -75,7 +75,7 @@ def _root_of_sum(squares: list[Array]) -> Array:
 
 @compiled_with("method")
 def _adam(
-    method: Method, values: Arrays, gradient: Arrays, norm: Array, state: optax.ScaleByAdamState
+    method: TrainingMethod, values: Arrays, gradient: Arrays, norm: Array, state: optax.ScaleByAdamState
 ) -> tuple[Arrays, optax.ScaleByAdamState]:
     settings, rate = method.settings, method.rate(state.count)
     adam = optax.scale_by_adam(settings.adam_beta1, settings.adam_beta2, settings.adam_epsilon)

@@ -14,7 +14,7 @@ from jaxref.errors import InputError
 from jaxref.gradients import AttnGrads
 from jaxref.layers.declaration import Use
 from jaxref.loading.layout import Layout
-from jaxref.spec import Place
+from jaxref.spec import MainPlace
 
 ATTENTION_ROLES = {
     "wqkv": ("query", "key", "value"),
@@ -29,7 +29,7 @@ ByRole = Mapping[str, np.ndarray]
 @dataclass(frozen=True)
 class Target:
     name: str
-    place: Place
+    place: MainPlace
     roles: tuple[str, ...]
     given: np.ndarray
     arranged: Callable[[ByRole], np.ndarray]  # from the gradients of its place's weights to the user's layout
@@ -40,7 +40,7 @@ def targets_of(layout: Layout, grads: Any) -> list[Target]:
     """In the order in which a backward pass reaches their layers: the head, each layer downwards, the embedding."""
     if not isinstance(grads, Mapping) or not grads:
         raise InputError("grads must be a dict, from tensor names to gradients or from layers to AttnGrads")
-    holders: dict[str, list[tuple[Place, str]]] = {}
+    holders: dict[str, list[tuple[MainPlace, str]]] = {}
     for place, role, placement in layout:
         for name in placement.names:
             holders.setdefault(name, []).append((place, role))
@@ -79,7 +79,7 @@ def with_experts_together(targets: Sequence[Target]) -> list[Target]:
     return [stacked(group) if len(group) > 1 else group[0] for group in groups.values()]
 
 
-def _of_tensor(layout: Layout, name: str, holders: list[tuple[Place, str]], given: Any) -> Target:
+def _of_tensor(layout: Layout, name: str, holders: list[tuple[MainPlace, str]], given: Any) -> Target:
     place, roles = holders[0][0], tuple(role for _, role in holders)
     first = layout.of(place)[roles[0]]
     stored = first.names[0] if name == layout.head_copy else name

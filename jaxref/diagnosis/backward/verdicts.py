@@ -16,7 +16,7 @@ from jaxref.diagnosis.floors.judgement import SAMPLES, Judgement, Standard, meas
 from jaxref.diagnosis.floors.routes import ROUNDS, Call, forced, jitter, near_calls
 from jaxref.diagnosis.reports.parts import TakenRoute
 from jaxref.errors import CheckpointError
-from jaxref.spec import Place
+from jaxref.spec import MainPlace
 
 MOST_SAMPLES = 24
 SAMPLED_PRODUCTS = 1 << 32  # weights times tokens, over all the noisy runs, if that allows more runs than the fewest
@@ -58,11 +58,11 @@ class Gradients:
         self.gauges[target.name] = Gauge(exact, self.standard.profile.unit, UNITS[target.given.dtype.name])
 
     def _run(self, targets: Sequence[Target], trial: Trial, collect: Callable[[Target, np.ndarray], None]) -> None:
-        roles: dict[Place, set[str]] = {}
+        roles: dict[MainPlace, set[str]] = {}
         for target in targets:
             roles.setdefault(target.place, set()).update(target.roles)
 
-        def arrange(place: Place, found: dict[str, np.ndarray]) -> None:
+        def arrange(place: MainPlace, found: dict[str, np.ndarray]) -> None:
             for target in targets:
                 if target.place == place:
                     collect(target, target.arranged(found))

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from jaxref.diagnosis.engine.costly_faults import Narrowing
 from jaxref.diagnosis.engine.faults import Faults
 from jaxref.layers.declaration import Site, Weight
-from jaxref.spec import Place, Spec
+from jaxref.spec import MainPlace, Spec
 
 # Handicaps, by which a misfit is multiplied. Both are fitted.
 FITTED = 1.05  # a hypothesis with a free number can imitate one without
@@ -26,13 +26,13 @@ class Cause:
 class Part:
     """One place of a model, with what it declares."""
 
-    place: Place
+    place: MainPlace
     sound: Faults
     sites: tuple[Site, ...]
     weights: tuple[Weight, ...]
 
     @classmethod
-    def of(cls, spec: Spec, place: Place, sound: Faults) -> "Part":
+    def of(cls, spec: Spec, place: MainPlace, sound: Faults) -> "Part":
         return cls(place, sound, tuple(spec.sites_of(place).values()), tuple(spec.weights_of(place).values()))
 
     def narrowed(self, **changes: Any) -> Faults:

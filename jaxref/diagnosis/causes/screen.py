@@ -14,7 +14,7 @@ from jaxref.diagnosis.floors.judgement import Judgement, routes_of
 from jaxref.diagnosis.floors.scores import RUN
 from jaxref.hooks.sites import Holds, Site
 from jaxref.kernels.tiles import bucket
-from jaxref.spec import Place
+from jaxref.spec import MainPlace
 
 # A run's work is its weights times its tokens.
 CHEAP = 1e8  # up to this the whole stage is screened, since a shorter one would have to be compiled
@@ -24,7 +24,7 @@ QUIET = 1.2  # the median score before a fault that begins late. This and the ne
 SUDDEN = 8.0  # times the worst score before the onset
 EARLIEST = 6  # positions by which a weak fault may begin before it shows
 
-Places = tuple[Place, ...]
+Places = tuple[MainPlace, ...]
 
 
 def own_places(stage: Stage) -> Places:
@@ -69,20 +69,20 @@ class Screen:
         shifts = (0, -1) if self.sudden else (0, *range(-1, -EARLIEST - 1, -1), 1)
         return [self.onset + shift for shift in shifts if self.onset + shift >= 0]
 
-    def parts(self, scope: Sequence[Place]) -> list[Part]:
+    def parts(self, scope: Sequence[MainPlace]) -> list[Part]:
         return [Part.of(self.simulator.spec, place, self.simulator.sound[place]) for place in scope]
 
-    def sites(self, scope: Sequence[Place], holds: Holds) -> list[Site]:
+    def sites(self, scope: Sequence[MainPlace], holds: Holds) -> list[Site]:
         return [site for part in self.parts(scope) for site in part.sites if site.holds is holds]
 
-    def faults(self, hypothesis: Hypothesis, scope: Sequence[Place]) -> dict[Place, Faults]:
+    def faults(self, hypothesis: Hypothesis, scope: Sequence[MainPlace]) -> dict[MainPlace, Faults]:
         changed = {part.place: hypothesis.change(part) for part in self.parts(scope)}
         return {place: faults for place, faults in changed.items() if faults is not None}
 
-    def residual(self, faults: Mapping[Place, Faults]) -> np.ndarray:
+    def residual(self, faults: Mapping[MainPlace, Faults]) -> np.ndarray:
         return self.residual_of(self.simulator.run(self.stage, Trial(faults)))
 
-    def response(self, faults: Mapping[Place, Faults]) -> np.ndarray:
+    def response(self, faults: Mapping[MainPlace, Faults]) -> np.ndarray:
         """What the faults do to the output. Routes are held, since a change of one would drown a small response."""
         return self.response_to(faults=faults) if faults else np.zeros_like(self.error)
 

@@ -16,7 +16,7 @@ from jaxref.diagnosis.floors.routes import judge
 from jaxref.diagnosis.floors.scores import Scores
 from jaxref.diagnosis.precisions import Precision
 from jaxref.hooks.sites import Holds
-from jaxref.spec import Place
+from jaxref.spec import MainPlace
 
 MOST_LAYERS_TRIED_ALONE = 12  # in a dump without layers, where each trial runs the whole model
 MOST_SCREENS = 8  # of the faulty stages, for the causes that are fitted to more than the first
@@ -45,7 +45,7 @@ class _Search:
         self._simulator, self._screen = faulty[0].standard.simulator, Screen(self._faulty[0])
         self._fitter, self._located = Fitter(self._screen), dict[Places, tuple[masks.CacheRows, float]]()
         self._attempts: list[Attempt] = []
-        self._verdicts: dict[tuple[str, Places], list[Place]] = {}
+        self._verdicts: dict[tuple[str, Places], list[MainPlace]] = {}
 
     @functools.cached_property
     def _scopes(self) -> list[Places]:
@@ -155,13 +155,13 @@ class _Search:
             if promise:
                 yield from self._tried(scope, [rows.missed(), rows.zeroed()])
 
-    def _best(self) -> tuple[Attempt, list[Place]] | None:
+    def _best(self) -> tuple[Attempt, list[MainPlace]] | None:
         for attempt in sorted(self._attempts, key=lambda attempt: attempt.rank)[:FINALISTS]:
             if places := self._places_explained(attempt):
                 return attempt, places
         return None
 
-    def _places_explained(self, attempt: Attempt) -> list[Place]:
+    def _places_explained(self, attempt: Attempt) -> list[MainPlace]:
         if (key := (attempt.hypothesis.words, attempt.scope)) not in self._verdicts:
             self._verdicts[key] = self._explained(attempt) if self._is_close(attempt) else []
         return self._verdicts[key]
@@ -171,9 +171,9 @@ class _Search:
         near = attempt.median < max(NEAR_FLOOR, MOSTLY_GONE * screen.median(screen.error))
         return near and attempt.misfit < HELPS * screen.unexplained
 
-    def _explained(self, attempt: Attempt) -> list[Place]:
+    def _explained(self, attempt: Attempt) -> list[MainPlace]:
         """The places that the hypothesis changes, if that brings every faulty stage to its floor."""
-        places: list[Place] = []
+        places: list[MainPlace] = []
         for before in (*self._faulty, *self._suspects):
             scopes = _ways_into(before.stage) if places else [attempt.scope]
             tries = (self._brought_to_floor(before, attempt.hypothesis, each) for each in dict.fromkeys(scopes))
@@ -182,7 +182,9 @@ class _Search:
             places += changed
         return places
 
-    def _brought_to_floor(self, before: Judgement, hypothesis: Hypothesis, scope: Sequence[Place]) -> list[Place]:
+    def _brought_to_floor(
+        self, before: Judgement, hypothesis: Hypothesis, scope: Sequence[MainPlace]
+    ) -> list[MainPlace]:
         if not (faults := self._screen.faults(hypothesis, scope)):
             return []
         after = before.scores_of(self._simulator.run(before.stage, Trial(faults)))
@@ -192,7 +194,7 @@ class _Search:
             after = judge(before.standard.afresh(trial=Trial(faults)), before.stage).scores
         return list(faults) * _at_floor(after, before.scores)
 
-    def _cause(self, attempt: Attempt, places: list[Place]) -> Cause:
+    def _cause(self, attempt: Attempt, places: list[MainPlace]) -> Cause:
         hypothesis = attempt.hypothesis
         where = "" if hypothesis.in_embedding else f", in {_in_words(places, self._simulator.spec.layers)}"
         sentence = f"The dump fits if {hypothesis.words}{where}."
@@ -205,7 +207,7 @@ class _Search:
             return Cause(hypothesis.cause, sentence, "embedding")
         return Cause(hypothesis.cause, sentence, "head" if set(places) == {None} else None)
 
-    def _with_later_stages(self, scope: Places) -> list[Place]:
+    def _with_later_stages(self, scope: Places) -> list[MainPlace]:
         return [*scope, *(place for each in self._faulty[1:] for place in own_places(each.stage))]
 
     def _stale_rows(self) -> Cause | None:
@@ -247,7 +249,7 @@ def _at_floor(after: Scores, before: Scores) -> bool:
     return bool(after.excess < AT_FLOOR and np.mean(after.positions**2) < REMAINING * np.mean(before.positions**2))
 
 
-def _in_words(places: Sequence[Place], layers: int) -> str:
+def _in_words(places: Sequence[MainPlace], layers: int) -> str:
     numbers = sorted({place for place in places if place is not None})
     listed = f"layer{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"
     blocks = ["every layer" if len(numbers) == layers else listed] if numbers else []

@@ -13,12 +13,12 @@ from jaxref.diagnosis.dumps.values import UNITS, Values, as_floats
 from jaxref.errors import InputError, UnsupportedError
 from jaxref.hooks.sites import Holds, Site
 from jaxref.running.watching import matching, named_sites
-from jaxref.spec import Place, Spec
+from jaxref.spec import MainPlace, Spec
 
 MASKED = -1e30  # engines mask with -inf, or with the lowest finite number
 
 
-def stream_after(layer: Place) -> str:
+def stream_after(layer: MainPlace) -> str:
     """The name of a block's output."""
     return f"{layer}.out"
 

@@ -15,7 +15,7 @@ from jaxref.kernels.attention import UNLIMITED, softcap
 from jaxref.kernels.convolution import causal_convolution
 from jaxref.layers.declaration import Use, Weight
 from jaxref.layers.rope import Rope
-from jaxref.spec import Place, Spec
+from jaxref.spec import MainPlace, Spec
 from jaxref.weights.matrix import Weights
 
 EDITED = (Use.GAIN, Use.BIAS, Use.SINKS)
@@ -57,7 +57,7 @@ class Faults(Hook):
     exchanged: tuple[tuple[str, str], ...] = struct.field(pytree_node=False, default=())  # pairs of roles
 
     @classmethod
-    def none(cls, spec: Spec, place: Place, context: int) -> "Faults":
+    def none(cls, spec: Spec, place: MainPlace, context: int) -> "Faults":
         def setting(name: str, *holds: Holds) -> Any:
             return next((getattr(site, name) for each in holds if (site := spec.site_that(each, place))), None)
 

@@ -16,7 +16,7 @@ from jaxref.hooks.scope import Hook, Scope
 from jaxref.hooks.sites import Holds, Site
 from jaxref.kernels.delta_rule import CHUNK
 from jaxref.kernels.dispatch import Routed
-from jaxref.spec import Place, Spec
+from jaxref.spec import MainPlace, Spec
 from jaxref.weights.matrix import FLOAT_KINDS, Matrix
 
 KINDS = ("F32", "F16", "BF16", "quantised")
@@ -65,7 +65,7 @@ class Noise(Hook):
     jitter: Float[np.ndarray, "batch time experts"] | None = None  # added to a router's merits
 
     @classmethod
-    def of(cls, profile: Profile | None, spec: Spec, place: Place, seed: int) -> "Noise":
+    def of(cls, profile: Profile | None, spec: Spec, place: MainPlace, seed: int) -> "Noise":
         """Without a profile it is silent."""
         sites = spec.sites_of(place).values()
         if profile is None:

@@ -29,7 +29,7 @@ from jaxref.running.executor import Executor, Pass
 from jaxref.running.options import Options
 from jaxref.running.programs import Flow
 from jaxref.running.watching import named_sites
-from jaxref.spec import Place
+from jaxref.spec import MainPlace
 
 # For each layer with experts, [time, chosen]. A row of -1 is left to the router.
 Routes = Mapping[int, np.ndarray]
@@ -52,14 +52,14 @@ class Stage:
     sharers: tuple["Stage", ...] = ()  # the earlier stages that leave values for later layers
     site: str | None = None  # the name of the output, if it is not the logits
     substitutes: Mapping[str, Substitute] = field(default_factory=dict)  # the engine's values on the way
-    layer: Place = None  # of the output
+    layer: MainPlace = None  # of the output
 
     @property
     def first_position(self) -> int:
         return len(self.tokens) - len(self.output.array)
 
     @property
-    def places(self) -> list[Place]:
+    def places(self) -> list[MainPlace]:
         return [*self.layers] + [None] * (self.end != "stream" and self.layer is None)
 
     def until(self, length: int) -> "Stage":
@@ -74,12 +74,12 @@ class Stage:
 class Trial:
     """How one run departs from the exact one. With a `profile`, it has that arithmetic's noise and roundings."""
 
-    faults: Mapping[Place, Faults] = field(default_factory=dict)
+    faults: Mapping[MainPlace, Faults] = field(default_factory=dict)
     routes: Routes = field(default_factory=dict)
     jitter: Mapping[int, np.ndarray] = field(default_factory=dict)
     profile: Profile | None = None
     seed: int = 0
-    cut: tuple[Place, str] | None = None  # a site that the gradient does not go through
+    cut: tuple[MainPlace, str] | None = None  # a site that the gradient does not go through
 
 
 @dataclass(frozen=True)
@@ -151,14 +151,14 @@ class Simulator:
             stream = stream * (1 + unit * np.random.default_rng(trial.seed).uniform(-1, 1, stream.shape))
         return jax.device_put(stream)
 
-    def _substitutes(self, stage: Stage) -> dict[Place, dict[str, Substitute]]:
-        by_place: dict[Place, dict[str, Substitute]] = {}
+    def _substitutes(self, stage: Stage) -> dict[MainPlace, dict[str, Substitute]]:
+        by_place: dict[MainPlace, dict[str, Substitute]] = {}
         for name, values in stage.substitutes.items():
             place, site = self.sites[name]
             by_place.setdefault(place, {})[site.name] = values
         return by_place
 
-    def _noise(self, place: Place, trial: Trial, time: int, *, records: bool) -> tuple[Noise, tuple[Hook, ...]]:
+    def _noise(self, place: MainPlace, trial: Trial, time: int, *, records: bool) -> tuple[Noise, tuple[Hook, ...]]:
         """One place's errors, in a row that is padded to `time`, and any hook that forces its routes."""
         seed = trial.seed * (self.spec.layers + 1) + (self.spec.layers if place is None else place)
         noise = Noise.of(trial.profile, self.spec, place, seed)
@@ -171,7 +171,7 @@ class Simulator:
         )
 
     def _options(self, stage: Stage, trial: Trial) -> Options:
-        hooks, observers, fed = dict[Place, Any](), dict[Place, Any](), self._substitutes(stage)
+        hooks, observers, fed = dict[MainPlace, Any](), dict[MainPlace, Any](), self._substitutes(stage)
         plain = Options(self.context, arithmetic=trial.profile.roundings if trial.profile else EXACT)
         for place in stage.places:
             noise, rerouter = self._noise(place, trial, bucket(len(stage.tokens)), records=True)
@@ -187,10 +187,14 @@ class Simulator:
         return replace(plain, hooks=hooks, observers=observers)
 
     def gradients(
-        self, loss: Any, roles: Mapping[Place, Iterable[str]], trial: Trial, collect: Callable[[Place, Any], None]
+        self,
+        loss: Any,
+        roles: Mapping[MainPlace, Iterable[str]],
+        trial: Trial,
+        collect: Callable[[MainPlace, Any], None],
     ) -> None:
         """One backward pass of a batch's `loss`. Each place's gradients, by role, are collected as they are made."""
-        spec, profile, hooks = self.spec, trial.profile, dict[Place, Any]()
+        spec, profile, hooks = self.spec, trial.profile, dict[MainPlace, Any]()
         for place in self.sound:
             noise, rerouter = self._noise(place, trial, loss.targets.shape[1], records=False)
             cut, vocab = [trial.cut == (place, name) for name in spec.sites_of(place)], spec.vocab * (place is None)
@@ -203,7 +207,7 @@ class Simulator:
                 gradient = _with_errors(gradient, float(self.context), *errors)
             return np.asarray(gradient)
 
-        def arrange(place: Place, gradients: Any) -> None:
+        def arrange(place: MainPlace, gradients: Any) -> None:
             collect(place, {role: summed(gradient) for role, gradient in gradients.items()})
 
         # With a variable at the ends, the head's sites are run.
