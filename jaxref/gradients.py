@@ -153,7 +153,11 @@ def _backpropagate(
     """Hands each wanted gradient to `collect`, on the host, and returns the loss."""
     rows, batch = for_loss(model.spec, as_sequence(tokens, model.spec.vocab), mask, None, None, FLOAT64)
     batch = with_shares(in_context(batch, context, rows.time))
-    variables = {place: Widened(tuple(role for at, role in keys if at == place)) for place, _ in keys}
+    variables = {
+        place: Widened(tuple(role for at, role in keys if at == place))
+        for place, _ in keys
+        if not isinstance(place, TowerLayer)
+    }
     for place, role in keys:
         if isinstance(place, TowerLayer):  # which the loss does not pass through
             collect((place, role), np.zeros(model.layout.of(place)[role].shape))

@@ -332,7 +332,7 @@ def sites(spec: Spec | AnyModel) -> dict[str, SiteInfo]:
     spec = spec if isinstance(spec, Spec) else resolve(spec, "sites").executor.spec
     return {
         name: SiteInfo(tuple(axis for axis, _ in site.axes), tuple(size for _, size in site.axes), site.meaning)
-        for name, (_, site) in named_sites(spec).items()
+        for name, (_, site) in all_sites(spec).items()
     }
 
 

@@ -38,7 +38,7 @@ class ModelIdentity:
         """For a run in an earlier format."""
         spec, origin = self._checkpoint.spec, self._checkpoint.origin
         texts = migrations.released_texts(spec, run, origin.changes(), functools.partial(spec_at, origin.location))
-        return run.get("model") in map(self._digest, texts)
+        return any(self._digest(text) == run.get("model") for text in texts)
 
     def _digest(self, spec: str) -> str:
         digest = hashlib.sha256(f"{spec} {self._tensors}".encode())

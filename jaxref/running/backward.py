@@ -24,7 +24,7 @@ from jaxref.running.executor import Executor
 from jaxref.running.mesh import by_rows
 from jaxref.running.options import Options
 from jaxref.running.programs import Flow, PartOperands
-from jaxref.spec import Place
+from jaxref.spec import MainPlace
 from jaxref.weights.matrix import Weights
 
 Arrays = dict[str, Any]
@@ -47,13 +47,13 @@ class Variables(Protocol):
 def backward(
     executor: Executor,
     batch: Batch,
-    variables: Mapping[Place, Variables],
-    collect: Callable[[Place, Arrays], None],
+    variables: Mapping[MainPlace, Variables],
+    collect: Callable[[MainPlace, Arrays], None],
     *,
     budget: float = np.inf,
     anchor: tuple[float, Array] | None = None,
     on_block: Callable[[], None] = lambda: None,
-    hooks: Mapping[Place, tuple[Hook, ...]] | None = None,
+    hooks: Mapping[MainPlace, tuple[Hook, ...]] | None = None,
 ) -> Array:
     """Hands each place's gradient to `collect`, the highest layer first, and returns the loss.
 
@@ -66,7 +66,7 @@ def backward(
     at_ends = executor.at_ends(options)
     outer_roles = () if outer is None else jax.eval_shape(outer.values, model.outer)
     to_embedding = any(role in outer_roles for role in by_name(Weight, spec.ends.declare_embedding()))
-    lowest = 0 if to_embedding else min((place for place in variables if isinstance(place, int)), default=spec.layers)
+    lowest = 0 if to_embedding else min((place for place in variables if place is not None), default=spec.layers)
     current, layers = executor.embed(span, None, options), range(lowest, spec.layers)
     span = current.span  # on the devices, so that no call copies it again
     for layer in range(lowest):

@@ -25,8 +25,8 @@ class Options:
     routes: Mapping[int, Array] = field(default_factory=dict)
     record: bool = False  # the margins of every decision
     residuals: bool = False
-    hooks: Mapping[Place, tuple[Hook, ...]] = field(default_factory=dict)  # they act before the roundings
-    observers: Mapping[Place, tuple[Hook, ...]] = field(default_factory=dict)  # and these after them
+    hooks: Mapping[Any, tuple[Hook, ...]] = field(default_factory=dict)  # by place. They act before the roundings
+    observers: Mapping[Any, tuple[Hook, ...]] = field(default_factory=dict)  # and these after them
     watch: Watch = field(default_factory=Watch)  # which becomes hooks and observers once a call's shape is known
     declared: bool = True  # otherwise `context` only bounds a window, whose own length is its context
 

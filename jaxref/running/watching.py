@@ -17,7 +17,7 @@ from jaxref.hooks.patches import Capturer, Patch, Patcher, Traced, checked
 from jaxref.hooks.scope import Hook
 from jaxref.hooks.sites import Holds, Site
 from jaxref.running.budget import usable_memory
-from jaxref.spec import Place, Spec, TowerLayer, tower_places
+from jaxref.spec import MainPlace, Place, Spec, tower_places
 
 Hooks = Mapping[str, Patch]
 Capture = str | Iterable[str]
@@ -25,19 +25,25 @@ WHOLE_COPIES = 3  # that the plain form of a core holds of its largest value
 
 
 @functools.lru_cache(maxsize=16)
-def named_sites(spec: Spec) -> dict[str, tuple[Place, Site]]:
-    """Every site under its full name, in the order of computation."""
+def named_sites(spec: Spec) -> dict[str, tuple[MainPlace, Site]]:
+    """Every site of the model's own run under its full name, in the order of computation."""
     first, *head = ((site.name, (None, site)) for site in spec.sites_of(None).values())
-    places = *spec.places(), *tower_places(spec)
-    blocks = [(f"{at}.{name}", (at, site)) for at in places for name, site in spec.sites_of(at).items()]
-    return dict([first, *sorted([*blocks, *head], key=lambda entry: isinstance(entry[1][0], TowerLayer))])
+    blocks = [(f"{at}.{name}", (at, site)) for at in range(spec.layers) for name, site in spec.sites_of(at).items()]
+    return dict([first, *blocks, *head])
+
+
+@functools.lru_cache(maxsize=16)
+def all_sites(spec: Spec) -> dict[str, tuple[Place, Site]]:
+    """Those, and then the towers'."""
+    towers = {f"{at}.{name}": (at, site) for at in tower_places(spec) for name, site in spec.sites_of(at).items()}
+    return {**named_sites(spec), **towers}
 
 
 def matching(spec: Spec, pattern: Any, tower: str | None = None) -> list[str]:
     """Among the sites of the stack that is run."""
     if not isinstance(pattern, str):
         raise InputError(f"a site is named by text, such as '0.mixer.query' or '*.out', not by {pattern!r}")
-    names = [name for name, (place, _) in named_sites(spec).items() if getattr(place, "tower", None) == tower]
+    names = [name for name, (place, _) in all_sites(spec).items() if getattr(place, "tower", None) == tower]
     if found := [name for name in names if fnmatch.fnmatchcase(name, pattern)]:
         return found
     nearest = difflib.get_close_matches(pattern.replace("*", "0", 1) if pattern[:2] == "*." else pattern, names, 4, 0)
@@ -67,7 +73,7 @@ class Watch:
             for each in ([patterns] if isinstance(patterns, str) else patterns)
             for name in matching(spec, each, tower)
         }
-        return replace(watch, captures=tuple(name for name in named_sites(spec) if name in wanted) if wanted else ())
+        return replace(watch, captures=tuple(name for name in all_sites(spec) if name in wanted) if wanted else ())
 
     def __bool__(self) -> bool:
         return bool(self.patches or self.captures)
@@ -85,13 +91,13 @@ class Watch:
 
     def through(self, spec: Spec, view: Callable[[Site, Patch, Array], Array]) -> "Watch":
         """`view(site, patch, value)` applies a patch to the value as the user is to see it."""
-        sites = named_sites(spec) if self.patches else {}  # a call without hooks need not hash the spec
+        sites = all_sites(spec) if self.patches else {}  # a call without hooks need not hash the spec
         return replace(
             self, patches={name: functools.partial(view, sites[name][1], each) for name, each in self.patches.items()}
         )
 
     def require_memory(self, spec: Spec, batch: int, time: int, keys: int, dtype: np.dtype) -> None:
-        sites = named_sites(spec)
+        sites = all_sites(spec)
         sizes = {
             name: dtype.itemsize * math.prod(sites[name][1].shape(batch, time, keys))
             for name in (*self.patches, *self.captures)
@@ -106,7 +112,7 @@ class Watch:
 
     def trimmed(self, spec: Spec, captured: dict[str, Array], time: int, keys: int) -> dict[str, np.ndarray]:
         """Takes one row's captures to the host, without the padding or the cache's empty rows."""
-        shapes = {name: named_sites(spec)[name][1].shape(1, time, keys) for name in self.captures}
+        shapes = {name: all_sites(spec)[name][1].shape(1, time, keys) for name in self.captures}
         return {
             name: np.array(np.asarray(captured.pop(name))[tuple(map(slice, shape))]) for name, shape in shapes.items()
         }
@@ -114,7 +120,7 @@ class Watch:
     def hooks(self, spec: Spec, batch: int, time: int, keys: int, dtype: np.dtype) -> dict[Place, tuple[Hook, Hook]]:
         """For each place that is watched, the hook that patches and the one that captures."""
         self.require_memory(spec, batch, time, keys, dtype)
-        sites, found = named_sites(spec), dict[Place, tuple[dict[str, Traced], set[str]]]()
+        sites, found = all_sites(spec), dict[Place, tuple[dict[str, Traced], set[str]]]()
         for name, patch in self.patches.items():
             place, site = sites[name]
             value = jax.ShapeDtypeStruct(

@@ -30,7 +30,7 @@ def test_a_bake_with_overrides_records_them_and_its_export_loads(unbroken, corpu
     report = json.loads(tiny.run(*command, "--set", "rms_norm_eps=1e-5", "--json").out)
     assert (report["overrides"], report["ignored_keys"]) == ({"rms_norm_eps": 1e-5}, ["twist"])
     assert report["written"] == unbroken.report["written"]
-    assert open_checkpoint(out / "model").settings["rms_norm_eps"] == 1e-5
+    assert open_checkpoint(out / "model").origin.settings["rms_norm_eps"] == 1e-5
     assert "overrides was" in tiny.refusal(*command)
 
 

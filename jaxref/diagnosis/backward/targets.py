@@ -14,7 +14,7 @@ from jaxref.errors import InputError
 from jaxref.gradients import AttnGrads
 from jaxref.layers.declaration import Use
 from jaxref.loading.layout import Layout
-from jaxref.spec import MainPlace
+from jaxref.spec import MainPlace, TowerLayer
 
 ATTENTION_ROLES = {
     "wqkv": ("query", "key", "value"),
@@ -42,8 +42,9 @@ def targets_of(layout: Layout, grads: Any) -> list[Target]:
         raise InputError("grads must be a dict, from tensor names to gradients or from layers to AttnGrads")
     holders: dict[str, list[tuple[MainPlace, str]]] = {}
     for place, role, placement in layout:
-        for name in placement.names:
-            holders.setdefault(name, []).append((place, role))
+        if not isinstance(place, TowerLayer):  # which the loss does not pass through
+            for name in placement.names:
+                holders.setdefault(name, []).append((place, role))
     if layout.head_copy:
         holders[layout.head_copy] = [(None, "embedding")]
     targets: list[Target] = []
