@@ -33,7 +33,7 @@ from jaxref.running.executor import Executor
 from jaxref.running.flips import check_flip
 from jaxref.running.options import Options
 from jaxref.running.rows import CallerRows, for_loss, in_context, with_shares
-from jaxref.running.watching import Capture, Hooks, named_sites
+from jaxref.running.watching import Capture, Hooks, all_sites, named_sites
 from jaxref.spec import Spec
 from jaxref.state import State, check_state, require_room
 

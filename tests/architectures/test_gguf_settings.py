@@ -160,7 +160,7 @@ def test_ollamas_llama4_states_its_chunks_and_norms(tmp_path):
 @pytest.mark.parametrize("fused", [False, True])
 def test_ollamas_gptoss_is_gpt_oss(tmp_path, fused):
     plain = gguf_of("gpt_oss", tmp_path)
-    metadata, arrays = open_checkpoint(plain).settings, arrays_of(plain)
+    metadata, arrays = open_checkpoint(plain).origin.settings, arrays_of(plain)
     unsaid = ("gpt-oss.rope.scaling.type", "gpt-oss.expert_feed_forward_length")
     keys = {key.replace("gpt-oss", "gptoss"): value for key, value in metadata.items() if key not in unsaid}
     keys |= {"general.architecture": "gptoss", "tokenizer.ggml.pre": "default"}
@@ -175,7 +175,7 @@ def test_ollamas_gptoss_is_gpt_oss(tmp_path, fused):
         tmp_path / "blob", plain, dict.fromkeys(metadata, ABSENT) | keys, dict.fromkeys(arrays, ABSENT) | tensors
     )
     assert_same_model(blob, plain)
-    assert open_checkpoint(blob).settings["tokenizer.ggml.pre"] == "gpt-4o"
+    assert open_checkpoint(blob).origin.settings["tokenizer.ggml.pre"] == "gpt-4o"
 
 
 def test_ollamas_first_mxfp4_has_neighbours_in_a_byte(tmp_path):

@@ -47,7 +47,9 @@ def test_weights_compare_as_their_values(tmp_path):
 @pytest.mark.parametrize("name", ["gptq ordered", "ct nvfp4", "mlx 3", "bnb nf4 nested"])
 def test_a_bake_on_a_quantised_base_is_written_as_floats(tmp_path, name):
     packed, _ = twins(tmp_path, "qwen3_moe", *FORMATS[name])
-    assert "quantization_config" not in assert_computes_the_masked_model(open_checkpoint(packed), tmp_path).settings
+    assert (
+        "quantization_config" not in assert_computes_the_masked_model(open_checkpoint(packed), tmp_path).origin.settings
+    )
 
 
 def test_a_skill_knows_its_base_by_the_group_indices_too(tmp_path):

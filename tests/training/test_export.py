@@ -72,7 +72,7 @@ def as_mlx_converts(checkpoint):
 @pytest.mark.parametrize("case", ["mixtral", "deepseek_v3", "qwen3_5_moe"])
 def test_an_mlx_base_is_written_as_transformers_lays_it_out(case, tmp_path):
     usual = open_checkpoint(DATA / "families" / case)
-    mlx = open_checkpoint(write_folder(tmp_path / "mlx", usual.settings, as_mlx_converts(usual)))
+    mlx = open_checkpoint(write_folder(tmp_path / "mlx", usual.origin.settings, as_mlx_converts(usual)))
     found, expected = (
         written(base, made_up_skill(base, trains=False), tmp_path / name, width_multiple=1)
         for name, base in (("found", mlx), ("expected", usual))
@@ -110,7 +110,7 @@ def test_a_width_that_gguf_gives_twice_changes_in_both_places(tmp_path):
     base = replace(
         base, origin=replace(base.origin, settings=base.origin.settings | {"qwen3moe.feed_forward_length": 16})
     )
-    metadata = written(base, made_up_skill(base), tmp_path / "model", width_multiple=1).settings
+    metadata = written(base, made_up_skill(base), tmp_path / "model", width_multiple=1).origin.settings
     assert metadata["qwen3moe.feed_forward_length"] == metadata["qwen3moe.expert_feed_forward_length"] == 8
 
 
@@ -162,7 +162,7 @@ def test_draft_layers_go_when_their_width_no_longer_fits(tmp_path):
     draft = f"model.layers.{plain.spec.layers}.eh_proj.weight"
     tensors = {name: plain.source.read(name) for name in plain.source.tensors} | {draft: np.ones((2, 2), np.float32)}
     save_file(tensors, tmp_path / "model.safetensors")
-    (tmp_path / "config.json").write_text(json.dumps(plain.settings | {"num_nextn_predict_layers": 1}))
+    (tmp_path / "config.json").write_text(json.dumps(plain.origin.settings | {"num_nextn_predict_layers": 1}))
     base = open_checkpoint(tmp_path)
     assert draft in written(base, Skill(Fingerprint.of(base), {}), tmp_path / "same").source.tensors
     narrow = written(base, made_up_skill(base), tmp_path / "narrow", width_multiple=1)
