@@ -95,3 +95,10 @@ def test_a_dumps_gradients_are_read_without_padding_and_never_passed_over(tmp_pa
 def test_gradients_that_do_not_fit_are_refused(grads, message):
     with pytest.raises(jaxref.InputError, match=message):
         checked(grads)
+
+
+@pytest.mark.parametrize("held", [str, jaxref.load, jaxref.Reference.load])
+def test_every_check_takes_a_name_a_model_or_a_reference(held, clean):
+    model = held(checkpoint("llama"))
+    assert jaxref.check_grads(model, TOKENS, sound(), precision="f32", mask=MASK) == checked(sound())
+    assert jaxref.testing.assert_matches(model, **clean, precision="f32").verdict == "rounding"
