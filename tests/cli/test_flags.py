@@ -193,9 +193,10 @@ AUDIENCES = {
     "jaxref/diagnosis/": ["check"],
     "jaxref/cli/checker.py": ["check"],
     "jaxref/corpus/files.py": TEXT_READERS,
+    "jaxref/corpus/binary.py": TEXT_READERS,
     **{
         f"jaxref/corpus/{name}.py": ["eval", "compare", "bake"]
-        for name in ("columns", "formats", "json_records", "unread")
+        for name in ("columns", "csv_records", "folders", "formats", "json_records", "unread")
     },
     **{f"jaxref/{name}.py": [*TEXT_READERS, "check"] for name in ("corpus/encoder", "evaluation/passages")},
     "jaxref/generation/settings.py": [],  # it speaks of the harness's flags

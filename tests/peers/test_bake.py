@@ -73,7 +73,7 @@ def test_llama_cpp_runs_a_pruned_quantised_smollm2_with_its_tokenizer(llama_cpp,
     base = open_checkpoint(path)
     skill = Skill(Fingerprint.of(base), {f"{layer}.mask": np.arange(1536) % 40 != 7 for layer in range(30)})
     export = written(base, skill, tmp_path / "model")
-    assert export.settings == base.origin.settings | {"llama.feed_forward_length": 1504}
+    assert export.origin.settings == base.origin.settings | {"llama.feed_forward_length": 1504}
     tokens = llama_cpp.tokenize(tmp_path / "model" / "model.gguf", text)
     assert tokens == llama_cpp.tokenize(path, text)
     logits = llama_cpp.logits(tmp_path / "model" / "model.gguf", tokens, "f32")

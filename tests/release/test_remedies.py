@@ -7,8 +7,10 @@ from dataclasses import replace
 import pytest
 
 import jaxref
+from jaxref.architectures.registry import spec_from_config
 from jaxref.loading.opening import open_checkpoint
 from jaxref.loading.skill import Fingerprint, Skill
+from jaxref.migrations import bake_manifest
 from tests.evaluation import tiny
 
 # A model, a change to its config, the key to ignore today, and the digest that 0.2.0 gave it.
@@ -65,3 +67,12 @@ def test_a_skill_opens_with_the_remedy(case, change, key, tmp_path):
     epsilon = key.replace(key.rpartition(".")[2], "rms_norm_eps")
     with pytest.raises(jaxref.CheckpointError, match="other settings"):
         jaxref.open(model, ignore_keys=[key], overrides={epsilon: 0.5}, skill=tmp_path / "skill")
+
+
+def test_a_bake_takes_further_changes_only_as_a_remedy():
+    config = json.loads((tiny.DATA / "families" / "deepseek_v2" / "config.json").read_text())
+    now = {"bos": None, "overrides": {}, "ignored_keys": ["norm_topk_prob"]}
+    for refused, expected in ((True, now["ignored_keys"]), (False, [])):
+        manifest = {"base": {"settings": config | {"norm_topk_prob": refused}}}
+        stated = bake_manifest(manifest, now, lambda settings, reading: spec_from_config(settings, reading=reading))
+        assert stated["ignored_keys"] == expected

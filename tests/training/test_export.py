@@ -50,7 +50,7 @@ def test_a_float32_export_and_the_overlay_compute_what_the_masked_model_does(pat
 def test_a_quantised_safetensors_base_is_written_as_floats(case, tmp_path):
     packed, _ = mxfp4_twins(tmp_path) if case == "gpt_oss" else fp8_twins(tmp_path, case, [8, 8])
     export = assert_computes_the_masked_model(open_checkpoint(packed), tmp_path)
-    assert "quantization_config" not in export.settings
+    assert "quantization_config" not in export.origin.settings
 
 
 def as_mlx_converts(checkpoint):
@@ -120,7 +120,7 @@ def test_trained_matrices_become_float16_and_the_config_says_float32(tmp_path):
     kinds = {name.removeprefix("model.layers."): info.kind for name, info in export.source.tensors.items()}
     assert (kinds["0.self_attn.q_proj.weight"], kinds["1.mlp.gate_proj.weight"]) == ("F16", "F16")
     assert (kinds["1.mlp.up_proj.weight"], kinds["1.post_attention_layernorm.weight"]) == ("BF16", "F32")
-    assert export.settings == base.origin.settings | {"dtype": "float32", "intermediate_size": 64}
+    assert export.origin.settings == base.origin.settings | {"dtype": "float32", "intermediate_size": 64}
 
 
 def test_a_quantised_base_keeps_its_bytes_but_where_columns_go(tmp_path):
