@@ -144,10 +144,10 @@ def test_check_says_when_a_dump_is_judged_without_the_roundings(tmp_path):
         assert sum("--activations checkpoint" in note for note in report.notes) == notes
 
 
-def test_block_scaled_fp8_asks_for_groups_and_gains_no_note(tmp_path):
+def test_block_scaled_fp8_asks_for_groups_and_says_so(tmp_path):
     spec, source = jaxref.open(fp8_twins(tmp_path, "llama", [8, 16])[0])
     assert Checkpoint.of(spec, source).layout.blocks[0]["up"].asks(source).operand == Scheme("E4M3", Scale.LARGEST, 16)
-    assert not spec.notes
+    assert "round its activations" in spec.notes[0]
 
 
 def test_a_rounding_that_is_not_declared_or_not_handled_is_refused(tmp_path):
