@@ -4,32 +4,26 @@
 """
 
 from jaxref.ops import pure
-from jaxref.ops.convolution import conv_backward_bias, conv_backward_data, conv_backward_weight, conv_forward, convolve
 from jaxref.ops.convolution_inputs import BackwardData, BackwardWeight, Forward
-from jaxref.ops.layers import cross_entropy, experts, gated_activation, l2_norm, layer_norm, rms_norm, rope
-from jaxref.ops.mixers import attention, causal_conv, gated_delta_rule, mamba2_scan
-from jaxref.ops.product import mul
+from jaxref.ops.operands import in_numpy
 
-__all__ = [
-    "BackwardData",
-    "BackwardWeight",
-    "Forward",
-    "attention",
-    "causal_conv",
-    "conv_backward_bias",
-    "conv_backward_data",
-    "conv_backward_weight",
-    "conv_forward",
-    "convolve",
-    "cross_entropy",
-    "experts",
-    "gated_activation",
-    "gated_delta_rule",
-    "l2_norm",
-    "layer_norm",
-    "mamba2_scan",
-    "mul",
-    "pure",
-    "rms_norm",
-    "rope",
-]
+attention = in_numpy(pure.attention)
+causal_conv = in_numpy(pure.causal_conv)
+conv_backward_bias = in_numpy(pure.conv_backward_bias)
+conv_backward_data = in_numpy(pure.conv_backward_data)
+conv_backward_weight = in_numpy(pure.conv_backward_weight)
+conv_forward = in_numpy(pure.conv_forward)
+convolve = in_numpy(pure.convolve)
+cross_entropy = in_numpy(pure.cross_entropy)
+experts = in_numpy(pure.experts)
+gated_activation = in_numpy(pure.gated_activation)
+gated_delta_rule = in_numpy(pure.gated_delta_rule)
+l2_norm = in_numpy(pure.l2_norm)
+layer_norm = in_numpy(pure.layer_norm)
+mamba2_scan = in_numpy(pure.mamba2_scan)
+mul = in_numpy(pure.mul)
+rms_norm = in_numpy(pure.rms_norm)
+rope = in_numpy(pure.rope)
+
+__all__ = ["BackwardData", "BackwardWeight", "Forward", "pure"]
+__all__ += pure.__all__

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.core import Tracer
-from numpy.typing import NDArray
 
 from jaxref.boundary.arrays import as_numpy
 from jaxref.errors import InputError
@@ -91,23 +90,18 @@ def require(fits: bool, name: str, array: Array, other_name: str, other: Array, 
         )
 
 
-def refuse_dtype(options: dict[str, Any]) -> None:
-    if "dtype" in options:
-        raise InputError("jaxref.ops always computes in float64; dtype is an option of jaxref.ops.pure")
+def in_numpy(function: Callable[Parameters, Any]) -> Callable[Parameters, Any]:
+    """A function of `ops.pure` as one of `ops`. A function among its results is made one of `ops` too."""
 
-
-def in_numpy(function: Callable[Parameters, Array]) -> Callable[Parameters, NDArray[np.float64]]:
-    """A function of `ops.pure` as one of `ops`."""
+    def converted(result: Any) -> Any:
+        # A copy, since NumPy's view of a JAX array is read-only.
+        return in_numpy(result) if callable(result) else np.array(result)
 
     @in_x64
     @functools.wraps(function)
-    def wrapped(*args: Parameters.args, **kwargs: Parameters.kwargs) -> NDArray[np.float64]:
-        refuse_dtype(kwargs)
-        return to_numpy(function(*args, **kwargs))
+    def wrapped(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Any:
+        if "dtype" in kwargs:
+            raise InputError("jaxref.ops always computes in float64; dtype is an option of jaxref.ops.pure")
+        return jax.tree.map(converted, function(*args, **kwargs))
 
     return wrapped
-
-
-def to_numpy(result: Array) -> NDArray[np.float64]:
-    """A copy, since NumPy's view of a JAX array is read-only."""
-    return np.array(result)

@@ -54,10 +54,29 @@ def attention(
     return_lse: bool = False,
     dtype: Any = np.float64,
 ) -> Any:
-    """The pure form, which returns JAX arrays. The other arguments are those of `jaxref.ops.attention`.
+    """Attention: softmax(softcap(scale q kᵀ) + bias) v.
+
+    The queries stand at the last `time` of the keys' positions. A query that sees no key gives zeros.
 
     Args:
-        dtype: What to compute in: float64, which needs x64 mode, or float32.
+        queries: [batch, time, heads, dim].
+        keys: [batch, length, key heads, dim]. Query head h reads key head h // (heads / key heads).
+        values: [batch, length, key heads, value dim].
+        scale: What multiplies the scores. The default is 1 / √dim.
+        window: A query sees only keys that are fewer than this many positions away.
+        chunk: A query sees only the keys of its own chunk of this many positions.
+        softcap: A score s becomes softcap tanh(s / softcap).
+        sinks: [heads]: one more score for each head, which joins the softmax and has no value.
+        causal: A query sees no later key.
+        mask: Booleans, true where a query may see a key. They broadcast to [batch, heads, time, length].
+        bias: Numbers to add to the scores, which broadcast likewise.
+        lengths: The lengths of sequences that are packed along the time axis, which is `np.diff(cu_seqlens)`.
+        key_lengths: The lengths of their keys, if those differ.
+        return_lse: Also give the natural log-sum-exp of each query's scores and sink.
+        dtype: Only in `jaxref.ops.pure`: float64, which needs x64 mode, or float32.
+
+    Returns:
+        The output, [batch, time, heads, value dim]. With `return_lse`, a pair of that and [batch, heads, time].
     """
     queries, keys, values = by_heads(queries, keys, values, dtype)
     (batch, time, heads, dim), (_, length, key_heads, _) = queries.shape, keys.shape

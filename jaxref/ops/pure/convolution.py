@@ -19,10 +19,27 @@ from jaxref.ops.operands import operand
 def conv_forward(
     input: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None, *, dtype: Any = np.float64, **options: Any
 ) -> Array:
-    """The pure form, which returns JAX arrays. The other arguments are those of `jaxref.ops.conv_forward`.
+    """Convolution in one to three spatial dimensions. As in torch and cuDNN, the kernel is not flipped.
+
+        output[n, p, o] = bias[o] + Σ over k, c of weight[o, k, c] input[n, p stride + k dilation - before, c]
+
+    Input outside its bounds is zero. With groups, c runs over the input channels of o's group.
 
     Args:
-        dtype: What to compute in: float64, which needs x64 mode, or float32.
+        input: [batch, *space, in].
+        weight: [out, *kernel, in / groups].
+        bias: [out].
+        dtype: Only in `jaxref.ops.pure`: float64, which needs x64 mode, or float32.
+        **options: `stride=1`, `padding=0` and `dilation=1` are each an int, or one for each dimension. A dimension's
+            padding may be a pair, (before, after). `groups=1` cuts the channels into consecutive runs.
+            `channels_first=True` puts the channels on axis 1 of every array, as torch does.
+
+    Returns:
+        The output, [batch, *space, out].
+
+    Examples:
+        >>> conv_forward([[[1], [2], [3]]], [[[1], [10]]]).ravel()
+        array([21., 32.])
     """
     input, weight = operand("input", input, dtype), operand("weight", weight, dtype)
     geometry = fit(input.shape, weight.shape, options)
@@ -37,10 +54,17 @@ def conv_forward(
 def conv_backward_data(
     out_grad: ArrayLike, weight: ArrayLike, input_shape: Sequence[int], *, dtype: Any = np.float64, **options: Any
 ) -> Array:
-    """The pure form, which returns JAX arrays. The other arguments are those of `jaxref.ops.conv_backward_data`.
+    """The gradient of `sum(output * out_grad)` for a convolution's input.
 
     Args:
-        dtype: What to compute in: float64, which needs x64 mode, or float32.
+        out_grad: [batch, *space, out].
+        weight: [out, *kernel, in / groups].
+        input_shape: The input's shape. Under a stride, several shapes give the same output's.
+        dtype: Only in `jaxref.ops.pure`: float64, which needs x64 mode, or float32.
+        **options: `stride`, `padding`, `dilation`, `groups` and `channels_first`, as in `conv_forward`.
+
+    Returns:
+        The gradient, in `input_shape`.
     """
     out_grad, weight = operand("out_grad", out_grad, dtype), operand("weight", weight, dtype)
     geometry = fit(as_shape("input_shape", input_shape), weight.shape, options)
@@ -51,10 +75,17 @@ def conv_backward_data(
 def conv_backward_weight(
     input: ArrayLike, out_grad: ArrayLike, weight_shape: Sequence[int], *, dtype: Any = np.float64, **options: Any
 ) -> Array:
-    """The pure form, which returns JAX arrays. The other arguments are those of `jaxref.ops.conv_backward_weight`.
+    """The gradient of `sum(output * out_grad)` for a convolution's weight.
 
     Args:
-        dtype: What to compute in: float64, which needs x64 mode, or float32.
+        input: [batch, *space, in].
+        out_grad: [batch, *space, out].
+        weight_shape: The weight's shape, [out, *kernel, in / groups].
+        dtype: Only in `jaxref.ops.pure`: float64, which needs x64 mode, or float32.
+        **options: `stride`, `padding`, `dilation`, `groups` and `channels_first`, as in `conv_forward`.
+
+    Returns:
+        The gradient, in `weight_shape`.
     """
     input, out_grad = operand("input", input, dtype), operand("out_grad", out_grad, dtype)
     geometry = fit(input.shape, as_shape("weight_shape", weight_shape), options)
@@ -63,10 +94,15 @@ def conv_backward_weight(
 
 
 def conv_backward_bias(out_grad: ArrayLike, *, channels_first: bool = False, dtype: Any = np.float64) -> Array:
-    """The pure form, which returns JAX arrays. The other arguments are those of `jaxref.ops.conv_backward_bias`.
+    """The gradient of `sum(output * out_grad)` for a convolution's bias.
 
     Args:
-        dtype: What to compute in: float64, which needs x64 mode, or float32.
+        out_grad: [batch, *space, out].
+        channels_first: The channels are on axis 1.
+        dtype: Only in `jaxref.ops.pure`: float64, which needs x64 mode, or float32.
+
+    Returns:
+        `out_grad` summed over batch and space, [out].
     """
     out_grad = operand("out_grad", out_grad, dtype)
     shape = out_grad.shape
@@ -77,10 +113,15 @@ def conv_backward_bias(out_grad: ArrayLike, *, channels_first: bool = False, dty
 
 
 def convolve(inputs: Forward | BackwardData | BackwardWeight, *, dtype: Any = np.float64, **options: Any) -> Array:
-    """The pure form, which returns JAX arrays. The other arguments are those of `jaxref.ops.convolve`.
+    """Runs a convolution or one of its backward passes, from a value that holds the operands.
 
     Args:
-        dtype: What to compute in: float64, which needs x64 mode, or float32.
+        inputs: A `Forward`, a `BackwardData` or a `BackwardWeight`.
+        dtype: Only in `jaxref.ops.pure`: float64, which needs x64 mode, or float32.
+        **options: `stride`, `padding`, `dilation`, `groups` and `channels_first`, as in `conv_forward`.
+
+    Returns:
+        The result of `conv_forward`, `conv_backward_data` or `conv_backward_weight`.
     """
     match inputs:
         case Forward(input, weight, bias):

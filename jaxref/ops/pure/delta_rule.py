@@ -17,10 +17,21 @@ MOST_PLAIN_ELEMENTS = 1 << 24
 def gated_delta_rule(
     queries: Any, keys: Any, values: Any, log_decay: Any, beta: Any, memory: Any = None, *, dtype: Any = np.float64
 ) -> tuple[Float[Array, "batch time heads value_dim"], Float[Array, "batch heads key_dim value_dim"]]:
-    """The pure form, which returns JAX arrays. The other arguments are those of `jaxref.ops.gated_delta_rule`.
+    """The gated delta rule. Queries and keys are used as given, neither normed nor scaled. For each token:
+
+        S ← exp(log_decay) S        S ← S + k (beta (v - Sᵀk))ᵀ        out = Sᵀq
 
     Args:
-        dtype: What to compute in: float64, which needs x64 mode, or float32.
+        queries: [batch, time, key heads, key dim].
+        keys: [batch, time, key heads, key dim].
+        values: [batch, time, heads, value dim]. Neighbouring heads share a key head.
+        log_decay: [batch, time, heads], or [batch, time, heads, key dim] to decay each row of the memory apart.
+        beta: [batch, time, heads]: how strongly each token writes.
+        memory: S before the first token, [batch, heads, key dim, value dim]. The default is zeros.
+        dtype: Only in `jaxref.ops.pure`: float64, which needs x64 mode, or float32.
+
+    Returns:
+        The outputs, [batch, time, heads, value dim], and the last memory.
     """
     queries, keys, values = by_heads(queries, keys, values, dtype)
     require(queries.shape == keys.shape, "queries", queries, "keys", keys, "they have one shape")

@@ -16,12 +16,22 @@ from jaxref.ops.operands import operand
 def mul(
     a: ArrayLike, b: ArrayLike, *, dtype: Any = np.float64
 ) -> tuple[Array, Callable[[ArrayLike], tuple[Array, Array]]]:
-    """The pure form, which returns JAX arrays. The other arguments are those of `jaxref.ops.mul`.
-
-    Under `jit`, call the backward function inside the same jitted function.
+    """The elementwise product, with its backward function. Under `jit`, call that inside the same jitted function.
 
     Args:
-        dtype: What to compute in: float64, which needs x64 mode, or float32.
+        a: An array.
+        b: An array that broadcasts with it.
+        dtype: Only in `jaxref.ops.pure`: float64, which needs x64 mode, or float32.
+
+    Returns:
+        `a * b`, and `backward(out_grad)`, which gives `(a_grad, b_grad)`. Each gradient is summed back to its operand's
+        shape. `backward` uses the operands as they were at this call. If they are one array, its gradient is the sum of
+        the two.
+
+    Examples:
+        >>> product, backward = mul([1, 2], 3)
+        >>> backward([1, 1])
+        (array([3., 3.]), array(3.))
     """
     a, b = operand("a", a, dtype), operand("b", b, dtype)
     try:

@@ -25,10 +25,23 @@ def mamba2_scan(
     *,
     dtype: Any = np.float64,
 ) -> tuple[Float[Array, "batch time heads value_dim"], Float[Array, "batch heads value_dim key_dim"]]:
-    """The pure form, which returns JAX arrays. The other arguments are those of `jaxref.ops.mamba2_scan`.
+    """Mamba-2's scan. For each token and head:
+
+        S ← exp(Δ A) S + (Δ x) Bᵀ        out = S C + D x
 
     Args:
-        dtype: What to compute in: float64, which needs x64 mode, or float32.
+        queries: C, [batch, time, groups, key dim]. Neighbouring heads share a group.
+        keys: B, in the same shape.
+        values: x, [batch, time, heads, value dim].
+        step_size: Δ, [batch, time, heads], after any bias, softplus and limits.
+        decay_rate: A, [heads]. It is negative: `-exp(A_log)`.
+        skip: D, [heads] or [heads, value dim].
+        memory: S before the first token, [batch, heads, value dim, key dim]. The default is zeros. The delta rule's
+            memory has its last two axes the other way round.
+        dtype: Only in `jaxref.ops.pure`: float64, which needs x64 mode, or float32.
+
+    Returns:
+        The outputs, in the shape of `values`, and the last memory.
     """
     queries, keys, values = by_heads(queries, keys, values, dtype)
     require(queries.shape == keys.shape, "queries", queries, "keys", keys, "they have one shape")
@@ -65,10 +78,18 @@ def causal_conv(
     activation: str | None = None,
     dtype: Any = np.float64,
 ) -> tuple[Float[Array, "batch time channels"], Float[Array, "batch taps-1 channels"]]:
-    """The pure form, which returns JAX arrays. The other arguments are those of `jaxref.ops.causal_conv`.
+    """The short convolution of recurrent layers, in which each channel has its own taps.
 
     Args:
-        dtype: What to compute in: float64, which needs x64 mode, or float32.
+        input: [batch, time, channels].
+        weight: [channels, taps]. The last tap reads the current token.
+        bias: [channels].
+        history: The inputs that came before, [batch, taps - 1, channels], oldest first. The default is zeros.
+        activation: A name such as "silu", to apply to the outputs.
+        dtype: Only in `jaxref.ops.pure`: float64, which needs x64 mode, or float32.
+
+    Returns:
+        The outputs, [batch, time, channels], and the next history.
     """
     x, taps = operand("input", input, dtype), operand("weight", weight, dtype)
     fits = x.ndim == 3 and taps.ndim == 2 and taps.size > 0 and x.shape[2] == len(taps)
