@@ -77,6 +77,11 @@ def test_jit_shares_a_program_only_between_equal_tokenizers(tmp_path):
     assert jaxref.evaluate(same(models[0]), [{"text": "ab"}])["tokens"] == 1
 
 
+def test_jit_never_gives_a_model_the_end_tokens_of_another():
+    same, models = jax.jit(lambda model: model), [jaxref.load(LLAMA, overrides={"eos_token_id": end}) for end in (2, 9)]
+    assert [same(model).origin.end_tokens for model in models] == [{2}, {9}]
+
+
 def test_malloc_is_tuned_only_once_that_is_allowed(monkeypatch):
     monkeypatch.setattr(allocator, "_ALLOWED", threading.Event())
     monkeypatch.setattr(ctypes, "CDLL", library := mock.Mock())

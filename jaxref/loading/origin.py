@@ -9,14 +9,14 @@ from typing import Any
 from jaxref.checkpoint.files import JSON_LIMIT
 from jaxref.checkpoint.folders import Folder, LocalFolder, MemoryFolder
 from jaxref.checkpoint.locate import Location
-from jaxref.errors import CheckpointError
+from jaxref.errors import JaxrefError
 from jaxref.text.tokenizer import READ_FILES, Tokenizer, end_tokens, has_tokenizer, tokenizer_of
 from jaxref.text.tokenizer_settings import NAMED_TOKENS
 
 
 @dataclass(frozen=True, eq=False)
 class Origin:
-    """A static field of `Model`. Two are equal if they make the same tokenizer, so only then may `jit` swap them."""
+    """A static field of `Model`. Only if two have one tokenizer and end tokens are they equal, for `jit` to swap."""
 
     name: str = "a Model in memory"
     location: Location = field(default_factory=lambda: Location(MemoryFolder()))
@@ -59,8 +59,9 @@ class Origin:
         base, laid_over = self._kept
         digest, named = hashlib.sha256(), set[str]()
         try:
+            digest.update(repr(sorted(self.end_tokens)).encode())
             if not self.has_tokenizer:
-                return ""
+                return digest.hexdigest()
             for folder in (*[base.folder] * (not base.is_gguf), *laid_over):
                 for name in READ_FILES:
                     if name not in ("config.json", "generation_config.json") and (file := folder.find(name)):
@@ -68,7 +69,7 @@ class Origin:
                         digest.update(f"{name} {file.size}".encode() + data)
                         if name in ("tokenizer_config.json", "special_tokens_map.json"):
                             named.update(each for each in NAMED_TOKENS if f'"{each}_token"'.encode() in data)
-        except CheckpointError as error:
+        except JaxrefError as error:
             return str(error)
         # The settings hold a GGUF's tokenizer, and say which tokens are special where a tokenizer's files do not.
         starts = "tokenizer.", *(f"{name}_token_id" for name in NAMED_TOKENS if name not in named)
