@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from typing import Any
+from typing import Any, Literal
 
 
 class Holds(Enum):
@@ -37,6 +37,21 @@ class Holds(Enum):
 
 
 @dataclass(frozen=True)
+class Feature:
+    """A part of a layer's formula that changes nothing in a short sequence, so that an engine can lack it unnoticed."""
+
+    name: str
+    after: int
+    # It acts after so many tokens, from this position on, at each multiple of it, or in any longer context.
+    counts: Literal["tokens", "positions", "multiples", "context"] = "tokens"
+
+    def acts(self, row: int, origin: int, context: int) -> bool:
+        """Whether it has by this row of a sequence whose first position is `origin`."""
+        counted = {"tokens": 0, "positions": origin, "multiples": origin % max(self.after, 1)}
+        return (context - 1 if self.counts == "context" else counted[self.counts] + row) >= self.after
+
+
+@dataclass(frozen=True)
 class Site:
     """One named value of a layer, and the settings of the formula that makes it."""
 
@@ -59,6 +74,7 @@ class Site:
     activation: Any = None
     kept: int | None = None  # of a contest, or None if no contender is passed over
     experts: int = 0  # that routes choose among
+    features: tuple[Feature, ...] = ()  # that first show in this value
 
     def shape(self, batch: int, time: int, keys: int) -> tuple[int, ...]:
         """In a call whose queries can meet so many `keys`."""

@@ -33,6 +33,8 @@ class Span(struct.PyTreeNode):
     # Where several sequences are packed in a row: the slot at which each token's own began.
     segment_starts: Int[Array, "batch time"] | None = None
     embeddings: GivenEmbeddings | None = None
+    # The position of slot 0. Layers that group their keys need it to be a multiple of a group's size.
+    origin: Int[Array, " batch"] | None = None
 
     @classmethod
     def of(cls, rows: Sequence[np.ndarray], time: int, start: Any = 0, context: Any = None) -> "Span":
@@ -50,7 +52,10 @@ class Span(struct.PyTreeNode):
 
     @property
     def positions(self) -> Int[Array, "batch time"]:
-        return self.slots if self.position_ids is None else self.position_ids
+        return self.position_of(self.slots) if self.position_ids is None else self.position_ids
+
+    def position_of(self, slots: Int[Array, "batch slots"]) -> Int[Array, "batch slots"]:
+        return slots if self.origin is None else slots + self.origin[:, None]
 
     @property
     def depths(self) -> Int[Array, "batch time"] | None:

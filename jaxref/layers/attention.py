@@ -3,7 +3,7 @@
 The softmax itself is `plain`, in jaxref/kernels/attention/formula.py.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -16,8 +16,8 @@ from jaxtyping import Float
 from jaxref.kernels.attention import UNLIMITED, Operands, Visibility, as_read, attend
 from jaxref.kernels.cache import KVCache
 from jaxref.layers.attention_sites import softmax_sites, window_site
-from jaxref.layers.declaration import Declarations, Holds, Layer, Scope, Use, Vectors, prefixed, site, weight
-from jaxref.layers.indexer import Indexer
+from jaxref.layers.declaration import Declarations, Feature, Holds, Layer, Scope, Use, Vectors, prefixed, site, weight
+from jaxref.layers.indexer import Indexer, choosing
 from jaxref.layers.linear import linear, projection
 from jaxref.layers.norm import BLOCKS_NORM, Norm
 from jaxref.layers.rope import Rope
@@ -35,6 +35,10 @@ class Temperature:
 
     def factors(self, positions: Array, dtype: np.dtype) -> Array:
         return 1 + self.scale * jnp.log1p(((positions + self.offset) // self.interval).astype(dtype))
+
+    @property
+    def feature(self) -> Feature:
+        return Feature("temperature", self.interval - self.offset, "positions")
 
 
 @dataclass(frozen=True)
@@ -158,7 +162,7 @@ class Attention(Layer):
             for role, count in matched.items():
                 yield from self.norm.declare(f"{role}_norm", None, heads=count)
         queries = site("query", "after its norm and rope, before the scale", Holds.QUERY, heads=heads, dim=dim)
-        yield queries.given(scale=self.scale)
+        yield queries.given(scale=self.scale, features=(self.temperature.feature,) if self.temperature else ())
         if not self.takes:
             yield site("key", "after its norm and rope", Holds.CACHED, heads=key_heads, dim=dim).given(call="key")
             values = site("value", "as the cache keeps it", Holds.CACHED, heads=key_heads, dim=value_dim)
@@ -168,11 +172,19 @@ class Attention(Layer):
             yield from prefixed(self.indexer.declare(width, self.norm), "index_", "index_")
         if self.sinks:
             yield weight("sinks", Use.SINKS, heads=heads)
-        yield from softmax_sites(heads, value_dim, self.softcap)
+        yield from softmax_sites(heads, value_dim, self._masks(), self.softcap)
         if self.gate:
             yield from by_head("output_gate", heads, value_dim if self.gate == "channel" else 1)
         yield site("heads", "what the output projection reads", heads=heads, dim=value_dim)
         yield from projection("output", width, heads * value_dim, "mixer_out", bias=self.output_bias)
+
+    def _masks(self) -> Iterator[Feature]:
+        if self.window:
+            yield Feature("window", self.window)
+        if self.chunk:
+            yield Feature("chunk", self.chunk, "multiples")
+        if self.indexer:
+            yield choosing(self.indexer.budget // self.indexer.group_size, self.indexer.group_size)
 
     def init_state(self, zeros: Callable[..., Array], width: int, capacity: int) -> KVCache | None:
         if self.takes:

@@ -5,7 +5,7 @@ values carry their rotation, so each head's output is turned back by its query's
 through a matrix of its own, and all of them through the output projection.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from jax import Array
@@ -16,8 +16,8 @@ from jaxref.kernels.product import product_by_head
 from jaxref.kernels.ranking import nan_if_unranked
 from jaxref.layers.attention_sites import softmax_sites, window_site
 from jaxref.layers.compressor import Compressor, Tail
-from jaxref.layers.declaration import Declarations, Holds, Layer, Scope, Use, Vectors, prefixed, site, weight
-from jaxref.layers.indexer import best_up_to
+from jaxref.layers.declaration import Declarations, Feature, Holds, Layer, Scope, Use, Vectors, prefixed, site, weight
+from jaxref.layers.indexer import best_up_to, choosing
 from jaxref.layers.linear import linear, projection
 from jaxref.layers.norm import BLOCKS_NORM, Norm
 from jaxref.layers.rope import Rope
@@ -103,10 +103,19 @@ class CompressedAttention(Layer):
                 self.indexer.declare_scores(width, self.query_rank, compressor.size), "index_", "index_"
             )
         yield weight("sinks", Use.SINKS, heads=heads)
-        yield from softmax_sites(heads, dim, group_size=self.compressor.size if self.compressor else None)
+        yield from softmax_sites(
+            heads, dim, self._masks(), group_size=self.compressor.size if self.compressor else None
+        )
         yield site("heads", "what the output projections read, turned back", heads=heads, dim=dim).given(steps=2)
         yield from projection("output_down", self.output_rank, heads * dim // groups, stack=groups)
         yield from projection("output", width, groups * self.output_rank, "mixer_out")
+
+    def _masks(self) -> Iterator[Feature]:
+        yield Feature("window", self.window)
+        if self.compressor:
+            yield Feature("compression", self.compressor.size - 1)
+        if self.compressor and self.indexer:
+            yield choosing(self.indexer.budget, self.compressor.size)
 
     def init_state(self, zeros: Callable[..., Array], width: int, capacity: int) -> Kept:
         compressors = {"keys": self.compressor, "index_keys": self.index_compressor}

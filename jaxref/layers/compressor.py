@@ -54,7 +54,9 @@ class Compressor:
         own_group = span.slots // size - span.start[:, None] // size
         keys = jnp.take_along_axis(pooled, own_group[..., None], axis=1, mode="clip")
         keys = norm(jnp.where(((span.slots + 1) % size == 0)[..., None], keys, 0), "norm", at)
-        keys = rope.rotate(keys[:, :, None], rope.angles(span.slots // size * size, span.context, x.dtype))
+        keys = rope.rotate(
+            keys[:, :, None], rope.angles(span.position_of(span.slots // size * size), span.context, x.dtype)
+        )
         return keys, latest(history, span.lengths, self.members - 1)
 
     def _by_group(self, history: Array, span: Span) -> tuple[Array, Array]:

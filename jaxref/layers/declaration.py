@@ -13,7 +13,7 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxref.hooks.scope import Scope as Scope
-from jaxref.hooks.sites import Holds as Holds, Site as Site, site as site
+from jaxref.hooks.sites import Feature as Feature, Holds as Holds, Site as Site, site as site
 
 Vectors = Float[Array, "batch time width"]
 Part = TypeVar("Part")

@@ -16,7 +16,7 @@ from jaxref.kernels.cache import KVCache, by_position
 from jaxref.kernels.precision import einsum
 from jaxref.kernels.ranking import among_best, nan_if_unranked
 from jaxref.kernels.span import pad_time
-from jaxref.layers.declaration import Declarations, Holds, Scope, Vectors, site
+from jaxref.layers.declaration import Declarations, Feature, Holds, Scope, Vectors, site
 from jaxref.layers.linear import linear, projection
 from jaxref.layers.norm import Norm
 from jaxref.layers.rope import Rope
@@ -45,13 +45,15 @@ class Indexer:
         span.require_slots_as_positions("the sparse indexer")
         projected = linear(x, "query_key", at).reshape(*x.shape[:2], -1, self.head_dim)
         queries, rows = norm(projected[:, :, :-1], "query_norm", at), projected[:, None, :, -1]
-        queries = rope.rotate(queries, rope.angles(span.slots, span.context, x.dtype))
+        queries = rope.rotate(queries, rope.angles(span.positions, span.context, x.dtype))
 
         keys = by_position(cache.index_keys if cache else None, rows, span)[:, 0]
         groups = jnp.arange(-(-keys.shape[1] // size), dtype=jnp.int32)
         means = pad_time(keys, len(groups) * size).reshape(len(x), -1, size, self.head_dim).mean(axis=2)
         keys = norm(means, "key_norm", Scope(at.weights, span))  # these belong to no token, so they have no site
-        keys = rope.rotate(keys[:, :, None], rope.angles(size * groups[None], span.context, x.dtype))[:, :, 0]
+        keys = rope.rotate(keys[:, :, None], rope.angles(span.position_of(size * groups[None]), span.context, x.dtype))[
+            :, :, 0
+        ]
 
         last = (span.slots + 1) // size - 1  # of the whole groups
         chosen, scores = best_up_to(at("scores", summed_matches(queries, keys)), last, self.budget // size)
@@ -64,6 +66,11 @@ class Indexer:
         yield site("scores", "for each group of keys", Holds.INDEX_SCORES, groups=None).given(
             group_size=self.group_size
         )
+
+
+def choosing(count: int, group_size: int = 1) -> Feature:
+    """An indexer passes nothing over until there are more whole groups than it picks."""
+    return Feature("indexer", (count + 1) * group_size - 1)
 
 
 def summed_matches(

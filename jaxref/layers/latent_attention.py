@@ -15,6 +15,7 @@ from jaxref.kernels.cache import KVCache
 from jaxref.kernels.product import product_by_head
 from jaxref.layers.attention_sites import softmax_sites
 from jaxref.layers.declaration import Declarations, Holds, Layer, Scope, Vectors, prefixed, site
+from jaxref.layers.indexer import choosing
 from jaxref.layers.linear import linear, projection
 from jaxref.layers.norm import Norm
 from jaxref.layers.rope import Rope
@@ -99,7 +100,7 @@ class LatentAttention(Layer):
         yield site("key", meaning, Holds.CACHED, heads=1, dim=dim).given(call="key")
         if self.indexer:
             yield from prefixed(self.indexer.declare(width, source[0]), "index_", "index_")
-        yield from softmax_sites(heads, rank)
+        yield from softmax_sites(heads, rank, [choosing(self.indexer.budget)] if self.indexer else [])
         yield from projection("value_up", self.value_dim, rank, stack=heads)
         yield site("heads", "what the output projection reads", heads=heads, dim=self.value_dim)
         yield from projection("output", width, heads * self.value_dim, "mixer_out", bias=self.bias)

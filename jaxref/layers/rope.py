@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from jaxref.hooks.sites import Holds, Site, site
+from jaxref.hooks.sites import Feature, Holds, Site, site
 from jaxref.kernels.tiles import computed_once
 from jaxref.layers.declaration import Constant, ReadConstant
 from jaxref.layers.rope_scaling import Llama3Scaling, LongRopeScaling, ProportionalScaling, Scaling, TableScaling
@@ -58,7 +58,9 @@ class Rope:
         return jnp.where(context[:, None, None] > limit, _angles(positions, self.frequencies(limit + 1), dtype), short)
 
     def site(self) -> Site:
-        return site("angle", "by which rope turns each pair", Holds.ANGLE, pairs=self.dims // 2).given(rope=self)
+        angle = site("angle", "by which rope turns each pair", Holds.ANGLE, pairs=self.dims // 2)
+        features = (Feature("long_rope", self.short_context, "context"),) if self.short_context else ()
+        return angle.given(rope=self, features=features)
 
     def with_constants(self, read: ReadConstant) -> "Rope":
         """GGUF holds the divisors of the frequencies as tensors."""

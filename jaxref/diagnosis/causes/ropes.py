@@ -87,7 +87,7 @@ def offset(start: int, by: int) -> Hypothesis:
     return Hypothesis("position_offset", words, lambda part: part.sound.replace(**shifted) if part.sound.rope else None)
 
 
-def from_a_position(starts: Sequence[int], far: bool) -> Iterator[Proposal]:
+def from_a_position(starts: Sequence[int], far: bool, origin: int) -> Iterator[Proposal]:
     def switched(start: int) -> Hypothesis:
         def change(part: Part) -> Faults | None:
             if not ((rope := part.sound.rope) and rope.short_context):
@@ -98,11 +98,15 @@ def from_a_position(starts: Sequence[int], far: bool) -> Iterator[Proposal]:
         words = f"LongRope takes its short factors before position {start}, and its long ones from there on"
         return Hypothesis("rope_scaling", words, change)
 
+    if origin and 0 in starts:
+        yield offset(0, -origin)
     if starts := [start for start in starts if start]:
         yield from (Variants([offset(start, by) for start in starts]) for by in (1, -1, 2))
         # A far offset does not point the way of a near one, but it shows at once.
         yield from (offset(starts[0], sign * by) for by in FAR_OFFSETS * far for sign in (-1, 1))
         yield from (Variants([offset(start, times * start) for start in starts]) for times in (-1, 1))
+        if origin:
+            yield Variants([offset(start, -origin) for start in starts])
         yield Variants([switched(start) for start in starts])
 
 

@@ -122,7 +122,7 @@ class _Search:
         return self._tried(
             scope,
             settings.windows(parts, starts),
-            ropes.from_a_position(starts, far),
+            ropes.from_a_position(starts, far, self._simulator.origin),
             settings.lost_states(starts),
         )
 

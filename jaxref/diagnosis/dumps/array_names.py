@@ -19,7 +19,8 @@ SPELLINGS = {
     "layers": ("layers", "hidden_states"),
     "top_ids": ("top_ids",),
     "attention_mask": ("attention_mask",),
-    "positions": ("positions", "position_ids"),
+    "positions": ("positions",),
+    "position_ids": ("position_ids",),
     "mask": ("mask", "loss_mask"),
 }
 ROLES = {name: role for role, names in SPELLINGS.items() for name in names}

@@ -30,6 +30,7 @@ class Dump:
     sites: Mapping[str, Values] = field(default_factory=dict)  # in the order of computation
     positions: np.ndarray | None = None  # of the rows of logits that were given, if the others are only filled in
     padding: int = 0  # positions that the engine may have counted before the first token
+    origin: int = 0  # the position of the first token, before which there is nothing
     unjudged: tuple[str, ...] = ()  # what its file holds besides
     excused: frozenset[int] = frozenset()  # tokens that a sound top k may lack
     untold: Mapping[int, int] = field(default_factory=dict)  # by position, entries of a top k whose token is not known
@@ -64,6 +65,7 @@ def as_dump(
     sites: Any = None,
     attention_mask: Any = None,
     positions: Any = None,
+    position_ids: Any = None,
 ) -> Dump:
     tokens, notes = without_batch("tokens", whole_numbers("tokens", tokens), 1), list[str]()
     padding = Padding.of(attention_mask, len(tokens))
@@ -77,6 +79,12 @@ def as_dump(
         logits = logits if isinstance(logits, Values) else as_values("logits", logits)
     elif top_ids is not None:
         raise InputError("top_ids needs their log-probabilities, as logits")
+    origin = 0 if position_ids is None else padding.origin_of(position_ids)
+    if position_ids is not None and not origin:
+        if positions is None:
+            positions = position_ids
+        elif not np.array_equal(positions, position_ids):
+            padding.rows_named_by(position_ids, 0)
     counted = padding.counted(positions)
     if positions is not None:
         positions = padding.rows_named_by(positions, len(logits.array) if logits else 0)
@@ -104,7 +112,7 @@ def as_dump(
     streams, sites = tuple(map(placed, streams)), {name: placed(values) for name, values in sites.items()}
     embedding = streams[0] if len(streams) > spec.layers else None
     logits, streams = logits and placed(logits), streams[-spec.layers :]
-    return Dump(tokens.astype(np.int32), logits, streams, embedding, (*notes,), sites, positions, counted)
+    return Dump(tokens.astype(np.int32), logits, streams, embedding, (*notes,), sites, positions, counted, origin)
 
 
 def _streams(spec: Spec, layers: Any, padding: Padding) -> tuple[Values, ...]:

@@ -9,6 +9,7 @@ from jaxref.boundary.arrays import as_numpy
 from jaxref.boundary.tokens import whole_numbers
 from jaxref.diagnosis.dumps.values import without_batch
 from jaxref.errors import InputError, UnsupportedError
+from jaxref.kernels.attention import UNLIMITED
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,18 @@ class Padding:
         given = np.ravel(() if positions is None else whole_numbers("positions", positions))
         return int(given[self.start]) if len(given) == self.time else self.start
 
+    def origin_of(self, position_ids: Any) -> int:
+        """The position of the sequence's first token, if these are of all the tokens and start beyond the padding."""
+        given = without_batch("position_ids", np.atleast_1d(whole_numbers("position_ids", position_ids)), 1)
+        if len(given) != self.time or (own := given[self.start : self.stop].tolist())[0] in (0, self.start):
+            return 0
+        if own != list(range(own[0], own[0] + self.length)) or not 0 < own[0] <= own[-1] < UNLIMITED:
+            raise UnsupportedError(
+                f"position_ids must rise by 1 at each token, between 0 and {UNLIMITED:,}. "
+                "For packed sequences, check each alone"
+            )
+        return int(own[0])
+
     def rows_named_by(self, positions: Any, rows: int) -> np.ndarray | None:
         """Where each of so many rows of logits stands in the sequence. None if they are its last, as is usual."""
         given = without_batch("positions", np.atleast_1d(whole_numbers("positions", positions)), 1).astype(np.int64)
@@ -61,5 +74,6 @@ class Padding:
             return None if given[0] == self.time - rows else given - self.start
         raise UnsupportedError(
             "positions (or position_ids) must count the tokens from 0, or give each row of the logits the index of its "
-            "token, in rising order. For packed sequences, check each alone"
+            "token, in rising order. To start above 0, give position_ids for all the tokens. "
+            "For packed sequences, check each alone"
         )

@@ -70,8 +70,10 @@ def read_dump(
         dumps = [as_dump(spec, **arrays)]
     else:
         dumps = []
-        if "positions" in arrays:
-            Padding.of(arrays.get("attention_mask"), arrays["tokens"].size).rows_named_by(arrays["positions"], 0)
+        for name in arrays.keys() & {"positions", "position_ids"}:
+            Padding.of(arrays.get("attention_mask"), arrays["tokens"].size).rows_named_by(arrays[name], 0)
+    if grads and dumps and dumps[0].origin:
+        raise InputError(f"{path} has gradients, which are judged only for position_ids that start at 0")
     return dumps, grads and GradientDump.of(arrays["tokens"], grads, mask, arrays.get("attention_mask"))
 
 

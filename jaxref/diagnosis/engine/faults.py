@@ -102,12 +102,12 @@ class Faults(Hook):
         return self.narrowing.value(number, site, value, context) if self.narrowing else value
 
     def _made_anew(self, site: Site, value: Array, at: Scope, context: dict[str, Any]) -> Array:
-        positions = at.span.slots[..., None]
+        slots = at.span.slots[..., None]
         match site.holds:
             case Holds.VARIANCE if self.epsilon is not None and site.epsilon == self.own_epsilon:
                 return value + (self.epsilon - (site.epsilon or 0))
             case Holds.ANGLE if self.frequencies is not None:
-                later = positions >= self.rope_changes_at
+                later, positions = slots >= self.rope_changes_at, at.span.positions[..., None]
                 counted = jnp.where(later, positions + self.offset, positions).astype(value.dtype)
                 counted = self.narrowing.positions(counted) if self.narrowing else counted
                 return counted * jnp.where(later, self.frequencies[1], self.frequencies[0])
@@ -118,9 +118,9 @@ class Faults(Hook):
             case Holds.ATTENDED if self.misreading and "operands" in context:
                 return self.misreading.attended(value, at, context["operands"])
             case Holds.LOG_DECAY:
-                return jnp.where(positions == self.memory_lost_at, FORGETTING, value)
+                return jnp.where(slots == self.memory_lost_at, FORGETTING, value)
             case Holds.CONVOLVED if self.ring_lost_at is not None:
-                later, taps = positions >= self.ring_lost_at, context["taps"]
+                later, taps = slots >= self.ring_lost_at, context["taps"]
                 ring = jnp.zeros((1, taps.shape[1] - 1, len(taps)), value.dtype)
                 inputs = jnp.where(later, 0, context["inputs"])
                 remembered, _ = causal_convolution(inputs, taps, ring, jnp.zeros(1, jnp.int32))

@@ -116,6 +116,8 @@ class Noise(Hook):
             case Holds.INDEX_SCORES:
                 # Many are exactly zero, and engines break such ties as they please.
                 hashed = value + jnp.arange(value.shape[-1])
+                if at.span.origin is not None:  # an indexer's own angles have no site
+                    variance += (self.single * at.span.origin[:, None, None] * size) ** 2
                 variance += variance.mean(axis=-1, keepdims=True)
             case Holds.ANGLE:
                 variance = (ANGLE_UNITS * self.single * (size + self.padding * site.rope.frequencies())) ** 2

@@ -98,7 +98,8 @@ class Run:
 
 
 class Simulator:
-    def __init__(self, executor: Executor, context: int) -> None:
+    def __init__(self, executor: Executor, context: int, origin: int = 0) -> None:
+        self.origin = origin  # the position of a stage's first token
         self.spec, self.context, self._executor = executor.spec, context, executor
         self.on_run: OnRun = lambda share: None
         self.sites = named_sites(self.spec)
@@ -116,7 +117,7 @@ class Simulator:
 
     def start(self, stage: Stage, trial: Trial) -> Run:
         time = len(stage.tokens)
-        span = jax.device_put(Span.of([stage.tokens], bucket(time), context=self.context))
+        span = self._span_of(stage.tokens)
         shared = self._executor.embed(span, None, Options(self.context)).flow.shared if self.spec.ends.shares else {}
         for each in (*stage.sharers, stage):
             options = self._options(each, trial)
@@ -132,6 +133,10 @@ class Simulator:
             self._executor.capture_in_head(current, with_product=Holds.PRODUCT in in_head)
         self.on_run(len(stage.places) / (self.spec.layers + 1))
         return Run(current, stream, jax.tree.map(lambda array: np.asarray(array)[0, :time], routings))
+
+    def _span_of(self, tokens: np.ndarray) -> Span:
+        span = Span.of([tokens], bucket(len(tokens)), context=self.context)
+        return jax.device_put(span.replace(origin=np.full(1, self.origin, np.int32)) if self.origin else span)
 
     def _input(self, stage: Stage, span: Span, trial: Trial) -> Array:
         if stage.input is not None and len(stage.input.array) == len(stage.tokens):

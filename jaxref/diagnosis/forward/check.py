@@ -11,8 +11,9 @@ from jaxref.diagnosis.causes.search import find_cause
 from jaxref.diagnosis.dumps.dump import Dump, as_dump, first_non_finite
 from jaxref.diagnosis.dumps.sites import normed_stream, stream_after
 from jaxref.diagnosis.engine.simulator import OnRun, Simulator, Stage, Trial
+from jaxref.diagnosis.features import not_exercised, require_origin
 from jaxref.diagnosis.floors.judgement import Judgement
-from jaxref.diagnosis.forward.coverage import omissions_of, unjudged_in
+from jaxref.diagnosis.forward.coverage import omissions_of, seen_in, unjudged_in
 from jaxref.diagnosis.forward.figures import with_figures
 from jaxref.diagnosis.forward.mismatches import mismatch
 from jaxref.diagnosis.forward.stages import stretches_of
@@ -40,6 +41,7 @@ def check(
     sites: Mapping[str, Any] | None = None,
     attention_mask: Any = None,
     positions: Any = None,
+    position_ids: Any = None,
     activations: Activations | str | None = None,
     kv: KVStorage | str | None = None,
     state: StateStorage | str | None = None,
@@ -65,6 +67,8 @@ def check(
             one that is wrong.
         attention_mask: [time]: 0 for padding at either end, which is left out.
         positions: [rows]: for each row of `logits`, the index of its token, if they are not the last ones.
+        position_ids: [time]: the positions that the engine gave the tokens, if they start above 0 with nothing before
+            them. The report still counts from the first token.
         activations: How the engine further rounds what its matrices read, such as "fp8".
         kv: How it rounds its cache, such as "q8_0".
         state: How it rounds its recurrent memories.
@@ -81,7 +85,7 @@ def check(
     executor, arithmetic, context, *_ = resolve(model, "check", ("roundings", "context", "budget"))
     modes = {"activations": activations, "kv": kv, "state": state}
     arithmetic = replace(arithmetic, **{name: mode for name, mode in modes.items() if mode is not None})
-    dump = as_dump(executor.spec, tokens, logits, layers, top_ids, sites, attention_mask, positions)
+    dump = as_dump(executor.spec, tokens, logits, layers, top_ids, sites, attention_mask, positions, position_ids)
     steps = ForwardCheck(executor, dump, precision, arithmetic, context)
     return steps.with_cause(steps.verdict()) if cause else steps.verdict()
 
@@ -97,12 +101,17 @@ class ForwardCheck:
         declared = as_mode(Precision, precision, "precision")
         through_blas, narrows = declared == Precision.LLAMA_CPP_BLAS, arithmetic.activations == "exact"
         self._profile = Profile(declared, arithmetic, through_blas, narrows, padding=dump.padding)
-        if context is not None and len(dump.tokens) > context:
-            raise CapacityError(f"the dump's {len(dump.tokens)} tokens exceed the declared context of {context}")
-        self._simulator = Simulator(executor, context or len(dump.tokens))
+        end = dump.origin + len(dump.tokens)
+        if context is not None and end > context:
+            raise CapacityError(f"the dump's {end} tokens exceed the declared context of {context}")
+        if dump.origin:
+            require_origin(executor.spec, dump.origin, len(dump.tokens))
+            note = f"This report counts positions from the first token, whose position_id is {dump.origin}."
+            self._dump = dump = replace(dump, notes=(*dump.notes, note))
+        self._simulator = Simulator(executor, context or end, dump.origin)
         self._faulty: list[Judgement] = []
         if limit := executor.spec.short_context:
-            length, origin = (context, "the declared context") if context else (len(dump.tokens), "the dump's length")
+            length, origin = (context, "the declared context") if context else (end, "the dump's length")
             note = f"LongRope's {'long' if length > limit else 'short'} factors were used, since {origin} is {length}"
             self._dump = replace(dump, notes=(*dump.notes, f"{note} and the short ones hold to {limit}."))
 
@@ -131,6 +140,8 @@ class ForwardCheck:
             return replace(report, verdict="inconclusive", judged_positions=0)
         self._faulty = faulty_stages(judgements)
         report = with_figures(report, judgements, self._faulty)
+        idle = not_exercised(simulator.spec, seen_in(judgements), simulator.context, dump.origin)
+        report = replace(report, not_exercised=idle)
         given = [each for each in (dump.logits, *dump.layers, *dump.sites.values()) if each]
         report = replace(report, judged_positions=max(int(np.count_nonzero(each.counts())) for each in given))
         return self._located(report, judgements) if self._faulty else self._if_earned(report, judgements)

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxref.diagnosis.dumps.dump import Dump
 from jaxref.diagnosis.dumps.values import Values, row_tiles
+from jaxref.diagnosis.features import Seen
 from jaxref.diagnosis.floors.judgement import Judgement
 from jaxref.diagnosis.reports.forward import Report
 from jaxref.hooks.sites import Holds
@@ -74,6 +75,18 @@ def unjudged_in(
             yield f"The logits leave out likely tokens, so {lack}. Give the whole vocabulary's, before any mask."
     if len(judgements) == 1 and logits.columns is None and _spread(judgements[0]) < (report.smallest_fault or 0):
         yield "Rounding could move these logits by more than they vary. Give layers too, or run with finer roundings."
+
+
+def seen_in(judgements: Sequence[Judgement]) -> Iterator[Seen]:
+    """The sites that lead to each array that was judged."""
+    for judgement in judgements:
+        stage, simulator = judgement.stage, judgement.standard.simulator
+        rows = stage.first_position + np.flatnonzero(judgement.scores.terms)
+        for layer in stage.layers:
+            sites, routing = list(simulator.spec.sites_of(layer).values()), judgement.exact.routings.get(layer)
+            if stage.site and layer == stage.layer:
+                sites = sites[: sites.index(simulator.sites[stage.site][1]) + 1]
+            yield Seen(layer, sites, rows, routing and routing.routes)
 
 
 def _spread(judgement: Judgement) -> float:

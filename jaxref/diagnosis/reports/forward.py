@@ -47,6 +47,8 @@ class Report(ModelReport):
     Attributes:
         verdict: "rounding", "fault", or "inconclusive" if too little could be judged.
         unjudged: What could not be judged, and what to send instead.
+        not_exercised: The model's features that the dump never reached, such as "window". An engine that lacks them
+            passes. `jaxref prompt` gives ids that reach them all.
         precision: The precision that was declared.
         judged_as: The arithmetic that decided the verdict.
         tokens: How many tokens the engine read.
@@ -85,6 +87,7 @@ class Report(ModelReport):
 
     judged_as: str
     judged_positions: int | None = None
+    not_exercised: tuple[str, ...] = ()
     has_layers: bool
     first_position: int | None = None
     first_site: str | None = None
@@ -124,6 +127,9 @@ class Report(ModelReport):
             worst = f"{position} at the worst position, and {channel} on the worst channel"
             rows += [("error", f"{times_the_floor(self.error_over_floor)} at the median position, {worst}.")]
         rows += sensitivity(self._smallest_changes()) if self.verdict != "inconclusive" else []
+        if self.not_exercised and self.verdict != "fault":
+            advice = "A bug there would pass. `jaxref prompt` gives ids that reach everything."
+            rows += [("coverage", f"Not exercised: {', '.join(self.not_exercised)}. {advice}")]
         rows = self._framed(headlines, rows + listed("rerouted", self.routing_calls, LISTED_CALLS))
         return rows + (self.gradients.rows("gradients") if self.gradients else [])
 

@@ -30,7 +30,8 @@ class Visibility(struct.PyTreeNode):
 
     @classmethod
     def of(cls, span: Span, window: int | Array = UNLIMITED, chunk: int | None = None) -> "Visibility":
-        if chunk and span.position_ids is not None:  # chunks are counted by position, and keys by slot
+        if chunk and not (span.position_ids is None and span.origin is None):
+            # Chunks are counted by position, and keys by slot.
             starts = jnp.maximum(span.slots - span.positions % chunk, _or_zero(span.segment_starts))
             return cls(span.slots, starts=starts).with_window(window)
         return cls(span.slots, chunk=chunk, starts=span.segment_starts).with_window(window)
