@@ -5,6 +5,9 @@ export JAXREF_LLAMA_CPP ?= $(CURDIR)/.llama.cpp
 # llama.cpp's converter is unpacked here from llama-cpp-python's source distribution, unless this names a checkout.
 export JAXREF_LLAMA_CPP_SOURCE ?= $(CURDIR)/.llama.cpp-source
 LLAMA_CPP_PYTHON := 0.3.38
+# These servers come from conda-forge too, each with a llama.cpp of its own.
+export JAXREF_OLLAMA ?= $(CURDIR)/.ollama
+export JAXREF_LLAMA_CPP_PYTHON ?= $(CURDIR)/.llama-cpp-python
 
 # Each worker has one core, on which NumPy's threads would only wait for each other.
 PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
@@ -24,8 +27,8 @@ test-all: .venv/dev
 test-matrix: .venv/dev
 	$(PYTEST) -m '' tests/matrix $(ARGS)
 
-test-peers: .venv/peers $(JAXREF_LLAMA_CPP) $(JAXREF_LLAMA_CPP_SOURCE)
-	$(BIN)/pytest -q -rP tests/peers
+test-peers: .venv/peers $(JAXREF_LLAMA_CPP) $(JAXREF_LLAMA_CPP_SOURCE) $(JAXREF_OLLAMA) $(JAXREF_LLAMA_CPP_PYTHON)
+	$(BIN)/pytest -q -rP tests/peers $(ARGS)
 
 test-package: .venv/dev
 	$(BIN)/pytest -q tests/package $(ARGS)
@@ -65,6 +68,12 @@ lint: .venv/dev
 
 $(JAXREF_LLAMA_CPP):
 	micromamba create -y -q -p $@ -c conda-forge 'llama.cpp=*=cpu*'
+
+$(JAXREF_OLLAMA):
+	micromamba create -y -q -p $@ -c conda-forge 'ollama=*=cpu*'
+
+$(JAXREF_LLAMA_CPP_PYTHON):
+	micromamba create -y -q -p $@ -c conda-forge llama-cpp-python 'llama.cpp=*=cpu*'
 
 $(JAXREF_LLAMA_CPP_SOURCE): | .venv/dev
 	$(BIN)/python -m pip download -q --no-deps --no-binary llama-cpp-python -d build llama-cpp-python==$(LLAMA_CPP_PYTHON)

@@ -1,10 +1,10 @@
 """The verdict of `jaxref check` on each thing that it can be given."""
 
+import functools
 import itertools
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 from typer import Exit
 
 from jaxref.cli.output import print_json, progress, say
@@ -15,7 +15,6 @@ from jaxref.diagnosis.backward.check import report_on, with_gradients
 from jaxref.diagnosis.dumps.dump import Dump
 from jaxref.diagnosis.dumps.reading import read_dump
 from jaxref.diagnosis.forward.check import ForwardCheck
-from jaxref.diagnosis.forward.mismatches import with_tokens_compared
 from jaxref.diagnosis.precisions import Precision
 from jaxref.diagnosis.reports.arrays import GradientReport
 from jaxref.diagnosis.reports.forward import Report
@@ -23,13 +22,17 @@ from jaxref.diagnosis.servers.apis import Server
 from jaxref.diagnosis.servers.check import Judged, judge_evidence, precision_of, worst
 from jaxref.diagnosis.servers.connection import Connection
 from jaxref.diagnosis.servers.exercises import Evidence, exercise
+from jaxref.diagnosis.servers.observed import Observer
+from jaxref.diagnosis.servers.prompts import Prompt, note_on_template, prompt_of, with_prompt_compared
 from jaxref.diagnosis.servers.saved import read_saved
-from jaxref.diagnosis.servers.spelling import Spelling
+from jaxref.diagnosis.servers.segmenting import likeliest_tokens
 from jaxref.errors import InputError
 from jaxref.evaluation.base_file import is_base_file
 from jaxref.hooks.modes import EXACT, Arithmetic
 from jaxref.running.executor import Executor
 from jaxref.running.provenance import assumptions
+
+MESSAGE = 32  # tokens of the text, with which a server's chat template is tried
 
 
 class Checker:
@@ -49,7 +52,7 @@ class Checker:
         self._executor, self._encoder, self._text, self._cause = executor, encoder, text, cause
         self._precision, self._arithmetic, self._context = precision, arithmetic, context
         self._expected: list[int] | None = None if text is None else encoder.sequence(text).tolist()
-        self._spelling = Spelling(lambda: encoder.optional_tokenizer)
+        self._observer = Observer(encoder, functools.partial(likeliest_tokens, executor, context))
         self.stated: dict[str, Any] = {name: change for name, change in encoder.origin.changes().items() if change}
         self.notes = [f"Of the model: {note}." for note in assumptions(executor.spec)]
         if text and text.normalised:
@@ -92,21 +95,33 @@ class Checker:
 
     def of_server(self, connection: Connection, name: str | None) -> Judged:
         assert self._text and self._expected
-        server, words = Server(connection, self._spelling, name), self._text.content
+        encoder, prompt, words = self._encoder, self._expected, self._text.content
+        server, context = Server(connection, encoder, name), self._context or encoder.spec.trained_context
         with progress("asking the server", None):
-            evidence = exercise(server, self._expected, int(self._expected[0] == self._encoder.bos))
+            evidence = exercise(server, self._observer, prompt, int(prompt[0] == encoder.bos), context)
             own_ids = server.tokenise(words) if isinstance(words, str) else None
-        if own_ids is None:
+            chat = server.chat(prompt[:MESSAGE])
+        judged, compared = self._of_evidence(evidence), evidence.prompt
+        if server.dialect.takes != "messages" and own_ids and not compared.differs:
+            compared = Prompt(own_ids, prompt, len(own_ids), stated=True)
+        elif server.dialect.takes == "ids":
             self.notes.append("The server was given ids, and its own tokenizer was not checked.")
-        return self._of_evidence(replace(evidence, own_ids=own_ids), whole=True)
+            compared = replace(compared, stated=False)
+        elif not compared.stated:
+            self.notes.append("The server was given text, and only the count of its tokens could be checked.")
+        if chat:
+            self.notes.append(note_on_template(judged.report, prompt_of(chat[1], chat[0], encoder), encoder))
+        return replace(judged, report=with_prompt_compared(judged.report, compared, encoder))
 
     def of_saved_reply(self, path: str) -> Judged:
-        def encode(words: str) -> list[int]:
-            return self._encoder.sequence(Text(path, words)).tolist()
+        evidence, rendered = read_saved(path, self._encoder, self._observer, self._expected)
+        judged = self._of_evidence(evidence)
+        if not (rendered or self._text or evidence.prompt.differs):
+            return judged
+        whole = not (self._text and evidence.prompt.stated)
+        return replace(judged, report=with_prompt_compared(judged.report, evidence.prompt, self._encoder, whole=whole))
 
-        return self._of_evidence(read_saved(path, self._spelling, self._expected, encode), whole=False)
-
-    def _of_evidence(self, evidence: Evidence, *, whole: bool) -> Judged:
+    def _of_evidence(self, evidence: Evidence) -> Judged:
         precision, notes = precision_of(evidence, self._precision)
         self.notes += notes
         # Even where a prompt went through BLAS, its last position and all that are decoded did not.
@@ -116,13 +131,11 @@ class Checker:
             return ForwardCheck(self._executor, dump, judged_as, self._arithmetic, self._context)
 
         with progress("forward passes", None) as advance:
-            judged = judge_evidence(evidence, self._executor.spec, self._spelling.excused(), check_of, advance)
-        report = replace(judged.report, precision=str(precision))
-        return replace(judged, report=self._compared(report, evidence.own_ids, whole=whole))
+            judged = judge_evidence(evidence, self._executor.spec, check_of, advance)
+        return replace(judged, report=replace(judged.report, precision=str(precision)))
 
-    def _compared(self, report: Report, engine: list[int] | None, *, whole: bool = False) -> Report:
-        if self._expected is None or engine is None:
+    def _compared(self, report: Report, engine: list[int]) -> Report:
+        if self._expected is None:
             return report
-        return with_tokens_compared(
-            report, engine, self._expected, lambda token: self._encoder.labels(np.array([token]))[0], whole=whole
-        )
+        prompt = Prompt(engine, self._expected, len(engine), stated=True)
+        return with_prompt_compared(report, prompt, self._encoder, whole=False)

@@ -27,7 +27,7 @@ def build_tekken(stored: Mapping[str, Any], name: str) -> Tokenizer:
         entries = stored["vocab"][: config["default_vocab_size"] - len(special)]
         if [entry["rank"] for entry in entries] != list(range(len(entries))):
             raise ValueError("its ranks are not in order")
-        spelling = _byte_spelling()
+        spelling = byte_spelling()
         tokens = [base64.b64decode(entry["token_bytes"]).decode("latin-1").translate(spelling) for entry in entries]
         ranks = {token: rank for rank, token in enumerate(tokens)}
         if (
@@ -66,7 +66,7 @@ def _merges(ranks: dict[str, int]) -> list[tuple[str, str]]:
     return merges
 
 
-def _byte_spelling() -> dict[int, str]:
+def byte_spelling() -> dict[int, str]:
     """Byte-level BPE writes a printable byte as itself, and the others as the characters from 256 on."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     others = (character for character in alphabet if ord(character) > 255)

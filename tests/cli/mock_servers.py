@@ -1,4 +1,4 @@
-"""Servers on loopback that answer as llama-server, vLLM and SGLang do, from jaxref's own float32 path."""
+"""Servers on loopback that answer as the real ones do, from jaxref's own float32 path."""
 
 import contextlib
 import json
@@ -9,10 +9,15 @@ import numpy as np
 from scipy.special import log_softmax
 
 import jaxref
+from tests.cli.mock_replies import REPLIES, Answer, complaint
 from tests.tiny import model_of
 
-LENGTH = 64  # every sequence is padded to it, so one program serves them all
+WORDS = "Nobody counted the blue boats."
+LENGTHS = 128, 768  # every sequence is padded to one of these, so few programs serve them all
 LETTERS = np.arange(97, 123)
+LISTINGS = {"ollama": {"owned_by": "library"}, "llama-cpp-python": {"owned_by": "me"}, "mlx-lm": {}}
+LISTINGS["transformers"] = {"owned_by": "local", "status": {"value": "loaded"}}
+PATHS = {"llamacpp": ("/completion", "/v1/chat/completions"), "ollama": ("/api/generate", "/api/chat")}
 
 
 @contextlib.contextmanager
@@ -41,110 +46,95 @@ def serving(answer):
 
 
 def logits_of(tokens):
-    model, padded = model_of("llama"), np.pad(tokens, (0, LENGTH - len(tokens)))[None]
-    state = jaxref.init_state(model.spec, capacity=LENGTH, dtype=np.float32)
+    model, length = model_of("llama"), next(each for each in LENGTHS if each >= len(tokens))
+    state = jaxref.init_state(model.spec, capacity=length, dtype=np.float32)
+    padded = np.pad(tokens, (0, length - len(tokens)))[None]
     return np.asarray(jaxref.forward(model, state, padded).logits)[0, : len(tokens)]
 
 
 class Engine:
     """`fault` names the exercise in which it misreads a token. `sampling` is what it applies unless a request says."""
 
-    cached, greedy_rank = 16, 0  # what it says of a hit in its cache, and which token it takes for the likeliest
+    block, states_cache = 4, True  # of its cache. A block of None is no cache
+    greedy_rank, most_listed, drafts = 0, 20, False
+    sampled = None  # the tokens that it generates, unless it is asked for the likeliest
 
     def spoil(self, reply):
         """May change a reply in place."""
 
-    def __init__(self, kind, fault=None, processes=False, tokenise=lambda text: list(text.encode()), **sampling):
-        self.kind, self.fault, self.processes, self.tokenise, self.sampling = kind, fault, processes, tokenise, sampling
-        self.asked, self.earlier, self.lock = [], [], threading.Lock()
+    def spell(self, token):
+        return bytes([token])
+
+    def tokenise(self, text):
+        return list(text.encode())
+
+    def render(self, messages):
+        turns = [[1, *self.tokenise(f"{each['role']}\n{each['content']}"), 2, 10] for each in messages]
+        return [token for turn in turns for token in turn] + [1, *b"assistant\n"]
+
+    def __init__(self, kind, fault=None, processes=False, sampling=None, **attributes):
+        self.kind, self.fault, self.processes, self.sampling = kind, fault, processes, sampling or {}
+        self.asked, self.refused, self.earlier, self.lock = [], [], [], threading.Lock()
         self.crowd = threading.Barrier(3)
+        vars(self).update(attributes)
 
     def __call__(self, handler, body):
-        self.asked.append((handler.path, handler.headers.get("Authorization")))
-        if handler.path == "/v1/models":
-            return 200, {"data": [{"id": "tiny", "owned_by": self.kind}]}
-        if handler.path == "/tokenize":
+        self.asked.append((path := handler.path, handler.headers.get("Authorization")))
+        if path == "/v1/models":
+            return 200, {"data": [{"id": "tiny", "created": 0} | LISTINGS.get(self.kind, {"owned_by": self.kind})]}
+        if path == "/api/version" and self.kind == "ollama":
+            return 200, {"version": "0.24.0"}
+        if path == "/tokenize" and self.kind in ("llamacpp", "vllm", "sglang"):
             return 200, {"tokens": self.tokenise(body.get("content") or body["prompt"])}
-        if handler.path != ("/completion" if self.kind == "llamacpp" else "/v1/completions"):
+        if path not in PATHS.get(self.kind, ("/v1/completions", "/v1/chat/completions")):
             return 404, {"detail": "Not Found"}
+        if refusal := complaint(self.kind, body, self.most_listed):
+            self.refused.append(refusal)
+            return refusal[0], {"error": refusal[1]}
         return 200, self.reply(body)
 
     def reply(self, body):
-        prompt, count = body["prompt"], body.get("n_predict") or body["max_tokens"]
+        body = body | body.get("options", {})
+        prompt = self.render(body["messages"]) if "messages" in body else body["prompt"]
+        prompt = self.tokenise(prompt) if isinstance(prompt, str) else prompt
+        count = body.get("n_predict") or body.get("num_predict") or body["max_tokens"]
         with self.lock:
-            reuses = body.get("cache_prompt", True) and not body.get("echo")
-            cached = reuses and any(each[:4] == prompt[:4] for each in self.earlier)
-            crowded = bool(self.earlier) and not cached and count > 1
+            shared = max((in_common(each, prompt) for each in self.earlier), default=0)
+            reuses = self.block and body.get("cache_prompt", True) and not body.get("echo")
+            cached = shared // self.block * self.block if reuses else 0
+            crowded = self.fault == "together" and bool(self.earlier) and not shared and count > 1
             self.earlier.append(prompt)
         if crowded:
             self.crowd.wait(30)  # which breaks unless the requests really come together
-        tokens = prompt + np.random.default_rng(len(prompt)).choice(LETTERS, count).tolist()
         misread = {"prefill": 5, "decoding": len(prompt) + 3, "prefix": cached and 2, "together": crowded and 2}
-        read = [token + (at == (misread.get(self.fault) or -1)) for at, token in enumerate(tokens)]
-        logits = logits_of(read)
+
+        def logits_after(tokens):
+            return logits_of([token ^ (at == (misread.get(self.fault) or -1)) for at, token in enumerate(tokens)])
+
         settings = (body if self.processes else {}) | self.sampling
+        tokens = prompt + (self.sampled or np.random.default_rng(len(prompt)).choice(LETTERS, count).tolist())[:count]
         if body.get("temperature") == 0:
-            tokens, settings = self.greedy(prompt, min(count, 4)), self.sampling
-            logits = logits_of(tokens)
-        rows = [top_of(row, **(settings if at >= len(prompt) - 1 else {})) for at, row in enumerate(logits[:-1])]
-        reply = REPLIES[self.kind](tokens, len(prompt), rows, body.get("echo"))
-        if self.cached is not None and self.kind == "llamacpp":
-            reply["timings"] = {"cache_n": self.cached * cached}
-        elif self.cached is not None and "usage" in reply:
-            reply["usage"]["prompt_tokens_details"] = {"cached_tokens": self.cached * cached}
+            tokens, settings = list(prompt), self.sampling
+            for _ in range(count):
+                tokens.append(int(np.argsort(-logits_after(tokens)[-1])[self.greedy_rank]))
+        listed = int(body.get("n_probs") or body.get("top_logprobs") or body.get("logprobs") or 0)
+        rows = [
+            row_of(logits, listed, **(settings if at >= len(prompt) - 1 else {}))
+            for at, logits in enumerate(logits_after(tokens)[:-1])
+        ]
+        answer = Answer(body, tokens, len(prompt), rows, cached if self.states_cache else None, self.spell, self.drafts)
+        reply = REPLIES[self.kind](answer)
         return self.spoil(reply) or reply
 
-    def greedy(self, tokens, count):
-        for _ in range(count):
-            tokens = [*tokens, int(np.argsort(-logits_of(tokens)[-1])[self.greedy_rank])]
-        return tokens
+
+def in_common(one, other):
+    length = min(len(one), len(other))
+    return next((at for at in range(length) if one[at] != other[at]), length)
 
 
-def top_of(logits, temperature=1.0, top_k=0, **_):
-    """The log-probabilities of the whole vocabulary, and the ids of the top 20."""
+def row_of(logits, listed, /, temperature=1.0, top_k=0, **_):
+    """The log-probabilities of the whole vocabulary, and the ids of the likeliest."""
     order = np.argsort(-logits)[: top_k if top_k > 0 else None]
     values = np.full(len(logits), -9999.0)
     values[order] = log_softmax(logits[order] / np.float32(temperature))
-    return values.tolist(), order[:20].tolist()
-
-
-def llama_server(tokens, length, rows, echo):
-    entries = [
-        {"id": token, "bytes": [token], "logprob": values[token]}
-        | {"top_logprobs": [{"id": each, "logprob": values[each]} for each in top]}
-        for token, (values, top) in zip(tokens[length:], rows[length - 1 :], strict=True)
-    ]
-    counts = {"tokens_predicted": len(entries), "tokens_evaluated": length}
-    return counts | {"tokens": tokens[length:], "completion_probabilities": entries}
-
-
-def openai_style(name):
-    def reply(tokens, length, rows, echo):
-        pairs = list(zip(tokens[1:], rows, strict=True))[0 if echo else length - 1 :]
-        first = [None] * bool(echo)
-        logprobs = {
-            "tokens": [name(token) for token in tokens[0 if echo else length :]],
-            "token_logprobs": first + [values[token] for token, (values, _) in pairs],
-            "top_logprobs": first + [{name(each): values[each] for each in top} for _, (values, top) in pairs],
-        }
-        usage = {"prompt_tokens": length, "completion_tokens": len(tokens) - length}
-        return {"choices": [{"logprobs": logprobs}], "usage": usage}
-
-    return reply
-
-
-def sglang_generate(tokens, length, rows, echo):
-    own = [[None, tokens[0], None]] + [
-        [row[0][token], token, None] for token, row in zip(tokens[1:], rows, strict=True)
-    ]
-    tops = [None] + [[[values[each], each, None] for each in top] for values, top in rows]
-    info = {"input_token_logprobs": own[:length], "output_token_logprobs": own[length:], "prompt_tokens": length}
-    return {"meta_info": info | {"input_top_logprobs": tops[:length], "output_top_logprobs": tops[length:]}}
-
-
-REPLIES = {
-    "llamacpp": llama_server,
-    "vllm": openai_style(lambda token: f"token_id:{token}"),
-    "sglang": openai_style(lambda token: bytes([token]).decode(errors="replace")),
-    "sglang generate": sglang_generate,
-}
+    return values.tolist(), order[:listed].tolist()

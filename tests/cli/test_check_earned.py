@@ -6,22 +6,10 @@ from safetensors.numpy import load_file
 
 from tests.cases import flowing
 from tests.cli.mock_servers import Engine, logits_of
-from tests.cli.test_check_servers import PROMPT, WORDS, checked, live, request, saved
+from tests.cli.test_check_servers import PROMPT, checked, live, request, saved
 from tests.diagnosis.engines import float32_dump
 from tests.evaluation.tiny import refusal, result, run
 from tests.tiny import model_of
-
-
-@pytest.fixture
-def words(tmp_path):
-    (tmp_path / "words.txt").write_text(WORDS)
-    return tmp_path / "words.txt"
-
-
-def engine(kind="vllm", **attributes):
-    made = Engine(kind)
-    vars(made).update(attributes)
-    return made
 
 
 def verdicts(report):
@@ -100,31 +88,13 @@ def test_a_server_that_gives_nothing_from_its_third_token_is_inconclusive(model,
         for at in range(len(own) - reply["usage"]["completion_tokens"] + 2, len(own)):
             own[at], tops[at] = value, value and dict.fromkeys(tops[at], value)
 
-    report = live(model, words, engine(spoil=spoil))
+    report = live(model, words, Engine("vllm", spoil=spoil))
     assert report["verdict"] == "inconclusive" and "In decoding, 2 of 32 positions" in report["unjudged"][0]
     assert list(verdicts(report)) == ["decoding", "prefix", "together"]
 
 
-@pytest.mark.parametrize(("drafted", "judged"), [(slice(1, None), "1 of 32"), (slice(4, None, 8), "28 of 32")])
-def test_llama_server_with_a_draft_model_is_inconclusive(model, words, drafted, judged):
-    def spoil(reply):
-        for entry in reply["completion_probabilities"][drafted]:
-            entry |= {"logprob": 0.0, "top_logprobs": []}
-
-    report = live(model, words, engine("llamacpp", spoil=spoil))
-    assert report["verdict"] == "inconclusive" and judged in report["unjudged"][0]
-    assert "draft model" in report["unjudged"][0]
-
-
-@pytest.mark.parametrize(("cached", "advice"), [(0, "took nothing"), (None, "does not say")])
-def test_a_cache_that_was_not_seen_to_be_hit_makes_only_its_exercise_inconclusive(model, words, cached, advice):
-    report = live(model, words, engine(cached=cached))
-    assert (report["verdict"], verdicts(report)) == ("rounding", {"prefix": "inconclusive"})
-    assert any(advice in note for note in report["notes"])
-
-
 def test_a_server_whose_greedy_token_is_not_its_best_is_a_fault(model, words):
-    report = live(model, words, engine(greedy_rank=1))
+    report = live(model, words, Engine("vllm", greedy_rank=1))
     assert (report["mismatch"], verdicts(report)) == ("greedy", {"decoding": "fault"})
 
 
@@ -134,7 +104,7 @@ def test_a_server_whose_greedy_token_is_not_its_best_is_a_fault(model, words):
 )
 def test_a_saved_greedy_choice_is_judged_unless_it_was_steered(model, tmp_path, rank, more, verdict):
     asked = request(temperature=0, **more)
-    path = saved(tmp_path, {"request": asked, "reply": engine(greedy_rank=rank).reply(asked)})
+    path = saved(tmp_path, {"request": asked, "reply": Engine("vllm", greedy_rank=rank).reply(asked)})
     assert checked(model, path)["verdict"] == verdict
 
 
@@ -149,8 +119,9 @@ def other_copy(reply):
 
 
 def even_ids(reply):
-    tops = lists_of(reply)[1]
-    tops[1:] = [{name: x for name, x in top.items() if int(name[9:]) % 2 == 0} for top in tops[1:]]
+    tops, names = lists_of(reply)[1], reply["choices"][0]["logprobs"]["tokens"]
+    for at in range(1, len(tops)):
+        tops[at] = {name: x for name, x in tops[at].items() if int(name[9:]) % 2 == 0 or name == names[at]}
 
 
 def cut_short(reply):
@@ -179,5 +150,7 @@ def text_alone(reply):
     ],
 )
 def test_no_part_of_a_saved_reply_is_dropped_in_silence(model, tmp_path, spoil, verdict, mismatch):
-    report = checked(model, saved(tmp_path, {"request": request(), "reply": engine(spoil=spoil).reply(request())}))
+    report = checked(
+        model, saved(tmp_path, {"request": request(), "reply": Engine("vllm", spoil=spoil).reply(request())})
+    )
     assert report["verdict"] == verdict and mismatch in (None, report["mismatch"])

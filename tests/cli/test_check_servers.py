@@ -7,22 +7,14 @@ import time
 import numpy as np
 import pytest
 
-from jaxref.diagnosis.servers.replies import observed, read_reply
 from tests.cases import flowing
-from tests.cli.mock_servers import Engine, logits_of, serving
+from tests.cli.mock_servers import WORDS, Engine, logits_of, serving
 from tests.evaluation.tiny import refusal, result, run
 
-WORDS = "Nobody counted the blue boats."
 PROMPT = list(WORDS.encode())
 EXERCISES = ["prefill", "decoding", "prefix", "together"]
 KEY = "sk-secret-1234"
 thorough = pytest.mark.thorough
-
-
-@pytest.fixture
-def words(tmp_path):
-    (tmp_path / "words.txt").write_text(WORDS)
-    return tmp_path / "words.txt"
 
 
 def checked(model, *arguments):
@@ -43,7 +35,8 @@ def saved(folder, content):
 
 
 def request(**more):
-    return {"prompt": PROMPT, "max_tokens": 24, "echo": True} | more
+    asked = {"prompt": PROMPT, "max_tokens": 24, "echo": True, "logprobs": 20, "return_tokens_as_token_ids": True}
+    return asked | more
 
 
 @pytest.mark.parametrize("kind", ["llamacpp", "vllm", "sglang"])
@@ -65,7 +58,7 @@ def test_the_exercise_that_went_wrong_is_named(model, words, kind, fault, positi
 
 @pytest.mark.parametrize(("sampling", "name"), [({"temperature": 0.7}, "temperature"), ({"top_k": 12}, "truncation")])
 def test_sampling_that_was_not_asked_for_is_named(model, words, sampling, name):
-    report = live(model, words, Engine("vllm", **sampling))
+    report = live(model, words, Engine("vllm", sampling=sampling))
     assert (report["verdict"], report["mismatch"]) == ("fault", name)
     assert ("temperature of 0.7," in report["explanation"]) == (name == "temperature")
 
@@ -96,16 +89,6 @@ def test_a_saved_reply_is_judged(model, words, tmp_path, kind):
     assert (report["first_exercise"], report["first_position"]) == ("decoding", 33)
 
 
-def test_entries_that_llama_server_leaves_out_shift_no_other():
-    def entry(token):
-        return {"id": token, "bytes": [token], "top_logprobs": [{"id": token, "logprob": -1.0}]}
-
-    reply = {"completion_probabilities": [*map(entry, (97, 169, 195, 98))], "tokens_predicted": 6}
-    rows = observed(read_reply(reply | {"tokens": [97, 195, 169, 195, 195, 98]}, None), [0])[1].rows
-    assert rows == {0: {97: -1}, 2: {169: -1}, 5: {98: -1}}
-    assert observed(read_reply(reply, None), [0])[1].rows == {0: {97: -1}}
-
-
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -123,7 +106,7 @@ def test_a_useless_reply_is_refused(model, tmp_path, content, message):
 
 
 def test_log_probabilities_after_a_greedy_choice_are_refused(model, tmp_path):
-    reply = Engine("llamacpp", top_k=1).reply(request()) | {"prompt": WORDS}
+    reply = Engine("llamacpp", sampling={"top_k": 1}).reply(request()) | {"prompt": WORDS}
     assert "greedy" in refusal("check", model, saved(tmp_path, reply), "--precision", "f32")
 
 

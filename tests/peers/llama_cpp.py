@@ -1,11 +1,8 @@
 """Runs an installed llama.cpp: its command-line tools, and small programs built against its library."""
 
-import contextlib
 import functools
 import json
-import socket
 import subprocess
-import threading
 from pathlib import Path
 
 import numpy as np
@@ -51,21 +48,6 @@ class LlamaCpp:
         """Writes a dump with sites, by the manual's program."""
         _run(self._dump_sites, model, target, *cache_types, given=str(list(map(int, tokens))))
         return target
-
-    @contextlib.contextmanager
-    def server(self, model, *options):
-        """Yields the URL of a llama-server on loopback, once it is ready."""
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
-        command = [self.install / "bin" / "llama-server", "-m", model, "--host", "127.0.0.1", "--port", port, *options]
-        with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
-            try:
-                if not any(b"server is listening" in line for line in process.stdout):
-                    raise RuntimeError("llama-server did not start")
-                threading.Thread(target=process.stdout.read, daemon=True).start()
-                yield f"http://127.0.0.1:{port}"
-            finally:
-                process.kill()
 
     @functools.cached_property
     def _dump_logits(self):

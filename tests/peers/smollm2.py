@@ -34,7 +34,7 @@ def add_tokenizer(writer):
     writer.add_add_bos_token(False)
 
 
-def write_gguf(path, matrices):
+def write_gguf(path, matrices, source=None):
     """`matrices` is "F32", "F16" or "BF16". llama-quantize makes the other types from the result."""
     config = json.loads((folder() / "config.json").read_text())
-    to_gguf.write(path, config, to_gguf.read_tensors(folder()), matrices, add_tokenizer)
+    to_gguf.write(path, config, to_gguf.read_tensors(source or folder()), matrices, add_tokenizer)

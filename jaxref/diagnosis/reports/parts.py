@@ -57,17 +57,19 @@ class Exercise:
 class TokenMismatch:
     """The first id that differs. A side that has ended has None. `logits_verdict` is for the ids that were run."""
 
-    position: int
+    position: int | None  # None if a server gave only the count of its tokens
     engine: int | None
     tokenizer: int | None
     engine_text: str | None
     tokenizer_text: str | None
     logits_verdict: Verdict
+    explanation: str | None = None
 
     def __str__(self) -> str:
         sides = (self.engine, self.engine_text), (self.tokenizer, self.tokenizer_text)
         found, wanted = ("nothing" if token is None else f"{token} {text!r}" for token, text in sides)
-        return f"at position {self.position} the engine has {found}, and the tokenizer {wanted}"
+        where = f"at position {self.position} the engine has {found}, and the tokenizer {wanted}"
+        return ". ".join(filter(None, [where * (self.position is not None), self.explanation]))
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)

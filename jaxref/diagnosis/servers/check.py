@@ -14,13 +14,15 @@ from jaxref.diagnosis.forward.coverage import MOST_UNJUDGED, shortfall
 from jaxref.diagnosis.precisions import Precision
 from jaxref.diagnosis.reports.forward import Report
 from jaxref.diagnosis.reports.parts import Exercise, verdict_of
+from jaxref.diagnosis.servers.apis import ON_LLAMA_CPP
 from jaxref.diagnosis.servers.exercises import Evidence
-from jaxref.diagnosis.servers.replies import Observed, differ
+from jaxref.diagnosis.servers.observed import Observed, differ
 from jaxref.diagnosis.servers.sampling import Sampling, fitted_sampling
 from jaxref.errors import InputError
 from jaxref.spec import Spec
 
 MOST_ENTRIES = 256  # of a position that are judged
+UNKNOWN_PROMPT = "the tokens of the prompt are not known"
 TAKEN = "The log-probabilities were taken after"
 ADVICE = (
     "Ask for log-probabilities and token ids, as with return_token_ids, from a server that has no draft model. "
@@ -46,21 +48,20 @@ class Contradiction(NamedTuple):
 def precision_of(evidence: Evidence, declared: Precision | None) -> tuple[Precision, list[str]]:
     if declared == Precision.LLAMA_CPP_BLAS:
         raise InputError("a server decodes without BLAS: use --precision llama.cpp")
-    assumed = Precision.LLAMA_CPP if evidence.of_llama_cpp else Precision.BF16
+    assumed = Precision.LLAMA_CPP if evidence.kind in ON_LLAMA_CPP else Precision.BF16
     return declared or assumed, [f"The server was taken to compute as {assumed}; see --precision."] * (not declared)
 
 
-def judge_evidence(
-    evidence: Evidence, spec: Spec, excused: frozenset[int], check_of: Callable[[Dump], ForwardCheck], on_run: OnRun
-) -> Judged:
-    """The `worst` sequence, with a line for each exercise. A sound list of likely tokens may lack the `excused`."""
+def judge_evidence(evidence: Evidence, spec: Spec, check_of: Callable[[Dump], ForwardCheck], on_run: OnRun) -> Judged:
+    """The `worst` sequence, with a line for each exercise."""
     everything, lines, lacks, notes = list[Judged](), list[Exercise](), list[str](), list(evidence.notes)
     for name, sequences in evidence.exercises.items():
-        dumps = [_dump_of(spec, each, excused) for each in sequences]
+        dumps = [_dump_of(spec, each) for each in sequences]
         judged = [_judge(dump, spec.vocab, evidence.sampling, check_of, on_run) for dump in dumps]
+        judged = list(map(_unless_unsure, judged, sequences))
         found = [(own, _between_copies(each)) for own, each in zip(judged, sequences, strict=True)]
-        if name == "decoding" and (greedy := evidence.greedy):
-            choice = _in_greedy_choice(greedy, excused, may_penalise=evidence.sampling.may_penalise)
+        for greedy in filter(None, [*sequences, evidence.greedy if name == "decoding" else None]):
+            choice = _in_greedy_choice(greedy, may_penalise=evidence.sampling.may_penalise)
             found.append((judged[0], choice or _between_copies(greedy)))
         for own, contradiction in found:
             if contradiction:
@@ -68,7 +69,8 @@ def judge_evidence(
                 report = replace(own.report, verdict="fault", first_position=position)
                 judged.append(Judged(replace(report, mismatch=kind, explanation=sentence), own.tokens, None))
         everything += judged
-        lack = next(filter(None, map(_shortfall, sequences)), None)
+        unjudged = [UNKNOWN_PROMPT for each in judged if UNKNOWN_PROMPT in each.report.unjudged]
+        lack = next(filter(None, [*unjudged, *map(_shortfall, sequences)]), None)
         lacks += [f"In {name}, {lack}."] * bool(lack)
         report, missed = worst(judged).report, evidence.cache_missed if name == "prefix" else None
         notes += [missed] if missed else []
@@ -87,6 +89,14 @@ def judge_evidence(
         notes=tuple(dict.fromkeys([*shown.report.notes, *on_sampling, *notes])),
     )
     return replace(shown, report=report)
+
+
+def _unless_unsure(judged: Judged, sequence: Observed) -> Judged:
+    """If the server ran other tokens than the model would, and did not say which, the guess may be what is wrong."""
+    if judged.report.verdict != "fault" or sequence.prompt.stated or not sequence.prompt.differs:
+        return judged
+    report = replace(judged.report, verdict="inconclusive", first_position=None, mismatch=None, explanation=None)
+    return Judged(replace(report, unjudged=(UNKNOWN_PROMPT,)), judged.tokens, None)
 
 
 def worst(judged: Iterable[Judged]) -> Judged:
@@ -138,7 +148,7 @@ def _judge(dump: Dump, vocab: int, asked: Sampling, check_of: Callable[[Dump], F
     return Judged(replace(report, mismatch=found.name, explanation=sentence), dump.tokens, None)
 
 
-def _dump_of(spec: Spec, sequence: Observed, excused: frozenset[int]) -> Dump:
+def _dump_of(spec: Spec, sequence: Observed) -> Dump:
     if not (rows := sequence.rows):
         return Dump(as_sequence(sequence.tokens, spec.vocab), None)
     shape = len(rows), min(max(map(len, rows.values())), MOST_ENTRIES)
@@ -150,7 +160,7 @@ def _dump_of(spec: Spec, sequence: Observed, excused: frozenset[int]) -> Dump:
     dump = as_dump(spec, sequence.tokens[: max(rows) + 1], values, top_ids=ids, positions=list(rows))
     # A lone entry is the sampled token's, and says nothing of the others. After a prefix, the text goes on otherwise.
     untold = {at: sequence.steps[at].untold if len(top) > 1 else spec.vocab for at, top in rows.items()}
-    return replace(dump, excused=excused, untold=untold)
+    return replace(dump, excused=sequence.excused, untold=untold)
 
 
 def _between_copies(sequence: Observed) -> Contradiction | None:
@@ -161,13 +171,13 @@ def _between_copies(sequence: Observed) -> Contradiction | None:
     return None
 
 
-def _in_greedy_choice(sequence: Observed, excused: frozenset[int], *, may_penalise: bool) -> Contradiction | None:
+def _in_greedy_choice(sequence: Observed, *, may_penalise: bool) -> Contradiction | None:
     """The first generated token that the server's own list puts below another, which it was free to choose."""
-    for position, step in sequence.steps.items():
+    for position, step in sequence.steps.items() if sequence.greedy else ():
         if step.token is None or not step.top or (step.token not in step.top and step.untold):
             continue
-        seen = set(sequence.tokens[: position + 1]) if may_penalise else ()
-        rivals = {token: value for token, value in step.top.items() if token not in excused and token not in seen}
+        seen = set(sequence.tokens[: position + 1]) if may_penalise else set()
+        rivals = {token: value for token, value in step.top.items() if token not in sequence.excused | seen}
         own = step.top.get(step.token, min(step.top.values()))
         if rivals and rivals[best := max(rivals, key=rivals.__getitem__)] > own and differ(rivals[best], own):
             sentence = (

@@ -1,213 +1,216 @@
-"""Reads a reply of llama-server, vLLM or SGLang. docs/reference/servers.md lists their shapes."""
+"""What a server's reply says, in one form. docs/reference/servers.md lists the shapes that are read."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from jaxref.diagnosis.servers.spelling import Spelling
 from jaxref.errors import InputError, JaxrefError
 
-# Below this a float32 probability is losing its digits. Servers also write -9999 or the lowest float for -inf.
-LEAST = -80.0
-MOST_UNLISTED = 1 << 17
-# By this share of one, or of its size, two copies of a log-probability may differ: either may have been in bfloat16.
-COPIES_DIFFER = 2.0**-7
-
-Top = dict[int, float]  # log-probabilities by id
+Name = int | str | bytes  # a token's id, its text as the server wrote it, or its exact bytes
 
 
-class Step(NamedTuple):
-    """A token, or None if it cannot be told, and the log-probabilities of what could have stood in its place."""
+class Entry(NamedTuple):
+    """A token, and the log-probabilities of what could have stood in its place. A value of None was not given."""
 
-    token: int | None
-    top: Top
-    untold: int = 0  # entries of the list whose token cannot be told
-    contradiction: str | None = None  # between two things that the reply says of this position
+    name: Name | None  # None if the reply does not say
+    own: float | None = None
+    listed: Sequence[tuple[Name, float | None]] = ()
     drafted: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Reply:
     """What the server said, which need not include the prompt."""
 
-    generated: Sequence[Step]
-    echoed: Sequence[Step] = ()  # of the prompt's tokens
+    generated: Sequence[Entry] = ()
+    tokens: list[int] | None = None  # that were generated
+    text: str | None = None
+    count: int | None = None  # of the tokens that it says it generated
+    stopped: bool = False  # before the count that was asked for
+    echoed: Sequence[Entry] = ()  # of the prompt's tokens
+    echoed_by_id: Sequence[Entry] = ()  # vLLM gives them twice
     prompt_ids: list[int] | None = None
+    prompt_text: str | None = None  # that its chat template wrote
     prompt_length: int | None = None
     cached: int | None = None  # tokens of the prompt that it did not compute again
-    of_llama_cpp: bool = False
-    count: int | None = None  # of the tokens that it says it generated
+    kind: str | None = None  # of server, where the reply gives that away
 
 
-@dataclass(frozen=True)
-class Observed:
-    """A sequence, and at some of its positions, the log-probabilities of the next token."""
-
-    tokens: list[int]
-    steps: dict[int, Step] = field(repr=False)
-    asked: Sequence[int] = ()  # the positions at which there should be some
-
-    @property
-    def rows(self) -> dict[int, Top]:
-        return {position: step.top for position, step in self.steps.items() if step.top}
-
-
-def observed(reply: Reply, prompt: list[int], count: int = 0) -> tuple[Observed, Observed]:
-    """At the positions of the prompt, and at those that gave the generated tokens, of which `count` were asked for."""
-    if reply.prompt_ids is not None and reply.prompt_ids != prompt:
-        raise InputError("the server ran other tokens than the ids of the prompt")
-    if other := {reply.prompt_length or len(prompt), len(reply.echoed) or len(prompt)} - {len(prompt)}:
-        raise InputError(f"the server ran a prompt of {other.pop()} tokens, and this one has {len(prompt)}")
-    tokens, steps, last = list(prompt), dict[int, Step](), len(prompt) - 1
-    for step in reply.generated:
-        steps[len(tokens) - 1] = step
-        if step.token is None:
-            break
-        tokens.append(step.token)
-    echoed, count = dict(enumerate(reply.echoed[1:])), max(count, reply.count or 0, len(reply.generated))
-    # No more are counted than a reply could hold, whatever it says.
-    asked = range(last, last + min(count, len(reply.generated) + MOST_UNLISTED))
-    return Observed(prompt, echoed, range(len(echoed))), Observed(tokens, steps, asked)
-
-
-def read_reply(body: Any, spelling: Spelling) -> Reply:
+def read_reply(body: Any) -> Reply:
     try:
         if "choices" in body:
-            return _of_openai(body, spelling)
+            return _of_openai(body)
         if "meta_info" in body:
-            return _of_sglang(body["meta_info"])
+            return _of_sglang(body)
         if "completion_probabilities" in body or "tokens_predicted" in body:
-            return _of_llama_server(body, spelling)
+            return _of_llama_server(body)
+        if "done" in body:
+            return _of_ollama(body)
     except JaxrefError:
         raise
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
         raise InputError("the reply's tokens or log-probabilities are not in a form that is known") from None
-    raise InputError("the reply is no completion: it has no choices, completion_probabilities or meta_info")
+    raise InputError("the reply is no completion: it has no choices, completion_probabilities, meta_info or done")
 
 
-def _of_llama_server(body: Any, spelling: Spelling) -> Reply:
-    entries, tokens = body.get("completion_probabilities") or [], _ids(body.get("tokens"))
-    count, length = _count(body.get("tokens_predicted")), _count(body.get("tokens_evaluated"))
-    cached = _count((body.get("timings") or {}).get("cache_n"))
-    return Reply(_listed_steps(entries, tokens, count, spelling), (), None, length, cached, True, count)
+def _of_llama_server(body: Any) -> Reply:
+    tokens, count = _ids(body.get("tokens")), _count(body.get("tokens_predicted"))
+    return Reply(
+        generated=_entries(body.get("completion_probabilities") or [], None if tokens else count),
+        tokens=tokens,
+        text=_text(body.get("content")),
+        count=count,
+        stopped=body.get("stop_type") in ("eos", "word"),
+        prompt_length=_count(body.get("tokens_evaluated")),
+        cached=_count((body.get("timings") or {}).get("cache_n")),
+        kind="llamacpp",
+    )
 
 
-def _of_openai(body: Any, spelling: Spelling) -> Reply:
+def _of_ollama(body: Any) -> Reply:
+    entries, count = _entries(body.get("logprobs") or []), _count(body.get("eval_count"))
+    length, stopped = _count(body.get("prompt_eval_count")), body.get("done_reason") == "stop"
+    # It counts the end token, and gives it no entry. `context` is the prompt and the answer, tokenised again.
+    count, context = count and count - stopped, _ids(body.get("context")) or []
+    return Reply(
+        generated=entries,
+        text=_text(body["message"].get("content") if "message" in body else body.get("response")),
+        count=count,
+        stopped=stopped,
+        prompt_ids=context[:length] if length and count and len(context) == length + count else None,
+        prompt_length=length,
+        kind="ollama",
+    )
+
+
+def _of_openai(body: Any) -> Reply:
     if len(body["choices"]) != 1:
         raise InputError(f"the reply has {len(body['choices'])} choices: ask for one, of one prompt")
-    choice, usage = body["choices"][0], body.get("usage") or {}
-    given, tokens = choice.get("logprobs") or {}, _ids(choice.get("token_ids"))
-    prompt_ids = _ids(choice.get("prompt_token_ids") or body.get("prompt_token_ids"))
-    length = len(prompt_ids) if prompt_ids else _count(usage.get("prompt_tokens"))
-    cached = _count((usage.get("prompt_tokens_details") or {}).get("cached_tokens"))
-    count = len(tokens) if tokens else _count(usage.get("completion_tokens"))
-    reply = Reply((), (), prompt_ids, length, cached, "timings" in body, count)
-    if by_id := choice.get("prompt_logprobs") or body.get("prompt_logprobs"):
-        lists = [[(int(token), each["logprob"]) for token, each in (row or {}).items()] for row in by_id]
-        reply = replace(reply, echoed=[_step(None, None, each) for each in lists])
+    choice, usage, verbose = body["choices"][0], body.get("usage") or {}, body.get("__verbose") or {}
+    tokens = _ids(choice.get("token_ids") or choice.get("response_token_ids") or verbose.get("tokens"))
+    prompt_ids = choice.get("prompt_token_ids") or body.get("prompt_token_ids")
+    # TensorRT-LLM may give a list for each prompt.
+    prompt_ids = _ids(prompt_ids[0] if prompt_ids and isinstance(prompt_ids[0], list) else prompt_ids)
+    by_id = choice.get("prompt_logprobs") or body.get("prompt_logprobs") or ()
+    reply = Reply(
+        tokens=tokens,
+        text=_text(choice["message"].get("content") if "message" in choice else choice.get("text")),
+        count=len(tokens) if tokens else _count(usage.get("completion_tokens")),
+        stopped=choice.get("finish_reason") in ("stop", "tool_calls"),
+        echoed_by_id=[
+            Entry(None, listed=[(_id(int(token)), _value(each["logprob"])) for token, each in (row or {}).items()])
+            for row in by_id
+        ],
+        prompt_ids=prompt_ids,
+        prompt_text=_text(verbose.get("prompt")) if "message" in choice else None,
+        prompt_length=len(prompt_ids) if prompt_ids else _count(usage.get("prompt_tokens")),
+        cached=_count((usage.get("prompt_tokens_details") or {}).get("cached_tokens")),
+        kind=_kind_of(body),
+    )
+    given = choice.get("logprobs") or {}
     if given.get("content"):
-        return replace(reply, generated=_listed_steps(given["content"], tokens, count, spelling))
-
-    names, own, steps = given.get("tokens") or [], given.get("token_logprobs") or [], []
-    for name, value, top in zip(names, own, given.get("top_logprobs") or [None] * len(names), strict=True):
-        steps.append(_step(spelling.id_of(name), value, [(spelling.id_of(each), x) for each, x in (top or {}).items()]))
+        entries = _entries(given["content"], None if tokens else reply.count)
+        return replace(reply, generated=entries, kind="mlx-lm" if entries and entries[0].name is None else reply.kind)
+    names, own = given.get("tokens") or [], given.get("token_logprobs") or []
+    entries = [
+        Entry(_named(name), _value(value), [(_named(each), _value(x)) for each, x in (top or {}).items()])
+        for name, value, top in zip(names, own, given.get("top_logprobs") or [None] * len(names), strict=True)
+    ]
     # Nothing predicts a prompt's first token. A server may also have failed to give its first generated token's value.
-    if own and own[0] is None and len(steps) != count:
-        length = length or len(steps) - len(tokens or ())
-        echoed, steps = steps[:length], steps[length:]
-        if len(reply.echoed) == len(echoed):
-            echoed = list(map(_merged, echoed, reply.echoed))
-        reply = replace(reply, echoed=echoed)
-    if tokens and len(tokens) == len(steps):
-        steps = _aligned(steps, tokens)
-    return replace(reply, generated=steps)
+    echoes = own and own[0] is None and len(entries) != reply.count
+    length = (reply.prompt_length or len(entries) - len(tokens or ())) if echoes else 0
+    return replace(reply, echoed=entries[:length], generated=entries[length:])
 
 
-def _of_sglang(info: Any) -> Reply:
-    def steps(side: str) -> list[Step]:
+def _kind_of(body: Any) -> str | None:
+    if "timings" in body:
+        return "llamacpp"
+    if body.get("system_fingerprint") == "fp_ollama":
+        return "ollama"
+    # Others that can serve a GGUF file add keys of their own to a choice.
+    plain = body["choices"][0].keys() - {"text", "message"} == {"index", "logprobs", "finish_reason"}
+    return "llama-cpp-python" if plain and str(body.get("model")).endswith(".gguf") else None
+
+
+def _of_sglang(body: Any) -> Reply:
+    info = body["meta_info"]
+
+    def entries(side: str) -> list[Entry]:
         own = info.get(f"{side}_token_logprobs") or []
         return [
-            _step(_id(each[1]), each[0], [(_id(entry[1]), entry[0]) for entry in top or ()])
+            Entry(_id(each[1]), _value(each[0]), [(_id(entry[1]), _value(entry[0])) for entry in top or ()])
             for each, top in zip(own, info.get(f"{side}_top_logprobs") or [None] * len(own), strict=True)
         ]
 
-    length, echoed, cached = _count(info.get("prompt_tokens")), steps("input"), _count(info.get("cached_tokens"))
+    length, echoed = _count(info.get("prompt_tokens")), entries("input")
     if length and 1 < len(echoed) < length:  # as from a logprob_start_len above 0
         raise InputError(f"the reply has {len(echoed)} of its prompt's {length} tokens: ask with logprob_start_len 0")
-    count = _count(info.get("completion_tokens"))
-    return Reply(steps("output"), echoed * (len(echoed) == length), None, length, cached, count=count)
+    generated, count = entries("output"), _count(info.get("completion_tokens"))
+    tokens = _ids(body.get("output_ids")) or []
+    return Reply(
+        generated=generated,
+        tokens=tokens if len(tokens) == count else None,
+        text=_text(body.get("text")),
+        count=count,
+        echoed=echoed * (len(echoed) == length),
+        prompt_length=length,
+        cached=_count(info.get("cached_tokens")),
+    )
 
 
-def _listed_steps(entries: Any, tokens: list[int] | None, count: int | None, spelling: Spelling) -> list[Step]:
-    """From an entry for each token. llama-server lists none for a token that ends in the middle of a character."""
-
-    def token_of(entry: Any) -> int | None:
-        return _id(entry["id"]) if "id" in entry else spelling.id_of(entry["token"])
-
-    def value_of(entry: Any) -> float | None:
-        if (value := entry["prob" if "prob" in entry else "logprob"]) is None:
-            return math.nan if "id" in entry else None  # llama-server writes NaN as null, and others -inf
-        return value if "prob" not in entry else math.log(value) if value else None
-
-    def step_of(entry: Any) -> Step:
-        top = [(token_of(each), value_of(each)) for each in entry.get("top_logprobs") or entry.get("top_probs") or ()]
-        own = value_of(entry) if entry.get("prob", entry.get("logprob")) is not None else None
-        # For a token of a draft model's, llama-server gives no list, and a log-probability of 0 that it never computed.
-        return Step(token_of(entry), {}, drafted=True) if own == 0 and not top else _step(token_of(entry), own, top)
-
-    steps = [step_of(entry) for entry in entries]
-    if tokens:
-        return _aligned(steps, tokens)
-    if count in (None, len(steps)):
-        return steps
-    # A missing token's bytes go with the next entry, so none is missing before the first entry that is not ASCII.
-    return steps[: next((at for at, entry in enumerate(entries) if not bytes(entry["bytes"]).isascii()), len(steps))]
+def _entries(given: Any, count: int | None = None) -> list[Entry]:
+    """From an object for each token, as in a chat. `count` is of the tokens, where nothing else can place them."""
+    entries = [_entry(each) for each in given]
+    if count in (None, len(entries)) or not all(map(_is_llama_servers, given)):
+        return entries
+    # llama-server lists no token that ends in the middle of a character. Its bytes go with the next entry.
+    return entries[: next((at for at, each in enumerate(given) if not bytes(each["bytes"]).isascii()), len(entries))]
 
 
-def _aligned(steps: list[Step], tokens: list[int]) -> list[Step]:
-    """A step for each of the tokens. An entry that could belong to either of two equal tokens is left out."""
-    if len(steps) == len(tokens):
-        return [step._replace(token=token) for token, step in zip(tokens, steps, strict=True)]
+def _entry(given: Any) -> Entry:
+    def name_of(each: Any) -> Name:
+        if "id" in each:
+            return _id(each["id"])
+        name, exact = _named(each["token"]), bytes(list(each.get("bytes") or ()))
+        # Most servers only encode the text again, in which a part of a character is lost already.
+        return exact if exact and isinstance(name, str) and exact != name.encode(errors="replace") else name
 
-    def places(order: Callable[[Any], Iterable[Any]]) -> list[int]:
-        left = iter(order(range(len(tokens))))
-        found = [next((at for at in left if tokens[at] == step.token), None) for step in order(steps)]
-        if None in found:
-            raise InputError("the reply's log-probabilities are not those of its tokens")
-        return list(order(found))
+    def value_of(each: Any) -> float | None:
+        if (value := _value(each["prob" if "prob" in each else "logprob"])) is None:
+            return math.nan if "id" in each else None  # llama-server writes NaN as null, and others -inf
+        return value if "prob" not in each else math.log(value) if value else None
 
-    placed = {
-        early: step for step, early, late in zip(steps, places(iter), places(reversed), strict=True) if early == late
-    }
-    return [placed.get(at, Step(token, {})) for at, token in enumerate(tokens)]
-
-
-def _step(token: int | None, own: Any, entries: Sequence[tuple[int | None, Any]]) -> Step:
-    """From the token's `own` log-probability, and the entries of the list. A value of None was not given."""
-    listed = {each: float(value) for each, value in entries if each is not None and value is not None}
-    untold, contradiction = sum(each is None or value is None for each, value in entries), None
-    if token is not None and own is not None:
-        own, least = float(own), min((value for value in listed.values() if value >= LEAST), default=0.0)
-        said = f"token {token} has a log-probability of {own:.4g}"
-        if token in listed and differ(own, listed[token]):
-            contradiction = f"{said}, but of {listed[token]:.4g} in the list of the likeliest"
-        elif all(each != token for each, _ in entries) and least < own <= 0 and differ(own, least):
-            contradiction = f"{said}, but is not in the list of the likeliest, which goes down to {least:.4g}"
-        listed.setdefault(token, own)
-    return Step(token, {each: value for each, value in listed.items() if not value < LEAST}, untold, contradiction)
+    listed = [(name_of(each), value_of(each)) for each in given.get("top_logprobs") or given.get("top_probs") or ()]
+    if listed and "id" in given and "bytes" not in given:  # mlx-lm repeats any one of its list, whichever was chosen
+        return Entry(None, None, listed)
+    own = value_of(given) if given.get("prob", given.get("logprob")) is not None else None
+    # For a token of a draft model's, llama-server gives no list, and a log-probability of 0 that it never computed.
+    drafted = own == 0 and not listed and _is_llama_servers(given)
+    return Entry(name_of(given), None if drafted else own, listed, drafted)
 
 
-def _merged(step: Step, other: Step) -> Step:
-    """vLLM gives a prompt's positions twice, and the `other` is by id."""
-    both = sorted(token for token in step.top.keys() & other.top.keys() if differ(step.top[token], other.top[token]))
-    said = f"token {both[0]} has one log-probability in logprobs, and another in prompt_logprobs" if both else None
-    return step._replace(top=step.top | other.top, contradiction=step.contradiction or said)
+def _is_llama_servers(entry: Any) -> bool:
+    return "id" in entry and "bytes" in entry
 
 
-def differ(one: float, other: float) -> bool:
-    one, other = max(one, LEAST), max(other, LEAST)
-    return not math.isclose(one, other, rel_tol=COPIES_DIFFER, abs_tol=COPIES_DIFFER)
+def _named(text: str) -> Name:
+    if found := re.fullmatch(r"token_id:([0-9]{1,9})", text):
+        return int(found[1])
+    if re.fullmatch(r"bytes: ?(\\x[0-9a-f]{2})+", text):  # OpenAI's own spelling
+        return (b" " * (" " in text)) + bytes.fromhex(text.removeprefix("bytes:").replace("\\x", ""))
+    return text
+
+
+def _value(value: Any) -> float | None:
+    return None if value is None else float(value)
+
+
+def _text(value: Any) -> str | None:
+    if value is not None and not isinstance(value, str):
+        raise TypeError
+    return value
 
 
 def _id(value: Any) -> int:
