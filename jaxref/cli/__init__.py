@@ -5,12 +5,12 @@ from typing import Annotated
 import typer
 
 from jaxref import __version__
-from jaxref.cli import check, compare, eval, generate, grads, inspect, logits, selftest
+from jaxref.cli import check, compare, eval, generate, golden, grads, inspect, logits, prompt, selftest
 from jaxref.cli.options import with_groups
 from jaxref.cli.process import Command, new_app, run
 
 app = new_app()
-for module in (eval, check, logits, generate, inspect, grads, compare, selftest):
+for module in (eval, check, logits, generate, inspect, grads, compare, prompt, golden, selftest):
     app.command(module.__name__.rpartition(".")[2], cls=Command)(with_groups(module.command))
 
 

@@ -117,7 +117,7 @@ class ModelFlags:
 
         protect_inputs(outputs, self.model, tokenizer=self.tokenizer, skill=self.skill, adapter=self.adapter, **inputs)
 
-    def open(self, devices: "Devices | None" = None) -> tuple["Executor", "Encoder"]:
+    def open(self, devices: "Devices | None" = None, **opening: Any) -> tuple["Executor", "Encoder"]:
         from jaxref.corpus.encoder import Encoder
         from jaxref.loading.opening import open_checkpoint
         from jaxref.running.budget import parse_bytes
@@ -126,7 +126,7 @@ class ModelFlags:
         budget = None if self.cache_budget is None else parse_bytes(self.cache_budget)
         overrides, ignored = overrides_of(self.overrides), sorted(self.ignore_keys or ())
         checkpoint = open_checkpoint(
-            self.model, overrides=overrides, ignore_keys=ignored, skill=self.skill, adapter=self.adapter
+            self.model, overrides=overrides, ignore_keys=ignored, skill=self.skill, adapter=self.adapter, **opening
         )
         return (devices or ONE_DEVICE).executor(checkpoint, budget), Encoder(checkpoint, self.tokenizer, self.bos)
 

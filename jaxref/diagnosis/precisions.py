@@ -42,6 +42,17 @@ class Profile:
     extra: tuple[Points, float] = ((), 0.0)
     padding: int = 0  # positions before the first token, which the engine may count, and so round larger angles
 
+    @classmethod
+    def of(cls, precision: Precision, roundings: Arithmetic, padding: int = 0) -> "Profile":
+        """As an engine declares it."""
+        return cls(
+            precision,
+            roundings,
+            precision == Precision.LLAMA_CPP_BLAS,
+            roundings.activations == "exact",
+            padding=padding,
+        )
+
     def __str__(self) -> str:
         inferred = self.through_blas and self.precision == Precision.LLAMA_CPP
         return f"{self.precision} through BLAS" if inferred else str(self.precision)

@@ -68,3 +68,13 @@ def dump_with_sites(model, hooks=None, tokens=TOKENS):
     out = jaxref.forward(model, state, tokens[None], hooks=hooks, capture="*")
     sites = {name: np.array(value) for name, value in out.captured.items() if not name.endswith(".window")}
     return {"tokens": tokens, "sites": sites}
+
+
+def golden_shares(golden, logits, layers=None):
+    """[the logits and then each layer, time]: each row's score as a share of its limit."""
+
+    def shares(found, name, prefix):
+        ratios = (found - golden[name]) / golden[f"{prefix}floor"]
+        return np.nan_to_num(np.sqrt(np.mean(ratios**2, axis=-1)) / golden[f"{prefix}limit"], nan=np.inf)
+
+    return np.vstack([shares(logits, "logits", ""), *([] if layers is None else shares(layers, "layers", "layers_"))])

@@ -36,7 +36,8 @@ class Gradients:
         weights = (weight for place in (None, *range(spec.layers)) for weight in spec.weights_of(place).values())
         affordable = SAMPLED_PRODUCTS // (tokens * sum(math.prod(weight.shape) for weight in weights))
         for trial in standard.noisy_trials(routes_of(self.routings), int(np.clip(affordable, SAMPLES, MOST_SAMPLES))):
-            trial = replace(trial, jitter=jitter(forward, trial.seed)) if forward and standard.routes_free else trial
+            if forward and standard.routes_free:
+                trial = replace(trial, jitter=jitter(forward.merit_floors, trial.seed))
             self._run(targets, trial, lambda target, noisy: self.gauges[target.name].add(noisy))
         self.findings = {each.name: self.finding(each.name, each.given) for each in targets}
         self.faulty = [each for each in targets if self.findings[each.name].faulty]

@@ -1,4 +1,4 @@
-"""The files that `logits` and `grads` write."""
+"""The files that `logits`, `grads` and `golden` write."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -44,23 +44,23 @@ def non_finite(arrays: Mapping[str, np.ndarray]) -> dict[str, int]:
     return {name: count for name, count in counts.items() if count}
 
 
-def _stated(changes: Mapping[str, Any]) -> dict[str, Any]:
+def stated(changes: Mapping[str, Any]) -> dict[str, Any]:
     """The changes to the model's settings, as JSON. A file says nothing of those that were not made."""
     return {name: json.dumps(value) for name, value in changes.items() if value}
 
 
 def write_dump(path: Path, arrays: dict[str, np.ndarray], changes: Mapping[str, Any]) -> None:
-    _write(path, NPZ, {"format_version": np.array(DUMP_VERSION), **arrays}, _stated(changes))
+    write_arrays(path, NPZ, {"format_version": np.array(DUMP_VERSION), **arrays}, stated(changes))
 
 
 def write_gradients(
     path: Path, tensors: dict[str, np.ndarray], loss: float, bos: int | None, changes: Mapping[str, Any]
 ) -> None:
-    metadata = {"format_version": GRADIENTS_VERSION, "loss": loss} | _stated(changes)
-    _write(path, SAFETENSORS, tensors, metadata | ({} if bos is None else {"bos": bos}))
+    metadata = {"format_version": GRADIENTS_VERSION, "loss": loss} | stated(changes)
+    write_arrays(path, SAFETENSORS, tensors, metadata | ({} if bos is None else {"bos": bos}))
 
 
-def _write(path: Path, usual: str, arrays: dict[str, np.ndarray], metadata: dict[str, Any]) -> None:
+def write_arrays(path: Path, usual: str, arrays: dict[str, np.ndarray], metadata: dict[str, Any]) -> None:
     """In the format that the suffix names, or else in the `usual` one. An npz file keeps its metadata as arrays."""
     suffix = path.suffix.lower() if path.suffix.lower() in SUFFIXES else usual
     with atomically(path) as partial:

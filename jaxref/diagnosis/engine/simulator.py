@@ -53,6 +53,7 @@ class Stage:
     site: str | None = None  # the name of the output, if it is not the logits
     substitutes: Mapping[str, Substitute] = field(default_factory=dict)  # the engine's values on the way
     layer: MainPlace = None  # of the output
+    residuals: bool = False  # whether a run keeps the stream after each block
 
     @property
     def first_position(self) -> int:
@@ -177,7 +178,9 @@ class Simulator:
 
     def _options(self, stage: Stage, trial: Trial) -> Options:
         hooks, observers, fed = dict[MainPlace, Any](), dict[MainPlace, Any](), self._substitutes(stage)
-        plain = Options(self.context, arithmetic=trial.profile.roundings if trial.profile else EXACT)
+        plain = Options(
+            self.context, arithmetic=trial.profile.roundings if trial.profile else EXACT, residuals=stage.residuals
+        )
         for place in stage.places:
             noise, rerouter = self._noise(place, trial, bucket(len(stage.tokens)), records=True)
             before, after = Dither.around(plain.arithmetic, trial.seed)

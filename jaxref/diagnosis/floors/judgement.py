@@ -108,11 +108,9 @@ def measure(standard: Standard, stages: Sequence[Stage], samples: int = SAMPLES)
         noisy.finished.captured.clear()
         runs.append(noisy)
 
-    merit_floors, moved = {}, {}
+    merit_floors, moved = merit_floors_of(exact.routings, [each.routings for each in runs]), {}
     for layer, own in exact.routings.items():
-        routings = [each.routings[layer] for each in runs]
-        merit_floors[layer] = np.sqrt(np.mean([(each.merit - own.merit) ** 2 for each in routings], axis=0))
-        moved[layer] = np.array([differ(each.preferred, own.preferred) for each in routings])
+        moved[layer] = np.array([differ(each.routings[layer].preferred, own.preferred) for each in runs])
     for stage in stages:
         parts = _logit_tallies(simulator, stage, exact, runs) if stage.end == "logits" else iter([tallies.pop(0)])
         kept, sums, values, floor = _gathered(stage, parts)
@@ -132,6 +130,13 @@ def measure(standard: Standard, stages: Sequence[Stage], samples: int = SAMPLES)
             added_sizes=row_sizes(values - stage.input.array) if has_input and stage.input else None,
             finite=bool(np.isfinite(values).all() and np.isfinite(floor).all()),
         )
+
+
+def merit_floors_of(exact: Routings, noisy: Sequence[Routings]) -> dict[int, np.ndarray]:
+    return {
+        layer: np.sqrt(np.mean([(each[layer].merit - own.merit) ** 2 for each in noisy], axis=0))
+        for layer, own in exact.items()
+    }
 
 
 def _held_routes(exact: Run, stages: Sequence[Stage]) -> dict[int, np.ndarray]:

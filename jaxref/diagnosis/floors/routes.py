@@ -51,10 +51,10 @@ def confirmed(stage: Stage, judgement: Judgement) -> Judgement:
     return next(measure(judgement.standard, [stage], CONFIRMING_SAMPLES))
 
 
-def jitter(judgement: Judgement, seed: Any, spread: Any = JITTERS[0]) -> dict[int, np.ndarray]:
+def jitter(merit_floors: dict[int, np.ndarray], seed: Any, spread: Any = JITTERS[0]) -> dict[int, np.ndarray]:
     """For the routers' merits: so many times their floors."""
     random = np.random.default_rng(seed)
-    return {layer: spread * floor * random.normal(size=floor.shape) for layer, floor in judgement.merit_floors.items()}
+    return {layer: spread * floor * random.normal(size=floor.shape) for layer, floor in merit_floors.items()}
 
 
 def forced(judgement: Judgement, routes: Routes, *calls: Call) -> dict[int, np.ndarray]:
@@ -70,7 +70,7 @@ def near_calls(judgement: Judgement, held: Routes) -> list[Call]:
     """Those that rounding could have made instead of the `held` routes, the lowest layer's and the likeliest first."""
     calls = Counter[Call]()
     for seed in range(2 * TRIES):
-        jittered = judgement.run(routes=held, jitter=jitter(judgement, seed, JITTERS[seed % len(JITTERS)]))
+        jittered = judgement.run(routes=held, jitter=jitter(judgement.merit_floors, seed, JITTERS[seed % len(JITTERS)]))
         calls.update((each.layer, each.position, each.expected) for each in taken_routes(jittered.routings))
     return sorted(calls, key=lambda call: (call[0], -calls[call]))
 
@@ -89,7 +89,7 @@ def _search_by_position(judgement: Judgement) -> Routes | None:
             if not (suspects & ~(adopted & (best < NOTICEABLE))).any():
                 break
             spread = JITTERS[attempt % len(JITTERS)] * suspects[:, None]
-            tried = judgement.run(routes=freed, jitter=jitter(judgement, random, spread))
+            tried = judgement.run(routes=freed, jitter=jitter(judgement.merit_floors, random, spread))
             fit = np.concatenate([unseen, judgement.scores_of(tried).positions])
             changed = [differ(each.routes, outcome.routings[layer].routes) for layer, each in tried.routings.items()]
             better = suspects & (fit < best) & np.any(changed, axis=0)

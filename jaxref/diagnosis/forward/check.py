@@ -98,9 +98,7 @@ class ForwardCheck:
     ) -> None:
         dump = replace(dump, notes=(*dump.notes, *_notes_on_roundings(executor, arithmetic)))
         self._dump = dump
-        declared = as_mode(Precision, precision, "precision")
-        through_blas, narrows = declared == Precision.LLAMA_CPP_BLAS, arithmetic.activations == "exact"
-        self._profile = Profile(declared, arithmetic, through_blas, narrows, padding=dump.padding)
+        self._profile = Profile.of(as_mode(Precision, precision, "precision"), arithmetic, dump.padding)
         end = dump.origin + len(dump.tokens)
         if context is not None and end > context:
             raise CapacityError(f"the dump's {end} tokens exceed the declared context of {context}")

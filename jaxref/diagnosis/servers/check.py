@@ -101,14 +101,16 @@ def _unless_unsure(judged: Judged, sequence: Observed) -> Judged:
 
 def worst(judged: Iterable[Judged]) -> Judged:
     """The first with a fault. Without one, an inconclusive one, or else the one with the largest error."""
-    kept = None
+    kept, idle = None, list[tuple[str, ...]]()
     for each in judged:
         if each.report.verdict == "fault":
             return each
+        idle += [each.report.not_exercised] * bool(each.report.judged_positions)
         rank = bool(each.report.unjudged), each.report.error_over_floor or 0
         kept = (rank, each) if kept is None or rank > kept[0] else kept
     assert kept
-    return kept[1]
+    by_all = tuple(name for name in kept[1].report.not_exercised if all(name in names for names in idle))
+    return replace(kept[1], report=replace(kept[1].report, not_exercised=by_all))
 
 
 def _shortfall(sequence: Observed) -> str | None:
