@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from jaxref import ops as ops, plots as plots, testing as testing
     from jaxref.checkpoint.source import MemorySource as MemorySource, Source as Source
     from jaxref.diagnosis.backward.check import check_grads as check_grads
-    from jaxref.diagnosis.forward.check import check as check
+    from jaxref.diagnosis.check import check as check
     from jaxref.diagnosis.functions.check import check_function as check_function
     from jaxref.diagnosis.reports.arrays import FunctionReport as FunctionReport, GradientReport as GradientReport
     from jaxref.diagnosis.reports.forward import Report as Report
@@ -54,7 +54,7 @@ _EXPORTS = {
     "checkpoint.source": ("MemorySource", "Source"),
     "diagnosis.backward.check": ("check_grads",),
     "diagnosis.reports.arrays": ("FunctionReport", "GradientReport"),
-    "diagnosis.forward.check": ("check",),
+    "diagnosis.check": ("check",),
     "diagnosis.functions.check": ("check_function",),
     "diagnosis.reports.forward": ("Report",),
     "errors": ("CapacityError", "CheckpointError", "InputError", "JaxrefError", "UnsupportedError"),

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from jaxref.diagnosis.check import check
 from jaxref.diagnosis.dumps.from_transformers import dump_transformers
-from jaxref.diagnosis.forward.check import check
 from jaxref.diagnosis.functions.check import check_function
 from jaxref.diagnosis.precisions import Precision
 from jaxref.diagnosis.reports.arrays import FunctionReport

@@ -14,6 +14,7 @@ from jaxref.diagnosis.dumps.sites import as_sites, stream_after
 from jaxref.diagnosis.dumps.values import Values, as_values, contexts_of, require_same, without_batch
 from jaxref.diagnosis.reports.parts import NonFinite
 from jaxref.errors import InputError
+from jaxref.generation.sampling import Rule
 from jaxref.running.watching import named_sites
 from jaxref.spec import Spec
 
@@ -34,6 +35,8 @@ class Dump:
     unjudged: tuple[str, ...] = ()  # what its file holds besides
     excused: frozenset[int] = frozenset()  # tokens that a sound top k may lack
     untold: Mapping[int, int] = field(default_factory=dict)  # by position, entries of a top k whose token is not known
+    greedy_from: int | None = None  # the first of the tokens that the engine chose greedily
+    sampling: Rule | None = None  # after which its log-probabilities were taken
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,7 @@ class Values:
     drift: float = _static(math.inf)  # how far a whole row of log-probabilities may be off
     gaps: bool = _static(False)  # whether -inf stands for unknown, which `rows` has yet to put into `known`
     contexts: np.ndarray | None = None  # positions that share one make the same errors
+    temperature: float = _static(1.0)  # by which the logits were divided
 
     def rows(self, start: int = 0, stop: int | None = None) -> "Values":
         """Ready for arithmetic. A large dump stays as it came, and only a few of its rows at a time are made so."""

@@ -54,6 +54,7 @@ class Stage:
     substitutes: Mapping[str, Substitute] = field(default_factory=dict)  # the engine's values on the way
     layer: MainPlace = None  # of the output
     residuals: bool = False  # whether a run keeps the stream after each block
+    beside: tuple[np.ndarray, ...] = ()  # other sequences, no longer than this one, to run in the same batch
 
     @property
     def first_position(self) -> int:
@@ -118,7 +119,7 @@ class Simulator:
 
     def start(self, stage: Stage, trial: Trial) -> Run:
         time = len(stage.tokens)
-        span = self._span_of(stage.tokens)
+        span = self.span_of(stage.tokens, *stage.beside)
         shared = self._executor.embed(span, None, Options(self.context)).flow.shared if self.spec.ends.shares else {}
         for each in (*stage.sharers, stage):
             options = self._options(each, trial)
@@ -135,9 +136,9 @@ class Simulator:
         self.on_run(len(stage.places) / (self.spec.layers + 1))
         return Run(current, stream, jax.tree.map(lambda array: np.asarray(array)[0, :time], routings))
 
-    def _span_of(self, tokens: np.ndarray) -> Span:
-        span = Span.of([tokens], bucket(len(tokens)), context=self.context)
-        return jax.device_put(span.replace(origin=np.full(1, self.origin, np.int32)) if self.origin else span)
+    def span_of(self, tokens: np.ndarray, *beside: np.ndarray) -> Span:
+        span = Span.of([tokens, *beside], bucket(len(tokens)), context=self.context)
+        return jax.device_put(span.replace(origin=np.full_like(span.start, self.origin)) if self.origin else span)
 
     def _input(self, stage: Stage, span: Span, trial: Trial) -> Array:
         if stage.input is not None and len(stage.input.array) == len(stage.tokens):
@@ -232,6 +233,7 @@ class Simulator:
             return placed(whole)[0, first : first + rows]
         window = self._executor.window(run.stream, run.finished.span, first, bucket(rows))
         logits = placed(self._executor.logits(*window, run.finished.options, normed=True))[0, :rows]
+        logits = logits if output.temperature == 1 else logits / output.temperature
         if output.normalised:
             logits = _log_softmax(logits)
         if output.columns is None:

@@ -102,7 +102,7 @@ def omissions_of(dump: Dump, judgement: Judgement) -> Omissions | None:
     if given is None or (given.columns is None and given.counts().min() == vocab):
         return None
     rows, scores = len(stage.output.array), judgement.scores
-    whole = replace(stage, output=Values(np.broadcast_to(np.float32(0), (rows, vocab))))
+    whole = replace(stage, output=Values(np.broadcast_to(np.float32(0), (rows, vocab)), temperature=given.temperature))
     run = simulator.start(whole, judgement.standard.trial)
     # Two tokens swap places if their errors point apart. One row's few entries can understate its floor.
     floors = np.maximum(judgement.floor_sizes, np.median(judgement.floor_sizes[scores.judged]))

@@ -13,8 +13,11 @@ from jaxref.errors import CheckpointError
 SUSPECT = 0.8  # of the limits, fitted: once there is a fault, an earlier stage of its kind this near to them shares it
 
 
-def judge_stages(simulator: Simulator, stretches: Sequence[Stretch], profile: Profile) -> list[Judgement]:
-    standard, judgements = Standard(simulator, profile, sum(map(len, stretches))), list[Judgement]()
+def judge_stages(
+    simulator: Simulator, stretches: Sequence[Stretch], profile: Profile, peers: int = 1
+) -> list[Judgement]:
+    """`peers` counts the dumps that are judged, any of which could be worst."""
+    standard, judgements = Standard(simulator, profile, peers * sum(map(len, stretches))), list[Judgement]()
     for stretch in stretches:
         for judgement in _judge_stretch(standard, stretch):
             if judgement.finite:

@@ -8,6 +8,7 @@ from jaxref.diagnosis.reports.parts import (
     Labelled,
     ModelReport,
     NonFinite,
+    Pool,
     TokenMismatch,
     as_text,
     listed,
@@ -67,11 +68,13 @@ class Report(ModelReport):
         routing_calls: The routers' close decisions that the engine took the other way.
         non_finite: The first NaN or infinity.
         mismatch: "shifted" if the rows are off by one position, "another_model", or "top_k" if a list of the
-            likeliest tokens lacks some.
+            likeliest tokens lacks some. "temperature", "truncation" and "greedy" are faults of sampling.
         cause: The name of a known bug that explains the fault.
         explanation: A sentence about the cause.
         notes: Cautions.
         stages: The error over the floor by position, for each part of the model that was judged alone.
+        pool: The verdict on all the positions together, for several sequences, rollouts or greedy tokens.
+        sequence: Among several, the one that the positions and layers are of.
         gradients: The verdict on a dump's gradients.
         exercises: For a server, the verdict on each kind of request.
         first_exercise: The first of those with a fault.
@@ -101,6 +104,8 @@ class Report(ModelReport):
     non_finite: NonFinite | None = None
     mismatch: str | None = None
     stages: tuple[StageScores, ...] = ()
+    pool: Pool | None = None
+    sequence: int | None = None
     gradients: GradientReport | None = None
     exercises: tuple[Exercise, ...] = ()
     first_exercise: str | None = None
@@ -120,6 +125,7 @@ class Report(ModelReport):
             logits = replace(self, verdict=tokens.logits_verdict)._headline()
             headlines = [("verdict", f"fault in the tokens: {tokens}"), ("logits", logits)]
         rows = listed("exercises", self.exercises, len(self.exercises))
+        rows += self.pool.rows() if self.pool else []
         if self.suspect:
             rows += [("suspect", f"The error points to the {SUBLAYERS.get(self.suspect, self.suspect)} of that layer.")]
         if self.error_over_floor is not None and self.worst_position_over_floor:
@@ -144,10 +150,11 @@ class Report(ModelReport):
     def _headline(self) -> str:
         if self.gradients and self.verdict == "fault":
             return f"fault in the backward pass: {self.judged_as} explains the logits, but not the gradients"
+        of_sequence = "" if self.sequence is None else f" of sequence {self.sequence}"
         if bad := self.non_finite:
             array = f"layer {bad.layer}" if bad.array == "layers" else bad.array
             array = f"the {array}" if array in ("embedding", "logits") else array
-            return f"fault: {bad.value} in {array}, at position {bad.position}, channel {bad.channel}"
+            return f"fault: {bad.value} in {array}{of_sequence}, at position {bad.position}, channel {bad.channel}"
         part = "the head" if self.first_layer is None else f"layer {self.first_layer}"
         place = f" in {part}" if self.has_layers else ""
         if self.first_exercise:
@@ -156,7 +163,13 @@ class Report(ModelReport):
             place = " in the embedding" if self.first_site == "embedding" else f" at {self.first_site}"
         some = f"{self.judged_positions} of " * (self.judged_positions not in (None, self.tokens))
         extent = f"{self.judged_positions} positions" if self.exercises else f"{some}{self.tokens} tokens"
-        fault = f"{place}, from position {self.first_position} of {self.tokens}"
+        fault = f"{place}, from position {self.first_position}{of_sequence or f' of {self.tokens}'}"
+        if self.pool and not self.exercises:
+            extent = f"{self.judged_positions} positions" + f" of {self.pool.sequences} sequences" * (
+                self.pool.sequences > 1
+            )
+        if self.pool and self.first_position is None:
+            fault = f"{place * bool(self.first_exercise)}, over {extent} together"
         return self._headline_of(self.judged_as, fault=fault, extent=f", over {extent}")
 
     def __repr__(self) -> str:

@@ -54,6 +54,45 @@ class Exercise:
 
 
 @dataclass(frozen=True)
+class SequenceGap:
+    """One sequence of a pool, by its number from 0, with the same figures."""
+
+    sequence: int
+    over_floor: float
+    gap: float
+    expected_gap: float
+
+    def __str__(self) -> str:
+        return f"sequence {self.sequence}: {times_the_floor(self.over_floor)}"
+
+
+@dataclass(frozen=True)
+class Pool:
+    """All the positions together. `gap` is their mean error, or `from_tokens` the share that missed the best token."""
+
+    sequences: int
+    positions: int
+    from_tokens: bool
+    faulty: bool
+    over_floor: float
+    gap: float
+    expected_gap: float  # from rounding alone
+    worst: tuple[SequenceGap, ...]
+
+    def rows(self) -> Labelled:
+        if self.from_tokens:
+            missed, expected = round(self.gap * self.positions), round(self.expected_gap * self.positions, 1)
+            gap = f"{missed} of {self.positions} tokens are not float64's best. Rounding alone would make {expected:g}."
+        else:
+            gap = (
+                f"{self.gap:.2g} from float64 at the mean position, where rounding alone would make "
+                f"{self.expected_gap:.2g}. Pooled, the error is {times_the_floor(self.over_floor)}."
+            )
+        worst = [each for each in self.worst if self.sequences > 1 and (each.gap or not self.from_tokens)]
+        return [("gap", gap), *listed("worst", worst, len(worst))]
+
+
+@dataclass(frozen=True)
 class TokenMismatch:
     """The first id that differs. A side that has ended has None. `logits_verdict` is for the ids that were run."""
 

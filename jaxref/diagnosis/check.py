@@ -1,0 +1,92 @@
+"""`jaxref.check`."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from jaxref.diagnosis.dumps.batches import as_dumps
+from jaxref.diagnosis.pooling.check import PooledCheck
+from jaxref.diagnosis.precisions import Precision
+from jaxref.diagnosis.reports.forward import Report
+from jaxref.errors import InputError
+from jaxref.hooks.modes import Activations, KVStorage, StateStorage
+from jaxref.reference import AnyModel, resolve
+
+
+def check(
+    model: AnyModel,
+    tokens: Any,
+    logits: Any = None,
+    layers: Any = None,
+    *,
+    precision: Precision | str,
+    top_ids: Any = None,
+    sites: Mapping[str, Any] | None = None,
+    attention_mask: Any = None,
+    positions: Any = None,
+    position_ids: Any = None,
+    log_probs: Any = None,
+    mask: Any = None,
+    temperature: Any = None,
+    top_k: Any = None,
+    top_p: Any = None,
+    greedy_from: Any = None,
+    activations: Activations | str | None = None,
+    kv: KVStorage | str | None = None,
+    state: StateStorage | str | None = None,
+    cause: bool = True,
+) -> Report:
+    """Says whether an engine differs from float64 by rounding alone or by a fault, and if by a fault, where.
+
+    Any one of `logits`, `layers`, `sites`, `log_probs` and `greedy_from` is enough. Each array has a row for every
+    token, or only for the last ones, and may be of NumPy, torch, JAX or MLX. A batch gets one pooled verdict. Its
+    arrays have a first axis of sequences (the second, in `layers`), or are lists, whose sequences may differ in length.
+
+    Args:
+        model: From `jaxref.load`, or a name. Or a `Reference` without hooks or flips, which brings its roundings,
+            context and budget, and is left as it is.
+        tokens: The ids that the engine read, [time].
+        logits: Its logits or log-probabilities, [rows, vocab]. An entry of -inf is unknown.
+        layers: Its residual stream after each block, [layers, rows, width], or transformers' `hidden_states`. With
+            these, the report finds smaller faults and names the layer.
+        precision: What the engine computes in: "f32", "f16", "bf16", "tf32", "llama.cpp", "llama.cpp-blas" or
+            "llama.cpp-no-blas".
+        top_ids: [rows, k]. `logits` is then [rows, k] too, and holds the log-probabilities of these ids. They are
+            the likeliest tokens, and perhaps the one that came next.
+        sites: Values inside the blocks, by the names and in the shapes of `jaxref.sites`. The report names the first
+            one that is wrong.
+        attention_mask: [time]: 0 for padding at either end, which is left out.
+        positions: [rows]: for each row of `logits`, the index of its token, if they are not the last ones.
+        position_ids: [time]: the positions that the engine gave the tokens, if they start above 0 with nothing before
+            them. The report still counts from the first token.
+        log_probs: [n]: the log-probability that the engine gave to each of the last n tokens, as in a rollout. In
+            another shape it stands for `logits`.
+        mask: [time] or [n]: 0 for the tokens whose `log_probs` mean nothing, such as a tool's output.
+        temperature: By which the logits were divided before the log-probabilities were taken.
+        top_k: How many tokens the sampler kept. 0 and -1 mean all.
+        top_p: The share of the probability that it kept.
+        greedy_from: The index of the first token that the engine chose greedily. All the later ones were too.
+        activations: How the engine further rounds what its matrices read, such as "fp8".
+        kv: How it rounds its cache, such as "q8_0".
+        state: How it rounds its recurrent memories.
+        cause: On a fault, also search for its cause.
+
+    Returns:
+        The report, which prints as text. Its verdict is "inconclusive" if too little could be judged.
+
+    Examples:
+        >>> report = jaxref.check(model, tokens, out.logits, out.hidden_states, precision="bf16")
+        >>> report.verdict, report.first_layer, report.cause
+        ('fault', 11, 'attention_scale')
+    """
+    executor, arithmetic, context, *_ = resolve(model, "check", ("roundings", "context", "budget"))
+    modes = {"activations": activations, "kv": kv, "state": state}
+    arithmetic = replace(arithmetic, **{name: mode for name, mode in modes.items() if mode is not None})
+    if logits is not None and log_probs is not None:
+        raise InputError("give logits or log_probs, not both")
+    arrays = {"logits": log_probs if logits is None else logits, "layers": layers, "top_ids": top_ids, "sites": sites}
+    layout = {"attention_mask": attention_mask, "positions": positions, "position_ids": position_ids, "mask": mask}
+    sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "greedy_from": greedy_from}
+    dumps = as_dumps(executor.spec, tokens, **arrays, **layout, **sampling)
+    steps = PooledCheck(executor, dumps, precision, arithmetic, context)
+    return steps.with_cause(steps.verdict()) if cause else steps.verdict()

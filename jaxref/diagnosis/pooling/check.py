@@ -1,0 +1,156 @@
+"""From any number of dumps to one report."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from jaxref.diagnosis.dumps.dump import Dump
+from jaxref.diagnosis.engine.simulator import OnRun
+from jaxref.diagnosis.floors.judgement import Standard
+from jaxref.diagnosis.forward.check import ForwardCheck
+from jaxref.diagnosis.forward.coverage import shortfall
+from jaxref.diagnosis.pooling.evidence import Evidence, Fit
+from jaxref.diagnosis.pooling.rollouts import Idle, Rollout, is_rollout, measure_choices, measure_rollouts
+from jaxref.diagnosis.pooling.sampling import is_cut, sampling_mistake
+from jaxref.diagnosis.pooling.verdicts import with_pool
+from jaxref.diagnosis.reports.forward import Report
+from jaxref.diagnosis.reports.parts import verdict_of
+from jaxref.hooks.modes import Arithmetic
+from jaxref.kernels.precision import in_x64
+from jaxref.running.executor import Executor
+
+UNCUT = (
+    "The log-probabilities were taken before top-k and top-p, and were judged so. "
+    "A trainer that takes its own after them will see a larger gap."
+)
+
+
+class PooledCheck:
+    """As `ForwardCheck`, to which it leaves each dump that has more than its chosen tokens' log-probabilities.
+
+    The rest run side by side, and only those that look wrong are also judged alone.
+    """
+
+    def __init__(
+        self, executor: Executor, dumps: Sequence[Dump], precision: str, arithmetic: Arithmetic, context: int | None
+    ) -> None:
+        self._dumps, self._engine = dumps, (precision, arithmetic, context)
+        self._executor, self._on_run = executor, lambda share: None
+        self._found = list[tuple[int, Evidence]]()
+        self._shown: tuple[int, Report, ForwardCheck] | None = None  # the worst of those that were judged alone
+        self._lacks, self._notes = dict[int, tuple[str, ...]](), list[str]()
+        self._idle = list[Idle]()
+        self.tokens = dumps[0].tokens  # of the sequence that the report's positions are of
+
+    @property
+    def evidence(self) -> list[Evidence]:
+        return [each for _, each in self._found]
+
+    @in_x64
+    def verdict(self, on_run: OnRun = lambda share: None) -> Report:
+        dumps, self._on_run = self._dumps, on_run
+        if len(dumps) == 1 and dumps[0].greedy_from is None and not (dumps[0].sampling and is_rollout(dumps[0])):
+            return self._alone(0, dumps[0])
+        thin = {number for number, dump in enumerate(dumps) if is_rollout(dump)}
+        for number, dump in enumerate(dumps):
+            if number not in thin and (dump.logits or dump.layers or dump.sites):
+                self._alone(number, dump)
+        mistakes = [self._of_rollouts(*group) for group in self._groups(sorted(thin), lambda dump: dump.sampling)]
+        greedy = [number for number, dump in enumerate(dumps) if dump.greedy_from is not None]
+        for standard, numbers in self._groups(greedy, lambda dump: dump.excused):
+            choices, idle = measure_choices(standard, [dumps[each] for each in numbers])
+            self._found += zip(numbers, choices, strict=True)
+            self._idle.append(idle)
+        self._found.sort(key=lambda found: found[0])
+        report = self._together(next(filter(None, mistakes), {}))
+        self.tokens = dumps[report.sequence or 0].tokens
+        return report
+
+    def with_cause(self, report: Report, on_run: OnRun = lambda share: None) -> Report:
+        """Only a sequence that is faulty by itself can show its cause."""
+        if self._shown is None or report.mismatch in ("temperature", "truncation", "greedy"):
+            return report
+        return self._shown[2].with_cause(report, on_run)
+
+    def _check_of(self, dump: Dump) -> ForwardCheck:
+        return ForwardCheck(self._executor, dump, *self._engine, peers=len(self._dumps))
+
+    def _alone(self, number: int, dump: Dump, *, pooled: bool = True) -> Report:
+        def rank(report: Report) -> tuple[bool, float]:
+            return report.verdict == "fault", 0 if report.verdict == "fault" else report.error_over_floor or 0
+
+        report = (check := self._check_of(dump)).verdict(self._on_run)
+        if (pooled or report.verdict == "fault") and (self._shown is None or rank(report) > rank(self._shown[1])):
+            self._shown = number, report, check
+        if pooled:
+            self._found += [(number, check.evidence)] if check.evidence else []
+            self._idle += [report.not_exercised] * bool(report.stages)
+            if report.verdict == "inconclusive":
+                self._lacks[number] = report.unjudged or ("Nothing could be judged.",)
+        return report
+
+    def _groups(self, numbers: Iterable[int], key: Callable[[Dump], Hashable]) -> Iterator[tuple[Standard, list[int]]]:
+        """Of sequences that can share a run. LongRope gives the long ones other factors."""
+        groups, short = defaultdict[Hashable, list[int]](list), self._executor.spec.short_context
+        for number in numbers:
+            dump = self._dumps[number]
+            groups[key(dump), dump.origin, short and dump.origin + len(dump.tokens) > short].append(number)
+        for group in groups.values():
+            dumps = [self._dumps[number] for number in group]
+            longest = max(dumps, key=lambda dump: len(dump.tokens))
+            check = self._check_of(replace(longest, padding=max(dump.padding for dump in dumps)))
+            check.simulator.on_run = self._on_run
+            yield Standard(check.simulator, check.profile), group
+
+    def _of_rollouts(self, standard: Standard, numbers: list[int]) -> dict[str, Any]:
+        """What the report should say of a mistake in their sampling, if they show one."""
+        rollouts, idle = measure_rollouts(standard, [self._dumps[number] for number in numbers])
+        self._idle.append(idle)
+        cut = is_cut(rollouts)
+        errors = [each.errors(cut=cut is not False) for each in rollouts]
+        self._found += zip(numbers, errors, strict=True)
+        self._notes += [UNCUT] * (cut is False)
+        for number, rollout in zip(numbers, rollouts, strict=True):
+            self._lacks[number] = (*_unknown_in(rollout), *rollout.dump.unjudged)
+        if mistake := sampling_mistake(rollouts, numbers, Fit.of(errors)):
+            return mistake
+        excess = [each.scores(own, len(self._dumps)).excess for each, own in zip(rollouts, errors, strict=True)]
+        for at in sorted(np.flatnonzero(np.greater(excess, 1)).tolist(), key=lambda at: -excess[at]):
+            if self._shown and self._shown[1].verdict == "fault":
+                break
+            self._alone(numbers[at], rollouts[at].uncut() if cut else rollouts[at].dump, pooled=False)
+        return {}
+
+    def _together(self, mistake: dict[str, Any]) -> Report:
+        dumps, several = self._dumps, len(self._dumps) > 1
+        if self._shown and not mistake:
+            report = replace(self._shown[1], sequence=self._shown[0])
+        else:
+            report = replace(self._check_of(dumps[mistake.get("sequence", 0)]).opening(), **mistake)
+        lacks = [(number, lack) for number, lack in self._lacks.items() if lack]
+        unjudged = [f"Sequence {number}: " * several + each for number, lack in lacks[:1] for each in lack]
+        unjudged += [f"{len(lacks) - 1} more of the sequences were judged too little."] * (len(lacks) > 1)
+        positions = {(number, at) for number, each in self._found for at in each.positions.tolist()}
+        report = replace(
+            report,
+            verdict=verdict_of(report.verdict == "fault", unjudged),
+            unjudged=tuple(unjudged),
+            judged_positions=len(positions) or report.judged_positions,
+            not_exercised=tuple(
+                name for idle in self._idle[:1] for name in idle if all(name in each for each in self._idle)
+            ),
+            notes=tuple(dict.fromkeys([*report.notes, *self._notes])),
+        )
+        report = with_pool(report, self.evidence, [number for number, _ in self._found])
+        return report if several else replace(report, sequence=None)
+
+
+def _unknown_in(rollout: Rollout) -> Iterator[str]:
+    dump, logits = rollout.dump, rollout.logits
+    first = len(dump.tokens) - len(logits.array)
+    asked = np.arange(first, len(dump.tokens)) if dump.positions is None else dump.positions
+    if lack := shortfall(asked, logits.counts()[asked - first] > 0):
+        yield f"In the log-probabilities, {lack}. Give finite ones there, or leave those tokens out with `mask`."

@@ -1,0 +1,83 @@
+"""Runs sequences in batches, and gives each one's logits: the exact ones, and those of the noisy runs."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import jax
+import numpy as np
+
+from jaxref.diagnosis.dumps.values import Values, row_tiles
+from jaxref.diagnosis.engine.simulator import Run, Stage
+from jaxref.diagnosis.floors.judgement import SAMPLES, Standard
+from jaxref.diagnosis.floors.routes import REACH
+from jaxref.errors import CheckpointError
+from jaxref.hooks.routing import ROUTING
+from jaxref.kernels.tiles import bucket
+
+TOKENS_AT_ONCE = 2048
+MANY_POSITIONS, FEWER_SAMPLES = 256, 4  # what each position's floor loses, their number makes up for
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Some positions, of any of the sequences."""
+
+    sequences: np.ndarray
+    positions: np.ndarray
+    exact: np.ndarray  # [rows, vocab]
+    noisy: list[np.ndarray]
+    may_reroute: np.ndarray  # whether noise could give this token, or one before it, to another expert
+    experts: dict[int, np.ndarray]  # for each layer with a router, those that float64 gives these tokens to
+
+
+def rows_of(standard: Standard, sequences: Sequence[np.ndarray], positions: Sequence[np.ndarray]) -> Iterator[Rows]:
+    """Routers are left free, so that a noisy run is to float64 what an engine is."""
+    simulator = standard.simulator
+    trials = standard.noisy_trials({}, FEWER_SAMPLES if sum(map(len, positions)) >= MANY_POSITIONS else SAMPLES)
+    for batch in _batches([int(each[-1]) + 1 for each in positions]):
+        longest, *others = (sequences[number][: positions[number][-1] + 1] for number in batch)
+        stage = Stage(longest, range(simulator.spec.layers), "logits", Values(np.empty((0, 0))), beside=tuple(others))
+        runs = [simulator.start(stage, standard.trial), *simulator.start_all(stage, trials)]
+        rows = np.repeat(np.arange(len(batch)), [len(positions[number]) for number in batch])
+        at, near = np.concatenate([positions[number] for number in batch]), _near_ties(runs)
+        streams = [np.asarray(run.stream)[rows, at] for run in runs]
+        tokens = np.asarray(runs[0].finished.span.tokens)[rows, at]
+        records = enumerate(runs[0].finished.records)
+        routes = {layer: np.asarray(each[ROUTING].routes)[rows, at] for layer, each in records if ROUTING in each}
+        for tile in itertools.starmap(slice, row_tiles(len(at), simulator.spec.vocab)):
+            exact, *noisy = _logits(standard, stage, runs, tokens[tile], [each[tile] for each in streams])
+            if not all(np.isfinite(each).all() for each in (exact, *noisy)):
+                raise CheckpointError("the model's own output is not finite on these tokens, so nothing can be judged")
+            experts = {layer: np.unique(each[tile]) for layer, each in routes.items()}
+            yield Rows(np.array(batch)[rows[tile]], at[tile], exact, noisy, near[rows[tile], at[tile]], experts)
+
+
+def _batches(lengths: Sequence[int]) -> Iterator[list[int]]:
+    """The longest first, with others that are padded to the same length."""
+    order = sorted(range(len(lengths)), key=lambda number: -lengths[number])
+    for time, group in itertools.groupby(order, key=lambda number: bucket(lengths[number])):
+        while batch := list(itertools.islice(group, max(TOKENS_AT_ONCE // time, 1))):
+            yield batch
+
+
+def _logits(
+    standard: Standard, stage: Stage, runs: Sequence[Run], tokens: np.ndarray, streams: Sequence[np.ndarray]
+) -> list[np.ndarray]:
+    """The head treats each position alone, so it can read them as one sequence."""
+    simulator, time = standard.simulator, bucket(len(tokens))
+    span = simulator.span_of(tokens)
+    stage = replace(stage, tokens=tokens, output=Values(np.broadcast_to(0.0, (len(tokens), simulator.spec.vocab))))
+    padded = (jax.device_put(np.pad(each, [(0, time - len(tokens)), (0, 0)])[None]) for each in streams)
+    gathered = [Run(replace(run.finished, span=span), stream, {}) for run, stream in zip(runs, padded, strict=True)]
+    return [np.asarray(simulator.read(run, stage), np.float64) for run in gathered]
+
+
+def _near_ties(runs: Sequence[Run]) -> np.ndarray:
+    near = np.zeros(runs[0].stream.shape[:2], bool)
+    for records in zip(*(run.finished.records for run in runs), strict=True):
+        if ROUTING in records[0]:
+            exact, *noisy = (jax.tree.map(np.asarray, each[ROUTING]) for each in records)
+            floor = np.sqrt(np.mean([(each.merit - exact.merit) ** 2 for each in noisy], axis=0))
+            near |= (exact.margin < REACH * floor.max(axis=-1, keepdims=True)).any(axis=-1)
+    return np.logical_or.accumulate(near, axis=1)
