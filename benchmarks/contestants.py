@@ -61,13 +61,13 @@ class Jaxref:
     def evaluate(self, tokens: np.ndarray, *modes: str) -> float:
         """As `jaxref eval` does."""
         from jaxref.corpus.windows import Window
-        from jaxref.evaluation.scoring import window_losses
+        from jaxref.evaluation.scoring import window_scores
         from jaxref.running.executor import Executor
         from jaxref.running.options import Options
 
         options = Options(tokens.shape[1], arithmetic=self.jaxref.Arithmetic(*modes))
-        scored = window_losses(Executor(self.model), [Window(row, 1) for row in tokens], options)
-        return float(np.mean([losses for _, losses in scored]))
+        scored = window_scores(Executor(self.model), [Window(row, 1) for row in tokens], options)
+        return float(np.mean([losses for _, losses, _ in scored]))
 
     def evaluate_rounded(self, tokens: np.ndarray) -> float:
         return self.evaluate(tokens, "int8", "f16")

@@ -21,10 +21,11 @@ def whole_numbers(name: str, values: Any) -> np.ndarray:
     return array
 
 
-def check_range(tokens: np.ndarray, vocab: int) -> None:
+def check_range(tokens: np.ndarray, vocab: int, start: int = 0) -> None:
+    """`start` is the index of the first, if they are a piece of a longer sequence."""
     if len(outside := np.argwhere((tokens < 0) | (tokens >= vocab))):
         index = tuple(outside[0].tolist())
-        token = f"the token id {tokens[index]} at index {index[0] if len(index) == 1 else index}"
+        token = f"the token id {tokens[index]} at index {start + index[0] if len(index) == 1 else index}"
         raise InputError(f"{token} is out of range: the vocabulary has {vocab} entries")
 
 

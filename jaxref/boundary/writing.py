@@ -54,6 +54,27 @@ def require_apart(outputs: Iterable[FileName], inputs: Iterable[FileName], strea
         taken.append(place)
 
 
+@contextlib.contextmanager
+def locked(path: Path, busy: str, name: FileName | None = None) -> Iterator[None]:
+    """Makes a folder and holds it, or refuses with `busy`. The lock goes with the process, however that ends."""
+    import fcntl  # which Windows lacks, and nothing else here needs
+
+    with contextlib.ExitStack() as stack:
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            stack.callback(os.close, descriptor := os.open(path, os.O_RDONLY))
+        except OSError as error:
+            reason = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
+            raise InputError(f"cannot write to {name or path}: {reason}") from None
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(busy) from None
+        except OSError:
+            pass  # some network file systems have no locks
+        yield
+
+
 class _Place:
     def __init__(self, label: str, name: FileName) -> None:
         self.label, self.path = label, _resolved(name)

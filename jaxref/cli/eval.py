@@ -91,7 +91,7 @@ def command(
         from jaxref.corpus.formats import ReadOptions
         from jaxref.corpus.windows import Windowing
         from jaxref.evaluation.evaluating import evaluate
-        from jaxref.evaluation.hosts import Cluster
+        from jaxref.evaluation.hosts import joined
         from jaxref.evaluation.records import FILES
         from jaxref.running.devices import Devices, choose_dtype
         from jaxref.running.options import Options
@@ -104,7 +104,7 @@ def command(
         named.protect(outputs, texts=corpus.paths)
         if base_file:
             require_suffix(base_file, ".kld")
-        with corpus, Cluster(coordinator, processes, process_id, distributed).joined():
+        with corpus, joined(coordinator, processes, process_id, distributed):
             declared = getattr(invocation.get_parameter_source("window"), "name", None) != "DEFAULT"
             run = Options(window, choose_dtype(dtype), arithmetic, declared=declared)
             executor, encoder = named.open(devices=Devices(devices, shard_weights))

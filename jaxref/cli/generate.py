@@ -56,7 +56,7 @@ def command(
         raise InputError("the prompt is empty" if prompt == "" else "give a PROMPT, or --chat to type turns")
     with computing():
         from jaxref.corpus.files import STANDARD_INPUT, Text, read_text
-        from jaxref.evaluation.passages import chat_prompt
+        from jaxref.evaluation.documents import chat_prompt
         from jaxref.generation.rereading import Rereading
         from jaxref.generation.sampling import Sampler
         from jaxref.running.devices import choose_dtype, computing_in

@@ -49,13 +49,9 @@ def compare(
                 mean.add(window.kept(each))
             quantiles.add(window.kept(found.kl[1]))
             least = kept[-1]["kl"] if kept and len(kept) == worst else 0
-            counted = window.kept(np.arange(window.scored))
-            indices = [
-                index
-                for index in counted[np.argsort(-found.kl[1, counted])[:worst]].tolist()
-                if found.kl[1, index] > least
-            ]
-            places = [_place(document, window, found, index, tokenizer) for index in indices]
+            counted = window.places - window.first_scored
+            largest = counted[np.argsort(-found.kl[1, counted])[:worst]].tolist()
+            places = [_place(document, window, found, at, tokenizer) for at in largest if found.kl[1, at] > least]
             kept, windows = heapq.nlargest(worst, kept + places, key=lambda place: place["kl"]), windows + 1
             advance(window)
         ratio = perplexity(means["difference"].value)

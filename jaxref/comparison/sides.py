@@ -16,8 +16,7 @@ from jaxref.corpus.windows import Window, Windowing
 from jaxref.errors import InputError
 from jaxref.evaluation.base_file import BaseReader, is_base_file
 from jaxref.evaluation.distributions import Computed, Side
-from jaxref.evaluation.documents import named_windows
-from jaxref.evaluation.passages import with_whole_records
+from jaxref.evaluation.documents import named_windows, with_whole_records
 from jaxref.hooks.modes import EXACT, Arithmetic
 from jaxref.loading.checkpoint import Checkpoint
 from jaxref.loading.opening import open_checkpoint

@@ -25,8 +25,9 @@ class Window:
     followers: int = 0  # how many of the next windows are its question's too, and so begin as it does
 
     @property
-    def scored(self) -> int:
-        return len(self.tokens) - self.first_scored
+    def places(self) -> np.ndarray:
+        """The indices of the scored tokens that count."""
+        return self.kept(np.arange(self.first_scored, len(self.tokens)))
 
     def read(self) -> int:
         """How many tokens a model reads: the last is only predicted."""
@@ -53,7 +54,7 @@ class Passage:
 
     @property
     def opening(self) -> np.ndarray:
-        return np.array([] if self.bos is None else [self.bos], np.int32)
+        return _opening(self.bos)
 
 
 @dataclass(frozen=True)
@@ -109,12 +110,8 @@ class Windowing:
             else f"{name} is empty"
         )
 
-    def cut(self, tokens: np.ndarray) -> Iterator[Window]:
-        """`tokens` may already begin with BOS, which is then not doubled."""
-        return itertools.islice(self.cut_stream([without_text(tokens)]), self.max_windows)
-
     def cut_stream(self, pieces: Iterable[Tokens]) -> Iterator[Window]:
-        """All the windows of one document, whatever `max_windows` is."""
+        """All the windows of one document, whatever `max_windows` is. A BOS that it begins with is not doubled."""
         pieces = self._without_bos(pieces)
         return self._whole_windows(pieces) if self.protocol == Protocol.LLAMA_CPP else self._sliding_windows(pieces)
 
@@ -137,11 +134,8 @@ class Windowing:
         for index, piece in enumerate(piece for piece in pieces if piece.size):
             yield piece[:, 1:] if index == 0 and piece[0, 0] == self.bos else piece
 
-    def _opening(self) -> np.ndarray:
-        return np.array([] if self.bos is None else [self.bos], np.int32)
-
     def _sliding_windows(self, pieces: Iterable[Tokens]) -> Iterator[Window]:
-        opening, scored_until = self._opening(), 0
+        opening, scored_until = _opening(self.bos), 0
         for start, (ids, sizes) in _runs(pieces, self.window - len(opening), self.step):
             offset = start - len(opening)
             tokens, first = np.concatenate([opening, ids], dtype=np.int32), max(1, scored_until - offset)
@@ -151,12 +145,16 @@ class Windowing:
 
     def _whole_windows(self, pieces: Iterable[Tokens]) -> Iterator[Window]:
         # llama.cpp tokenises with BOS, so the first window's replacement changes nothing.
-        opening, first = self._opening(), self.window // 2 + 1
+        opening, first = _opening(self.bos), self.window // 2 + 1
         for start, (ids, sizes) in _runs(itertools.chain([without_text(opening)], pieces), self.window, self.window):
             if len(ids) == self.window:
                 tokens = np.concatenate([opening, ids[len(opening) :]], dtype=np.int32)
                 displaced = None if self.bos is None else int(ids[0])
                 yield Window(tokens, first, start - len(opening), sizes[first:].copy(), displaced)
+
+
+def _opening(bos: int | None) -> np.ndarray:
+    return np.array([] if bos is None else [bos], np.int32)
 
 
 def _runs(pieces: Iterable[Tokens], length: int, step: int) -> Iterator[tuple[int, Tokens]]:

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxref.corpus.windows import Window
-from jaxref.evaluation.scoring import window_losses
+from jaxref.evaluation.scoring import window_scores
 from jaxref.running.compiling import host_device
 from jaxref.running.executor import Executor
 from jaxref.running.options import Options
@@ -38,8 +38,8 @@ def audit(executor: Executor, sample: Sample, options: Options) -> dict[str, Any
     with jax.enable_x64(True), jax.default_device(host_device("the audit runs")):
         if executor.mesh or jax.default_backend() != "cpu":
             executor = Executor(executor.weights, budget=executor.budget)
-        scored = window_losses(executor, windows, replace(options, dtype=np.dtype(np.float64)), batch=1)
-        exact = np.concatenate([losses for _, losses in scored])
+        scored = window_scores(executor, windows, replace(options, dtype=np.dtype(np.float64)), batch=1)
+        exact = np.concatenate([losses for _, losses, _ in scored])
     found = np.concatenate([each["losses"] for each in kept])
     return {
         "windows": [each["number"] for each in kept],

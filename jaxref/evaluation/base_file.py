@@ -20,7 +20,9 @@ from jaxref.corpus.windows import Window
 from jaxref.errors import InputError
 from jaxref.evaluation.distributions import POSITIONS, Computed
 from jaxref.kernels.tiles import round_up
+from jaxref.running.executor import Executor
 from jaxref.running.mesh import on_host
+from jaxref.running.options import Options
 
 MAGIC = b"_logits_"
 HEADER = struct.Struct("<8s3i")
@@ -109,24 +111,12 @@ class BaseReader:
             yield values
 
 
-@dataclass(frozen=True)
-class Recorded(Computed):
-    """A side that writes what it computes. Hosts other than the first have no `writer`, but join in the gathering."""
+class BaseWriter(Computed):
+    """A side that writes what it computes, and is asked for its windows in order."""
 
-    writer: "BaseWriter | None" = None
-
-    def log_probabilities(self, windows: Sequence[Window], starts: range, chunk: int) -> Iterator[Array]:
-        numbers = self.writer.take(len(windows)) if self.writer else range(0)
-        for start, values in zip(starts, super().log_probabilities(windows, starts, chunk), strict=True):
-            gathered = on_host(values)
-            if self.writer:
-                self.writer.write(numbers, start, gathered)
-            yield values
-
-
-class BaseWriter:
-    def __init__(self, file: IO[bytes], windows: Sequence[Window], vocab: int) -> None:
-        self._file, self._done = file, 0
+    def __init__(self, executor: Executor, options: Options, windows: Sequence[Window], file: IO[bytes]) -> None:
+        super().__init__(executor, options)
+        self._file, self._done, vocab = file, 0, executor.spec.vocab
         self._geometry = BaseGeometry(len(windows[0].tokens), vocab, len(windows))
         file.write(HEADER.pack(MAGIC, self._geometry.window, vocab, len(windows)))
         for window in windows:
@@ -134,12 +124,14 @@ class BaseWriter:
             tokens[0] = tokens[0] if window.displaced is None else window.displaced
             file.write(tokens.tobytes())
 
-    def take(self, count: int) -> range:
-        """The numbers of the next windows."""
-        self._done += count
-        return range(self._done - count, self._done)
+    def log_probabilities(self, windows: Sequence[Window], starts: range, chunk: int) -> Iterator[Array]:
+        numbers = range(self._done, self._done + len(windows))
+        self._done = numbers.stop
+        for start, values in zip(starts, super().log_probabilities(windows, starts, chunk), strict=True):
+            self._write(numbers, start, on_host(values))
+            yield values
 
-    def write(self, numbers: range, start: int, log_probabilities: np.ndarray) -> None:
+    def _write(self, numbers: range, start: int, log_probabilities: np.ndarray) -> None:
         first, part = self._geometry.scored_in(start)
         for number, values in zip(numbers, log_probabilities[:, part], strict=False):  # the rest are padding
             values = np.nan_to_num(values.astype(np.float64))  # a loss that is not finite is refused right after

@@ -12,7 +12,7 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxref.corpus.windows import Window
-from jaxref.evaluation.scoring import read_windows
+from jaxref.evaluation.scoring import reader_of
 from jaxref.kernels.likelihood import divergence
 from jaxref.kernels.span import Span
 from jaxref.kernels.tiles import round_up, tiles
@@ -33,7 +33,7 @@ class Side(Protocol):
         """[rows, POSITIONS, vocab] for the tile at each start."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Computed:
     """A model under some roundings, as a side."""
 
@@ -42,7 +42,9 @@ class Computed:
     floor: float = -np.inf
 
     def log_probabilities(self, windows: Sequence[Window], starts: range, chunk: int) -> Iterator[Array]:
-        for offset, finished in read_windows(self.executor, windows, self.options, chunk):
+        rows = [window.tokens[:-1] for window in windows]  # a last token is only predicted
+        reader = reader_of(self.executor, windows, self.options)
+        for offset, finished in reader.read(rows, self.options, chunk, final=True):
             for start in (start for start in starts if offset <= start < offset + chunk):
                 tile = self.executor.window(finished.stream, finished.span, start - offset, POSITIONS)
                 yield _log_softmax(self.executor.logits(*tile, self.options))

@@ -1,7 +1,6 @@
 """Means and quantiles over a stream of windows, with their standard errors, in constant memory."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import IO
 
@@ -47,42 +46,21 @@ def _added(sums: list[float], x: np.ndarray, w: np.ndarray) -> list[float]:
 
 
 class Quantiles:
-    """Exact quantiles of values that are kept in a file, and found sixteen bits at a time."""
+    """Exact quantiles of values that are kept in a file, and are put in order there."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file, self.count = file, 0
 
     def add(self, values: np.ndarray) -> None:
-        self._file.write(_ordered(np.array(values, np.float64).view(np.int64)).tobytes())
+        self._file.write(np.asarray(values, np.float64).tobytes())
         self.count += len(values)
 
     def quantile(self, share: float) -> tuple[float, float]:
         """The quantile, and its standard error: half the span of the ranks within one binomial deviation."""
         rank, deviation = share * (self.count - 1), math.sqrt(self.count * share * (1 - share))
-        return self._at(rank), (self._at(rank + deviation) - self._at(rank - deviation)) / 2
-
-    def _at(self, rank: float) -> float:
-        rank = min(max(rank, 0), self.count - 1)
-        below, above = self._select(math.floor(rank)), self._select(math.ceil(rank))
-        return below + (above - below) * (rank % 1)
-
-    def _select(self, rank: int) -> float:
-        least = -(1 << 63)
-        for shift in (48, 32, 16, 0):
-            counts = np.zeros(1 << 16, np.int64)
-            for keys in self._keys():
-                digits = (keys[keys >= least] >> shift) - (least >> shift)
-                counts += np.bincount(digits[(digits >= 0) & (digits < len(counts))], minlength=len(counts))
-            digit = int(np.searchsorted(counts.cumsum(), rank, side="right"))
-            rank, least = rank - int(counts[:digit].sum()), least + (digit << shift)
-        return float(_ordered(np.array([least], np.int64)).view(np.float64)[0])
-
-    def _keys(self) -> Iterator[np.ndarray]:
-        self._file.seek(0)
-        while block := self._file.read(1 << 20):
-            yield np.frombuffer(block, np.int64)
-
-
-def _ordered(bits: np.ndarray) -> np.ndarray:
-    """Between the bits of floats and integers of the same order, either way."""
-    return np.where(bits < 0, bits ^ np.iinfo(np.int64).max, bits)
+        ranks = np.clip([rank - deviation, rank, rank + deviation], 0, self.count - 1)
+        below, above = np.floor(ranks).astype(int), np.ceil(ranks).astype(int)
+        values = np.memmap(self._file, np.float64, "r+", shape=self.count)  # type: ignore[call-overload]
+        values.partition([*below, *above])
+        least, middle, most = (values[below] + (values[above] - values[below]) * (ranks % 1)).tolist()
+        return middle, (most - least) / 2

@@ -4,7 +4,9 @@ import contextlib
 import dataclasses
 import datetime
 import functools
-from collections.abc import Callable
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +18,13 @@ from jaxref.corpus.encoder import Encoder
 from jaxref.corpus.windows import Window, Windowing
 from jaxref.evaluation import hosts
 from jaxref.evaluation.audit import Sample, audit
-from jaxref.evaluation.corpus_run import score_corpus
-from jaxref.evaluation.documents import DocumentTokens
+from jaxref.evaluation.documents import DocumentTokens, walk, with_whole_records
 from jaxref.evaluation.identity import ModelIdentity
 from jaxref.evaluation.measures import Scorers, costs
-from jaxref.evaluation.passages import with_whole_records
 from jaxref.evaluation.records import Records
-from jaxref.evaluation.same_tokens import Scorer, require_same_tokens
-from jaxref.evaluation.tally import Tally
+from jaxref.evaluation.same_tokens import Scorer, extended, require_same_tokens
+from jaxref.evaluation.scoring import require_finite
+from jaxref.evaluation.tally import NLL, Tally
 from jaxref.loading.checkpoint import Checkpoint
 from jaxref.running.compiling import host_device
 from jaxref.running.devices import computing_in
@@ -55,9 +56,8 @@ def evaluate(
     if audited:
         host_device("unless --audit is 0, the audit runs")
 
-    windowing = _as_begun(
-        out, corpus, encoder, windowing if options.declared else with_whole_records(windowing, encoder)
-    )
+    windowing = windowing if options.declared else with_whole_records(windowing, encoder)
+    windowing = _as_begun(out, corpus, encoder, windowing)
     settings = windowing.describe() | vars(options.arithmetic) | {"dtype": options.dtype.name}
     settings |= {"breakdown": breakdown, "audit": audited, "per_token": per_token} | encoder.origin.changes()
     if out is not None or jax.process_count() > 1:
@@ -73,29 +73,27 @@ def evaluate(
 
         def earlier() -> dict[str, Any] | None:
             kept = {"asked_bos": encoder.asked_bos, "today": str(encoder.today)}
-            found = stack.enter_context(records).resume(settings, model.is_that_of, **kept) if records else None
+            found = records.resume(stack, settings, model.is_that_of, **kept) if records else None
             return dataclasses.asdict(found) if found else None
 
         tally = Tally.from_json(stored) if (stored := hosts.from_first(earlier)) else Tally(Sample(audited))
         resumed = tally.windows
 
-        def save(finished: list[dict[str, Any]]) -> None:
-            hosts.require_agreement({"chat template": tally.records_digest})
-            if records:
-                records.save(tally, finished)
-
         def lines() -> list[dict[str, Any]]:
             return hosts.from_first(lambda: records and records.documents(tally.documents))
 
-        keep_tokens = records.keep_tokens if records and per_token else None
         with computing_in(options.dtype):
             if out and resumed and tally.records_digest != "":
                 readings = (DocumentTokens(document, encoder, windowing) for document in corpus)
                 require_same_tokens(out, readings, tally, scorers.losses, lines)
-            score_corpus(corpus, encoder, windowing, scorer, tally, save=save, advance=advance, keep_tokens=keep_tokens)
+            if tally.finished:
+                deque(itertools.islice(corpus, tally.documents), 0)  # so that it can say how its files were read
+            else:
+                events = walk(corpus, encoder, windowing, tally.documents, tally.windows, tally.open_document.windows)
+                _score_corpus(corpus, events, scorer, tally, records, advance)
 
         summary = tally.summary() | {"resumed_windows": resumed} | windowing.describe() | described
-        notes = [*described["notes"], *corpus.notes, *windowing.truncation_notes(tally.truncated)]
+        notes = [*described["notes"], *windowing.truncation_notes(tally.truncated)]
         summary |= {"files": corpus.accounts, "notes": notes}
         summary["audit"] = audit(executor, tally.sample, options) if audited else None
         if breakdown:
@@ -105,13 +103,58 @@ def evaluate(
         return summary
 
 
+def _score_corpus(
+    corpus: Corpus,
+    events: Iterable[tuple[DocumentTokens, Window | bool]],
+    scorer: Scorer,
+    tally: Tally,
+    records: Records | None,
+    advance: Callable[[Window], None],
+) -> None:
+    """Adds the `events` of a walk to `tally`, and saves it whenever no window is under way."""
+    # What the scorer has taken and not yet answered: windows, and between them whether a document ended whole.
+    taken: deque[tuple[DocumentTokens, Window | bool]] = deque()
+
+    def windows() -> Iterator[Window]:
+        for reading, event in events:
+            taken.append((reading, event))
+            if isinstance(event, Window):
+                yield event
+
+    def end_documents() -> None:
+        while taken and isinstance(whole := taken[0][1], bool):
+            record = tally.end_document(taken.popleft()[0], whole)
+            if records:
+                records.keep_document(record)
+
+    def settle() -> None:
+        tally.normalised = sorted({*tally.normalised, *corpus.normalised})
+        hosts.require_agreement({"chat template": tally.records_digest})
+        if records:
+            records.save(tally)
+
+    for measures in scorer(windows()):
+        end_documents()
+        reading, window = taken.popleft()
+        assert isinstance(window, Window)
+        for values in measures.values():
+            require_finite(values, reading.document.name)
+        if records:
+            records.keep_tokens(tally.documents, reading.document.id, window, measures[NLL])
+        if reading.document.content is not None and not tally.open_document.windows:
+            tally.records_digest = extended(tally.records_digest, reading.windows())
+        tally.add(window, measures)
+        advance(window)
+        if not any(isinstance(event, Window) for _, event in taken):
+            settle()
+    end_documents()
+    tally.finished = True
+    settle()
+
+
 def _as_begun(out: Path | None, corpus: Corpus, encoder: Encoder, windowing: Windowing) -> Windowing:
     """A run keeps what it began with and nobody chose: how files are read, the date, and the tokenizer's BOS."""
-
-    def first_day() -> tuple[dict[str, Any], str]:
-        return Records(out).begun() if out else {}, str(datetime.date.today())
-
-    begun, today = hosts.from_first(first_day)
+    begun, today = hosts.from_first(lambda: (Records(out).begun() if out else {}, str(datetime.date.today())))
     with contextlib.suppress(TypeError, ValueError):
         encoder.today = datetime.date.fromisoformat(begun.get("today", today))
     corpus.default_to(migrations.released_format(begun, corpus.paths))

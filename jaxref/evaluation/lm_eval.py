@@ -30,8 +30,7 @@ from jaxref.checkpoint.locate import at_revision, locate
 from jaxref.corpus.encoder import Encoder
 from jaxref.corpus.windows import Window
 from jaxref.errors import InputError, JaxrefError, UnsupportedError
-from jaxref.evaluation.scoring import require_finite
-from jaxref.evaluation.shared_context import group_scores, shared_length
+from jaxref.evaluation.scoring import group_scores, require_finite, shared_length
 from jaxref.generation.settings import GenerationSettings, stored_settings
 from jaxref.hooks.modes import Arithmetic
 from jaxref.kernels.tiles import bucket

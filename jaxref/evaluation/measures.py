@@ -1,6 +1,7 @@
 """What `eval` can measure in each window: the loss alone, the cost of each rounding, or the loss and a base file."""
 
 import contextlib
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,14 +10,12 @@ from typing import Any
 import numpy as np
 
 from jaxref.boundary.writing import atomically
-from jaxref.corpus.files import with_first
 from jaxref.corpus.windows import Window
 from jaxref.evaluation import hosts
-from jaxref.evaluation.base_file import BaseWriter, Recorded
+from jaxref.evaluation.base_file import BaseWriter
 from jaxref.evaluation.distributions import Computed, measure
 from jaxref.evaluation.estimates import Mean
-from jaxref.evaluation.scoring import perplexity
-from jaxref.evaluation.shared_context import group_scores, with_followers
+from jaxref.evaluation.scoring import group_scores, perplexity, with_followers
 from jaxref.evaluation.tally import NLL
 from jaxref.hooks.modes import EXACT, Arithmetic
 from jaxref.running.executor import Executor
@@ -32,15 +31,10 @@ class Scorers:
     batch: int | None = None
 
     def losses(self, windows: Iterable[Window]) -> Iterator[dict[str, np.ndarray]]:
-        first, windows = with_first(windows)
-        if first:
-            for _, losses, _ in group_scores(self.executor, with_followers(windows), self.options, self.batch):
-                yield {NLL: losses}
+        for _, losses, _ in group_scores(self.executor, with_followers(windows), self.options, self.batch):
+            yield {NLL: losses}
 
     def breakdown(self, windows: Iterable[Window]) -> Iterator[dict[str, np.ndarray]]:
-        first, windows = with_first(windows)
-        if not first:
-            return
         named = variants(self.options.arithmetic)
         distinct = list(dict.fromkeys(named.values()))
         sides = [Computed(self.executor, replace(self.options, arithmetic=each)) for each in distinct]
@@ -52,14 +46,11 @@ class Scorers:
             yield measures
 
     def recording(self, path: Path, windows: Iterable[Window]) -> Iterator[dict[str, np.ndarray]]:
-        if not (windows := list(windows)):  # the file begins with all their tokens
-            return
-        with contextlib.ExitStack() as stack:
-            writer = None
-            if hosts.is_first():
-                file = stack.enter_context(open(stack.enter_context(atomically(path)), "wb"))
-                writer = BaseWriter(file, windows, self.executor.spec.vocab)
-            for found in measure([Recorded(self.executor, self.options, writer=writer)], windows, self.batch):
+        windows = list(windows)  # the file begins with all their tokens
+        # The other hosts keep nothing, but must join in the gathering.
+        target = atomically(path) if hosts.is_first() else contextlib.nullcontext(Path(os.devnull))
+        with target as partial, open(partial, "wb") as file:
+            for found in measure([BaseWriter(self.executor, self.options, windows, file)], windows, self.batch):
                 yield {NLL: found.loss[0]}
 
 

@@ -5,16 +5,19 @@ is killed at any point leaves a folder that agrees with itself.
 """
 
 import dataclasses
-import fcntl
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
+
+import numpy as np
 
 from jaxref import migrations
 from jaxref.boundary.strict_json import as_json
-from jaxref.boundary.writing import atomically, writing
+from jaxref.boundary.writing import atomically, locked, writing
+from jaxref.corpus.windows import Window
 from jaxref.errors import InputError
 from jaxref.evaluation.tally import Tally
 
@@ -26,40 +29,23 @@ SIZE_KEYS = {DOCUMENTS: "documents_bytes", TOKENS: "tokens_bytes"}
 
 
 class Records:
-    """Holds the folder's lock while it is entered."""
-
     def __init__(self, folder: Path, *, per_token: bool = False) -> None:
         self.folder = folder.expanduser()
         self._waiting: dict[str, list[Mapping[str, Any]]] = {name: [] for name in [DOCUMENTS] + [TOKENS] * per_token}
         self._counted: dict[str, int] = {}  # files are cut to these sizes at the first save, so a refusal changes none
-
-    def __enter__(self) -> Self:
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            self._lock = os.open(self.folder, os.O_RDONLY)
-        except OSError as error:
-            reason = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
-            raise InputError(f"cannot write to {self.folder}: {reason}") from None
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            os.close(self._lock)
-            raise InputError(f"another run is writing to {self.folder}") from None
-        except OSError:
-            pass  # some network file systems have no locks
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        os.close(self._lock)
 
     def begun(self) -> dict[str, Any]:
         """The settings of a run that is under way here, or nothing."""
         return self._read(RUN) if all(os.path.isfile(self.folder / name) for name in (RUN, PROGRESS)) else {}
 
     def resume(
-        self, settings: Mapping[str, Any], is_same_model: Callable[[Mapping[str, Any]], bool], **kept: Any
+        self, stack: ExitStack, settings: Mapping[str, Any], is_same_model: Callable[..., bool], **kept: Any
     ) -> Tally | None:
-        """What an earlier run with these settings left, if one scored anything. A new run also records `kept`."""
+        """What an earlier run with these settings left, if one scored anything. A new run also records `kept`.
+
+        The folder stays locked until `stack` is left.
+        """
+        stack.enter_context(locked(self.folder, f"another run is writing to {self.folder}"))
         names = {name for name in os.listdir(self.folder) if not name.startswith(".")}
         if names and RUN not in names:
             raise InputError(f"{self.folder} holds other files: give --out a new or empty folder")
@@ -104,11 +90,18 @@ class Records:
             except (RuntimeError, ValueError, KeyError, TypeError, AttributeError):
                 raise InputError(f"{self.folder / DOCUMENTS} is damaged") from None
 
-    def keep_tokens(self, record: Mapping[str, Any]) -> None:
-        self._waiting[TOKENS].append(record)
+    def keep_document(self, record: Mapping[str, Any]) -> None:
+        self._waiting[DOCUMENTS].append(record)
 
-    def save(self, tally: Tally, records: Sequence[Mapping[str, Any]]) -> None:
-        self._waiting[DOCUMENTS] += records
+    def keep_tokens(self, number: int, id: Any, window: Window, losses: np.ndarray) -> None:
+        """A window's tokens with their log-probabilities, if those were asked for."""
+        if TOKENS in self._waiting:
+            record = {"document": number, "id": id, "choice": window.choice}
+            record |= {"positions": (window.places + window.offset).tolist()}
+            record |= {"tokens": window.tokens[window.places].tolist(), "log_probs": (-window.kept(losses)).tolist()}
+            self._waiting[TOKENS].append(record)
+
+    def save(self, tally: Tally) -> None:
         sizes = {}
         for name, waiting in self._waiting.items():
             with writing(self.folder / name), open(self.folder / name, "ab") as file:

@@ -25,14 +25,12 @@ Scorer = Callable[[Iterable[Window]], Iterable[Mapping[str, np.ndarray]]]
 SAME_LOSS = 1e-4  # nats, which float32 on another device keeps to
 
 
-def extended(digest: str | None, windows: Sequence[Window]) -> str:
+def extended(digest: str | None, windows: Iterable[Window]) -> str:
     """The digest of some records, with one more."""
     hashed = hashlib.sha256((digest or "").encode())
     for window in windows:
-        scored = window.kept(np.arange(window.first_scored, len(window.tokens)))
-        hashed.update(
-            np.concatenate([[len(window.tokens), len(scored)], window.tokens, scored]).astype("<i8").tobytes()
-        )
+        numbers = np.concatenate([[len(window.tokens), len(window.places)], window.tokens, window.places])
+        hashed.update(numbers.astype("<i8").tobytes())
     return hashed.hexdigest()
 
 
@@ -56,8 +54,7 @@ def require_same_tokens(
         content = reading.document.content
         if content is None and not lines:
             continue
-        # Running text may be long, and only its counts are needed.
-        windows: Any = reading.windows() if content is None else list(reading.windows())
+        windows: Any = reading.windows()
         if lines:
             line = lines[number]
             # Only the last can have been left unfinished, or cut short by --max-windows.

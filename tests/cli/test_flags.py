@@ -198,7 +198,7 @@ AUDIENCES = {
         f"jaxref/corpus/{name}.py": ["eval", "compare", "bake"]
         for name in ("columns", "csv_records", "folders", "formats", "json_records", "unread")
     },
-    **{f"jaxref/{name}.py": [*TEXT_READERS, "check"] for name in ("corpus/encoder", "evaluation/passages")},
+    **{f"jaxref/{name}.py": [*TEXT_READERS, "check"] for name in ("corpus/encoder", "evaluation/documents")},
     "jaxref/generation/settings.py": [],  # it speaks of the harness's flags
     "jaxref/generation/": ["generate"],
     **{f"jaxref/{name}.py": ["eval", "compare"] for name in ("corpus/corpus", "running/devices", "corpus/windows")},

@@ -9,7 +9,7 @@ import pytest
 from jax._src.clusters import ClusterEnv
 
 from jaxref.errors import InputError, UnsupportedError
-from jaxref.evaluation.hosts import Cluster
+from jaxref.evaluation.hosts import joined
 from jaxref.running.devices import choose_dtype
 from tests.evaluation.tiny import (
     CONFORMANCE,
@@ -113,8 +113,8 @@ def test_the_coordinator_listens_only_on_its_own_address(monkeypatch, given):
         create_autospec(ClusterEnv.auto_detect_unset_distributed_params, return_value=(found, 2, 0, None)),
     )
     monkeypatch.setenv("JAX_COORDINATOR_ADDRESS", address * (given == "by variable"))
-    cluster = Cluster(address, 2, 0) if given == "by flag" else Cluster(detect=True)
-    with pytest.raises(InputError, match="stopped"), cluster.joined():
+    cluster = joined(address, 2, 0, False) if given == "by flag" else joined(None, None, None, True)
+    with pytest.raises(InputError, match="stopped"), cluster:
         pass
     assert asked["coordinator_bind_address"] == address
 

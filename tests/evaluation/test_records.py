@@ -6,8 +6,8 @@ import signal
 import numpy as np
 import pytest
 
+from jaxref.boundary.writing import locked
 from jaxref.evaluation import measures as scorers, records
-from jaxref.evaluation.records import Records
 from tests.evaluation import tiny
 from tests.evaluation.tiny import TEXT, WINDOW, oracle_nll, refusal, result
 
@@ -116,7 +116,7 @@ def test_a_finished_run_scores_nothing_and_other_settings_are_refused(command, t
 def test_a_folder_that_is_foreign_busy_or_damaged_is_refused(command, tmp_path):
     assert "holds other files" in refusal(*command, "--out", tmp_path)
     assert "not a folder" in refusal(*command, "--out", command[2])
-    with Records(out := tmp_path / "out"):
+    with locked(out := tmp_path / "out", "busy"):
         assert "another run" in refusal(*command, "--out", out)
     assert "no field 'body'" in refusal(*command, "--out", out, "--field", "body")
     result(*command, "--out", out)

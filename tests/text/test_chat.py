@@ -6,7 +6,7 @@ import pytest
 
 from jaxref import JaxrefError, load_tokenizer
 from jaxref.corpus.encoder import Encoder
-from jaxref.evaluation.passages import chat_prompt, passage_of
+from jaxref.evaluation.documents import chat_prompt, passage_of
 from jaxref.loading.opening import open_checkpoint
 from jaxref.text import template
 from jaxref.text.contents import Conversation, Instruction

@@ -12,7 +12,6 @@ LLAMA_CPP = Protocol.LLAMA_CPP
     ("windowing", "expected"),
     [
         (Windowing(window=4), [([10], [11, 12, 13]), ([14], [15, 16, 17])]),
-        (Windowing(window=4, max_windows=1), [([10], [11, 12, 13])]),
         (Windowing(window=5, bos=1), [([1], [10, 11, 12, 13]), ([1], [14, 15, 16, 17]), ([1], [18])]),
         (Windowing(window=5, stride=5, bos=1), [([1], [10, 11, 12, 13]), ([1], [14, 15, 16, 17]), ([1], [18])]),
         (Windowing(window=5, stride=3), [([10], [11, 12, 13, 14]), ([13, 14], [15, 16, 17]), ([16, 17], [18])]),
@@ -25,15 +24,18 @@ LLAMA_CPP = Protocol.LLAMA_CPP
     ],
 )
 def test_each_window_holds_and_scores_exactly_these_ids(windowing, expected):
+    def cut(tokens):
+        return windowing.cut_stream([without_text(tokens)])
+
     def parts(windows):
         return [
             (each.tokens[: each.first_scored].tolist(), each.tokens[each.first_scored :].tolist()) for each in windows
         ]
 
     tokens = np.arange(10, 19)
-    assert parts(windowing.cut(tokens)) == expected
+    assert parts(cut(tokens)) == expected
     one_by_one = windowing.cut_stream(without_text(piece) for piece in np.array_split(tokens, 12))
-    assert parts(one_by_one)[: windowing.max_windows] == expected
+    assert parts(one_by_one) == expected
     if windowing.bos is not None:
-        assert parts(windowing.cut(np.array([1, *tokens]))) == expected
-    assert all(each.tokens[-1] == tokens[each.offset + len(each.tokens) - 1] for each in windowing.cut(tokens))
+        assert parts(cut(np.array([1, *tokens]))) == expected
+    assert all(each.tokens[-1] == tokens[each.offset + len(each.tokens) - 1] for each in cut(tokens))

@@ -10,8 +10,7 @@ from jaxref.corpus.corpus import Document
 from jaxref.corpus.encoder import Encoder
 from jaxref.corpus.windows import Passage, Windowing
 from jaxref.errors import InputError
-from jaxref.evaluation.documents import DocumentTokens
-from jaxref.evaluation.passages import passage_of
+from jaxref.evaluation.documents import DocumentTokens, passage_of
 from jaxref.text.contents import Pair, Question
 from jaxref_training.chunk_file import ChunkFile, Chunks as Chunks
 from jaxref_training.settings import BakeSettings
@@ -114,8 +113,7 @@ class Chunker:
             return self._add(chunks, passage) > 1
         windows = list(Windowing(window=self._longest).cut_passage(passage))
         for window in windows:
-            scored = window.kept(np.arange(window.first_scored, len(window.tokens)))
-            chunks.append(window.tokens, np.isin(np.arange(len(window.tokens)), scored))
+            chunks.append(window.tokens, np.isin(np.arange(len(window.tokens)), window.places))
         return any(window.offset + len(passage.opening) > 0 for window in windows)
 
     def _add_running(self, chunks: ChunkFile, tokens: np.ndarray) -> None:

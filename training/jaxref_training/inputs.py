@@ -11,7 +11,7 @@ from jaxref.boundary.writing import FileName
 from jaxref.corpus.corpus import Corpus, Input, rows_of
 from jaxref.corpus.encoder import Encoder
 from jaxref.errors import InputError
-from jaxref.evaluation.passages import context_of
+from jaxref.evaluation.documents import context_of
 from jaxref_training.corpus import Chunker, SplitCorpus
 from jaxref_training.settings import BakeSettings
 
