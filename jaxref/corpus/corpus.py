@@ -83,9 +83,11 @@ class Corpus:
         paths = [each for each in inputs if isinstance(each, str)]
         if paths.count(files.STANDARD_INPUT) > 1:
             raise InputError("standard input can be read only once")
-        self.options, self._training, self._lenient = options or ReadOptions(), training, lenient
-        if self.options.columns.named and self.options.format in (Format.TEXT, Format.IDS):
-            raise InputError(f"{self._named_flag} names a column, and --format {self.options.format} reads none")
+        self.options, self._training = options or ReadOptions(), training
+        flag = next(map(flag_of, self.options.columns.named), None)
+        if flag and self.options.format in (Format.TEXT, Format.IDS):
+            raise InputError(f"{flag} names a column, and --format {self.options.format} reads none")
+        self._column_flag = None if lenient else flag  # with one, some input must have records
         self.normalised: set[str] = set()
         self.accounts: list[dict[str, Any]] = []
         self.notes: list[str] = []
@@ -124,7 +126,7 @@ class Corpus:
             self.accounts.append(opened.account)
             if opened.pieces is None:
                 yield from self._documents(name, opened.records, opened.unit)
-            elif self._needs_records and len(self._inputs) == 1:
+            elif self._column_flag and len(self._inputs) == 1:
                 raise self._no_records()
             else:
                 yield Document(name, None, opened.pieces)
@@ -176,20 +178,12 @@ class Corpus:
     def _papers_found(self) -> set[str]:
         return set().union(*map(papers_among, self._folders)) - self._named
 
-    @property
-    def _needs_records(self) -> bool:
-        return bool(self.options.columns.named) and not self._lenient
-
-    @property
-    def _named_flag(self) -> str:
-        return flag_of(next(iter(self.options.columns.named)))
-
     def _no_records(self) -> InputError:
-        return InputError(f"{self._named_flag} names a column, but {self.name} has no records with it")
+        return InputError(f"{self._column_flag} names a column, but {self.name} has no records with it")
 
     def _require_records(self) -> None:
         """Among several inputs, one that has columns is enough."""
-        if self._needs_records and len(self._inputs) > 1:
+        if self._column_flag and len(self._inputs) > 1:
             self.copy_pipes()
             if all(
                 isinstance(source, str)

@@ -11,12 +11,12 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
+from unicodedata import category
 
 import numpy as np
 
 from jaxref.boundary.writing import writing
 from jaxref.checkpoint.files import LFS_POINTER
-from jaxref.corpus.binary import require_text
 from jaxref.corpus.compressed import DAMAGE, unpacked
 from jaxref.errors import InputError
 
@@ -25,6 +25,8 @@ BLOCK_BYTES = 1 << 16
 BUFFER_BYTES = 1 << 13  # `peek` copies all that is buffered, which by default is 128 KiB from Python 3.14 on
 
 Item = TypeVar("Item")
+EXAMINED, MOST_STRAY = 512, 4  # of its first characters, text has this few that stand for nothing
+USUAL_CONTROLS = "\t\n\v\f\r\x1b\x85"
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ def read_text(path: str | os.PathLike[str], encoding: str | None = None, *, raw:
     else:
         changes: set[str] = set()
         if not raw:
-            require_text(file.head, file.opening, file.name)
+            file.require_text()
         text = Text(file.name, "".join(file.text(changes, raw=raw)), tuple(sorted(changes)))
     if not len(text.content):
         raise InputError(f"{file.name} is empty")
@@ -112,11 +114,29 @@ class InputFile:
                 copy.writelines(self._blocks)
             yield path
 
+    def require_text(self) -> None:
+        """Names a binary file. A signature alone would not do: prose may begin as a bitmap does, with "BM"."""
+        head, opening, name = self.head, self.opening, self.name
+        stray = sum(category(each) in ("Cc", "Cn") for each in opening[:EXAMINED] if each not in USUAL_CONTROLS)
+        if b"\0" in head[:2]:  # it was taken for UTF-16 or UTF-32, as raw numbers are too
+            stray += opening.count("\ufffd", 0, EXAMINED)
+        if stray <= MOST_STRAY and not opening.startswith("%PDF-"):  # a PDF may be all ASCII
+            return
+        import puremagic  # reads its tables as it is imported
+
+        try:
+            kinds = [f" ({match.name})" for match in puremagic.magic_string(head, name) if match.byte_match]
+        except puremagic.PureError:
+            kinds = []
+        raise InputError(
+            f"{name} is a binary file{''.join(kinds[:1])}, not text. Unpack an archive, save token ids as .npy, "
+            "or if it is text, name its encoding with --encoding"
+        )
+
     @property
     def holds_ids(self) -> bool:
-        return self.head.startswith(np.lib.format.MAGIC_PREFIX) or (
-            bool(self.head) and self.name.lower().endswith(".npy")
-        )
+        is_named_so = bool(self.head) and self.name.lower().endswith(".npy")
+        return is_named_so or self.head.startswith(np.lib.format.MAGIC_PREFIX)
 
     def ids(self) -> Iterator[np.ndarray]:
         with self.on_disk() as path:

@@ -10,7 +10,6 @@ import numpy as np
 
 from jaxref.corpus import files
 from jaxref.corpus.arrow_records import FILE_MAGIC, PARQUET_MAGIC, STREAM_MAGIC, arrow_records
-from jaxref.corpus.binary import require_text
 from jaxref.corpus.columns import Columns
 from jaxref.corpus.compressed import without_compression
 from jaxref.corpus.csv_records import find_table, table_records
@@ -80,7 +79,7 @@ class Opened:
             return Format.ARROW
         if (named_format := format_by_name(name)) in (Format.PARQUET, Format.ARROW):
             return named_format
-        require_text(head, text, name)
+        self._file.require_text()
         if named_format != Format.CSV and NUMBERS.fullmatch(text):
             raise InputError(f"{name} holds only numbers: give --format ids if they are token ids, or --format text")
         if named_format or JSON_OPENING.match(text):

@@ -53,17 +53,13 @@ def _model_files(model: ModelName) -> Iterator[Path]:
     name = os.fsdecode(model) if isinstance(model, os.PathLike) else model
     if isinstance(name, str) and not os.path.lexists(os.path.expanduser(name)):
         if remote := HUB_URL.fullmatch(name) or HUB_ID.fullmatch(name):
-            yield _hub_cache_of(remote["repository"])
+            from huggingface_hub import constants  # slow to import, and local models do not need it
+
+            yield Path(constants.HF_HUB_CACHE) / "--".join(["models", *remote["repository"].split("/")])
         return
     location = locate(model)
     assert isinstance(location.folder, LocalFolder)
     yield from (location.folder.path / file for file in _names_in(location.folder.path, location))
-
-
-def _hub_cache_of(repository: str) -> Path:
-    from huggingface_hub import constants  # slow to import, and local models do not need it
-
-    return Path(constants.HF_HUB_CACHE) / "--".join(["models", *repository.split("/")])
 
 
 def _names_in(folder: Path, location: Location) -> Iterator[str]:

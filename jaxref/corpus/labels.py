@@ -27,11 +27,8 @@ class Choices:
             listed, names = listed["text"], listed["label"]
             if not isinstance(names, list) or not isinstance(listed, list) or len(names) != len(listed):
                 return None
-        if (
-            not isinstance(listed, list)
-            or len(listed) < 2
-            or not all(type(e) in (str, int) and e != "" for e in listed)
-        ):
+        is_usable = isinstance(listed, list) and all(type(each) in (str, int) and each != "" for each in listed)
+        if not is_usable or len(listed) < 2:
             return None
         return cls(listed, names and [str(name).strip() for name in names])
 

@@ -59,9 +59,8 @@ def _bears_on_tokens(name: str, numbers: list[Any] | None, length: int) -> bool:
         return False
     if name == "seq_lengths":
         return len(numbers) > 1
-    return len(numbers) == length and numbers != {"position_ids": [*range(length)], "token_type_ids": [0] * length}.get(
-        name
-    )
+    harmless = {"position_ids": [*range(length)], "token_type_ids": [0] * length}
+    return len(numbers) == length and numbers != harmless.get(name)
 
 
 def _repeats(value: Any, read: list[Any], kind: str) -> bool:

@@ -15,7 +15,7 @@ from jaxref.errors import InputError
 from jaxref.text.contents import SPELT_CALLS, Conversation, Message
 from jaxref.text.template import REASONING_KEYS, Template
 from jaxref.text.tokenising import byte_sizes
-from jaxref.text.tokenizer import Tokenizer
+from jaxref.text.tokenizer import Tokenizer, encoding_of
 from jaxref.text.turns import Turns
 
 PRIVATE_USE = range(0xE000, 0xF900)
@@ -118,8 +118,7 @@ class Chat:
         """The text without its guards, its tokens, and the character at which each ends."""
         text = marked.replace(guard, "")
         guards = np.array([found.start() - at for at, found in enumerate(re.finditer(guard, marked))], np.int64)
-        self._tokenizer.backend.encode_special_tokens = False
-        tokens = _spans(self._tokenizer.backend, text)
+        tokens = _spans(self._tokenizer.backend, text, special=True)
         if len(guards):
             tokens = self._with_guarded_as_text(tokens, text, guards)
         ends = np.maximum.accumulate(np.array([end for _, _, end in tokens], np.int64))
@@ -139,7 +138,7 @@ class Chat:
         again, at = [], 0
         for marker in [*true, (-1, len(text), len(text))]:
             lead = STAND_IN if at else ""
-            plain = _spans(self._without_markers, lead + text[at : marker[1]])[bool(lead) :]
+            plain = _spans(self._without_markers, lead + text[at : marker[1]], special=False)[bool(lead) :]
             again += [(token, start + at - len(lead), end + at - len(lead)) for token, start, end in plain] + [marker]
             at = marker[2]
         return again[:-1]
@@ -151,7 +150,6 @@ class Chat:
             token["special"] = token["id"] in self._markers
         backend = tokenizers.Tokenizer.from_str(json.dumps(described))
         backend.add_tokens([tokenizers.AddedToken(STAND_IN, normalized=False)])
-        backend.encode_special_tokens = True
         return backend
 
 
@@ -161,11 +159,8 @@ def _with_calls_for(source: str, message: Message) -> Message:
     return message
 
 
-def _spans(backend: tokenizers.Tokenizer, text: str) -> list[tuple[int, int, int]]:
-    try:
-        encoding = backend.encode(text, add_special_tokens=False)
-    except Exception as error:  # the library raises bare Exceptions
-        raise InputError(f"the conversation cannot be tokenised: {error}") from None
+def _spans(backend: tokenizers.Tokenizer, text: str, *, special: bool) -> list[tuple[int, int, int]]:
+    encoding = encoding_of(backend, text, special, "conversation")
     return [(token, *span) for token, span in zip(encoding.ids, encoding.offsets, strict=True)]
 
 

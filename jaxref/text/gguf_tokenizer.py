@@ -6,9 +6,18 @@ from typing import Any
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from jaxref.errors import UnsupportedError
-from jaxref.text.gguf_vocabulary import ADVICE, CONTROL, PREFIX, UNKNOWN, USER_DEFINED, Vocabulary, malformed
+from jaxref.text.gguf_vocabulary import (
+    ADVICE,
+    CONTROL,
+    PREFIX,
+    SPACE,
+    UNKNOWN,
+    USER_DEFINED,
+    Vocabulary,
+    malformed,
+    merges_from_scores,
+)
 from jaxref.text.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
-from jaxref.text.sentencepiece_merges import SPACE, merges_from_scores
 
 _BYTE_LEVEL, _SENTENCEPIECE, _CHARACTERS = "gpt2", "llama", "gemma4"
 # llama.cpp's BOS and EOS ids for a file that states none.

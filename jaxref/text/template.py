@@ -81,9 +81,8 @@ class Template:
         """The text up to the end of the last message's content, for the model to go on from."""
         mark, last = "\ue000", messages[-1]
         # A space after the mark shows whether the template trims the content.
-        text = self.render(
-            [*messages[:-1], last | {"content": f"{last['content']}{mark} "}], variables, prompting=False
-        )
+        marked = last | {"content": f"{last['content']}{mark} "}
+        text = self.render([*messages[:-1], marked], variables, prompting=False)
         before, found, after = text.rpartition(mark)
         if not found:
             raise InputError("the chat template leaves out the last message, so it cannot be continued")

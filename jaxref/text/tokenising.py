@@ -10,8 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxref.errors import InputError
-from jaxref.text.tokenizer import Tokenizer
+from jaxref.text.tokenizer import Tokenizer, encoding_of
 
 STRETCH = 1 << 15  # characters tokenised at once
 MARGIN = 512  # characters on which two stretches must agree, and between those and either cut
@@ -92,11 +91,7 @@ def _restarts(held: _Stretch, latest: int) -> list[int]:
 
 
 def _encode(text: str, tokenizer: Tokenizer, special: bool) -> _Stretch:
-    tokenizer.backend.encode_special_tokens = not special
-    try:
-        encoding = tokenizer.backend.encode(text, add_special_tokens=False)
-    except Exception as error:  # the library raises bare Exceptions
-        raise InputError(f"the text cannot be tokenised: {error}") from None
+    encoding = encoding_of(tokenizer.backend, text, special)
     ends = np.maximum.accumulate(np.array([end for _, end in encoding.offsets], np.int64))
     words = np.array([-1 if word is None else word for word in encoding.word_ids], np.int64)
     return _Stretch(text, np.array(encoding.ids, np.int64), ends, np.diff(words, prepend=-1) != 0)

@@ -67,11 +67,7 @@ class Tokenizer:
         Returns:
             The ids, [time], as NumPy int32.
         """
-        self.backend.encode_special_tokens = not special
-        try:
-            return np.array(self.backend.encode(text, add_special_tokens=False).ids, np.int32)
-        except Exception as error:  # the library raises bare Exceptions
-            raise InputError(f"the text cannot be tokenised: {error}") from None
+        return np.array(encoding_of(self.backend, text, special).ids, np.int32)
 
     def decode(self, tokens: TokenIds) -> str:
         """Turns ids into text, markers included.
@@ -92,6 +88,14 @@ class Tokenizer:
         """
         stream = DecodeStream(_id_list(prompt), skip_special_tokens=False)
         return lambda token: "".join(stream.step(self.backend, each) or "" for each in _id_list(token))
+
+
+def encoding_of(backend: tokenizers.Tokenizer, text: str, special: bool, what: str = "text") -> tokenizers.Encoding:
+    backend.encode_special_tokens = not special
+    try:
+        return backend.encode(text, add_special_tokens=False)
+    except Exception as error:  # the library raises bare Exceptions
+        raise InputError(f"the {what} cannot be tokenised: {error}") from None
 
 
 def _id_list(tokens: Any) -> list[int]:
@@ -140,7 +144,9 @@ def tokenizer_of(config: dict[str, Any], location: Location, laid_over: Sequence
             file, home = own, folder
         else:
             _require_same_vocabulary(folder, home)
-    tokenizer = _from_json(file, home) if file else _base_tokenizer(config, location)
+    if file is None and not is_gguf and (file := _tokenizer_file(base)) is None:
+        raise CheckpointError(f"{base} has no {TOKENIZER_FILE}: name one with --tokenizer, or give ids as .npy")
+    tokenizer = _from_json(file, home) if file else _from_gguf(config)
     if laid_over and isinstance(settings, FolderSettings):
         settings.add_tokens(tokenizer.backend)
     return replace(tokenizer, _settings=settings)
@@ -154,16 +160,6 @@ def _require_same_vocabulary(folder: Folder, below: Folder) -> None:
                 raise CheckpointError(
                     f"{own.name} differs from the base's, and only a {TOKENIZER_FILE} is read: save one beside it"
                 )
-
-
-def _base_tokenizer(config: dict[str, Any], location: Location) -> Tokenizer:
-    if location.is_gguf:
-        return _from_gguf(config)
-    if (file := _tokenizer_file(location.folder)) is None:
-        raise CheckpointError(
-            f"{location.folder} has no {TOKENIZER_FILE}: name one with --tokenizer, or give ids as .npy"
-        )
-    return _from_json(file, location.folder)
 
 
 def end_tokens(config: dict[str, Any], location: Location, laid_over: Sequence[Folder]) -> frozenset[int]:
@@ -227,9 +223,8 @@ def _tokenizer_file(folder: Folder) -> File | None:
 
 def chat_settings(tokenizer: Tokenizer) -> tuple[dict[str, str], dict[str, str]]:
     """Its chat templates by name, and the texts of the tokens that they may ask for, such as `bos_token`."""
-    if not (templates := tokenizer._settings.templates() if tokenizer._settings else {}):
+    if not (settings := tokenizer._settings) or not (templates := settings.templates()):
         return {}, {}
     ids = {name: tokenizer._named(name) for name in NAMED_TOKENS} | {"bos": tokenizer.bos_token}
     texts = {name: tokenizer.backend.id_to_token(token) for name, token in ids.items() if token is not None}
-    stated = tokenizer._settings.variables() if tokenizer._settings else {}
-    return templates, {f"{name}_token": text for name, text in texts.items() if text is not None} | stated
+    return templates, {f"{name}_token": text for name, text in texts.items() if text is not None} | settings.variables()

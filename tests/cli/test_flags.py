@@ -193,7 +193,6 @@ AUDIENCES = {
     "jaxref/diagnosis/": ["check"],
     "jaxref/cli/checker.py": ["check"],
     "jaxref/corpus/files.py": TEXT_READERS,
-    "jaxref/corpus/binary.py": TEXT_READERS,
     **{
         f"jaxref/corpus/{name}.py": ["eval", "compare", "bake"]
         for name in ("columns", "csv_records", "folders", "formats", "json_records", "unread")
