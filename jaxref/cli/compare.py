@@ -79,33 +79,19 @@ def command(
         raise InputError("--weights compares the checkpoints themselves: give it no TEXT")
     with computing():
         from jaxref.comparison.sides import Comparison, Entrant
-        from jaxref.comparison.weights import compare_weights
         from jaxref.corpus.columns import Columns
         from jaxref.corpus.corpus import Corpus
         from jaxref.corpus.formats import ReadOptions
         from jaxref.running.devices import Devices, choose_dtype
 
-        def entrant(name: str, modes: Arithmetic, sets: Keys, ignored: Keys, **laid_over: Any) -> Entrant:
-            return Entrant(
-                name,
-                arithmetic=modes,
-                overrides=options.overrides_of(sets),
-                ignore_keys=tuple(ignored or ()),
-                **laid_over,
-            )
-
         a_modes, b_modes = Arithmetic(a_activations, a_kv, a_state), Arithmetic(activations, kv, state)
-        first = entrant(a, a_modes, a_overrides, a_ignore_keys, skill=a_skill, adapter=a_adapter)
-        second = entrant(b, b_modes, b_overrides, b_ignore_keys, skill=skill, adapter=adapter)
+        first = Entrant(a, a_skill, a_adapter, a_modes, options.overrides_of(a_overrides), a_ignore_keys or [])
+        second = Entrant(b, skill, adapter, b_modes, options.overrides_of(b_overrides), b_ignore_keys or [])
         both, used = options.overrides_of(overrides), Devices(devices, shard_weights)
-        pair = Comparison(
-            first, second, tokenizer, cache_budget, used, overrides=both, ignore_keys=ignore_keys, bos=bos
-        )
+        pair = Comparison(first, second, both, ignore_keys or [], tokenizer, bos, cache_budget, used)
         if weights:
             with progress("weights", None) as advance:
-                result: dict[str, Any] = (
-                    {"a": a, "b": b} | pair.changes() | compare_weights(*pair.checkpoints(), advance)
-                )
+                result = pair.compare_weights(advance)
             if not math.isfinite(result["max_error"]):
                 warn("some differences are not finite: the weights hold NaN or infinity")
             print_json(result | {"notes": pair.notes()}) if as_json else _print_weights(result, worst)

@@ -128,21 +128,13 @@ def command(
         reports.show_notes(model_notes(executor.weights, arithmetic), as_json, result["notes"])
 
 
-def _accuracy_rows(result: dict[str, Any]) -> list[tuple[str, str]]:
-    if "questions" not in result:
-        return []
-    return [
-        ("accuracy", reports.with_error(result, "accuracy")),
-        ("  length-normalised", reports.with_error(result, "accuracy_norm")),
-        ("questions", f"{result['questions']}, {result['labelled']} with a label"),
-    ]
-
-
 def _print(result: dict[str, Any]) -> None:
     windows, documents = (reports.counted(result[f"{noun}s"], noun) for noun in ("window", "document"))
-    audit = result["audit"]
+    audit, asked = result["audit"], result.get("questions")
     rows = [
-        *_accuracy_rows(result),
+        ("accuracy", asked and reports.with_error(result, "accuracy")),
+        ("  length-normalised", asked and reports.with_error(result, "accuracy_norm")),
+        ("questions", asked and f"{asked}, {result['labelled']} with a label"),
         ("perplexity", reports.with_error(result, "perplexity")),
         ("nll", f"{reports.with_error(result, 'nll')} nats a token (the mean loss)"),
         ("bits per byte", reports.with_error(result, "bits_per_byte")),

@@ -123,10 +123,8 @@ def command(
                 "normalised": normalised,
             }
             if margins:
-                result |= {
-                    "margins": [choice.margin for choice in choices],
-                    "runners_up": [choice.runner_up for choice in choices],
-                }
+                result["margins"] = [choice.margin for choice in choices]
+                result["runners_up"] = [choice.runner_up for choice in choices]
             described = describe(executor, arithmetic, run.dtype)
             print_json(result | described | {"notes": described["notes"] + notes})
             return "".join(pieces)

@@ -46,13 +46,8 @@ def command(
         require_suffix(out, *SUFFIXES)
         document, (executor, encoder) = read_text(text, encoding, raw=raw), named.open()
         tokens = encoder.sequence(document)
-        run = Options(
-            len(tokens),
-            choose_dtype(dtype),
-            arithmetic,
-            residuals=layers,
-            watch=Watch.of(executor.spec, capture=capture),
-        )
+        chosen, watch = choose_dtype(dtype), Watch.of(executor.spec, capture=capture)
+        run = Options(len(tokens), chosen, arithmetic, residuals=layers, watch=watch)
         with computing_in(run.dtype), progress("computing", len(tokens)) as advance:
             arrays = compute_dump(executor, tokens, run, advance)
         write_dump(out, arrays, encoder.origin.changes())

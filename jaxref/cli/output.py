@@ -10,8 +10,7 @@ import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TextIO
 
-from jaxref.boundary.strict_json import as_json
-from jaxref.boundary.writing import writing
+from jaxref.boundary.writing import as_json, writing
 
 # Control characters but for tab and newline, and the marks that reorder a line.
 UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")

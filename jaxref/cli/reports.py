@@ -41,12 +41,9 @@ def protocol_of(result: Mapping[str, Any]) -> str:
 def model_of(result: Mapping[str, Any]) -> str:
     roundings = [f"{name} {result[name]}" for name in ("activations", "kv", "state") if result[name] != "exact"]
     added = [f"{name} {result[name]}" for name in ("skill", "adapter") if result[name]]
-    return ", ".join(["{model} ({family})".format(**result), *added, *changes_of(result), *roundings])
-
-
-def changes_of(result: Mapping[str, Any]) -> list[str]:
-    overrides = [f"{key} set to {json.dumps(value)}" for key, value in result["overrides"].items()]
-    return overrides + [f"{key} ignored" for key in result["ignored_keys"]]
+    changes = [f"{key} set to {json.dumps(value)}" for key, value in result["overrides"].items()]
+    changes += [f"{key} ignored" for key in result["ignored_keys"]]
+    return ", ".join(["{model} ({family})".format(**result), *added, *changes, *roundings])
 
 
 def files_of(result: Mapping[str, Any]) -> list[tuple[str, str]]:

@@ -23,17 +23,11 @@ from jaxref.text.tokenizer import Tokenizer
 CONTEXT_TOKENS = 12  # shown before each of the worst positions
 
 Named = Iterable[tuple[Document, Window]]
+Advance = Callable[[Window], None]
 
 
 def compare(
-    a: Side,
-    b: Side,
-    named: Named,
-    tokenizer: Tokenizer | None,
-    *,
-    worst: int = 5,
-    batch: int | None = None,
-    advance: Callable[[Window], None] = lambda window: None,
+    a: Side, b: Side, named: Named, tokenizer: Tokenizer | None, worst: int, batch: int | None, advance: Advance
 ) -> dict[str, Any]:
     """KL(a ‖ b) at each scored token, and the statistics of it. Ratios and differences are b's over a's."""
     means = {name: Mean() for name in ("kl", "top1", "a", "b", "difference")}

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from jaxref.comparison.predictions import compare, require_same_tokens, stored_windows
+from jaxref.comparison.weights import compare_weights
 from jaxref.corpus.corpus import Corpus
 from jaxref.corpus.encoder import Encoder
 from jaxref.corpus.files import with_first
 from jaxref.corpus.protocols import DEFAULT_WINDOW, Protocol
-from jaxref.corpus.windows import Window, Windowing
+from jaxref.corpus.windows import Windowing
 from jaxref.errors import InputError
 from jaxref.evaluation.base_file import BaseReader, is_base_file
 from jaxref.evaluation.distributions import Computed, Side
@@ -34,10 +35,10 @@ ONE_SIDE = "To change one model only, use --a-set, --b-set, --a-ignore-key or --
 class Entrant:
     name: str
     skill: Path | None = None
+    adapter: str | None = None
     arithmetic: Arithmetic = EXACT
     overrides: dict[str, Any] = field(default_factory=dict)
-    ignore_keys: tuple[str, ...] = ()
-    adapter: str | None = None
+    ignore_keys: list[str] = field(default_factory=list)
 
 
 class Comparison:
@@ -50,13 +51,12 @@ class Comparison:
         self,
         a: Entrant,
         b: Entrant,
+        overrides: dict[str, Any],
+        ignore_keys: list[str],
         tokenizer: str | None,
+        bos: bool | None,
         budget: str | None,
         devices: Devices,
-        *,
-        overrides: dict[str, Any] | None = None,
-        ignore_keys: list[str] | None = None,
-        bos: bool | None = None,
     ) -> None:
         if is_base_file(b.name):
             raise InputError(f"{b.name} is a base file, which can only be A")
@@ -70,44 +70,39 @@ class Comparison:
             share = default_budget() // 2
 
         def opened(entrant: Entrant) -> Checkpoint:
-            changed, ignored = (overrides or {}) | entrant.overrides, [*(ignore_keys or ()), *entrant.ignore_keys]
+            changed, ignored = overrides | entrant.overrides, ignore_keys + entrant.ignore_keys
             return open_checkpoint(
                 entrant.name, overrides=changed, ignore_keys=ignored, skill=entrant.skill, adapter=entrant.adapter
             )
 
         try:
-            self._checkpoints = [opened(entrant) for entrant in ([b] if alone else [a, b])]
+            checkpoints = [opened(entrant) for entrant in ([b] if alone else [a, b])]
         except InputError as error:
             if alone or not (overrides or ignore_keys):
                 raise
             raise InputError(f"{str(error).rstrip('.')}. {ONE_SIDE}") from None
-        executors = [devices.executor(each, share) for each in self._checkpoints]
+        executors = [devices.executor(each, share) for each in checkpoints]
         if len({size_of(each.mesh) for each in executors}) > 1:  # one of them has to stream
-            executors = [Executor(each, budget=share) for each in self._checkpoints]
-        self._a, self._b = executors[0], executors[-1]
-        self._encoders = [Encoder(each, tokenizer, bos) for each in self._checkpoints]
+            executors = [Executor(each, budget=share) for each in checkpoints]
+        self._a, self._b, self._checkpoints = executors[0], executors[-1], (checkpoints[0], checkpoints[-1])
+        self._encoders = [Encoder(each, tokenizer, bos) for each in checkpoints]
 
-    def checkpoints(self) -> tuple[Checkpoint, Checkpoint]:
+    def compare_weights(self, advance: Callable[[int], None]) -> dict[str, Any]:
         if self._base:
             raise InputError(f"{self._entrants[0].name} is a base file, which holds no weights")
-        return self._checkpoints[0], self._checkpoints[-1]
-
-    def changes(self) -> dict[str, Any]:
-        """What was changed in each side's settings."""
-        sides = {"a": self._a.weights.origin, "b": self._b.weights.origin}
-        return {f"{side}_{name}": value for side, origin in sides.items() for name, value in origin.changes().items()}
+        result: dict[str, Any] = {"a": self._entrants[0].name, "b": self._entrants[1].name}
+        for side, checkpoint in zip("ab", self._checkpoints, strict=True):
+            result |= {f"{side}_{name}": value for name, value in checkpoint.origin.changes().items()}
+        return result | compare_weights(*self._checkpoints, advance)
 
     def notes(self) -> list[str]:
         """Each says which model it is about, unless it is about all."""
         a, b = self._entrants
         of_b = model_notes(self._b.weights, b.arithmetic)
         of_a = of_b if self._base else model_notes(self._a.weights, a.arithmetic)
-        only_a, only_b = ([note for note in own if note not in other] for own, other in ((of_a, of_b), (of_b, of_a)))
-        return (
-            [note for note in of_a if note in of_b]
-            + [f"A: {note}" for note in only_a]
-            + [f"B: {note}" for note in only_b]
-        )
+        notes = [note for note in of_a if note in of_b]
+        notes += [f"A: {note}" for note in of_a if note not in of_b]
+        return notes + [f"B: {note}" for note in of_b if note not in of_a]
 
     def windowing(
         self, protocol: Protocol | None, window: int | None, stride: int | None, max_windows: int | None
@@ -123,16 +118,9 @@ class Comparison:
         return with_whole_records(windowing, *self._encoders) if window is None else windowing
 
     def compare(
-        self,
-        corpus: Corpus | None,
-        windowing: Windowing,
-        dtype: np.dtype,
-        *,
-        declared: bool,
-        worst: int,
-        batch: int | None,
-        advance: Callable[[Window], None],
+        self, corpus: Corpus | None, windowing: Windowing, dtype: np.dtype, *, declared: bool, **asked: Any
     ) -> dict[str, Any]:
+        """`asked` is for `predictions.compare`."""
         (a, b), base = self._entrants, self._base
         options = Options(windowing.window, dtype, b.arithmetic, declared=declared or base is not None)
         described = describe(self._b, b.arithmetic, dtype)
@@ -152,7 +140,7 @@ class Comparison:
         with computing_in(dtype):
             first: Side = base or Computed(self._a, replace(options, arithmetic=a.arithmetic))
             second, tokenizer = Computed(self._b, options), self._encoder.optional_tokenizer
-            result = compare(first, second, named, tokenizer, worst=worst, batch=batch, advance=advance)
+            result = compare(first, second, named, tokenizer, **asked)
         result["a"] |= {"model": a.name} if base else describe(self._a, a.arithmetic, dtype)
         result["b"] |= described
         result |= {"clipped_targets": base.clipped if base else None, "dtype": dtype.name}

@@ -15,8 +15,7 @@ from typing import Any
 import numpy as np
 
 from jaxref import migrations
-from jaxref.boundary.strict_json import as_json
-from jaxref.boundary.writing import atomically, locked, writing
+from jaxref.boundary.writing import as_json, atomically, locked, writing
 from jaxref.corpus.windows import Window
 from jaxref.errors import InputError
 from jaxref.evaluation.tally import Tally

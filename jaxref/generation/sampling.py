@@ -67,11 +67,8 @@ class Sampler:
             raise InputError(f"--top-p must be above 0 and at most 1, not {top_p}")
         if seed < 0:
             raise InputError(f"--seed must be 0 or more, not {seed}")
-        self.rule, self._random, self._drawn = (
-            Rule(temperature, top_k, top_p),
-            np.random.default_rng(seed),
-            deque[Any](),
-        )
+        self.rule, self._random = Rule(temperature, top_k, top_p), np.random.default_rng(seed)
+        self._drawn = deque[Any]()
 
     def noise(self, choices: int, vocab: int) -> np.ndarray:
         """[choices, vocab], for the next choices. A greedy rule has none."""

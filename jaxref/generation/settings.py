@@ -22,6 +22,7 @@ APPLIED: dict[str, Any] = {
     "repetition_penalty": int | float, "suppress_tokens": list, "begin_suppress_tokens": list,
     "eos_token_id": int | list,
 }  # fmt: skip
+POSITIVE = ("repetition_penalty", "max_new_tokens")
 # The other keys that change what transformers generates, with the values at which they do not. It reads no others.
 UNAPPLIED: dict[str, Any] = {
     "bad_words_ids": [], "constraints": None, "dola_layers": None, "encoder_no_repeat_ngram_size": 0,
@@ -71,13 +72,8 @@ class GenerationSettings:
         for key, value in given.items():
             named = f"{key}={value!r}" + ("" if key in asked else f", which the model's {GENERATION_FILE} has")
             if key in APPLIED:
-                ids = value if isinstance(value, list) else []
-                positive = key in ("repetition_penalty", "max_new_tokens")
-                if (
-                    not isinstance(value, APPLIED[key])
-                    or any(type(each) is not int for each in ids)
-                    or (positive and not value > 0)
-                ):
+                fits = isinstance(value, APPLIED[key]) and (key not in POSITIVE or value > 0)
+                if not fits or (isinstance(value, list) and any(type(each) is not int for each in value)):
                     raise InputError(f"this generation setting cannot have that value: {named}")
             elif key in UNAPPLIED_IN_SAMPLING and not given.get("do_sample"):
                 continue

@@ -8,7 +8,7 @@ import pytest
 
 import jaxref
 from jaxref.architectures.registry import spec_from_config
-from jaxref.generation import device_loop
+from jaxref.generation import rereading
 from jaxref.generation.rereading import Rereading
 from jaxref.generation.sampling import Sampler
 from jaxref.kernels import tiles as tuning
@@ -74,8 +74,8 @@ def test_the_weights_are_held_once_and_the_cache_grows(stacking):
     ("name", "rule"), [("llama", ()), pytest.param("qwen3_next", (1.5, 40, 0.9), marks=pytest.mark.thorough)]
 )
 def test_the_loop_on_the_device_generates_what_the_host_does(stacking, monkeypatch, name, rule):
-    calls, loop = [], device_loop.choices_after
-    monkeypatch.setattr(device_loop, "choices_after", lambda *given: calls.append(loop(*given)) or calls[-1])
+    calls, loop = [], rereading.choices_after
+    monkeypatch.setattr(rereading, "choices_after", lambda *given: calls.append(loop(*given)) or calls[-1])
 
     def two_turns(on, ends):
         stacking(on)
