@@ -36,8 +36,8 @@ class Jaxref:
         import jax
 
         import jaxref
-        from jaxref_training.batches import batch_of
-        from jaxref_training.corpus import Chunks
+        from jaxref_training.chunk_file import Chunks
+        from jaxref_training.loss import batch_of
         from jaxref_training.methods import methods_of
         from jaxref_training.step import Training, train_step
 

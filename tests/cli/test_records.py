@@ -12,7 +12,7 @@ from jaxref.corpus.encoder import Encoder
 from jaxref.evaluation import records
 from jaxref.loading.opening import open_checkpoint
 from jaxref.running.executor import Executor
-from jaxref_training.inputs import read_corpus
+from jaxref_training.corpus import read_corpus
 from jaxref_training.settings import BakeSettings
 from tests.evaluation import tiny
 from tests.release.stored import documents

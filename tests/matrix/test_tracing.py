@@ -22,9 +22,8 @@ from jaxref.loading.opening import open_checkpoint
 from jaxref.running.advancing import advanced, grown, laid_out
 from jaxref.running.executor import Executor
 from jaxref.running.options import Options
-from jaxref_training.batches import batch_of
-from jaxref_training.corpus import Chunks
-from jaxref_training.loss import loss_and_gradient
+from jaxref_training.chunk_file import Chunks
+from jaxref_training.loss import batch_of, loss_and_gradient
 from jaxref_training.methods import methods_of
 from jaxref_training.settings import BakeSettings
 from tests.architectures.variants import family_config

@@ -8,8 +8,8 @@ import jaxref
 from jaxref.loading.opening import open_checkpoint
 from jaxref.loading.skill import Skill, with_skill
 from jaxref_training import bake
-from jaxref_training.corpus import Chunks
-from jaxref_training.loss import mean_loss
+from jaxref_training.chunk_file import Chunks
+from jaxref_training.loss import mean_of, token_losses
 from tests.training.cases import LLAMA, LORA, MASK, MODELS, tensors_of
 
 pytestmark = pytest.mark.usefixtures("no_plot")
@@ -69,7 +69,9 @@ def test_the_skill_over_its_base_is_the_written_model(unbroken, corpus):
     checkpoint = with_skill(open_checkpoint(LLAMA), unbroken.out / "skill")
     held_out = Chunks(np.load(corpus)[:48].reshape(3, 16).astype(np.int32), np.tile(np.arange(16) > 0, (3, 1)))
     with jax.enable_x64(True):
-        loss = mean_loss(jaxref.Model.from_source(checkpoint.spec, checkpoint.source), held_out, np.float64, rows=3)
+        loss = mean_of(
+            token_losses(jaxref.Model.from_source(checkpoint.spec, checkpoint.source), held_out, np.float64, rows=3)
+        ).value
     assert np.exp(loss) == pytest.approx(unbroken.report["written"], rel=1e-12)
 
 

@@ -9,9 +9,9 @@ from jaxref import JaxrefError
 from jaxref.corpus.corpus import Corpus
 from jaxref.corpus.encoder import Encoder
 from jaxref.loading.opening import open_checkpoint
-from jaxref_training.batches import batch_of
 from jaxref_training.chunk_file import ChunkFile
 from jaxref_training.corpus import Chunker, SplitCorpus
+from jaxref_training.loss import batch_of
 from jaxref_training.settings import BakeSettings
 from tests.training.cases import LLAMA
 

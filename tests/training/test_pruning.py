@@ -8,7 +8,7 @@ import jaxref
 from jaxref.loading.opening import open_checkpoint
 from jaxref.loading.skill import Skill
 from jaxref_training import bake, phases, surgery
-from jaxref_training.corpus import Chunks
+from jaxref_training.chunk_file import Chunks
 from jaxref_training.moments import moments_by_layer
 from jaxref_training.pruning import texts_to_fit
 from jaxref_training.settings import BakeSettings

@@ -7,9 +7,8 @@ import optax
 import pytest
 
 import jaxref
-from jaxref_training.batches import batch_of
-from jaxref_training.corpus import Chunks
-from jaxref_training.loss import loss_and_gradient, mean_loss
+from jaxref_training.chunk_file import Chunks
+from jaxref_training.loss import batch_of, loss_and_gradient, mean_of, token_losses
 from jaxref_training.methods import methods_of
 from jaxref_training.settings import BakeSettings
 from jaxref_training.step import Training, train_step
@@ -33,7 +32,7 @@ def test_the_gradient_is_the_slope_of_the_loss_and_stops_at_the_first_trained_la
 
     def loss_at(distance):
         moved = jax.tree.map(lambda values, towards: values + distance * towards, trained, direction)
-        return mean_loss(polish.settled(masked_llama, moved), CHUNKS, np.float64, rows=3)
+        return mean_of(token_losses(polish.settled(masked_llama, moved), CHUNKS, np.float64, rows=3)).value
 
     found = loss_and_gradient(polish, None, masked_llama, masked_llama, trained, batch_of(CHUNKS, np.float64))
     loss, gradient = jax.device_get(found)

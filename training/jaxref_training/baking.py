@@ -30,20 +30,17 @@ from jaxref.running.allocator import release_free_pages
 from jaxref.running.executor import Executor
 from jaxref.running.provenance import describe, model_notes
 from jaxref_training.adapter_export import write_adapter
-from jaxref_training.batches import mesh_for
-from jaxref_training.checkpoints import Checkpoints
-from jaxref_training.corpus import Chunker, Chunks
+from jaxref_training.checkpoints import Checkpoints, History
+from jaxref_training.chunk_file import Chunks
+from jaxref_training.corpus import Chunker, Data, inputs_of, read_corpus
 from jaxref_training.export import Export
 from jaxref_training.folder import ADAPTER, MODEL, PLOT, REPORT, SKILL, WRITTEN, BakeFolder, files_in
 from jaxref_training.gguf_export import write_gguf
-from jaxref_training.inputs import Data, inputs_of, read_corpus
-from jaxref_training.loss import Losses
+from jaxref_training.loss import Losses, mesh_for
 from jaxref_training.methods import methods_of, neuron_count
 from jaxref_training.phases import Trainer
-from jaxref_training.plot import plot_curves
 from jaxref_training.progress import Display, Progress
-from jaxref_training.record import History
-from jaxref_training.report import Evaluation, cautions, report_of
+from jaxref_training.report import Evaluation, cautions, plot_curves, report_of
 from jaxref_training.safetensors_export import read_companions, write_safetensors
 from jaxref_training.sampling import Prompt
 from jaxref_training.settings import BakeSettings
@@ -103,7 +100,9 @@ def bake(
         True
     """
     chosen, place = BakeSettings.of(settings, config), Path(os.path.expanduser(out))
-    reading = ReadOptions(_format(format), Columns(field, prompt_field, answer_field, messages_field), encoding)
+    if format not in list(Format):
+        raise InputError(f"--format must be one of {', '.join(Format)}, not {format!r}")
+    reading = ReadOptions(Format(format), Columns(field, prompt_field, answer_field, messages_field), encoding)
     documents = Corpus(inputs_of("corpus", corpus), reading, skipped=place, training=True)
     unseen = {
         each if isinstance(each, str) else IN_MEMORY: Corpus([each], reading, training=True, lenient=True)
@@ -138,15 +137,8 @@ def bake(
     x64 = chosen.dtype == "float64" or any(block.needs_x64 for block in base.spec.blocks)
 
     with BakeFolder.locked(out) as folder, jax.enable_x64(x64), Display(progress) as show:
-        folder.claim(
-            base,
-            fingerprint,
-            chunks.sha256(),
-            chosen.binding(),
-            encoder.origin.changes() | {"bos": reader.bos},
-            bos,
-            reader.encoder.date_in_use(),
-        )
+        stated = encoder.origin.changes() | {"bos": reader.bos}
+        folder.claim(base, fingerprint, chunks.sha256(), chosen.binding(), stated, bos, reader.encoder.date_in_use())
         trainer = Trainer(chosen, chunks, mesh, Checkpoints(folder), show)
         prompt = Prompt(reader.encoder, chunks.held_out, chosen)
         record, before, first_sample = _train(trainer, base, texts, prompt)
@@ -180,23 +172,16 @@ def bake(
                 "bytes": _sizes(base, export, scratch),
                 "sample": prompt.sample(first_sample, prompt.continuation(written)),
             }
+            notes = [*model_notes(base, EXACT), *reader.notes, *_bos_notes(reader), *export.notes]
             report |= {
                 "files": [account for each in read for account in each.accounts],
-                "notes": model_notes(base, EXACT)
-                + reader.notes
-                + [note for each in read for note in each.notes]
-                + _bos_notes(reader)
-                + export.notes
-                + cautions(chosen, chunks, report, texts),
+                "notes": notes + cautions(chosen, chunks, report, texts),
                 "bos": reader.bos,
                 "settings": asdict(chosen),
                 "devices": mesh.size if mesh else 1,
-                **{
-                    key: value
-                    for key, value in describe(Executor(base), EXACT, chosen.dtype).items()
-                    if key in PROVENANCE
-                },
             }
+            described = describe(Executor(base), EXACT, chosen.dtype)
+            report |= {key: described[key] for key in PROVENANCE}
             (scratch / REPORT).write_text(json.dumps(report, indent=2) + "\n")
             plot_curves(scratch / PLOT, record)
             folder.publish(scratch)
@@ -218,12 +203,6 @@ def _eval_chunks(reader: Chunker, documents: Corpus) -> Chunks:
         if not len(chunks := reader.read(documents, keep_short=True)):
             raise InputError(f"{documents.name} is too short: it has no token to score")
     return chunks[:]
-
-
-def _format(name: str) -> Format:
-    if name not in list(Format):
-        raise InputError(f"--format must be one of {', '.join(Format)}, not {name!r}")
-    return Format(name)
 
 
 def _train(

@@ -1,4 +1,4 @@
-"""Saves and restores a bake's record with orbax. Arrays go through the host, so any number of devices can resume."""
+"""What a bake has learnt so far, saved with orbax. Arrays go through the host, so any number of devices can resume."""
 
 import contextlib
 import errno
@@ -9,7 +9,9 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,13 +23,47 @@ from jaxref.errors import CheckpointError
 from jaxref.running.allocator import release_free_pages
 from jaxref_training.folder import CHECKPOINTS, BakeFolder, digest_of, sync
 from jaxref_training.methods import Trained
-from jaxref_training.record import History, Phase, Score
 from jaxref_training.step import Training
 
 NAME = re.compile(r"step-(\d+)(-pruned)?")
 ARRAYS, HISTORY, DIGESTS = "arrays", "history.json", "digests.json"
 OVERHEAD_BYTES = 4096  # for each array, at most
 OUT_OF_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+class Score(NamedTuple):
+    """The held-out loss after `step` steps of a phase."""
+
+    step: int
+    loss: float
+    masked: float
+    stderr: float | None = None  # of the loss, if that is known
+
+
+@dataclass
+class Phase:
+    """`best` holds the trained values of the `chosen` score. It is empty if that is the score of step 0."""
+
+    scores: list[Score]
+    chosen: Score
+    best: Trained = field(default_factory=dict)
+    losses: list[float] = field(default_factory=list)  # of each step
+
+
+@dataclass
+class History:
+    """A checkpoint holds exactly this."""
+
+    phases: dict[str, Phase] = field(default_factory=dict)  # in the order that they began
+    training: Training | None = None  # of the last phase, while it has steps to go
+
+    @property
+    def latest(self) -> Score:
+        return list(self.phases.values())[-1].chosen
+
+    @property
+    def steps(self) -> int:
+        return sum(len(phase.losses) for phase in self.phases.values())
 
 
 class Checkpoints:

@@ -1,7 +1,6 @@
 """A bake's folder. `bake.json` says whose it is, and which files the bake wrote: no other is ever replaced."""
 
 import contextlib
-import fcntl
 import functools
 import hashlib
 import json
@@ -13,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxref import migrations
-from jaxref.boundary.writing import atomically, writing
+from jaxref.boundary.writing import atomically, locked
 from jaxref.checkpoint.files import LocalFile, read_json
 from jaxref.errors import CheckpointError, InputError, UnsupportedError
 from jaxref.loading.checkpoint import Checkpoint
@@ -44,25 +43,13 @@ class BakeFolder:
     @classmethod
     @contextlib.contextmanager
     def locked(cls, out: str | os.PathLike[str]) -> Iterator["BakeFolder"]:
-        """The lock goes with the process, however that ends."""
         if not os.fspath(out):
             raise InputError("--out is empty: name a folder")
         path = Path(os.path.realpath(os.path.expanduser(out)))
         if path.exists() and not path.is_dir():
             raise InputError(f"cannot bake into {out}: it is not a folder")
-        with writing(f"to {out}"):
-            path.mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(path, os.O_RDONLY)
-        try:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(f"another bake is running in {out}") from None
-            except OSError:
-                pass  # some network file systems have no locks
+        with locked(path, f"another bake is running in {out}", out):
             yield cls(path)
-        finally:
-            os.close(descriptor)
 
     def begun(self) -> dict[str, Any]:
         """The manifest of the bake that was begun here, or nothing."""

@@ -1,24 +1,47 @@
-"""The loss of a batch and its gradient."""
+"""Chunks as a batch on some devices, and that batch's loss and gradient."""
 
 from collections.abc import Iterable
+from typing import Any
 
+import jax
 import numpy as np
 from flax import struct
 from jax import Array
 from jax.sharding import Mesh
 
+from jaxref.errors import InputError
 from jaxref.evaluation.estimates import Mean
+from jaxref.kernels.span import Span
+from jaxref.kernels.tiles import round_up
 from jaxref.model import Model
 from jaxref.running.backward import Batch, backward
 from jaxref.running.executor import Executor
-from jaxref.running.mesh import size_of
+from jaxref.running.mesh import mesh_of, size_of, split_by_rows
 from jaxref.running.options import Options
 from jaxref.weights.matrix import Weights
-from jaxref_training.batches import batch_of
-from jaxref_training.corpus import Chunks
+from jaxref_training.chunk_file import Chunks
 from jaxref_training.methods import Arrays, Trained, TrainingMethod
 
 Losses = list[np.ndarray]  # of each chunk's scored tokens
+
+
+def mesh_for(devices: int, batch: int) -> Mesh | None:
+    present = jax.local_devices()
+    if devices > len(present):
+        raise InputError(f"--devices is {devices}, but JAX finds {len(present)}")
+    return mesh_of(present[: devices or batch])
+
+
+def batch_of(chunks: Chunks, dtype: Any, mesh: Mesh | None = None, rows: int = 0) -> Batch:
+    """Filled up to `rows`, and to an equal number on each device, with copies that count for nothing."""
+    rows = round_up(max(rows, len(chunks)), size_of(mesh))
+    filled = chunks[np.arange(rows) % len(chunks)]
+    time = filled.tokens.shape[1]
+    lengths = time - filled.scored[:, ::-1].argmax(axis=1)
+    counted = np.roll(filled.scored, -1, axis=1) & (np.arange(rows) < len(chunks))[:, None]
+    span = Span.of([row[:length] for row, length in zip(filled.tokens, lengths, strict=True)], time, context=time)
+    batch = Batch(span, np.roll(filled.tokens, -1, axis=1), (counted / counted.sum()).astype(dtype))  # type: ignore[arg-type]
+    return split_by_rows(batch, mesh)
 
 
 class _Learning(struct.PyTreeNode):
@@ -65,7 +88,3 @@ def mean_of(losses: Iterable[np.ndarray]) -> Mean:
         for chunk in losses:
             mean.add(chunk)
     return mean
-
-
-def mean_loss(model: Model, chunks: Chunks, dtype: np.dtype, mesh: Mesh | None = None, rows: int = 1) -> float:
-    return mean_of(token_losses(model, chunks, dtype, mesh, rows)).value

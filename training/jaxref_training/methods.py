@@ -110,7 +110,7 @@ class Mask(TrainingMethod):
         return {name: np.asarray(logits) > least for name, logits in trained.items()}
 
     def settle(self, weights: Weights, trained: Arrays) -> Weights:
-        return weights | {scale_role(name): on.astype(self.dtype) for name, on in self.for_skill(trained).items()}
+        return with_skill(weights, self.for_skill(trained), self.dtype)
 
     def fraction_off(self, trained: Trained) -> float:
         masks = [on for arrays in trained.values() for on in self.for_skill(arrays).values()]
@@ -119,6 +119,14 @@ class Mask(TrainingMethod):
 
 def scale_role(mask_name: str) -> str:
     return mask_name.removesuffix("mask") + "neuron_scale"
+
+
+def with_skill(weights: Weights, arrays: Arrays, dtype: np.dtype) -> Weights:
+    """`arrays` are masks and factors under a skill's names."""
+    changed = {scale_role(name): on.astype(dtype) for name, on in arrays.items() if name.endswith("mask")}
+    for role in (role for role in weights if f"{role}.up" in arrays):
+        changed[role] = weights[role].replace(low_rank=LowRank(arrays[f"{role}.down"], arrays[f"{role}.up"]))
+    return weights | changed
 
 
 class Polish(TrainingMethod):
@@ -177,12 +185,7 @@ class Lora(Polish):
         return {name: factor * scale if name.endswith(".up") else factor for name, factor in trained.items()}
 
     def apply(self, weights: Weights, trained: Arrays) -> Weights:
-        factors = self._scaled(trained)
-        return weights | {
-            role: weight.replace(low_rank=LowRank(factors[f"{role}.down"], factors[f"{role}.up"]))
-            for role, weight in weights.items()
-            if f"{role}.up" in factors
-        }
+        return with_skill(weights, self._scaled(trained), self.dtype)
 
     def for_skill(self, trained: Arrays) -> Arrays:
         return super().for_skill(self._scaled(trained))

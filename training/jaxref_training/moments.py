@@ -10,8 +10,8 @@ from jaxref.hooks.sites import Holds
 from jaxref.model import Model
 from jaxref.running.executor import Executor, Pass
 from jaxref.running.options import Options
-from jaxref_training.batches import batch_of
 from jaxref_training.chunk_file import Chunks
+from jaxref_training.loss import batch_of
 
 TOKENS_AT_ONCE = 1024
 UNROUTED = 0.1  # what a token counts for at an expert that the router did not send it to

@@ -12,14 +12,13 @@ from jaxref.errors import CheckpointError, InputError
 from jaxref.model import Model
 from jaxref.running.allocator import release_free_pages
 from jaxref.running.mesh import on_every_device
-from jaxref_training.batches import batch_of
-from jaxref_training.checkpoints import Checkpoints
-from jaxref_training.corpus import Chunks, SplitCorpus
-from jaxref_training.loss import Losses, mean_of, token_losses
+from jaxref_training.checkpoints import Checkpoints, History, Phase, Score
+from jaxref_training.chunk_file import Chunks
+from jaxref_training.corpus import SplitCorpus
+from jaxref_training.loss import Losses, batch_of, mean_of, token_losses
 from jaxref_training.methods import Mask, TrainingMethod, methods_of, neuron_count
 from jaxref_training.progress import Progress
 from jaxref_training.pruning import pruned, texts_to_fit, weakened, with_changes
-from jaxref_training.record import History, Phase, Score
 from jaxref_training.settings import BakeSettings
 from jaxref_training.step import Training, train_step
 from jaxref_training.widths import Part

@@ -9,9 +9,9 @@ import numpy as np
 from jaxref.generation.sampling import Sampler
 from jaxref.kernels.tiles import round_up
 from jaxref.model import Model
-from jaxref.weights.matrix import LowRank, Matrix, Weights
+from jaxref.weights.matrix import LowRank, Matrix
 from jaxref_training.chunk_file import ChunkFile, Chunks
-from jaxref_training.methods import Arrays, Lora, Trained, scale_role
+from jaxref_training.methods import Lora, Trained, with_skill
 from jaxref_training.moments import moments_by_layer
 from jaxref_training.progress import Progress
 from jaxref_training.sampling import continued
@@ -45,9 +45,7 @@ def _spread(total: int, count: int) -> np.ndarray:
 def _scrambled(chunks: Chunks, vocab: int, seed: int) -> Chunks:
     random, shape = np.random.default_rng(seed), chunks.tokens.shape
     drawn = (random.random(shape) < SCRAMBLED) & (np.arange(shape[1]) > 0)
-    return Chunks(
-        np.where(drawn, random.integers(0, vocab, shape, np.int32), chunks.tokens), chunks.scored, chunks.least
-    )
+    return replace(chunks, tokens=np.where(drawn, random.integers(0, vocab, shape, np.int32), chunks.tokens))
 
 
 def _sampled(base: Model, chunks: Chunks, settings: BakeSettings) -> Chunks:
@@ -71,9 +69,8 @@ def pruned(
             part = str(model.spec.weights_of(layer)[role].neurons)
             if count := removed.get((layer, part)):
                 alive, factors = _refitted(model.blocks[layer][role], moments.pop(role), count, dtype)
-                found.setdefault(layer, {}).update(
-                    {f"{part}mask": alive, f"{role}.up": factors.up, f"{role}.down": factors.down}
-                )
+                arrays = found.setdefault(layer, {})
+                arrays |= {f"{part}mask": alive, f"{role}.up": factors.up, f"{role}.down": factors.down}
         show(Progress("prune", layer + 1, model.spec.layers))
     return found
 
@@ -94,14 +91,5 @@ def _refitted(weight: Matrix, moments: np.ndarray, count: int, dtype: np.dtype) 
 
 def with_changes(model: Model, found: Trained, dtype: np.dtype) -> Model:
     """`found` has masks and factors under a skill's names."""
-
-    def changed(weights: Weights, arrays: Arrays) -> Weights:
-        scales = {scale_role(name): on.astype(dtype) for name, on in arrays.items() if name.endswith("mask")}
-        refits = {
-            role: weight.replace(low_rank=LowRank(arrays[f"{role}.down"], arrays[f"{role}.up"]))
-            for role, weight in weights.items()
-            if f"{role}.up" in arrays
-        }
-        return weights | scales | refits
-
-    return model.replace(blocks=tuple(changed(each, found.get(at, {})) for at, each in enumerate(model.blocks)))
+    blocks = (with_skill(each, found.get(at, {}), dtype) for at, each in enumerate(model.blocks))
+    return model.replace(blocks=tuple(blocks))

@@ -1,18 +1,19 @@
-"""What a bake came to, in figures and in plain words."""
+"""What a bake came to, in figures, in curves and in plain words."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jaxref.boundary.figures import to_within
 from jaxref.evaluation.scoring import perplexity
+from jaxref_training.checkpoints import History, Score
 from jaxref_training.chunk_file import ChunkFile, Chunks
 from jaxref_training.corpus import SplitCorpus
 from jaxref_training.loss import Losses, mean_of
-from jaxref_training.record import History, Score
 from jaxref_training.settings import BakeSettings
 
 VERSION = 1
@@ -103,6 +104,30 @@ def cautions(
             "Score other text with --eval."
         )
     return notes
+
+
+def plot_curves(path: Path, record: History) -> None:
+    """Only if matplotlib is installed."""
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        return
+    figure = Figure(figsize=(11, 3.4), layout="constrained")
+    training, held_out, *masked = figure.subplots(1, 3 if "mask" in record.phases else 2, sharex=True)
+    start = 0
+    for name, phase in record.phases.items():
+        steps = [start + score.step for score in phase.scores]
+        training.plot(range(start + 1, start + len(phase.losses) + 1), phase.losses, linewidth=0.8)
+        held_out.plot(steps, [perplexity(score.loss) for score in phase.scores], ".-", label=name)
+        held_out.plot(start + phase.chosen.step, perplexity(phase.chosen.loss), "ko", fillstyle="none", markersize=9)
+        for axes in masked:
+            axes.plot(steps, [100 * score.masked for score in phase.scores], ".-")
+            axes.set(title="neurons off, %", xlabel="step")
+        start += len(phase.losses)
+    training.set(title="training loss", xlabel="step")
+    held_out.set(title="held-out perplexity (the chosen are ringed)", xlabel="step")
+    held_out.legend()
+    figure.savefig(path, dpi=110)
 
 
 def _verdict(

@@ -30,9 +30,7 @@ def widths_of(spec: Spec) -> dict[Part, int]:
 def own_settings(checkpoint: Checkpoint, keys: tuple[str, ...]) -> dict[str, Any]:
     """Those of transformers' `keys` that the text model has, with their values, in either format."""
     settings = checkpoint.origin.settings.get("text_config") or checkpoint.origin.settings
-    if (
-        checkpoint.spec.family == "gpt2" and not checkpoint.origin.location.is_gguf
-    ):  # whose releases leave it to a default
+    if checkpoint.spec.family == "gpt2" and not checkpoint.origin.location.is_gguf:  # its releases use a default
         settings = settings | {"n_inner": settings.get("n_inner") or 4 * checkpoint.spec.width}
     return {key: value for key in keys if (value := settings.get(_stored_key(checkpoint, key))) is not None}
 
@@ -41,10 +39,8 @@ def with_settings(checkpoint: Checkpoint, changes: Mapping[str, Any]) -> dict[st
     """The config or the metadata, with `changes` to the text model under transformers' keys."""
     if not checkpoint.origin.location.is_gguf:
         changes = family_named(checkpoint.spec.family).with_exact_widths(changes)
-    settings, stored = (
-        checkpoint.origin.settings,
-        {_stored_key(checkpoint, key): value for key, value in changes.items()},
-    )
+    settings = checkpoint.origin.settings
+    stored = {_stored_key(checkpoint, key): value for key, value in changes.items()}
     return settings | ({"text_config": settings["text_config"] | stored} if settings.get("text_config") else stored)
 
 
