@@ -9,8 +9,7 @@ from jaxref.loading.opening import open_checkpoint
 from jaxref.loading.skill import Skill
 from jaxref_training import bake, phases, surgery
 from jaxref_training.chunk_file import Chunks
-from jaxref_training.moments import moments_by_layer
-from jaxref_training.pruning import texts_to_fit
+from jaxref_training.pruning import moments_by_layer, texts_to_fit
 from jaxref_training.settings import BakeSettings
 from jaxref_training.widths import neurons_to_remove
 from tests.training.cases import LLAMA, MODELS, PRUNE, files_of

@@ -39,7 +39,7 @@ from jaxref_training.gguf_export import write_gguf
 from jaxref_training.loss import Losses, mesh_for
 from jaxref_training.methods import methods_of, neuron_count
 from jaxref_training.phases import Trainer
-from jaxref_training.progress import Display, Progress
+from jaxref_training.progress import Display
 from jaxref_training.report import Evaluation, cautions, plot_curves, report_of
 from jaxref_training.safetensors_export import read_companions, write_safetensors
 from jaxref_training.sampling import Prompt
@@ -147,7 +147,7 @@ def bake(
         skill = _skill_of(record, chosen, fingerprint)
         export = Export(base, skill, chosen)
         with writing(f"the results in {folder.path}", trainer.checkpoints.whereabouts()), folder.scratch() as scratch:
-            show(Progress("writing the model"))
+            show("writing the model")
             skill.write(scratch / SKILL)
             write_files(scratch / SKILL, own_tokenizer)
             if chosen.recipe == "lora" and skill.tensors and takes_adapters(base.spec):
@@ -159,7 +159,7 @@ def bake(
             else:
                 write_safetensors(scratch / MODEL, base, export, companions)
 
-            show(Progress("scoring the written model"))
+            show("scoring the written model")
             written = read_model(open_checkpoint(scratch / MODEL))
             evaluations = [
                 Evaluation(name, of, before[name], trainer.losses(written, of)) for name, of in texts.items()

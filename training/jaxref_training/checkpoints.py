@@ -58,10 +58,6 @@ class History:
     training: Training | None = None  # of the last phase, while it has steps to go
 
     @property
-    def latest(self) -> Score:
-        return list(self.phases.values())[-1].chosen
-
-    @property
     def steps(self) -> int:
         return sum(len(phase.losses) for phase in self.phases.values())
 

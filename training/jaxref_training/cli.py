@@ -15,9 +15,6 @@ from jaxref.cli.process import Command, computing, new_app, run
 from jaxref.corpus.protocols import Format
 from jaxref_training.settings import LARGEST, BakeSettings, flag
 
-EVAL_ROW = "perplexity {} before, {} after, ratio {}"
-EVAL_FIGURES = ("before", "after", "ratio")
-
 
 def command(
     model: options.ModelArgument,
@@ -75,27 +72,21 @@ def _print_report(report: dict[str, Any], out: str) -> None:
         return f"{shown(before)} before, {shown(after)} after, {after / before - 1:+.1%}"
 
     sizes, counts, sample = report["bytes"], report["parameters"], report["sample"] or {}
-    neurons = "neurons", f"{report['masked']:.1%} masked, {report['pruned']:.1%} removed"
-    adapter = Path(out) / "adapter"
-    print_table(
-        [
-            *reports.files_of(report),
-            *(
-                (f"held-out, {name}", f"perplexity {figure(report, name)}")
-                for name in ("base", *report["phases"], "written")
-            ),
-            *(
-                (each["text"], EVAL_ROW.format(*(figure(each, name) for name in EVAL_FIGURES)))
-                for each in report["eval"]
-            ),
-            *([neurons] if report["masked"] or report["pruned"] else []),
-            ("parameters", change(counts["base"], counts["model"], "{:,}".format)),
-            ("tensors", change(sizes["base_tensors"], sizes["model_tensors"], in_bytes)),
-            *((Path(out) / name, in_bytes(sizes[name])) for name in ("model", "skill")),
-            *([(adapter, "the same skill as a PEFT LoRA")] if adapter.is_dir() else []),
-            *((f"sample, {name}", "not finite" if text is None else text) for name, text in sample.items()),
-        ]
-    )
+    rows: list[tuple[Any, str]] = [*reports.files_of(report)]
+    for name in ("base", *report["phases"], "written"):
+        rows.append((f"held-out, {name}", f"perplexity {figure(report, name)}"))
+    for each in report["eval"]:
+        before, after, ratio = (figure(each, name) for name in ("before", "after", "ratio"))
+        rows.append((each["text"], f"perplexity {before} before, {after} after, ratio {ratio}"))
+    if report["masked"] or report["pruned"]:
+        rows.append(("neurons", f"{report['masked']:.1%} masked, {report['pruned']:.1%} removed"))
+    rows.append(("parameters", change(counts["base"], counts["model"], "{:,}".format)))
+    rows.append(("tensors", change(sizes["base_tensors"], sizes["model_tensors"], in_bytes)))
+    rows += [(Path(out) / name, in_bytes(sizes[name])) for name in ("model", "skill")]
+    if (adapter := Path(out) / "adapter").is_dir():
+        rows.append((adapter, "the same skill as a PEFT LoRA"))
+    rows += [(f"sample, {name}", "not finite" if text is None else text) for name, text in sample.items()]
+    print_table(rows)
     say()
     for line in (report["verdict"], *report["notes"]):
         say_wrapped(line, indent=0)

@@ -146,12 +146,10 @@ def inputs_of(what: str, data: Data) -> list[Input]:
     if isinstance(data, str | os.PathLike):
         return [os.fspath(data)]
     if isinstance(data, Mapping | bytes) or not isinstance(data, Iterable):
-        advice = (
-            f" Choose one of its parts: {', '.join(map(repr, list(data)[:8]))}" if isinstance(data, Mapping) else ""
-        )
-        raise InputError(
-            f"{what} must be a file's name, a list of them, or records; got a {type(data).__name__}.{advice}"
-        )
+        message = f"{what} must be a file's name, a list of them, or records; got a {type(data).__name__}."
+        if isinstance(data, Mapping):
+            message += f" Choose one of its parts: {', '.join(map(repr, list(data)[:8]))}"
+        raise InputError(message)
     if isinstance(data, Sequence) and all(isinstance(each, str | os.PathLike) for each in data):
         return [os.fspath(each) for each in data]
     return [rows_of(data)]

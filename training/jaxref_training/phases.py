@@ -1,7 +1,7 @@
 """The training loop: steps, scorings, the choice of the best, and checkpoints."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import jax
@@ -17,7 +17,7 @@ from jaxref_training.chunk_file import Chunks
 from jaxref_training.corpus import SplitCorpus
 from jaxref_training.loss import Losses, batch_of, mean_of, token_losses
 from jaxref_training.methods import Mask, TrainingMethod, methods_of, neuron_count
-from jaxref_training.progress import Progress
+from jaxref_training.progress import Display
 from jaxref_training.pruning import pruned, texts_to_fit, weakened, with_changes
 from jaxref_training.settings import BakeSettings
 from jaxref_training.step import Training, train_step
@@ -30,7 +30,7 @@ class Trainer:
     corpus: SplitCorpus
     mesh: Mesh | None
     checkpoints: Checkpoints
-    show: Callable[[Progress], None]
+    show: Display
 
     def losses(self, model: Model, chunks: Chunks) -> Losses:
         model = on_every_device(model, self.mesh)
@@ -62,7 +62,7 @@ class Trainer:
 
     def _prune(self, base: Model, record: History, removed: Mapping[Part, int]) -> None:
         """It has no steps, and is saved only once it is whole."""
-        self.show(Progress("pruning"))
+        self.show("pruning")
         found, dtype = weakened(record.phases["polish"].best, self.settings), np.dtype(self.settings.dtype)
         if removed:
             model = on_every_device(with_changes(base, found, dtype), self.mesh)
@@ -77,7 +77,7 @@ class Trainer:
         self.checkpoints.save(record)
 
     def _base_score(self, base: Model) -> Score:
-        self.show(Progress("scoring the base"))
+        self.show("scoring the base")
         if not math.isfinite((score := self.score(base)).loss):
             raise CheckpointError("the base model's held-out loss is not finite, so there is nothing to train from")
         return score
@@ -100,8 +100,7 @@ class Trainer:
             if scores or step % self.settings.save_every == 0:
                 self._require_finite(training, "a trained value", method, step)
                 self.checkpoints.save(record)
-            held_out = phase.scores[-1].loss if scores else None
-            self.show(Progress(method.phase, step, method.steps, phase.losses[-1], held_out, phase.scores[-1].masked))
+            self.show(method.phase, step, method.steps, phase.losses[-1], phase.scores[-1] if scores else None)
 
     def _score_and_choose(self, method: TrainingMethod, model: Model, phase: Phase, training: Training) -> None:
         trained = jax.device_get(training.trained)

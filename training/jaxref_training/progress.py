@@ -4,20 +4,11 @@ import sys
 import time
 from contextlib import AbstractContextManager
 from datetime import timedelta
-from typing import NamedTuple
 
 from jaxref.evaluation.scoring import perplexity
+from jaxref_training.checkpoints import Score
 
 SECONDS_BETWEEN_LINES = 30  # in a log
-
-
-class Progress(NamedTuple):
-    phase: str
-    step: int = 0
-    steps: int = 0
-    loss: float | None = None
-    held_out: float | None = None  # the loss, at a step that scored it
-    masked: float = 0.0
 
 
 class Display(AbstractContextManager):
@@ -25,15 +16,24 @@ class Display(AbstractContextManager):
 
     def __init__(self, shown: bool) -> None:
         self._shown = shown
-        self._first: tuple[Progress, float] | None = None
+        self._first: dict[str, tuple[int, float]] = {}  # of each phase: the first step that was shown, and when
         self._printed = time.monotonic()
 
-    def __call__(self, progress: Progress) -> None:
+    def __call__(
+        self, phase: str, step: int = 0, steps: int = 0, loss: float | None = None, held_out: Score | None = None
+    ) -> None:
         if not self._shown:
             return
-        now = time.monotonic()
-        stays = progress.held_out is not None or not progress.steps
-        line = self._describe(progress, now) if progress.steps else progress.phase
+        parts = [f"{phase} {step}/{steps}" if steps else phase]
+        parts += [] if loss is None else [f"loss {loss:.3f}"]
+        if held_out:
+            parts.append(f"held-out {perplexity(held_out.loss):.2f}")
+            parts += [f"{held_out.masked:.1%} masked"] if held_out.masked else []
+        # The pace is taken from the end of a phase's first step, which spends its time compiling.
+        first, began = self._first.setdefault(phase, (step, now := time.monotonic()))
+        if step > first:
+            parts.append(f"{timedelta(seconds=round((now - began) / (step - first) * (steps - step)))} left")
+        line, stays = "  ".join(parts), held_out or not steps
         if sys.stderr.isatty():
             # The cursor goes back to the line's start, where the next line or an error writes over it.
             print(f"\x1b[K{line}", end="\n" if stays else "\r", file=sys.stderr, flush=True)
@@ -44,17 +44,3 @@ class Display(AbstractContextManager):
     def __exit__(self, *_: object) -> None:
         if self._shown and sys.stderr.isatty():
             print("\x1b[K", end="", file=sys.stderr, flush=True)
-
-    def _describe(self, progress: Progress, now: float) -> str:
-        # The pace is taken from the end of a phase's first step, which spends its time compiling.
-        if self._first is None or self._first[0].phase != progress.phase:
-            self._first = progress, now
-        parts = [f"{progress.phase} {progress.step}/{progress.steps}"]
-        parts += [] if progress.loss is None else [f"loss {progress.loss:.3f}"]
-        if progress.held_out is not None:
-            parts.append(f"held-out {perplexity(progress.held_out):.2f}")
-            parts += [f"{progress.masked:.1%} masked"] if progress.masked else []
-        if done := progress.step - self._first[0].step:
-            left = (now - self._first[1]) / done * (progress.steps - progress.step)
-            parts.append(f"{timedelta(seconds=round(left))} left")
-        return "  ".join(parts)

@@ -47,8 +47,8 @@ def report_of(
     pruned: float,
     evaluations: list[Evaluation],
 ) -> dict[str, Any]:
-    first, *_ = record.phases.values()
-    base, last = first.scores[0], record.latest
+    phases = list(record.phases.values())
+    base, last = phases[0].scores[0], phases[-1].chosen
     scores = {"base": base} | {name: phase.chosen for name, phase in record.phases.items()} | {"written": written}
     figures: dict[str, Any] = {}
     for name in ("base", "mask", "polish", "prune", "written"):

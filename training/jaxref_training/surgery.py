@@ -7,23 +7,16 @@ moments of what it reads, and P = H⁻¹. The best replacement for neuron j by t
     W ← W - W[:, j] P[j] / P[j, j]        P ← P - P[:, j] P[j] / P[j, j]
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
 DAMPING = 0.01  # of a typical neuron's moment, added to each, so that one which the text never woke is not free
 
 
-class Refit(NamedTuple):
-    """In the columns that are `alive`, the new weight is W + up @ down. Its rank is the number of neurons removed."""
+def refit(weight: np.ndarray, moments: np.ndarray, removed: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """`weight` is [width, neurons], and `moments` [neurons, neurons]. Both are float64.
 
-    alive: np.ndarray
-    up: np.ndarray
-    down: np.ndarray
-
-
-def refit(weight: np.ndarray, moments: np.ndarray, removed: int) -> Refit:
-    """`weight` is [width, neurons], and `moments` [neurons, neurons]. Both are float64."""
+    Gives `alive`, `up` and `down`: in the columns that are alive, the new weight is W + up @ down.
+    """
     width, neurons = weight.shape
     energies = np.diag(moments)
     typical = np.median(energies[energies > 0]) if energies.any() else 1.0
@@ -41,4 +34,4 @@ def refit(weight: np.ndarray, moments: np.ndarray, removed: int) -> Refit:
         norms += change * (2 * overlaps + change * (column @ column))
         diagonal += change * row
         up[step], down[step], pivots[step], alive[neuron] = column, change, row[neuron], False
-    return Refit(alive, up.T, down)
+    return alive, up.T, down
