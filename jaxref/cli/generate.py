@@ -116,9 +116,7 @@ def command(
                 "stop": stop,
                 "context": context,
                 "bos": bos,
-                "temperature": temperature,
-                "top_k": top_k,
-                "top_p": top_p,
+                **vars(sampler.rule),
                 "seed": seed,
                 "normalised": normalised,
             }

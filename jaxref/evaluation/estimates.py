@@ -60,7 +60,7 @@ class Quantiles:
         rank, deviation = share * (self.count - 1), math.sqrt(self.count * share * (1 - share))
         ranks = np.clip([rank - deviation, rank, rank + deviation], 0, self.count - 1)
         below, above = np.floor(ranks).astype(int), np.ceil(ranks).astype(int)
-        values = np.memmap(self._file, np.float64, "r+", shape=self.count)  # type: ignore[call-overload]
+        values = np.memmap(self._file, np.float64, "r+", shape=self.count)
         values.partition([*below, *above])
         least, middle, most = (values[below] + (values[above] - values[below]) * (ranks % 1)).tolist()
         return middle, (most - least) / 2

@@ -19,9 +19,8 @@ from jaxref.corpus.windows import Window, Windowing
 from jaxref.evaluation import hosts
 from jaxref.evaluation.audit import Sample, audit
 from jaxref.evaluation.documents import DocumentTokens, walk, with_whole_records
-from jaxref.evaluation.identity import ModelIdentity
 from jaxref.evaluation.measures import Scorers, costs
-from jaxref.evaluation.records import Records
+from jaxref.evaluation.records import ModelIdentity, Records
 from jaxref.evaluation.same_tokens import Scorer, extended, require_same_tokens
 from jaxref.evaluation.scoring import require_finite
 from jaxref.evaluation.tally import NLL, Tally
@@ -73,7 +72,7 @@ def evaluate(
 
         def earlier() -> dict[str, Any] | None:
             kept = {"asked_bos": encoder.asked_bos, "today": str(encoder.today)}
-            found = records.resume(stack, settings, model.is_that_of, **kept) if records else None
+            found = records.resume(stack, settings, model, **kept) if records else None
             return dataclasses.asdict(found) if found else None
 
         tally = Tally.from_json(stored) if (stored := hosts.from_first(earlier)) else Tally(Sample(audited))

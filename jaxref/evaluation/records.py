@@ -5,9 +5,11 @@ is killed at any point leaves a folder that agrees with itself.
 """
 
 import dataclasses
+import functools
+import hashlib
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -16,15 +18,54 @@ import numpy as np
 
 from jaxref import migrations
 from jaxref.boundary.writing import as_json, atomically, locked, writing
+from jaxref.corpus.encoder import Encoder
 from jaxref.corpus.windows import Window
 from jaxref.errors import InputError
 from jaxref.evaluation.tally import Tally
+from jaxref.loading.checkpoint import Checkpoint
+from jaxref.loading.opening import spec_at
+from jaxref.loading.skill import Fingerprint
+from jaxref.running.options import Options
+from jaxref.running.provenance import asks_of
+from jaxref.spec import identity
 
 FORMAT_VERSION = 2
 RUN, PROGRESS, SUMMARY = "run.json", "progress.json", "summary.json"
 DOCUMENTS, TOKENS = "documents.jsonl", "tokens.jsonl"
 FILES = RUN, DOCUMENTS, TOKENS, PROGRESS, SUMMARY
 SIZE_KEYS = {DOCUMENTS: "documents_bytes", TOKENS: "tokens_bytes"}
+
+
+class ModelIdentity:
+    """Digests by which a folder knows its model, wherever that model's files lie. It reads every weight."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint, self._tensors = checkpoint, Fingerprint.of(checkpoint).sha256
+
+    def settings(self, encoder: Encoder, options: Options) -> dict[str, Any]:
+        """LongRope chooses its factors by a declared window. A config's roundings are in neither spec nor weights."""
+        spec, tokenizer = self._checkpoint.spec, encoder.optional_tokenizer
+        as_asked = any("checkpoint" in mode for mode in vars(options.arithmetic).values())
+        return {
+            "model": self._digest(identity(spec)),
+            "tokenizer": hashlib.sha256(tokenizer.backend.to_str().encode()).hexdigest() if tokenizer else None,
+            "declared_window": options.declared if spec.short_context else None,
+            "asked_roundings": hashlib.sha256(repr(asks_of(self._checkpoint)).encode()).hexdigest()
+            if as_asked
+            else None,
+        }
+
+    def is_that_of(self, run: Mapping[str, Any]) -> bool:
+        """For a run in an earlier format."""
+        spec, origin = self._checkpoint.spec, self._checkpoint.origin
+        texts = migrations.released_texts(spec, run, origin.changes(), functools.partial(spec_at, origin.location))
+        return any(self._digest(text) == run.get("model") for text in texts)
+
+    def _digest(self, spec: str) -> str:
+        digest = hashlib.sha256(f"{spec} {self._tensors}".encode())
+        for key, term in self._checkpoint.source.low_rank.items():
+            digest.update(repr((key, term.up.shape)).encode() + term.down.tobytes() + term.up.tobytes())
+        return digest.hexdigest()
 
 
 class Records:
@@ -37,9 +78,7 @@ class Records:
         """The settings of a run that is under way here, or nothing."""
         return self._read(RUN) if all(os.path.isfile(self.folder / name) for name in (RUN, PROGRESS)) else {}
 
-    def resume(
-        self, stack: ExitStack, settings: Mapping[str, Any], is_same_model: Callable[..., bool], **kept: Any
-    ) -> Tally | None:
+    def resume(self, stack: ExitStack, settings: Mapping[str, Any], model: ModelIdentity, **kept: Any) -> Tally | None:
         """What an earlier run with these settings left, if one scored anything. A new run also records `kept`.
 
         The folder stays locked until `stack` is left.
@@ -48,7 +87,7 @@ class Records:
         names = {name for name in os.listdir(self.folder) if not name.startswith(".")}
         if names and RUN not in names:
             raise InputError(f"{self.folder} holds other files: give --out a new or empty folder")
-        earlier = migrations.run_settings(self._read(RUN), settings, is_same_model) if names else {}
+        earlier = migrations.run_settings(self._read(RUN), settings, model.is_that_of) if names else {}
         if PROGRESS not in names:
             # Nothing was scored, so a run that failed on a wrong flag does not spoil the folder.
             if SUMMARY in names:

@@ -9,6 +9,7 @@ import sys
 import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from subprocess import DEVNULL, PIPE
 from typing import Any
 
 from jaxref.errors import InputError
@@ -104,14 +105,8 @@ class Template:
         return json.loads(reply)
 
     def _start(self) -> "subprocess.Popen[str]":
-        script = Path(__file__).with_name("template_worker.py")
-        worker = subprocess.Popen(
-            [sys.executable, "-P", str(script), str(SECONDS), str(MEMORY)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            text=True,
-        )
+        command = [sys.executable, "-P", str(Path(__file__).with_name("template_worker.py")), str(SECONDS), str(MEMORY)]
+        worker = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, text=True)
         weakref.finalize(self, _stop, worker)
         return worker
 
