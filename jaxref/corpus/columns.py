@@ -63,9 +63,15 @@ class Columns:
     def reads(self, column: str) -> bool:
         return any(self._find(part, [column]) is not None for part in USUAL_NAMES)
 
-    def fit(self, columns: Iterable[str], *, choices: bool = True) -> tuple[str, dict[str, str]] | None:
+    @functools.lru_cache(maxsize=256)  # noqa: B019  # it keeps only a few names alive
+    def fit(self, columns: tuple[str, ...], *, choices: bool = True) -> tuple[str, dict[str, str]] | None:
         """The kind of a record with these columns, and the column of each of its parts."""
-        return _fit(self, tuple(columns), choices)
+        for kind, needed, optional in self._kinds:
+            found = {part: self._find(part, columns) for part in (*needed, *optional, "id")}
+            parts = {part: column for part, column in found.items() if column is not None}
+            if parts.keys() >= {*needed, *self.named} and (choices or kind != "choices"):
+                return kind, parts
+        return None
 
     def _find(self, part: str, columns: Iterable[str]) -> str | None:
         for name in [self.named[part]] if part in self.named else USUAL_NAMES[part]:
@@ -85,16 +91,6 @@ class Columns:
             "has no field 'text', 'messages', or 'prompt' with 'answer': choose columns with --field, "
             f"--messages-field, or --prompt-field and --answer-field, or read prose with --format text. It has {known}"
         )
-
-
-@functools.lru_cache(maxsize=256)
-def _fit(chosen: Columns, columns: tuple[str, ...], choices: bool) -> tuple[str, dict[str, str]] | None:
-    for kind, needed, optional in chosen._kinds:
-        found = {part: chosen._find(part, columns) for part in (*needed, *optional, "id")}
-        parts = {part: column for part, column in found.items() if column is not None}
-        if parts.keys() >= {*needed, *chosen.named} and (choices or kind != "choices"):
-            return kind, parts
-    return None
 
 
 def flag_of(part: str) -> str:

@@ -209,7 +209,7 @@ class Corpus:
         names = [name for name in values if folded(name) not in MASKS or listed_numbers(values[name]) is not None]
         full = filled(values)
         for among in ([n for n in names if n in full], [n for n in names if values[n] is not None], names):
-            if fit := columns.fit(among, choices=not self._training):
+            if fit := columns.fit(tuple(among), choices=not self._training):
                 if not (found := objection(values, *fit, columns)):
                     return fit
                 objections.append(found)

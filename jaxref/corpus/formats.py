@@ -95,7 +95,7 @@ class Opened:
         return Format.TEXT
 
     def _is_header(self, cells: Iterable[str]) -> bool:
-        return self._options.columns.fit(cells) is not None
+        return self._options.columns.fit(tuple(cells)) is not None
 
     def _json(self) -> None:
         is_array = self._file.opening.lstrip().startswith("[")
