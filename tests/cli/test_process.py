@@ -1,6 +1,7 @@
 """How the commands start and end."""
 
 import json
+import re
 import socket
 
 import numpy as np
@@ -117,7 +118,7 @@ def test_ctrl_c_leaves_the_old_file_and_no_other(model, text, tmp_path, monkeypa
 @pytest.mark.parametrize("command", COMMANDS)
 def test_help_shows_an_example_and_the_json_flag(command):
     done = tiny.run(command, "--help")
-    assert done.status == 0 and f"  jaxref {command} " in done.out and "--json" in done.out
+    assert done.status == 0 and re.search(rf"  jaxref {command}\s", done.out) and "--json" in done.out
 
 
 def test_help_imports_neither_jax_nor_numpy(python):
