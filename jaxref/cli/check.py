@@ -36,13 +36,27 @@ class ServerFlags:
     timeout: Annotated[float, Option("--timeout", metavar="SECONDS", help="To wait for each of its replies.")] = 120.0
 
 
+@dataclass(frozen=True)
+class SamplingFlags:
+    temperature: Annotated[
+        float | None, Option("--temperature", help="The log-probabilities were taken after this temperature.")
+    ] = None
+    top_k: Annotated[int | None, Option("--top-k", help="The sampler kept so many tokens.")] = None
+    top_p: Annotated[float | None, Option("--top-p", help="The sampler kept this share of the probability.")] = None
+    greedy_from: Annotated[
+        int | None, Option("--greedy-from", metavar="INDEX", help="The tokens from this one on were chosen greedily.")
+    ] = None
+
+
 def command(
     named: CheckFlags,
     live: ServerFlags,
-    dump: Annotated[
-        str | None,
+    sampling: SamplingFlags,
+    dumps: Annotated[
+        list[str] | None,
         Argument(
-            metavar="DUMP", help="The engine's tokens and logits: npz, safetensors, llama.cpp's, or a JSON reply."
+            metavar="DUMP...",
+            help="The engine's tokens and logits: npz, safetensors, llama.cpp's, JSON Lines or a JSON reply.",
         ),
     ] = None,
     precision: Annotated[
@@ -66,9 +80,11 @@ def command(
     \b
     Examples:
       jaxref check HuggingFaceTB/SmolLM2-135M-Instruct dump.npz --precision bf16 --html report.html
+      jaxref check HuggingFaceTB/SmolLM2-135M-Instruct rollouts.jsonl --precision bf16 --temperature 0.7
       jaxref check model.gguf --server http://127.0.0.1:8080 text.txt
     """
-    if live.server is not None and (dump is None) == (text is None):
+    dump, *others = dumps or [None]
+    if live.server is not None and (others or (dump is None) == (text is None)):
         raise InputError("--server needs one text file, to make its requests from")
     if (source := dump if live.server is None else live.server) is None:
         raise InputError("give a dump to check, or --server and a text")
@@ -77,14 +93,22 @@ def command(
     with computing():
         from jaxref.cli.checker import Checker
         from jaxref.corpus.files import read_text
-        from jaxref.diagnosis.dumps.reading import TOKENS_SUFFIX
+        from jaxref.diagnosis.dumps.json_lines import holds_rollouts
+        from jaxref.diagnosis.dumps.reading import dump_paths
         from jaxref.diagnosis.reports.page import as_html
         from jaxref.diagnosis.servers.connection import Connection
         from jaxref.diagnosis.servers.saved import is_reply
 
         connection = None if live.server is None else Connection(live.server, live.timeout)
-        text, stem = (text or dump) if connection else text, source.removesuffix(TOKENS_SUFFIX).removesuffix(".bin")
-        dump_files = [source, f"{stem}.bin", stem + TOKENS_SUFFIX] if stem != source else [source]
+        text, paths = (text or dump) if connection else text, [source, *(dumps or [])[1:]]
+        replies = [] if connection else [path for path in paths if is_reply(path) and not holds_rollouts(path)]
+        if replies and others:
+            raise InputError(f"{replies[0]} is a server's reply: check it alone")
+        if (connection or replies) and sampling != SamplingFlags():
+            raise InputError(
+                "--temperature, --top-k, --top-p and --greedy-from are for dumps: a request states its own"
+            )
+        dump_files = [*paths, *(str(each) for path in paths for each in dump_paths(path) if each)]
         named.protect([html] if html else [], others=[] if connection else dump_files, texts=[text] if text else [])
         if html is not None:
             require_suffix(html, ".html", ".htm")
@@ -92,10 +116,10 @@ def command(
         checker = Checker(executor, encoder, document, precision, arithmetic, context, cause=not no_cause)
         if connection:
             judged = checker.of_server(connection, live.served_model)
-        elif is_reply(source):
+        elif replies:
             judged = checker.of_saved_reply(source)
         else:
-            judged = checker.of_dump(source, as_json, needs_logits=html is not None)
+            judged = checker.of_dumps(paths, vars(sampling), as_json, needs_logits=html is not None)
 
         report = replace(judged.report, model=named.model, notes=(*judged.report.notes, *checker.notes))
         searcher = judged.check if report.verdict == "fault" and not (no_cause or report.gradients) else None

@@ -13,8 +13,9 @@ from jaxref.corpus.encoder import Encoder
 from jaxref.corpus.files import Text
 from jaxref.diagnosis.backward.check import report_on, with_gradients
 from jaxref.diagnosis.dumps.dump import Dump
-from jaxref.diagnosis.dumps.reading import read_dump
+from jaxref.diagnosis.dumps.reading import read_dumps
 from jaxref.diagnosis.forward.check import ForwardCheck
+from jaxref.diagnosis.pooling.check import PooledCheck
 from jaxref.diagnosis.precisions import Precision
 from jaxref.diagnosis.reports.arrays import GradientReport
 from jaxref.diagnosis.reports.forward import Report
@@ -60,12 +61,12 @@ class Checker:
                 f"The text was read with these changes, which --raw avoids: {'; '.join(text.normalised)}."
             )
 
-    def of_dump(self, path: str, as_json: bool, *, needs_logits: bool) -> Judged:
+    def of_dumps(self, paths: list[str], settings: dict[str, Any], as_json: bool, *, needs_logits: bool) -> Judged:
         """A dump of gradients alone has a report of another kind, which is printed here, and ends the command."""
         executor, encoder, precision = self._executor, self._encoder, self._precision
         if precision is None:
             raise InputError(f"a dump needs --precision: one of {', '.join(Precision)}")
-        dumps, gradients = read_dump(path, executor.spec, lambda: encoder.bos)
+        dumps, gradients = read_dumps(paths, executor.spec, lambda: encoder.bos, settings)
 
         def of_gradients(routes: Any = ()) -> GradientReport:
             assert gradients
@@ -81,17 +82,20 @@ class Checker:
             found = replace(found, notes=(*found.notes, *self.notes))
             print_json(found.as_dict() | self.stated) if as_json else say(str(found))
             raise Exit(STATUS_OF_VERDICT[found.verdict])
-        if is_base_file(path):  # no other dump leaves its first token to the reader
+        if windows := is_base_file(paths[0]):  # no other dump leaves its first token to the reader
             self.stated["bos"] = encoder.bos
 
-        def judged(number: int, dump: Dump) -> Judged:
-            check = ForwardCheck(executor, dump, precision, self._arithmetic, self._context)
+        def judged(number: int, together: list[Dump]) -> Judged:
+            check = PooledCheck(executor, together, precision, self._arithmetic, self._context)
             report = check.verdict(advance)
             report = with_gradients(report, of_gradients) if gradients else report
-            return Judged(report if number else self._compared(report, dump.tokens.tolist()), dump.tokens, check)
+            return Judged(
+                report if number else self._compared(report, together[0].tokens.tolist()), check.tokens, check
+            )
 
         with progress("forward passes", None) as advance:
-            return worst(itertools.starmap(judged, enumerate(dumps)))
+            # A base file's windows are large, so each is read only when its turn comes.
+            return worst(itertools.starmap(judged, enumerate(([each] for each in dumps) if windows else [[*dumps]])))
 
     def of_server(self, connection: Connection, name: str | None) -> Judged:
         assert self._text and self._expected

@@ -8,7 +8,6 @@ from jaxref.diagnosis.dumps.batches import as_dumps
 from jaxref.diagnosis.pooling.check import PooledCheck
 from jaxref.diagnosis.precisions import Precision
 from jaxref.diagnosis.reports.forward import Report
-from jaxref.errors import InputError
 from jaxref.hooks.modes import Activations, KVStorage, StateStorage
 from jaxref.reference import AnyModel, resolve
 
@@ -82,9 +81,7 @@ def check(
     executor, arithmetic, context, *_ = resolve(model, "check", ("roundings", "context", "budget"))
     modes = {"activations": activations, "kv": kv, "state": state}
     arithmetic = replace(arithmetic, **{name: mode for name, mode in modes.items() if mode is not None})
-    if logits is not None and log_probs is not None:
-        raise InputError("give logits or log_probs, not both")
-    arrays = {"logits": log_probs if logits is None else logits, "layers": layers, "top_ids": top_ids, "sites": sites}
+    arrays = {"logits": logits, "log_probs": log_probs, "layers": layers, "top_ids": top_ids, "sites": sites}
     layout = {"attention_mask": attention_mask, "positions": positions, "position_ids": position_ids, "mask": mask}
     sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "greedy_from": greedy_from}
     dumps = as_dumps(executor.spec, tokens, **arrays, **layout, **sampling)

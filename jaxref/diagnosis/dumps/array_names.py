@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxref.diagnosis.dumps.batches import SETTINGS
 from jaxref.diagnosis.dumps.writing import DUMP_VERSION
 from jaxref.errors import InputError, UnsupportedError
 from jaxref.hooks.sites import Holds
@@ -21,18 +22,21 @@ SPELLINGS = {
     "attention_mask": ("attention_mask",),
     "positions": ("positions",),
     "position_ids": ("position_ids",),
-    "mask": ("mask", "loss_mask"),
+    "mask": ("mask", "loss_mask", "response_mask", "completion_mask"),
+    **{name: (name,) for name in SETTINGS},
 }
 ROLES = {name: role for role, names in SPELLINGS.items() for name in names}
 GROUPS = {"site": "sites", "sites": "sites", "grad": "grads", "grads": "grads"}
 NUMBERED_LAYER = re.compile(r"(?:layer|hidden_state)s?[._/]([0-9]{1,6})")
 ORIGIN = ("format_version", "overrides", "ignored_keys")  # `jaxref logits` says with these how it made the file
-FORWARD = {"logits", "layers", "sites"}
+FORWARD = {"logits", "layers", "sites", "greedy_from"}
 LISTED = 8
 
 
-def by_role(path: Path, spec: Spec, names: Iterable[str], read: Callable[[str], np.ndarray]) -> dict[str, Any]:
-    """The arguments of `as_dump`, and with them any `grads` and their `mask`."""
+def by_role(
+    path: Path, spec: Spec, names: Iterable[str], read: Callable[[str], np.ndarray], *, greedy: bool
+) -> dict[str, Any]:
+    """The arguments of `as_dumps`, and any `grads`. Tokens are enough if they are known to be `greedy`."""
     names, sites = list(names), named_sites(spec)
     if "format_version" in names:
         if not np.array_equal(version := read("format_version"), DUMP_VERSION):
@@ -41,10 +45,11 @@ def by_role(path: Path, spec: Spec, names: Iterable[str], read: Callable[[str], 
         names = [name for name in names if name not in sites or sites[name][1].holds is not Holds.WINDOW]
     places = {name: _place_of(name, spec) for name in names if name not in ORIGIN}
     roles = {place[0] for place in places.values() if place}
-    if "tokens" not in roles or not roles & {*FORWARD, "grads", "numbered"}:
+    if "tokens" not in roles or not (greedy or roles & {*FORWARD, "grads", "numbered"}):
         role = "logits" if "tokens" in roles else "tokens"
         raise InputError(f"{path} has no array named {role!r}; it has {_listed(names) or 'none'}")
-    if unread := [name for name, place in places.items() if not place or (place[0] == "mask" and "grads" not in roles)]:
+    masks = "grads" in roles or not places.keys().isdisjoint(SPELLINGS["logits"][1:])
+    if unread := [name for name, place in places.items() if not place or (place[0] == "mask" and not masks)]:
         raise InputError(
             f"{path} has arrays that would not be judged: {_listed(unread)}. Rename them, or leave them out. A dump "
             f"may hold {', '.join(role for role in SPELLINGS if role != 'mask')}, layers.N, site/NAME, and grad/NAME "
@@ -59,6 +64,8 @@ def by_role(path: Path, spec: Spec, names: Iterable[str], read: Callable[[str], 
         ):
             raise InputError(f"{path} has both {holder!r} and {name!r}, and they differ: keep one")
     arrays: dict[str, Any] = {role: group.get(None, group) for role, group in groups.items()}
+    if holders.get(("logits", None), "logits") != "logits":
+        arrays["log_probs"] = arrays.pop("logits")
     if numbered := arrays.pop("numbered", None):
         if "layers" in arrays:
             raise InputError(f"{path} has both {holders['layers', None]!r} and numbered layers: keep one")

@@ -10,6 +10,7 @@ import numpy as np
 from jaxref.boundary.arrays import as_numpy
 from jaxref.boundary.tokens import as_sequence, whole_numbers
 from jaxref.diagnosis.dumps.dump import Dump, as_dump
+from jaxref.diagnosis.dumps.logits import LOOSELY
 from jaxref.diagnosis.dumps.padding import Padding
 from jaxref.diagnosis.dumps.values import as_floats, without_batch
 from jaxref.errors import InputError
@@ -19,7 +20,6 @@ from jaxref.spec import Spec
 SETTINGS = ("greedy_from", "temperature", "top_k", "top_p")
 LAYOUT = {"attention_mask", "positions", "position_ids"}
 COLDEST, HOTTEST = 1e-3, 1e3
-ABOVE_ZERO = 1e-2  # as far as rounding takes a log-probability
 
 
 def as_dumps(spec: Spec, tokens: Any, **given: Any) -> list[Dump]:
@@ -41,6 +41,16 @@ def as_dumps(spec: Spec, tokens: Any, **given: Any) -> list[Dump]:
     return dumps
 
 
+def with_settings(arrays: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A file's, with those of the command line, which must not contradict them."""
+    given = {name: value for name, value in settings.items() if value is not None}
+    for name in given.keys() & arrays.keys():
+        own = as_numpy(name, arrays[name])
+        if own.dtype.kind not in "iuf" or not np.allclose(own, given[name], rtol=1e-6, atol=0):
+            raise InputError(f"the file's {name} is not the {given[name]:g} of --{name.replace('_', '-')}: give one")
+    return {**arrays, **given}
+
+
 def _by_sequence(name: str, value: Any, count: int) -> list[Any]:
     if name == "sites" and isinstance(value, Mapping):
         rows = {site: _by_sequence(site, each, count) for site, each in value.items()}
@@ -60,7 +70,10 @@ def _one(spec: Spec, tokens: Any, *, mask: Any = None, **arrays: Any) -> Dump:
     greedy_from, *sampling = (_number(name, arrays.pop(name, None)) for name in SETTINGS)
     tokens = without_batch("tokens", whole_numbers("tokens", tokens), 1)
     padding, rule = Padding.of(arrays.get("attention_mask"), len(tokens)), _rule(*sampling)
-    if (chosen := _of_chosen_tokens(spec, len(tokens), arrays)) is not None:
+    named = "log_probs" in arrays
+    if named and arrays.setdefault("logits", values := arrays.pop("log_probs")) is not values:
+        raise InputError("give logits or log_probs, not both")
+    if (chosen := _of_chosen_tokens(spec, len(tokens), arrays, named=named)) is not None:
         dump = _rollout(spec, tokens, chosen, mask, padding, arrays)
         rule = rule or Rule(1.0, None, 1.0)
     elif mask is not None:
@@ -118,14 +131,18 @@ def _after(rule: Rule, dump: Dump) -> Dump:
     return replace(dump, logits=logits, sampling=rule)
 
 
-def _of_chosen_tokens(spec: Spec, time: int, arrays: dict[str, Any]) -> np.ndarray | None:
+def _of_chosen_tokens(spec: Spec, time: int, arrays: dict[str, Any], *, named: bool) -> np.ndarray | None:
     """The logits, if they are one log-probability for each of the last tokens, and not one row of the vocabulary's."""
     if "logits" not in arrays or "top_ids" in arrays:
         return None
     values = arrays["logits"] = as_floats("logits", arrays["logits"])
-    if values.shape[:-1] not in ((), (1,)) or not values.ndim or values.size > time or values.size == spec.vocab:
+    if values.shape[:-1] not in ((), (1,)) or not values.ndim or values.size > time:
         return None
-    return None if (values > ABOVE_ZERO).mean() > 0.25 else values.ravel()
+    with np.errstate(all="ignore"):
+        is_a_row = values.size == spec.vocab and abs(np.log(np.exp(values, dtype=float).sum())) < LOOSELY
+    if not named and ((values > LOOSELY).mean() > 0.25 or values.size == spec.vocab):
+        return None
+    return None if is_a_row else values.ravel()
 
 
 def _rollout(
@@ -144,5 +161,7 @@ def _rollout(
     if not kept.any():
         raise InputError("no log-probability is left to judge: each is of padding, of the first token, or masked")
     ids, rows = tokens[index[kept], None], index[kept] - padding.start - 1
+    if (values[kept] > LOOSELY).mean() > 0.25:
+        raise InputError("log-probabilities cannot be above 0, and many of these are: they may be losses or logits")
     dump = as_dump(spec, padding.removed("tokens", tokens), values[kept, None], top_ids=ids, positions=rows)
     return replace(dump, notes=(), padding=padding.start)

@@ -1,10 +1,10 @@
-"""Reads a dump from npz, safetensors, or any of llama.cpp's three files."""
+"""Reads a dump from npz, safetensors, JSON Lines, or any of llama.cpp's three files."""
 
 import itertools
 import os
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,12 +16,14 @@ from jaxref.checkpoint.gguf_file import read_header
 from jaxref.checkpoint.safetensors_file import read_extents
 from jaxref.checkpoint.source import FileSource
 from jaxref.diagnosis.dumps.array_names import FORWARD, by_role
+from jaxref.diagnosis.dumps.batches import SETTINGS, as_dumps, with_settings
 from jaxref.diagnosis.dumps.dump import Dump, GradientDump, as_dump
+from jaxref.diagnosis.dumps.json_lines import holds_rollouts, read_rollouts
 from jaxref.diagnosis.dumps.padding import Padding
 from jaxref.diagnosis.dumps.values import Values
 from jaxref.diagnosis.precisions import F32_UNIT
 from jaxref.errors import InputError, JaxrefError
-from jaxref.evaluation.base_file import MAGIC, BaseReader
+from jaxref.evaluation.base_file import MAGIC, BaseReader, is_base_file
 from jaxref.spec import Spec
 
 MOST_WINDOWS = 16  # of a base file. The limits are set for one sequence, and each more is a chance of a false alarm
@@ -38,36 +40,66 @@ def dump_paths(name: str | os.PathLike[str]) -> tuple[Path, Path | None]:
     return path, tokens if path.suffix == ".bin" and tokens.exists() else None
 
 
+def read_dumps(
+    names: Sequence[str], spec: Spec, bos: Callable[[], int | None], settings: Mapping[str, Any]
+) -> tuple[Iterable[Dump], GradientDump | None]:
+    """The sequences of all the files, in order."""
+    if len(names) == 1:
+        return read_dump(names[0], spec, bos, settings)
+    dumps = list[Dump]()
+    for name in dict.fromkeys(str(dump_paths(name)[0]) for name in names):
+        try:
+            own, gradients = read_dump(name, spec, bos, settings)
+        except InputError as error:
+            raise InputError(str(error) if name in str(error) else f"{name}: {error}") from None
+        if gradients or is_base_file(name):
+            raise InputError(
+                f"{name} holds {'gradients' if gradients else 'the windows of a base file'}: check it alone"
+            )
+        dumps += [
+            replace(dump, notes=(*dump.notes, f"Sequence {at} is in {name}."))
+            for at, dump in enumerate(own, len(dumps))
+        ]
+    return dumps, None
+
+
 def read_dump(
-    name: str | os.PathLike[str], spec: Spec, bos: Callable[[], int | None]
+    name: str | os.PathLike[str], spec: Spec, bos: Callable[[], int | None], settings: Mapping[str, Any]
 ) -> tuple[Iterable[Dump], GradientDump | None]:
     """The file's sequences, and its gradients. `bos` gives what llama-perplexity puts first in each window, if any."""
     path, tokens = dump_paths(name)
-    file = LocalFile(path)
+    file, greedy = LocalFile(path), settings.get("greedy_from") is not None
     head = file.read(0, min(file.size, 9)).tobytes()
     if tokens:  # llama.cpp's bare arrays can begin with any bytes
-        return [as_dump(spec, _bare(LocalFile(tokens), "<i4"), _bare(file, "<f4"))], None
+        return as_dumps(spec, _bare(LocalFile(tokens), "<i4"), logits=_bare(file, "<f4"), **settings), None
     if head.startswith(MAGIC):
+        if any(each is not None for each in settings.values()):
+            raise InputError(f"{path} is a base file of llama-perplexity, which chooses no tokens: state no sampling")
         return _from_base_file(BaseReader(str(path)), spec, bos()), None
     if head.startswith(b"PK"):
-        arrays = _from_npz(path, spec)
+        arrays = _from_npz(path, spec, greedy=greedy)
     elif head.startswith(b"GGUF"):
         source = FileSource(read_header(file)[1])
-        arrays = by_role(path, spec, source.tensors, source.read)
+        arrays = by_role(path, spec, source.tensors, source.read, greedy=greedy)
         if "logits" not in arrays or not (time := arrays["tokens"].size) or arrays["logits"].size % time:
             raise InputError(f"{path} is damaged: its logits are not a whole row for each token")
         arrays |= {"tokens": arrays["tokens"].ravel(), "logits": arrays["logits"].reshape(time, -1)}
     elif head[8:] == b"{":
         source = FileSource(read_extents(file))
-        arrays = by_role(path, spec, source.tensors, source.read)
+        arrays = by_role(path, spec, source.tensors, source.read, greedy=greedy)
+    elif holds_rollouts(str(path)):
+        return read_rollouts(str(path), spec, settings), None
     else:
         raise InputError(
-            f"{path} is not a dump. Give an npz or safetensors file with tokens and logits; a file of llama-results; "
-            f"a base file of llama-perplexity; or llama-debug's .bin, with its {TOKENS_SUFFIX} beside it"
+            f"{path} is not a dump. Give an npz or safetensors file with tokens and logits; rollouts in JSON Lines; "
+            f"a file of llama-results; a base file of llama-perplexity; "
+            f"or llama-debug's .bin, with its {TOKENS_SUFFIX} beside it"
         )
-    grads, mask = arrays.pop("grads", None), arrays.pop("mask", None)
-    if arrays.keys() & {*FORWARD, "top_ids"}:
-        dumps = [as_dump(spec, **arrays)]
+    arrays = with_settings(arrays, settings)
+    grads = arrays.pop("grads", None)
+    mask = arrays.pop("mask", None) if grads else None
+    if arrays.keys() & {*FORWARD, *SETTINGS, "log_probs", "top_ids"}:
+        dumps = as_dumps(spec, **arrays)
     else:
         dumps = []
         for name in arrays.keys() & {"positions", "position_ids"}:
@@ -77,13 +109,13 @@ def read_dump(
     return dumps, grads and GradientDump.of(arrays["tokens"], grads, mask, arrays.get("attention_mask"))
 
 
-def _from_npz(path: Path, spec: Spec) -> dict[str, Any]:
+def _from_npz(path: Path, spec: Spec, *, greedy: bool) -> dict[str, Any]:
     try:
         with open(path, "rb") as file, np.load(file, allow_pickle=False) as archive:
             if (size := sum(member.file_size for member in archive.zip.infolist())) > LARGEST_DUMP:
                 advice = "dump fewer positions"
                 raise InputError(f"{path} unpacks to {size} bytes, and the limit is {LARGEST_DUMP}: {advice}")
-            return by_role(path, spec, archive.files, archive.__getitem__)
+            return by_role(path, spec, archive.files, archive.__getitem__, greedy=greedy)
     except JaxrefError:
         raise
     except (ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
