@@ -5,6 +5,7 @@ import multiprocessing
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -18,11 +19,14 @@ NARROW = {"vocab_size": 150_000, "hidden_size": 72, "intermediate_size": 192, "n
 SHAPES = CONFIGS | {"vocabulary": CONFIGS["135M"] | NARROW}
 
 
-def write_dump(folder: Path, shape: str, length: int) -> None:
-    model = jaxref.load(write_checkpoint(folder, SHAPES[shape]))
+def float32_dump(model: jaxref.Model, length: int) -> dict[str, Any]:
     tokens = np.random.default_rng(0).integers(0, model.spec.vocab, length)
     out = jaxref.forward(model, jaxref.init_state(model.spec, 1, length, dtype="float32"), [tokens], residuals=True)
-    np.savez(folder / "dump.npz", tokens=tokens, logits=out.logits[0], layers=np.asarray(out.residuals)[:, 0])
+    return {"tokens": tokens, "logits": out.logits[0], "layers": np.asarray(out.residuals)[:, 0]}
+
+
+def write_dump(folder: Path, shape: str, length: int) -> None:
+    np.savez(folder / "dump.npz", **float32_dump(jaxref.load(write_checkpoint(folder, SHAPES[shape])), length))
 
 
 def main() -> None:

@@ -36,8 +36,8 @@ from jaxref.hooks.modes import Arithmetic
 from jaxref.kernels.tiles import bucket
 from jaxref.model import Model
 from jaxref.reference import AnyModel, Reference, resolve
-from jaxref.running.batching import default_batch, rows_that_fit
-from jaxref.running.budget import parse_bytes
+from jaxref.running.batching import default_batch
+from jaxref.running.budget import parse_bytes, rows_that_fit
 from jaxref.running.devices import Devices, choose_dtype, computing_in
 from jaxref.running.mesh import size_of
 from jaxref.running.options import Options

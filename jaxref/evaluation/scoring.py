@@ -42,8 +42,8 @@ def window_scores(
     executor: Executor, windows: Iterable[Window], options: Options, batch: int | None = None
 ) -> Iterator[Scored]:
     """Each window, with -log p of each token that it scores, and whether no other token was likelier there."""
-    longest = max(1, options.context - 1)
-    for rows in batched(executor, windows, longest, 1 if options.watch else batch, length=Window.read):
+    longest, batch = max(1, options.context - 1), 1 if options.watch else batch
+    for rows in batched(executor, windows, longest, batch, length=Window.read, options=options):
         scores = row_scores(reader_of(executor, rows, options), [window.tokens for window in rows], options)
         for row, window in enumerate(rows):
             losses, likeliest = scores[:, row, window.predicting]
@@ -75,11 +75,17 @@ def group_scores(
         yield from window_scores(executor, itertools.chain.from_iterable(groups), options)
         return
     longest = max(1, options.context - 1)
-    for rows in batched(executor, groups, longest, batch, length=lambda group: max(map(Window.read, group))):
+
+    def read(group: Group) -> int:
+        return max(map(Window.read, group))
+
+    for rows in batched(executor, groups, longest, batch, length=read, options=options):
         lengths = [shared_length(group, executor.spec.short_context) for group in rows]
         alone = [window for group, length in zip(rows, lengths, strict=True) if not length for window in group]
         sharing = [(group, length) for group, length in zip(rows, lengths, strict=True) if length]
-        apart, together = window_scores(executor, alone, options, batch), _after_shared(executor, sharing, options)
+        with_caches = batched(executor, sharing, longest, batch, length=lambda each: read(each[0]))  # fewer may fit
+        together = itertools.chain.from_iterable(_after_shared(executor, each, options) for each in with_caches)
+        apart = window_scores(executor, alone, options, batch)
         for group, length in zip(rows, lengths, strict=True):
             yield from itertools.islice(together if length else apart, len(group))
 

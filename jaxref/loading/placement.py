@@ -101,6 +101,10 @@ class Placement:
 
     def read(self, source: Source, chosen: Sequence[int] | np.ndarray | None = None) -> Matrix | np.ndarray:
         """The weight, on the host. `chosen` picks along the first axis: members of a stack, or rows of a table."""
+        return self.holding(source, self.read_data(source, chosen), chosen)
+
+    def read_data(self, source: Source, chosen: Sequence[int] | np.ndarray | None = None) -> np.ndarray:
+        """As `read`, but only the array that `held` describes."""
         kind, stays = self.kind(source), self.stays_stored(source)
 
         def piece(name: str, start: int = 0, stop: int | None = None) -> np.ndarray:
@@ -116,14 +120,17 @@ class Placement:
             data = _joined([piece(name) for name in self.names])
         else:
             data = _joined([piece(*run) for run in self._runs(np.asarray(chosen))])
-        data = np.ascontiguousarray(self._arranged(data, self.shape[0] if chosen is None else len(chosen)))
-        if (low_rank := source.low_rank.get(self.key)) and chosen is not None:
-            low_rank = low_rank.select(lambda factor: factor[np.asarray(chosen)])
+        return np.ascontiguousarray(self._arranged(data, self.shape[0] if chosen is None else len(chosen)))
+
+    def holding(self, source: Source, data: Any, chosen: Sequence[int] | np.ndarray | None = None) -> Any:
+        """The weight that has this data."""
         if not self.is_matrix:
             return data
+        if (low_rank := source.low_rank.get(self.key)) and chosen is not None:
+            low_rank = low_rank.select(lambda factor: factor[np.asarray(chosen)])
         shared, asks = self.shared(source, chosen), source.info(self.names[0]).asks
-        matrix = Matrix(data, kind, self.shape[-1], low_rank, shared=shared, asks=asks)  # type: ignore[arg-type]
-        return matrix if stays else matrix.with_values(matrix.data)
+        matrix = Matrix(data, self.kind(source), self.shape[-1], low_rank, shared=shared, asks=asks)
+        return matrix if self.stays_stored(source) else matrix.with_values(data)
 
     def _runs(self, chosen: np.ndarray) -> list[tuple[str, int, int]]:
         """The chosen entries as (tensor, start, stop), neighbours together."""

@@ -10,6 +10,7 @@ from jax.core import Tracer
 
 from jaxref.errors import InputError
 from jaxref.running.allocator import reuse_freed_memory
+from jaxref.running.arriving import Arriving, arrived, outlined
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -35,11 +36,12 @@ def compiled(
     """Only an outermost jit can take compiler options, so inside a caller's transformation this is a plain jit.
 
     That is told by a tracer among the arguments: one of them must come from earlier JAX work, as the stream does.
+    If some are still `Arriving`, the program is compiled meanwhile.
     """
     nested = jax.jit(function, static_argnames=static)
 
     @functools.cache
-    def outermost() -> Callable[Parameters, Result]:
+    def outermost() -> Any:
         if jax.default_backend() == "cpu":
             reuse_freed_memory()
         return jax.jit(
@@ -48,7 +50,12 @@ def compiled(
 
     @functools.wraps(function)
     def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        traced = any(issubclass(kind, Tracer) for kind in set(map(type, jax.tree.leaves((args, kwargs)))))
+        kinds = set(map(type, jax.tree.leaves((args, kwargs))))
+        traced = any(issubclass(kind, Tracer) for kind in kinds)
+        if Arriving in kinds:
+            if not traced:
+                outermost().lower(*outlined(args), **outlined(kwargs)).compile()
+            args, kwargs = arrived((args, kwargs))
         return (nested if traced else outermost())(*args, **kwargs)
 
     return call

@@ -1,12 +1,16 @@
 """Takes a batch through a model. Equal layers share one compilation, as a loop of calls or as a scan."""
 
+import contextlib
 import functools
+import itertools
+import operator
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.core import Tracer
@@ -21,15 +25,19 @@ from jaxref.kernels.tiles import tiles
 from jaxref.loading.checkpoint import Checkpoint
 from jaxref.model import Model, read_model
 from jaxref.running import programs
-from jaxref.running.budget import default_budget, fits
+from jaxref.running.arriving import arrived
+from jaxref.running.budget import default_budget, fits, rows_that_fit
 from jaxref.running.mesh import on_every_device, split_by_rows, spread
 from jaxref.running.options import Options
 from jaxref.running.programs import Flow, PartOperands
-from jaxref.running.stacking import Stacked, read_stacked
+from jaxref.running.stacking import Stacked
 from jaxref.running.streaming import Streaming
+from jaxref.running.uploading import Upload, start_model
 from jaxref.spec import Place, TowerLayer
 from jaxref.state import State, require_positions
 from jaxref.weights.matrix import Weights
+
+MOST_SHARING_A_HEAD = 12  # runs, whose logits then exist together
 
 
 @dataclass
@@ -69,32 +77,62 @@ class Executor:
         if isinstance(weights, Model) and (shard or budget is not None):
             raise InputError("a Model is already in memory, so it takes no budget or shards: name its checkpoint")
         self.weights, self.spec, self.mesh, self.shard, self.budget = weights, weights.spec, mesh, shard, budget
+        self._held: Model | Streaming | None = None
+        self._upload: Upload | None = None  # while weights are on their way
+
+    @functools.cached_property
+    def _room(self) -> int:
+        """The default depends on what is free, so it is settled once."""
+        return default_budget() if self.budget is None else self.budget
 
     @functools.cached_property
     def streams(self) -> bool:
-        return isinstance(self.weights, Checkpoint) and not self.mesh and not fits(self.weights, self.budget)
+        return isinstance(self.weights, Checkpoint) and not self.mesh and not fits(self.weights, self._room)
 
-    @functools.cached_property
+    @property
+    def held(self) -> Model | Streaming:
+        """The weights, which may still be `Arriving`. Only a `compiled` program can take them."""
+        if self._held is None:
+            with _placing():
+                self._held = self._place()
+        return self.placed if self._upload and self._upload.done else self._held
+
+    @property
     def placed(self) -> Model | Streaming:
+        """The weights, once they have arrived. If a read fails, the next call begins again."""
+        held = self.held if self._held is None else self._held
+        if self._upload:
+            try:
+                held = self._held = arrived(held)
+            except Exception:
+                self._held = self._upload = None
+                raise
+            self._upload = None
+        return held
+
+    def _place(self) -> Model | Streaming:
         weights, mesh = self.weights, self.mesh
         if isinstance(weights, Model):
             return weights
-        with jax.enable_x64(True), jax.ensure_compile_time_eval():  # they must not be narrowed, or traced
-            if self.streams:
-                return Streaming(weights, default_budget() if self.budget is None else self.budget)
-            if mesh:
-                return read_model(weights, functools.partial(spread if self.shard else on_every_device, mesh=mesh))
-            return read_stacked(weights) if tiles().stacks else read_model(weights)
+        if self.streams:
+            return Streaming(weights, self._room)
+        if mesh:
+            return read_model(weights, functools.partial(spread if self.shard else on_every_device, mesh=mesh))
+        model, self._upload = start_model(weights, stacked=tiles().stacks)
+        return model
 
     @property
     def stacked(self) -> Stacked | None:
-        blocks = None if isinstance(self.placed, Streaming) else self.placed.blocks
+        blocks = None if isinstance(held := self.held, Streaming) else held.blocks
         return blocks if isinstance(blocks, Stacked) else None
 
     def in_memory(self) -> Model:
         """The whole model on one device, whatever the budget. It is read again only if it is placed in another way."""
         if isinstance(self.weights, Checkpoint) and (self.streams or self.mesh or tiles().stacks):
-            return read_model(self.weights)
+            if not (self.mesh or fits(self.weights, None)):  # there is no room for both, so the other is read again
+                self._held = self._upload = None
+            with _placing():
+                return arrived(start_model(self.weights, stacked=False)[0])
         return cast(Model, self.placed)
 
     def run(self, span: Span, state: State | None, options: Options) -> Pass:
@@ -103,12 +141,22 @@ class Executor:
         current = self.embed(span, state, options)
         if options.uniform and self.stacked and (state is None or isinstance(state.blocks, Stacked)):
             self._scan(current, options, self.stacked)
+        elif (
+            self.takes_turns(options)
+            and state is None
+            and batch > (rows := rows_that_fit(self.spec, time, 0, batch * time))
+        ):
+            self._in_turns(current, options, rows)
         else:
             self.run_blocks(current, options, range(self.spec.layers))
         if options.record:
             record = self._at_ends(programs.head_record, self.spec.ends, options, current.stream, current.span)
             current.records.append(current.take(None, record))
         return current
+
+    def takes_turns(self, options: Options) -> bool:
+        """Whether a batch without a state may have more rows than fit in memory together."""
+        return self.streams and options.uniform and not options.watch
 
     def run_tower(self, name: str, stream: Array, span: Span, options: Options) -> Pass:
         """Takes a stream of the tower's own width through its blocks, from position 0."""
@@ -130,19 +178,51 @@ class Executor:
         return current
 
     def run_blocks(self, current: Pass, options: Options, places: Sequence[Place]) -> None:
-        placed, state = self.placed, current.state
-        weights = placed.each_block(places) if isinstance(placed, Streaming) else map(placed.weights_of, places)
-        together = current.stream.shape[1] == 1 and not (options.residuals or self._waits)
-        size = _blocks_at_once(len(places)) if together else 1
+        self.run_together([(current, options)], places)
+
+    def run_together(
+        self, passes: Sequence[tuple[Pass, Options]], places: Sequence[Place], *, again: bool = False
+    ) -> None:
+        """All go through one block before any goes through the next, so that a streamed block is read once.
+
+        If the last block may be run `again`, it is kept until another is wanted.
+        """
+        tokens = sum(current.span.tokens.size for current, _ in passes)
+        one_token = all(current.stream.shape[1] == 1 and not options.residuals for current, options in passes)
+        size = _blocks_at_once(len(places)) if one_token and not (self._waits or self.streams) else 1
         for group in (places[first : first + size] for first in range(0, len(places), size)):
-            operands = [self.operands(at, next(weights), options) for at in group]
-            rows = current.flow, current.span, [state and state.blocks[cast(int, at)] for at in group]
-            flow, effects = self._call(programs.blocks, tuple(map(self.spec.part, group)), operands, rows)
-            current.flow = current.flow.then(flow)
-            del operands  # or streamed weights would outlive the reading of the next
-            current.updates += tuple(state for state, _ in effects)
-            current.records += [current.take(layer, record) for layer, (_, record) in zip(group, effects, strict=True)]
-            current.residuals += [current.stream] * options.residuals
+            if isinstance(held := self.held, Streaming):
+                weights = [held.block(at, tokens, again=again) for at in group]
+            else:
+                weights = list(map(held.weights_of, group))
+            for current, options in passes:
+                self._through(group, weights, current, options)
+            del weights  # or streamed weights would outlive the reading of the next
+        if isinstance(held := self.held, Streaming) and not again:
+            held.release()
+
+    def _through(self, group: Sequence[Place], weights: Sequence[Weights], current: Pass, options: Options) -> None:
+        operands = [self.operands(at, own, options) for at, own in zip(group, weights, strict=True)]
+        rows = current.flow, current.span, [current.state and current.state.blocks[cast(int, at)] for at in group]
+        flow, effects = self._call(programs.blocks, tuple(map(self.spec.part, group)), operands, rows)
+        current.flow = current.flow.then(flow)
+        current.updates += tuple(state for state, _ in effects)
+        current.records += [current.take(layer, record) for layer, (_, record) in zip(group, effects, strict=True)]
+        current.residuals += [current.stream] * options.residuals
+
+    def _in_turns(self, current: Pass, options: Options, rows: int) -> None:
+        """So many rows at a time under each block. The others cost only their streams."""
+        passes = []
+        for first in range(0, len(current.stream), rows):
+            span, flow = jax.tree.map(operator.itemgetter(slice(first, first + rows)), (current.span, current.flow))
+            passes.append((Pass(span, None, flow, options), options))
+        self.run_together(passes, range(self.spec.layers))
+        current.flow = Flow(jnp.concatenate([each.stream for each, _ in passes]), {})
+
+    def hold_head(self) -> None:
+        """For many calls of `logits` in a row. A streamed head is kept until a block is wanted, if there is room."""
+        if isinstance(held := self.held, Streaming):
+            held.hold_head()
 
     def _scan(self, current: Pass, options: Options, weights: Stacked) -> None:
         firsts = [stretch.layers[: stretch.period] for stretch in weights.stretches]
@@ -156,6 +236,17 @@ class Executor:
 
     def logits(self, stream: Array, span: Span, options: Options, *, normed: bool = False) -> Array:
         return self._at_ends(programs.logits, (self.spec.ends, normed), options, stream, span)[0]
+
+    def logits_of_each(self, runs: Iterable[tuple[Array, Span, Options]]) -> Iterator[Array]:
+        """Of normed streams. Like runs share one pass over a head that is unread, or that an accelerator must widen."""
+        self.hold_head()
+        if (outer := self.held.outer)[self.spec.head.role].in_memory and jax.default_backend() == "cpu":
+            yield from (self.logits(*run, normed=True) for run in runs)
+            return
+        calls = ((self.operands(None, {}, options), normed, span) for normed, span, options in runs)
+        for _, alike in itertools.groupby(calls, lambda call: (jax.tree.structure(call), call[1].dtype)):
+            while group := list(itertools.islice(alike, MOST_SHARING_A_HEAD)):
+                yield from self._call(programs.logits_of_each, self.spec.ends, outer, group)
 
     def all_logits(self, finished: Pass) -> Array:
         """Of a whole pass, which also gets what is captured in the head."""
@@ -206,8 +297,8 @@ class Executor:
         return bool(self.mesh) and self.shard and jax.default_backend() == "cpu"
 
     def _call(self, program: Callable[..., Any], part: Any, common: Any, rows: Any) -> Any:
-        if isinstance(self.placed, Streaming):
-            return self.placed.call(program, part, None, common, rows)
+        if isinstance(self.held, Streaming):
+            return self.held.call(program, part, None, common, rows)
         results = program(part, self.mesh, common, rows)
         return jax.block_until_ready(results) if self._waits else results
 
@@ -215,13 +306,20 @@ class Executor:
         return self._call(program, part, self.at_ends(options), rows)
 
     def at_ends(self, options: Options) -> PartOperands:
-        return self.operands(None, self.placed.outer, options)
+        return self.operands(None, self.held.outer, options)
 
     def operands(self, place: Place, weights: Weights, options: Options) -> PartOperands:
         hooks = options.hooks_at(self.spec, place)
         numbered = (hooks and options.flips is not None) or getattr(self.spec.part(place), "numbered", False)
         layer = self.spec.layers if place is None else place.layer if isinstance(place, TowerLayer) else place
         return PartOperands(weights, hooks, np.int32(layer) if numbered else None)
+
+
+@contextlib.contextmanager
+def _placing() -> Iterator[None]:
+    """Weights must not be narrowed, or traced by a caller's jit."""
+    with jax.enable_x64(True), jax.ensure_compile_time_eval():
+        yield
 
 
 def _blocks_at_once(layers: int) -> int:

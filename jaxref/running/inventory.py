@@ -9,8 +9,7 @@ from jaxref.kernels.tiles import tiles
 from jaxref.loading.checkpoint import Checkpoint
 from jaxref.loading.implied import ImpliedSource
 from jaxref.loading.layout import Layout
-from jaxref.running.batching import activation_elements, state_elements
-from jaxref.running.budget import least_budget, model_bytes
+from jaxref.running.budget import activation_elements, least_budget, model_bytes, state_elements
 from jaxref.spec import Spec, shown_fields
 
 

@@ -34,7 +34,7 @@ def step_operands(executor: Executor, options: Options) -> StepOperands | None:
     if not executor.stacked or not options.uniform or options.watch:
         return None
     # Without its layout or its origin, which each call would compare with those that the program was compiled for.
-    model = Model(executor.spec, NO_LAYOUT, executor.placed.outer, cast(Any, executor.stacked), origin=NO_ORIGIN)
+    model = Model(executor.spec, NO_LAYOUT, executor.held.outer, cast(Any, executor.stacked), origin=NO_ORIGIN)
     return StepOperands(model, options.flips, options.dtype, options.arithmetic)
 
 

@@ -126,6 +126,17 @@ def logits(part: tuple[Ends, bool], operands: PartOperands, rows: tuple[Array, S
 
 
 @program
+def logits_of_each(ends: Ends, weights: Weights, runs: list[tuple[PartOperands, Array, Span]]) -> list[Array]:
+    """Of streams that have been through the final norm, each with its own hooks, by one pass over the head."""
+
+    def of_one(operands: PartOperands, normed: Array, span: Span) -> Array:
+        own, at = scope_of(ends, ends.width, operands._replace(weights=weights), span)
+        return own.logits(normed, at)
+
+    return list(jax.vmap(of_one)(*jax.tree.map(lambda *each: jnp.stack(each), *runs)))
+
+
+@program
 def some_logits(part: tuple[Ends, int], common: tuple[PartOperands, Array], rows: tuple[Array, Span]) -> Array:
     """So many entries of the vocabulary, from a first one on. The stream has been through the final norm."""
     ends, at = scope_of(part[0], part[0].width, common[0], rows[1])

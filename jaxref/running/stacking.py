@@ -1,7 +1,6 @@
 """Equal periods of layers, held as stacks, so that one scan can run them with a handful of arguments."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -10,8 +9,7 @@ from flax import struct
 
 from jaxref.loading.checkpoint import Checkpoint
 from jaxref.loading.placement import Placement
-from jaxref.model import Model, read_model
-from jaxref.weights.matrix import Weights
+from jaxref.running.arriving import on_arrival
 
 LONGEST_PERIOD = 8
 
@@ -61,7 +59,7 @@ class Stacked(struct.PyTreeNode, Sequence):
         for stretch, stacks in zip(self.stretches, self.stacks, strict=True):
             if layer in stretch.layers:
                 repeat, place = divmod(layer - stretch.layers.start, stretch.period)
-                return _entry(stacks[place], repeat)
+                return on_arrival(_entry, stacks[place], repeat)
         raise IndexError(layer)
 
 
@@ -70,25 +68,15 @@ def _entry(stack: Any, index: int) -> Any:
     return jax.tree.map(lambda array: array[index], stack)
 
 
-def read_stacked(checkpoint: Checkpoint) -> Model:
-    """A model whose `blocks` are `Stacked`."""
+def stretches_in(checkpoint: Checkpoint) -> tuple[Stretch, ...]:
+    """Layers can share a stack only if they are also stored alike."""
     spec, layout, source = checkpoint.spec, checkpoint.layout, checkpoint.source
 
     def kind_of(at: Placement) -> tuple:
         low_rank = jax.tree.map(np.shape, source.low_rank.get(at.key))
         return at.kind(source), at.stays_stored(source), at.asks(source), low_rank
 
-    def read_stack(layers: range) -> Weights:
-        """A role at a time, on the host, so that the device never holds a weight twice."""
-
-        def stack(role: str) -> Any:
-            return jax.tree.map(lambda *each: np.stack(each), *(layout.blocks[at][role].read(source) for at in layers))
-
-        return {role: jax.device_put(stack(role)) for role in layout.blocks[layers[0]]}
-
     kinds = [[kind_of(at) for at in block.values()] for block in layout.blocks]
     for layer in {spec.blocks.index(block) for block in spec.blocks if block.shares}:
         kinds[layer].append((layer,))  # the first to leave a value stands alone, since a scan cannot add to its carry
-    stretches = stretches_of([(block, *kind) for block, kind in zip(spec.blocks, kinds, strict=True)])
-    rest = read_model(replace(checkpoint, layout=replace(layout, blocks=({},) * spec.layers)))
-    return rest.replace(layout=layout, blocks=Stacked.of(stretches, read_stack))
+    return stretches_of([(block, *kind) for block, kind in zip(spec.blocks, kinds, strict=True)])

@@ -8,7 +8,14 @@ import numpy as np
 import pytest
 
 import jaxref
+from jaxref.evaluation.scoring import row_scores
+from jaxref.loading.checkpoint import Checkpoint
+from jaxref.running import budget as budgets
+from jaxref.running.batching import default_batch
 from jaxref.running.budget import parse_bytes
+from jaxref.running.executor import Executor
+from jaxref.running.options import Options
+from jaxref.running.reader import Reader
 from tests.cases import assert_close, checkpoint, random_tokens
 
 
@@ -57,6 +64,18 @@ def test_only_the_chosen_experts_and_rows_are_read_and_nothing_stays():
     assert max(size for name, size in counting.reads if "lm_head" in name) < source.tensors["lm_head.weight"].nbytes
     held = [array for array in jax.live_arrays() if id(array) not in before and array.dtype.name == "bfloat16"]
     assert sum(array.nbytes for array in held) == 2 * spec.width  # the last norm's gain
+
+
+def test_windows_that_do_not_fit_together_still_share_one_reading(monkeypatch):
+    spec, source = jaxref.open(checkpoint("llama"))
+    counting, options, rows = Counting(source), Options(16), list(random_tokens(5, 17))
+    streamed, resident = Executor(Checkpoint.of(spec, counting), budget=0), Executor(Checkpoint.of(spec, source))
+    monkeypatch.setattr(budgets, "HOST_BATCH_BYTES", 8 * budgets.activation_elements(spec, 40))
+    assert default_batch(streamed, 16) == 2 < len(rows) <= default_batch(streamed, 16, options)
+    with jax.enable_x64(True):
+        assert_close(*(row_scores(Reader(each), rows, options) for each in (streamed, resident)), 1e-12)
+    names = [name for name, _ in counting.reads if "layers." in name or "blk." in name]
+    assert len(names) == len(set(names)) > 0
 
 
 def test_a_file_replaced_while_streaming_is_an_error_that_keeps_the_state(tmp_path):

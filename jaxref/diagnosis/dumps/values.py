@@ -76,6 +76,10 @@ def row_tiles(rows: int, width: int) -> list[tuple[int, int]]:
     return [(start, min(start + size, rows)) for start in range(0, rows, size)]
 
 
+def joined_rows(tiles: list[np.ndarray]) -> np.ndarray:
+    return tiles[0] if len(tiles) == 1 else np.concatenate(tiles)
+
+
 def as_floats(name: str, given: Any) -> np.ndarray:
     array = as_numpy(name, given)
     if array.dtype.name not in UNITS:

@@ -1,6 +1,7 @@
 """Runs a model for every check, forwards or backwards: exactly, or with an engine's noise, or with a fault."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -8,12 +9,14 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxref.diagnosis.dumps.values import Values, row_tiles
+from jaxref.diagnosis.dumps.values import Values, joined_rows, row_tiles
 from jaxref.diagnosis.engine.backward_noise import in_both_passes, with_errors
 from jaxref.diagnosis.engine.faults import Faults
 from jaxref.diagnosis.engine.implied_errors import Dither, ImpliedErrors
 from jaxref.diagnosis.engine.noise import SUMMING, Noise
+from jaxref.diagnosis.engine.rough import float32_pays, in_type
 from jaxref.diagnosis.engine.substitution import Substitute, Substitution
+from jaxref.diagnosis.floors.scores import LARGEST
 from jaxref.diagnosis.numpy_or_jax import numpy_or_jax, placed, taken
 from jaxref.diagnosis.precisions import F32_UNIT, Profile
 from jaxref.gradients import Widened
@@ -24,7 +27,7 @@ from jaxref.hooks.sites import Holds
 from jaxref.kernels.span import Span, pad_time
 from jaxref.kernels.tiles import bucket
 from jaxref.running.backward import backward
-from jaxref.running.budget import default_budget
+from jaxref.running.budget import default_budget, room_for_rows
 from jaxref.running.executor import Executor, Pass
 from jaxref.running.options import Options
 from jaxref.running.programs import Flow
@@ -82,6 +85,7 @@ class Trial:
     profile: Profile | None = None
     seed: int = 0
     cut: tuple[MainPlace, str] | None = None  # a site that the gradient does not go through
+    rough: bool = False  # whether float32 may do
 
 
 @dataclass(frozen=True)
@@ -106,48 +110,75 @@ class Simulator:
         self.on_run: OnRun = lambda share: None
         self.sites = named_sites(self.spec)
         self.sound = {place: Faults.none(self.spec, place, context) for place in (None, *range(self.spec.layers))}
+        self._weight_count = sum(each.size for place in self.sound for each in self.spec.weights_of(place).values())
 
     def run(self, stage: Stage, trial: Trial) -> Outcome:
-        run = self.start(stage, trial)
-        vocabulary = self.spec.vocab if stage.end == "logits" else 1
-        parts = [np.asarray(self.read(run, stage, *tile)) for tile in row_tiles(len(stage.output.array), vocabulary)]
-        return Outcome(parts[0] if len(parts) == 1 else np.concatenate(parts), run.routings)
+        return next(self.run_all(stage, [trial]))
+
+    def run_all(self, stage: Stage, trials: Iterable[Trial]) -> Iterator[Outcome]:
+        tiles = row_tiles(len(stage.output.array), self.spec.vocab if stage.end == "logits" else 1)
+        for run in self.start_all(stage, trials):
+            yield Outcome(joined_rows([np.asarray(self.read(run, stage, *tile)) for tile in tiles]), run.routings)
 
     def start_all(self, stage: Stage, trials: Iterable[Trial]) -> Iterator[Run]:
-        """The runs of one floor. None depends on another."""
-        return (self.start(stage, trial) for trial in trials)
+        """None depends on another, so they share each reading of a streamed model, as far as what they keep fits."""
+        widths = [self.spec.width * self.spec.streams, *(each.rows.shape[1] for each in stage.substitutes.values())]
+        tokens = bucket(len(stage.tokens)) * (1 + len(stage.beside))
+        at_once = room_for_rows() // (8 * tokens * sum(widths)) if self._executor.streams else 1
+        waiting, stage = iter(trials), replace(stage, input=placed(stage.input))  # once for all the runs
+        while group := list(itertools.islice(waiting, max(at_once, 1))):
+            for trial, run in zip(group, self._together(stage, group), strict=True):
+                overflowed = self.is_rough(stage, trial) and not np.abs(run.finished.stream).max() < LARGEST
+                yield self.start(stage, replace(trial, rough=False)) if overflowed else run
 
     def start(self, stage: Stage, trial: Trial) -> Run:
-        time = len(stage.tokens)
-        span = self.span_of(stage.tokens, *stage.beside)
-        shared = self._executor.embed(span, None, Options(self.context)).flow.shared if self.spec.ends.shares else {}
+        return self._together(stage, [trial])[0]
+
+    def is_rough(self, stage: Stage, trial: Trial) -> bool:
+        """Whether it runs in float32, whose errors are lost in a 16-bit engine's, but not in those of a single site."""
+        if not (trial.rough and (profile := trial.profile)) or trial.faults:
+            return False
+        plain = profile.roundings == EXACT and not any(each.substitutes for each in (*stage.sharers, stage))
+        return plain and profile.unit > F32_UNIT and float32_pays(self._weight_count * len(stage.tokens))
+
+    def _together(self, stage: Stage, trials: Sequence[Trial]) -> list[Run]:
+        span, executor = self.span_of(stage.tokens, *stage.beside), self._executor
+        shared = executor.embed(span, None, Options(self.context)).flow.shared if self.spec.ends.shares else {}
+        types = [np.dtype(np.float32 if self.is_rough(stage, trial) else np.float64) for trial in trials]
+        left = [in_type(shared, dtype) for dtype in types]
         for each in (*stage.sharers, stage):
-            options = self._options(each, trial)
-            current = Pass(span, None, Flow(self._input(each, span, trial), shared), options)
-            self._executor.run_blocks(current, options, each.layers)
-            shared = current.flow.shared
+            passes = [
+                Pass(span, None, Flow(self._input(each, span, trial, dtype), own), self._options(each, trial, dtype))
+                for trial, dtype, own in zip(trials, types, left, strict=True)
+            ]
+            executor.run_together([(current, current.options) for current in passes], each.layers, again=True)
+            left = [current.flow.shared for current in passes]
+        return [self._finished(stage, current) for current in passes]
+
+    def _finished(self, stage: Stage, current: Pass) -> Run:
         records = zip(stage.layers, current.records, strict=True)
         routings = {layer: record[ROUTING] for layer, record in records if ROUTING in record}
         stream = current.stream
         if None in stage.places and not stage.input_normed:
-            stream = self._executor.final_norm(stream, current.span, options)
+            stream = self._executor.final_norm(stream, current.span, current.options)
         if in_head := [self.spec.sites_of(None)[name].holds for name in self._substitutes(stage).get(None, ())]:
+            self._executor.hold_head()
             self._executor.capture_in_head(current, with_product=Holds.PRODUCT in in_head)
         self.on_run(len(stage.places) / (self.spec.layers + 1))
-        return Run(current, stream, jax.tree.map(lambda array: np.asarray(array)[0, :time], routings))
+        return Run(current, stream, jax.tree.map(lambda array: np.asarray(array)[0, : len(stage.tokens)], routings))
 
     def span_of(self, tokens: np.ndarray, *beside: np.ndarray) -> Span:
         span = Span.of([tokens, *beside], bucket(len(tokens)), context=self.context)
         return jax.device_put(span.replace(origin=np.full_like(span.start, self.origin)) if self.origin else span)
 
-    def _input(self, stage: Stage, span: Span, trial: Trial) -> Array:
+    def _input(self, stage: Stage, span: Span, trial: Trial, dtype: np.dtype) -> Array:
         if stage.input is not None and len(stage.input.array) == len(stage.tokens):
             stream, unit = pad_time(placed(stage.input.array[None]), span.tokens.shape[1]), stage.input.unit
         else:
             options = Options(self.context, hooks={None: (trial.faults[None],)} if None in trial.faults else {})
             stream, unit = placed(self._executor.embed(span, None, options).stream), 0.0
             kept = self.spec.embedding_scale == 1 and bool(stage.places)
-            if trial.profile and not (kept and trial.profile.holds(self._executor.placed.outer["embedding"].kind)):
+            if trial.profile and not (kept and trial.profile.holds(self._executor.held.outer["embedding"].kind)):
                 unit = 1.5 * trial.profile.unit
             if stage.input is not None:  # the engine's embedding, at the last positions
                 stream, time = np.array(stream), len(stage.tokens)
@@ -156,7 +187,7 @@ class Simulator:
         # A dump that is as narrow as the engine holds just what the engine had.
         if trial.profile and unit > trial.profile.unit:
             stream = stream * (1 + unit * np.random.default_rng(trial.seed).uniform(-1, 1, stream.shape))
-        return jax.device_put(stream)
+        return jax.device_put(in_type(stream, dtype))
 
     def _substitutes(self, stage: Stage) -> dict[MainPlace, dict[str, Substitute]]:
         by_place: dict[MainPlace, dict[str, Substitute]] = {}
@@ -177,7 +208,7 @@ class Simulator:
             Rerouter(records, None, pad_time(forced[None], time, -1)),
         )
 
-    def _options(self, stage: Stage, trial: Trial) -> Options:
+    def _options(self, stage: Stage, trial: Trial, dtype: np.dtype) -> Options:
         hooks, observers, fed = dict[MainPlace, Any](), dict[MainPlace, Any](), self._substitutes(stage)
         plain = Options(
             self.context, arithmetic=trial.profile.roundings if trial.profile else EXACT, residuals=stage.residuals
@@ -193,7 +224,8 @@ class Simulator:
             if place in fed:
                 rounders = *before, *plain.hooks_at(self.spec, place), *after
                 observers[place] += (Substitution.of(fed[place], noise, trial.profile, rounders),)
-        return replace(plain, hooks=hooks, observers=observers)
+        hooks = {place: in_type(own, dtype) for place, own in hooks.items()}
+        return replace(plain, dtype=dtype, hooks=hooks, observers=observers)
 
     def gradients(
         self,
@@ -226,19 +258,30 @@ class Simulator:
 
     def read(self, run: Run, stage: Stage, start: int = 0, stop: int | None = None) -> Any:
         """These rows of a stage's output, left on an accelerator. `run` may be of a stage that goes on further."""
-        output, first = stage.output, stage.first_position + start
+        return next(self.read_all([run], stage, start, stop))
+
+    def read_all(self, runs: Sequence[Run], stage: Stage, start: int = 0, stop: int | None = None) -> Iterator[Any]:
+        output, first, executor = stage.output, stage.first_position + start, self._executor
         rows = len(output.array[start:stop])
-        if stage.end != "logits":
+        size = rows if rows >= bucket(2) and rows.bit_count() == 1 else bucket(rows)  # a whole tile needs no padding
+
+        def of_site(run: Run) -> Any:
             whole = run.finished.captured[stage.site or ""] if stage.end == "site" else run.stream
             return placed(whole)[0, first : first + rows]
-        window = self._executor.window(run.stream, run.finished.span, first, bucket(rows))
-        logits = placed(self._executor.logits(*window, run.finished.options, normed=True))[0, :rows]
-        logits = logits if output.temperature == 1 else logits / output.temperature
-        if output.normalised:
-            logits = _log_softmax(logits)
-        if output.columns is None:
-            return logits[:, : output.array.shape[1]]
-        return taken(logits, output.columns[start:stop])
+
+        def as_dumped(logits: Any) -> Any:
+            logits = placed(logits)[0, :rows]
+            logits = logits if output.temperature == 1 else logits / output.temperature
+            logits = _log_softmax(logits) if output.normalised else logits
+            columns = output.columns
+            return logits[:, : output.array.shape[1]] if columns is None else taken(logits, columns[start:stop])
+
+        def window(run: Run) -> tuple[Array, Span, Options]:
+            return *executor.window(run.stream, run.finished.span, first, size), run.finished.options
+
+        if stage.end != "logits":
+            return map(of_site, runs)
+        return map(as_dumped, executor.logits_of_each(map(window, runs)))
 
 
 _with_errors = jax.jit(with_errors)

@@ -1,12 +1,12 @@
 """Measures the floors of stages that one run gives together, and scores the engine's values against them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from jaxref.diagnosis.dumps.values import Values, row_tiles
+from jaxref.diagnosis.dumps.values import Values, joined_rows, row_tiles
 from jaxref.diagnosis.engine.simulator import Outcome, Routes, Routings, Run, Simulator, Stage, Trial
 from jaxref.diagnosis.floors.scores import Floor, Scores, Sums, difference, sums_of
 from jaxref.diagnosis.numpy_or_jax import numpy_or_jax, placed, taken
@@ -26,11 +26,13 @@ class Standard:
     peers: int = 1  # how many arrays are judged, any of which could be worst
     trial: Trial = field(default_factory=Trial)  # of the exact run, with the routes that were adopted
     routes_free: bool = False  # whether the floor includes what other routes would do
+    rough: bool = True  # whether the noisy runs may be in float32
 
     def noisy_trials(self, held: Routes, samples: int) -> list[Trial]:
         """They take the `held` routes, unless routes are free."""
         routes = self.trial.routes if self.routes_free else held
-        return [replace(self.trial, routes=routes, profile=self.profile, seed=1 + run) for run in range(samples)]
+        noisy = replace(self.trial, routes=routes, profile=self.profile, rough=self.rough)
+        return [replace(noisy, seed=1 + run) for run in range(samples)]
 
     def with_routes(self, routes: Routes) -> "Standard":
         return replace(self, trial=replace(self.trial, routes={**self.trial.routes, **routes}))
@@ -62,6 +64,9 @@ class Judgement:
     def run(self, **changes: Any) -> Outcome:
         """The exact run again, with these changes to its trial."""
         return self.standard.simulator.run(self.stage, replace(self.standard.trial, **changes))
+
+    def run_all(self, changes: Iterable[dict[str, Any]]) -> Iterator[Outcome]:
+        return self.standard.simulator.run_all(self.stage, (replace(self.standard.trial, **each) for each in changes))
 
     def error(self, outcome: Outcome) -> np.ndarray:
         return difference(self.stage.output.array, outcome.values, self.stage.output)
@@ -100,9 +105,9 @@ def _plausible(xp: Any, exact: Any, given: Any) -> Any:
 def measure(standard: Standard, stages: Sequence[Stage], samples: int = SAMPLES) -> Iterator[Judgement]:
     """The last of the `stages` passes through the others."""
     simulator, profile = standard.simulator, standard.profile
-    exact, runs = simulator.start(stages[-1], standard.trial), list[Run]()
+    (exact, noisy_runs), runs = _started(standard, stages, samples), list[Run]()
     tallies = [_Tally(each.output.rows(), simulator.read(exact, each)) for each in stages if each.end != "logits"]
-    for noisy in simulator.start_all(stages[-1], standard.noisy_trials(_held_routes(exact, stages), samples)):
+    for noisy in noisy_runs:
         for stage, tally in zip(stages, tallies, strict=False):
             tally.add(simulator.read(noisy, stage))
         noisy.finished.captured.clear()
@@ -139,6 +144,16 @@ def merit_floors_of(exact: Routings, noisy: Sequence[Routings]) -> dict[int, np.
     }
 
 
+def _started(standard: Standard, stages: Sequence[Stage], samples: int) -> tuple[Run, Iterator[Run]]:
+    """The exact run and the noisy ones. They go together, unless the noisy ones must take its routes."""
+    simulator, stage = standard.simulator, stages[-1]
+    if simulator.spec.routers and not standard.routes_free:
+        exact = simulator.start(stage, standard.trial)
+        return exact, simulator.start_all(stage, standard.noisy_trials(_held_routes(exact, stages), samples))
+    runs = simulator.start_all(stage, [standard.trial, *standard.noisy_trials({}, samples)])
+    return next(runs), runs
+
+
 def _held_routes(exact: Run, stages: Sequence[Stage]) -> dict[int, np.ndarray]:
     """No search can find the route of a token of which nothing was dumped, so noise may move it."""
     seen = np.zeros(len(stages[-1].tokens), bool)
@@ -150,11 +165,12 @@ def _held_routes(exact: Run, stages: Sequence[Stage]) -> dict[int, np.ndarray]:
 def _logit_tallies(simulator: Simulator, stage: Stage, exact: Run, runs: Sequence[Run]) -> Iterator[_Tally]:
     """Only a few rows of logits exist at once. The runs keep the streams that give them."""
     for tile in row_tiles(len(stage.output.array), simulator.spec.vocab):
-        tally = _Tally(stage.output.rows(*tile), simulator.read(exact, stage, *tile))
-        for noisy in runs:
-            tally.add(simulator.read(noisy, stage, *tile))
+        logits = simulator.read_all([exact, *runs], stage, *tile)
+        tally = _Tally(stage.output.rows(*tile), next(logits))
+        for _ in runs:
+            tally.add(next(logits))
         yield tally
-        del tally
+        del tally, logits
 
 
 def _gathered(stage: Stage, tallies: Iterator[_Tally]) -> tuple[Stage, list[Sums], np.ndarray, np.ndarray]:
@@ -170,7 +186,7 @@ def _gathered(stage: Stage, tallies: Iterator[_Tally]) -> tuple[Stage, list[Sums
         done += len(floor)
         del tally, floor
     kept = replace(stage, output=output.rows() if columns is None else output.at(columns))
-    return kept, sums, np.concatenate(values), np.concatenate(floors)
+    return kept, sums, joined_rows(values), joined_rows(floors)
 
 
 def sampled_columns(stage: Stage) -> np.ndarray | None:
@@ -187,7 +203,8 @@ def thinned(stage: Stage) -> Stage:
 
 def row_sizes(rows: np.ndarray, known: np.ndarray | None = None) -> np.ndarray:
     """Root mean squares."""
-    totals = np.square(rows, dtype=np.float64).sum(axis=1, where=True if known is None else known)
+    counted = rows if known is None else np.where(known, rows, 0)
+    totals = np.einsum("rc,rc->r", counted, counted, dtype=np.float64)
     return np.sqrt(totals / (rows.shape[1] if known is None else known.sum(axis=1).clip(1)))
 
 

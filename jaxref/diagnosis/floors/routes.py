@@ -1,5 +1,6 @@
 """Holds one stage of a dump against its floor, allowing for the routes that a sound engine could have taken."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,6 +15,7 @@ from jaxref.diagnosis.reports.parts import TakenRoute
 
 # These figures are fitted.
 CONFIRMING_SAMPLES, BEYOND_DOUBT = 32, 2.0  # a floor of few runs can be half the true one at some position
+CLOSE = (0.7, 3.0)  # times the limits: the verdict, or where a fault begins, could turn on the draws
 TRIES, ROUNDS = 16, 4
 JITTERS = (1.5, 3.0)  # times a merit's floor, by turns
 REACH = 12.0  # times the merits' floor: no jitter crosses a wider margin
@@ -44,7 +46,13 @@ def with_likely_routes(stage: Stage, judgement: Judgement) -> Judgement:
 
 
 def confirmed(stage: Stage, judgement: Judgement) -> Judgement:
-    """Where only single positions fail, and narrowly, the same limits are applied to a floor of more runs."""
+    """Where only single positions fail, and narrowly, the same limits are applied to a floor of more runs.
+
+    A floor from float32 has other random draws than one from float64, so it does not decide a close case.
+    """
+    standard, is_close = judgement.standard, CLOSE[0] < judgement.scores.excess < CLOSE[1]
+    if is_close and standard.simulator.is_rough(stage, *standard.noisy_trials({}, 1)):
+        judgement = next(measure(replace(standard, rough=False), [stage]))
     failed = {test for test, share in judgement.scores.shares.items() if share > 1}
     if failed != {"position"} or judgement.scores.excess > BEYOND_DOUBT:
         return judgement
@@ -69,8 +77,8 @@ def forced(judgement: Judgement, routes: Routes, *calls: Call) -> dict[int, np.n
 def near_calls(judgement: Judgement, held: Routes) -> list[Call]:
     """Those that rounding could have made instead of the `held` routes, the lowest layer's and the likeliest first."""
     calls = Counter[Call]()
-    for seed in range(2 * TRIES):
-        jittered = judgement.run(routes=held, jitter=jitter(judgement.merit_floors, seed, JITTERS[seed % len(JITTERS)]))
+    jitters = (jitter(judgement.merit_floors, seed, JITTERS[seed % len(JITTERS)]) for seed in range(2 * TRIES))
+    for jittered in judgement.run_all({"routes": held, "jitter": each} for each in jitters):
         calls.update((each.layer, each.position, each.expected) for each in taken_routes(jittered.routings))
     return sorted(calls, key=lambda call: (call[0], -calls[call]))
 
@@ -80,16 +88,19 @@ def _search_by_position(judgement: Judgement) -> Routes | None:
     outcome, scores, found = judgement.exact, judgement.scores.positions, None
     routes, random = forced(judgement, judgement.standard.trial.routes), np.random.default_rng(0)
     unseen = np.zeros(judgement.stage.first_position)
+    draws: Iterator[dict[int, np.ndarray]] = (jitter(judgement.merit_floors, random, 1.0) for _ in itertools.count())
     for _ in range(ROUNDS):
         best = np.concatenate([unseen, scores])
         suspects = (best > NOTICEABLE) & _within_reach(outcome, judgement)
         best, adopted = best * BETTER, np.zeros(len(best), bool)
         freed = {layer: np.where(suspects[:, None], -1, held) for layer, held in routes.items()}
-        for attempt in range(TRIES):
+        # A streamed model runs the tries ahead. Only those that are looked at use up a draw, as in any other.
+        draws, ahead = itertools.tee(draws)
+        tries = judgement.run_all(_tries(ahead, freed, suspects))
+        for _ in range(TRIES):
             if not (suspects & ~(adopted & (best < NOTICEABLE))).any():
                 break
-            spread = JITTERS[attempt % len(JITTERS)] * suspects[:, None]
-            tried = judgement.run(routes=freed, jitter=jitter(judgement.merit_floors, random, spread))
+            tried, _ = next(tries), next(draws)
             fit = np.concatenate([unseen, judgement.scores_of(tried).positions])
             changed = [differ(each.routes, outcome.routings[layer].routes) for layer, each in tried.routings.items()]
             better = suspects & (fit < best) & np.any(changed, axis=0)
@@ -101,6 +112,12 @@ def _search_by_position(judgement: Judgement) -> Routes | None:
         outcome = judgement.run(routes=routes)
         scores, found = judgement.scores_of(outcome).positions, routes
     return found
+
+
+def _tries(draws: Iterator[dict[int, np.ndarray]], routes: Routes, suspects: np.ndarray) -> Iterator[dict[str, Any]]:
+    for attempt, draw in enumerate(itertools.islice(draws, TRIES)):
+        spread = JITTERS[attempt % len(JITTERS)] * suspects[:, None]
+        yield {"routes": routes, "jitter": {layer: spread * each for layer, each in draw.items()}}
 
 
 def _within_reach(outcome: Outcome, judgement: Judgement) -> np.ndarray:

@@ -54,8 +54,9 @@ def _odds_of_blas(declared: Judgement) -> np.ndarray:
     """For each row, the logarithm of the odds against its activations having been rounded. It is 0 if nothing tells."""
     stage, exact, profile = declared.stage, declared.exact, declared.standard.profile
     rounding = replace(profile, roundings=replace(profile.roundings, activations=Activations.GGML), narrows=False)
+    changes = ({"routes": routes_of(exact.routings), "profile": rounding, "seed": seed} for seed in (1, 2, 3))
     try:
-        runs = [declared.run(routes=routes_of(exact.routings), profile=rounding, seed=n).values for n in (1, 2, 3)]
+        runs = [outcome.values for outcome in declared.run_all(changes)]
     except UnsupportedError:  # these are not weights that llama.cpp could have read
         return np.zeros(len(exact.values))
     sound, *others = (difference(values, exact.values, stage.output) for values in runs)

@@ -61,7 +61,8 @@ def _smallest_changes(judgement: Judgement) -> np.ndarray:
 def _smallest_block_fault(judgement: Judgement) -> float | None:
     if judgement.added_sizes is None or judgement.stage.substitutes:
         return None
-    return float(np.median(_smallest_changes(judgement) / np.maximum(judgement.added_sizes, 1e-300)))
+    with np.errstate(over="ignore"):  # what a block adds can be lost in a huge value
+        return float(np.median(_smallest_changes(judgement) / np.maximum(judgement.added_sizes, 1e-300)))
 
 
 def _may_be_through_blas(judgement: Judgement) -> bool:
@@ -75,8 +76,12 @@ def _widening(judgements: Sequence[Judgement], **finer: Any) -> float:
     def ratio(judgement: Judgement) -> float:
         rows, simulator = judgement.scores.judged[:PROBED_ROWS], judgement.standard.simulator
         stage = judgement.stage.until(judgement.stage.first_position + rows[-1] + 1)
-        exact, profile = simulator.run(stage, Trial()), replace(judgement.standard.profile, **finer)
-        noisy = simulator.run(stage, Trial(routes=routes_of(exact.routings), profile=profile, seed=1))
+        trial = Trial(profile=replace(judgement.standard.profile, **finer), seed=1)
+        if simulator.spec.routers:
+            exact = simulator.run(stage, Trial())
+            noisy = simulator.run(stage, replace(trial, routes=routes_of(exact.routings)))
+        else:
+            exact, noisy = simulator.run_all(stage, [Trial(), trial])
         sizes = row_sizes(difference(noisy.values, exact.values, stage.output), stage.output.known)[rows]
         return float(np.median(judgement.floor_sizes[rows]) / np.median(sizes)) if np.median(sizes) else 1.0
 

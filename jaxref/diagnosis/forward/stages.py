@@ -1,5 +1,6 @@
 """Cuts a dump into stages that can be judged alone. A stage ends at each array that the engine gave."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -67,11 +68,11 @@ def _name_of_last_layer(simulator: Simulator, dump: Dump, earlier: Mapping[str, 
     if spec.streams > 1:
         return names[last.array.shape[1] == spec.width]
 
-    def distance(name: str) -> float:
-        stages = [stage for stretch in _cut(spec, dump, {**earlier, name: last}) for stage in stretch]
-        return min(_distance(simulator, thinned(stage)) for stage in stages if stage.site in (name, None))
-
-    return min(names, key=distance)
+    cuts = {name: itertools.chain(*_cut(spec, dump, {**earlier, name: last})) for name in names}
+    stages = [(name, stage) for name in names for stage in cuts[name] if stage.site in (name, None)]
+    stages.sort(key=lambda each: not each[1].layers)  # so that a streamed block is read once, and then the head
+    distances = [(name, _distance(simulator, thinned(stage))) for name, stage in stages]
+    return min(names, key=lambda name: min(distance for own, distance in distances if own == name))
 
 
 def _distance(simulator: Simulator, stage: Stage) -> float:
