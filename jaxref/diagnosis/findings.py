@@ -1,5 +1,6 @@
 """The verdict on one array of any shape, and where in it the error lies."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from jaxref.diagnosis.reports.parts import percent, times_the_floor
 LOUDEST = 30.0  # times the floor, so that one wild element does not outweigh a whole tile
 CONTRAST = 2.0  # by which the wrong indices must stand out from the others
 LISTED_STRETCHES = 4
+TESTED = {"size": "whole error", "scale": "error of scale", "bias": "mean error", "median row": "median row"}
 PLURALS = {"batch": "batches", "class": "classes", "index": "indices", "matrix": "matrices", "query": "queries"}
 
 
@@ -40,7 +42,9 @@ class Finding:
     Attributes:
         faulty: Whether any test failed.
         failed_tests: Their names, such as "scale" or "run of rows".
-        share_of_limit: The worst test's figure over its limit. Above 1 is a fault.
+        worst_test: The one that came nearest to its limit, or furthest past it.
+        limit: That test's limit, in floors.
+        share_of_limit: Its figure over that limit. Above 1 is a fault.
         error_over_floor: The error's root mean square, over the floor.
         relative_error: The error's root mean square, over that of the values.
         scale_error: The part of the error that is a multiple of the values.
@@ -55,6 +59,8 @@ class Finding:
 
     faulty: bool
     failed_tests: tuple[str, ...]
+    worst_test: str
+    limit: float
     share_of_limit: float
     error_over_floor: float
     relative_error: float | None
@@ -77,7 +83,16 @@ class Finding:
         if self.factor is not None:
             factor = factor_in_words(self.factor, self.smallest_scale or 0.0)
             words += ". It is zero" if abs(self.factor) < 1e-6 else f". It is scaled by {factor}"
-        return words + ("" if self.bias is None else f". It has a bias of {self.bias:+.2g}")
+        words += "" if self.bias is None else f". It has a bias of {self.bias:+.2g}"
+        return f"{words}. {self._failure}" if self.faulty else words
+
+    @property
+    def _failure(self) -> str:
+        figure, tested = self.share_of_limit * self.limit, TESTED.get(self.worst_test, f"worst {self.worst_test}")
+        # A narrow failure needs more digits than a floor is good to, or the figure would read as its limit.
+        digits = 2 + max(0, math.ceil(-math.log10(self.share_of_limit - 1 + 1e-4) - 0.5))
+        shown, limit = (f"{float(f'{each:.{digits}g}'):,g}" for each in (figure, self.limit))
+        return f"Its {tested} is at {shown} times the expected error, where the limit is {limit}"
 
 
 def factor_in_words(factor: float, doubt: float) -> str:

@@ -137,13 +137,16 @@ class Gauge:
         limits = Trend.limits(self._trends, peers, ONE_ROUNDING * self._unit * norm + math.sqrt(TINY))
         scores = replace(Scores.of(error, floor, self._values, peers), common=self._ties.measured())
         ratios = (error / floor).reshape(self._shape)
-        shares = {
-            **{test: abs(figure) / limit for test, figure, limit in zip(Trend._fields, trend, limits, strict=True)},
-            **{ROW_TESTS[test]: share for test, share in scores.shares.items()},
+        typical, of_rows = self._typical, scores.limits | {"channel": scores.channel_limits.max()}
+        of_trend = zip(Trend._fields, trend, limits, strict=True)
+        held = {  # each test's figure and limit, in floors
+            **{test: (abs(figure) / typical, limit / typical) for test, figure, limit in of_trend},
+            **{ROW_TESTS[test]: (share * of_rows[test], of_rows[test]) for test, share in scores.shares.items()},
             "slice": self._worst_slice(scores),
-            "element": float(np.abs(ratios).max() / slice_limit(ratios.size * peers, 1)),
+            "element": (np.abs(ratios).max(), slice_limit(ratios.size * peers, 1)),
         }
-        shares = {test: shares[test] for test in tests or shares}
+        shares = {test: held[test][0] / held[test][1] for test in tests or held}
+        worst = max(shares, key=shares.__getitem__)
         failed = tuple(test for test, share in shares.items() if share > margin)
         non_finite = int((~np.isfinite(given) & (ratios != 0)).sum())
         extents = locate(ratios, axes) if failed else ()
@@ -153,13 +156,15 @@ class Gauge:
             return test in failed and rules and not non_finite
 
         # Where the values share a sign, a scale is also a bias. The one that explains more is named.
-        is_bias, typical = named("bias", trend.bias), self._typical
+        is_bias = named("bias", trend.bias)
         is_scale = named("scale", trend.scale) and not (is_bias and abs(trend.bias) > abs(trend.scale))
         unseen = math.sqrt(max((margin * limits.size) ** 2 - min(trend.size, typical) ** 2, 0))
         return Finding(
             faulty=bool(failed),
             failed_tests=failed,
-            share_of_limit=float(max(shares.values()) / margin),
+            worst_test=worst,
+            limit=float(held[worst][1] * margin),
+            share_of_limit=float(shares[worst] / margin),
             error_over_floor=trend.size / typical,
             relative_error=trend.size / norm if norm else None,
             scale_error=trend.scale / norm if norm else 0.0,
@@ -172,14 +177,14 @@ class Gauge:
             extents=extents,
         )
 
-    def _worst_slice(self, scores: Scores) -> float:
-        """As a share of its limit. A slice is the rows that have one index of a leading axis, such as one head's."""
+    def _worst_slice(self, scores: Scores) -> tuple[float, float]:
+        """Its score and limit. A slice is the rows that have one index of a leading axis, such as one head's."""
         leading = [size for size in self._shape if size > 1][:-1]
-        squares, worst = np.square(scores.positions).reshape(leading), 0.0
+        squares, worst = np.square(scores.positions).reshape(leading), [(0.0, 1.0)]
         for axis, size in enumerate(leading if len(leading) > 1 else ()):
             profile = np.sqrt(np.moveaxis(squares, axis, 0).reshape(size, -1).mean(axis=1))
-            worst = max(worst, float(profile.max() / slice_limit(size * scores.peers, squares.size // size)))
-        return worst
+            worst.append((float(profile.max()), float(slice_limit(size * scores.peers, squares.size // size))))
+        return max(worst, key=lambda each: each[0] / each[1])
 
 
 def root_mean_square(values: np.ndarray) -> float:
