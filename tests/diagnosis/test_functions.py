@@ -1,6 +1,7 @@
 """`check_function`, on kernels that NumPy computes and rounds."""
 
 import json
+import re
 
 import jax
 import jax.numpy as jnp
@@ -76,6 +77,28 @@ def test_a_scale_and_a_bias_show_before_any_element_does(heads):
     assert abs(scaled.factor - 1.002) < 1e-4 and scaled.bias is None and "element" not in scaled.failed_tests
     shifted = judged(heads, lambda output: output + 0.007).results["output"]
     assert abs(shifted.bias - 0.007) < 5e-4 and shifted.factor is None and "element" not in shifted.failed_tests
+
+
+def test_a_failure_gives_the_figure_of_its_test(heads):
+    def spoilt(output):
+        output[0, 7, 1, 5] += 0.25
+        return output
+
+    report = judged(heads, spoilt)
+    finding = report.results["output"]
+    assert finding.error_over_floor < 1.1 and finding.worst_test == "element"
+    figures = re.search(r"worst element is at ([\d.]+) times .* limit is ([\d.]+)\.", flowing(report)).groups()
+    assert np.allclose(np.float64(figures), [finding.share_of_limit * finding.limit, finding.limit], rtol=0.05)
+
+
+def test_an_element_of_a_matrix_vector_product_may_cancel():
+    a, b = draw(1, 4096, dtype=np.float16), draw(4096, 64, dtype=np.float16)
+    for row in np.argsort(np.abs(a[0]))[[-1, 1000]]:
+        b[row, 0] -= (wide(a) @ wide(b))[0, 0] / wide(a)[0, row]
+    check = FunctionCheck(product, {"a": a, "b": b}, ["output"], "f16", None, False)
+    for accumulator, verdict in ((np.float32, "rounding"), (np.float16, "fault")):
+        output = np.cumsum(wide(a).T * wide(b), axis=0, dtype=accumulator)[-1:].astype(np.float16)
+        assert check.report({"output": output}).verdict == verdict
 
 
 def test_values_that_are_not_finite_are_a_fault(heads):
@@ -270,7 +293,8 @@ def test_ropes_angles_are_taken_in_float32():
         (lambda x: x, {"x_grad": np.eye(3)}, {"out_grad": np.eye(2)}, jaxref.InputError, r"\(2, 2\).*\(3, 3\)"),
         (lambda x: x, {"output": np.eye(2)}, {}, jaxref.InputError, r"\(2, 2\).*\(3, 3\)"),
         (lambda x: np.exp(x), {"output": np.eye(3)}, {}, jaxref.InputError, "jax.jit can trace"),
-        (lambda x: x.softmax(-1), {"output": np.eye(3)}, {}, AttributeError, "called with JAX arrays"),
+        (lambda x: x.softmax(-1), {"output": np.eye(3)}, {}, jaxref.InputError, "not torch.*softmax"),
+        (lambda x: x.sum(dim=-1), {"output": np.eye(3)}, {}, jaxref.InputError, "not torch.*dim"),
         (jaxref.ops.pure.rms_norm, {"output": np.eye(3)}, {}, jaxref.InputError, "has x, but .* takes input, "),
         (lambda x, y: x, {"output": np.eye(3)}, {}, jaxref.InputError, "missing a required argument: 'y'"),
         (lambda x: x, {}, {}, jaxref.InputError, "results must be"),

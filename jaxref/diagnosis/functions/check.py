@@ -1,7 +1,9 @@
 """From a function and a kernel's results to a report."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -28,6 +30,7 @@ from jaxref.hooks import grids
 from jaxref.hooks.grids import Grid
 from jaxref.hooks.modes import as_mode
 from jaxref.kernels.precision import in_x64
+from jaxref.ops.pure.algorithms import SPELLED_OUT
 
 MOST_SAMPLES = 48
 SAMPLED_ELEMENTS = 1 << 29  # that all the noisy runs together compute, if that allows more runs than the fewest
@@ -94,14 +97,14 @@ class FunctionCheck:
         if not callable(function):
             raise InputError(f"function must be a function written in JAX, not a {type(function).__name__}")
         declared = as_mode(KernelPrecision, precision, "precision")
-        self._program = trace(function, operands, wanted, out_grad)
-        self._arithmetic = KernelArithmetic(declared, bool(fused), may_truncate(declared, self._program.primitives))
-        self._runs = functools.cache(functools.partial(_compiled, self._program, self._arithmetic))
-        self._gauges = functools.lru_cache(maxsize=4)(self._measure)
+        self._programs = programs = trace(function, operands, wanted, out_grad)
+        self._arithmetic = KernelArithmetic(declared, bool(fused), may_truncate(declared, programs[0].primitives))
+        self._runs = functools.cache(lambda index, written: _compiled(programs[index], self._arithmetic, written))
+        self._gauges = functools.lru_cache(maxsize=4 * len(programs))(self._measure)
 
     @in_x64
     def report(self, results: Mapping[str, Any], axes: Axes = ()) -> FunctionReport:
-        program, arithmetic = self._program, self._arithmetic
+        program, arithmetic = self._programs[0], self._arithmetic
         given = {name: real_array(name, results[name]) for name in program.results}
         for (name, array), expected in zip(given.items(), program.jaxpr.out_avals, strict=True):
             if array.shape != expected.shape:
@@ -110,10 +113,15 @@ class FunctionCheck:
         # A kernel may write some results in float32, as attention does its log-sum-exp.
         written = tuple(arithmetic.stored if _holds(arithmetic.stored, x) else grids.float32 for x in given.values())
         units = tuple(UNITS.get(array.dtype.name, 0.0) for array in given.values())
-        findings, truncates = {}, False
-        for name, (gauge, truncated) in self._gauges(written, units).items():
-            judge = functools.partial(gauge.finding, peers=len(given), axes=names[name])
-            findings[name], shrunk = with_shrinking_allowed(judge, given[name], gauge.exact, truncated)
+        judgements = defaultdict[str, list[tuple[Finding, bool]]](list)
+        for index in range(len(self._programs)):
+            for name, (gauge, truncated) in self._gauges(index, written, units).items():
+                judge = functools.partial(gauge.finding, peers=len(given), axes=names[name])
+                judgements[name].append(with_shrinking_allowed(judge, given[name], gauge.exact, truncated))
+        findings, in_chunks, truncates = {}, False, False
+        for name, each in judgements.items():
+            findings[name], shrunk = _by_nearest_algorithm(each)
+            in_chunks |= each[0][0].faulty and not findings[name].faulty
             truncates |= shrunk
         faulty = [name for name, finding in findings.items() if finding.faulty]
         unjudged = () if faulty else tuple(_unjudged(findings))
@@ -121,17 +129,21 @@ class FunctionCheck:
             verdict=verdict_of(faulty, unjudged),
             unjudged=unjudged,
             precision=str(arithmetic.precision),
-            judged_as=str(arithmetic) + " on tensor cores that truncate" * truncates,
+            judged_as=str(arithmetic) + " in chunks" * in_chunks + " on tensor cores that truncate" * truncates,
             faulty_results=faulty,
             results=findings,
             notes=tuple(_notes(program, arithmetic, findings)),
         )
 
-    def _measure(self, written: tuple[Grid, ...], units: Sequence[float]) -> dict[str, tuple[Gauge, np.ndarray | None]]:
+    def _measure(
+        self, index: int, written: tuple[Grid, ...], units: Sequence[float]
+    ) -> dict[str, tuple[Gauge, np.ndarray | None]]:
         """Each result is `written` on a grid, and came in a type of these `units`. Also gives it truncated."""
-        program, run, gauges = self._program, self._runs(written), []
+        program, run, gauges = self._programs[index], self._runs(index, written), []
         for name, exact, grid, unit in zip(program.results, run(0, 0.0), written, units, strict=True):
             if np.isnan(exact).any():
+                if index:  # this algorithm overflows on these operands, and so is not sound for them
+                    return {}
                 raise InputError(f"the function's own {name} holds NaN on these operands, so nothing can be judged")
             gauges.append(Gauge(exact, 2.0**-grid.significant_bits, unit) if exact.size else None)
         for seed in range(int(np.clip(SAMPLED_ELEMENTS // program.elements, SAMPLES, MOST_SAMPLES))):
@@ -140,6 +152,16 @@ class FunctionCheck:
                     gauge.add(noisy)
         shrunk = run(0, 1.0) if self._arithmetic.may_truncate else [None] * len(gauges)
         return {name: (gauge, cut) for name, gauge, cut in zip(program.results, gauges, shrunk, strict=True) if gauge}
+
+
+def _by_nearest_algorithm(judgements: list[tuple[Finding, bool]]) -> tuple[Finding, bool]:
+    """A result is sound if any one algorithm explains it, so a fault must outgrow the noisiest to be caught."""
+    finding, shrunk = min(judgements, key=lambda each: (each[0].faulty, each[0].share_of_limit))
+    if finding.smallest_fault is None:
+        return finding, shrunk
+    fault = max(each.smallest_fault or 0.0 for each, _ in judgements)
+    scale = max(each.smallest_scale or 0.0 for each, _ in judgements)
+    return replace(finding, smallest_fault=fault, smallest_scale=scale), shrunk
 
 
 def _compiled(
@@ -155,7 +177,8 @@ def _compiled(
         values = [Value(x, is_narrow, not is_held) for x, is_narrow, is_held in zip(inputs, narrow, held, strict=True)]
         if not any(held):  # the kernel cannot be taking all its operands in float32, so it rounds them first
             values = [errors.rounded_operand(value) for value in values]
-        results = Walker(errors, errors.constant).run(program.jaxpr, values, constants)
+        walker = Walker(errors, errors.constant, {SPELLED_OUT: errors.spelled_out()})
+        results = walker.run(program.jaxpr, values, constants)
         return [errors.result(value, grid) for value, grid in zip(results, written, strict=True)]
 
     arguments = jax.device_put([list(program.jaxpr.consts), list(program.inputs.values())])

@@ -1,5 +1,6 @@
 """Puts random errors of an engine's size into each primitive of a program."""
 
+import copy
 import itertools
 import math
 from collections.abc import Sequence
@@ -19,6 +20,7 @@ from jaxref.diagnosis.precisions import F32_UNIT, FP8_LOSS, FP8_PROMOTED_EVERY, 
 from jaxref.errors import UnsupportedError
 from jaxref.hooks import grids
 from jaxref.hooks.grids import Grid
+from jaxref.ops.pure.algorithms import STORED
 
 FLUSHED = 2.0**-126  # float32's smallest normal number, below which a kernel may give zero
 IN_ORDER = 0.75  # units for each root of a term, which is the error of a sum that is taken one term after another
@@ -26,6 +28,7 @@ LONG_SUM = 4096
 # Tensor cores align the terms of a sum to the largest, and cut each short. These figures are fitted to an H100.
 CUT_EVERY_TERM, IN_THREE_PARTS = 0.1 * F32_UNIT, 2 * F32_UNIT
 STRAYING = 0.5  # a random walk strays from its line by 1/√12 of its length, and a uniform error is 1/√3 of its bound
+EXPONENTIAL_LEANS = F32_UNIT  # at most. The hardware's exp2 is not rounded to nearest: an H200's is half a unit low
 TILE_TERMS = 32  # after which CUTLASS, and so torch's float32 attention, adds its sum to a correctly rounded one
 GRIDS = {"float32": grids.float32, "float16": grids.float16, "bfloat16": grids.bfloat16}
 
@@ -38,6 +41,13 @@ class Errors:
 
     def __init__(self, arithmetic: KernelArithmetic, seed: Array, cut: Array) -> None:
         self._arithmetic, self._seed, self._cut, self._draws = arithmetic, seed, cut, itertools.count(1)
+        self._stored_on: Grid | None = None
+
+    def spelled_out(self) -> "Errors":
+        """For an algorithm that is written in a kernel's own order, and marks what it stores. The rest is fused."""
+        inner = copy.copy(self)
+        inner._arithmetic, inner._stored_on = replace(self._arithmetic, fused=True), self._arithmetic.intermediate
+        return inner
 
     def constant(self, array: Any) -> Value:
         array = jnp.asarray(array)
@@ -61,6 +71,8 @@ class Errors:
         table = all(value.table for value in floats)
         if name in primitives.CASTS and is_float(outputs[0].dtype):
             return [self._cast(equation, given[0])]
+        if name == "name" and equation.params["name"] == STORED and self._stored_on:
+            return [self._rounded(given[0], self._stored_on)]
         if name in primitives.EXACT or not is_float(outputs[0].dtype):
             results = evaluate(equation, *(value.array for value in given))
             kept = floats[:1] if name == "pad" else floats
@@ -93,6 +105,8 @@ class Errors:
             if name in primitives.EXPONENTIALS:
                 reach *= 1 + jnp.minimum(jnp.abs(arrays[0]), 100) / FLOAT32_FUNCTIONS
             size = jnp.maximum(size, FLOAT32_FUNCTIONS * F32_UNIT * reach)
+            if name == "exp":  # a decay is applied again and again, so an error that leans one way adds up
+                result = self._moved(result, EXPONENTIAL_LEANS * result * self._draw(jnp.zeros(())))
         narrow |= grid is self._arithmetic.multiplied
         return Value(self._moved(result, size * self._draw(result)), narrow, table, drift)
 
@@ -105,7 +119,7 @@ class Errors:
             return self._accumulated(result, result**2, 1, table)
         if equation.primitive.name == "reduce_sum":
             terms = given[0].array.size // max(result.size, 1)
-            if given[0].drift is not None:
+            if given[0].drift is not None and not self._stored_on:
                 result += evaluate(equation, given[0].drift)
             if terms == 1:
                 return replace(given[0], array=result, drift=None)
@@ -128,11 +142,10 @@ class Errors:
         # exactly in the formula then does not. So a sum over this product meets another evaluation of it.
         drift = evaluate(equation, self._jolt(left, arithmetic.stored), right)
         drift += evaluate(equation, left, self._jolt(right, arithmetic.stored))
+        squares = evaluate(equation, left**2, right**2)
         if not arithmetic.fused and (pieces := _pieces(equation, given[1])) > 1:
-            partial = jnp.sqrt(evaluate(equation, left**2, right**2) / 6 + result**2 / 3)
+            partial = jnp.sqrt(squares / 6 + result**2 / 3)
             result = self._moved(result, math.sqrt(pieces) * self._jolt(partial, arithmetic.intermediate))
-        in_float32 = arithmetic.intermediate is grids.float32
-        squares = evaluate(equation, left**2, right**2) if in_float32 else result**2
         if arithmetic.precision == KernelPrecision.FP8:
             share = min(FP8_PROMOTED_EVERY / max(terms, 1), 1) if arithmetic.fused else 1
             partial = jnp.sqrt(squares * share * (1 / 2 - share / 3) + (result * share) ** 2 / 3)
@@ -142,7 +155,9 @@ class Errors:
             scatter = FP8_SCATTER * (0.65 if arithmetic.fused else 1) * math.sqrt(3 * terms) * self._draw(result)
             result = self._moved(result, partial * (scatter - loss * signs))
         elif arithmetic.multiplied is not grids.float32:
-            result = self._moved(result, -CUT_EVERY_TERM * terms * result)
+            # Where the terms cancel, the partial sums were still large, and so is what was cut from them.
+            straying = _straying(result, squares, terms) * self._draw(result)
+            result = self._moved(result, CUT_EVERY_TERM * terms * (straying - result))
         elif arithmetic.may_truncate and equation.primitive.name == "dot_general":  # cuDNN's convolutions do not
             result = self._truncated(equation, left, right, result, squares)
         return replace(self._accumulated(result, squares, terms, False), drift=drift)
@@ -152,8 +167,8 @@ class Errors:
         terms = jnp.maximum(evaluate(equation, *((x != 0).astype(x.dtype) for x in (left, right))), 1)
         in_tiles = self._arithmetic.precision == KernelPrecision.F32
         lost = IN_THREE_PARTS + 2 * CUT_EVERY_TERM * (jnp.minimum(terms, TILE_TERMS) if in_tiles else terms)
-        straying = jnp.sqrt(jnp.maximum(squares - result**2 / terms, 0))
-        return self._moved(result * (1 - self._cut * lost), STRAYING * lost * straying * self._draw(result))
+        straying = _straying(result, squares, terms) * self._draw(result)
+        return self._moved(result * (1 - self._cut * lost), lost * straying)
 
     def _accumulated(self, result: Array, squares: Array, terms: Array | int, table: bool) -> Value:
         """A sum is taken in float32, where its partial sums are as large as its terms allow even if it cancels."""
@@ -170,9 +185,13 @@ class Errors:
             return replace(value, array=result)
         if (grid := GRIDS.get(after.dtype.name)) is None:
             raise UnsupportedError(f"the function casts to {after.dtype}: pass the rounded values as an operand")
-        if value.narrow and grid.significant_bits >= self._arithmetic.multiplied.significant_bits:
-            return replace(value, array=result)
-        return Value(self._moved(result, self._jolt(result, grid)), grid is self._arithmetic.multiplied, value.table)
+        return self._rounded(replace(value, array=result), grid)
+
+    def _rounded(self, value: Value, grid: Grid) -> Value:
+        x, multiplied = value.array, self._arithmetic.multiplied
+        if value.narrow and grid.significant_bits >= multiplied.significant_bits:
+            return value
+        return Value(self._moved(x, self._jolt(x, grid)), grid is multiplied, value.table)
 
     def _held(self, value: Value, grid: Grid) -> Value:
         """`value` as an operation reads it, in a type that may not hold it."""
@@ -181,7 +200,9 @@ class Errors:
             return value
         steps, spacing = grid.in_steps(x)
         if grid is TENSOR_FLOAT:  # truncation errs as rounding does, about a mean of half a step
-            x -= self._cut * jnp.where(jnp.isfinite(x) & (jnp.round(steps) != steps), jnp.sign(x) * spacing / 2, 0)
+            # A library chooses for each product whether it truncates, so in its algorithm they do not all shrink alike.
+            cut = self._moved(self._cut, jnp.sign(self._draw(self._cut)) / 2) if self._stored_on else self._cut
+            x -= cut * jnp.where(jnp.isfinite(x) & (jnp.round(steps) != steps), jnp.sign(x) * spacing / 2, 0)
         # The engine rounds the very same number, so the size of its error is known, and is zero if the type holds it.
         return replace(value, array=self._moved(x, (jnp.round(steps) - steps) * spacing * jnp.sign(self._draw(x))))
 
@@ -198,6 +219,11 @@ class Errors:
 def _half_step(x: Array, grid: Grid) -> Array:
     """The largest error of rounding x. What lies below the finest step is lost, and errs by no more than itself."""
     return jnp.minimum(jnp.maximum(grid.in_steps(x)[1] / 2, FLUSHED), 2 * jnp.abs(x))
+
+
+def _straying(result: Array, squares: Array, terms: Array | int) -> Array:
+    """How far a sum's partial sums stray from the line to its result, as the bound of a uniform error."""
+    return STRAYING * jnp.sqrt(jnp.maximum(squares - result**2 / jnp.maximum(terms, 1), 0))
 
 
 def _carried_drift(equation: JaxprEqn, given: list[Value], result: Array) -> Array | None:

@@ -14,7 +14,8 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
 
 from jaxref.boundary.arrays import as_numpy
 from jaxref.diagnosis.functions.walking import is_float
-from jaxref.errors import InputError, UnsupportedError
+from jaxref.errors import InputError, JaxrefError, UnsupportedError
+from jaxref.ops.pure.algorithms import ALGORITHM, Algorithm
 
 OUTPUT, GRAD = "output", "_grad"
 
@@ -43,7 +44,10 @@ def _equations(jaxpr: Jaxpr, times: int = 1) -> Iterator[tuple[JaxprEqn, int]]:
             yield from _equations(inner, times * equation.params.get("length", 1))
 
 
-def trace(function: Callable[..., Any], operands: Mapping[str, Any], wanted: Iterable[str], out_grad: Any) -> Program:
+def trace(
+    function: Callable[..., Any], operands: Mapping[str, Any], wanted: Iterable[str], out_grad: Any
+) -> list[Program]:
+    """The formula as it is written, and then in each other sound algorithm of the operations that it uses."""
     floats, fixed = _sorted_operands(operands)
     wanted = list(wanted)
 
@@ -55,11 +59,10 @@ def trace(function: Callable[..., Any], operands: Mapping[str, Any], wanted: Ite
     except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
         hint = "with jax.numpy or jaxref.ops.pure, and without Python branches on its operands' values"
         raise InputError(f"the function must be one that jax.jit can trace: write it {hint}") from error
-    except (TypeError, AttributeError) as error:
-        if misfit := _misfit(function, operands):
-            raise InputError(misfit) from error
-        error.add_note("The function is called with JAX arrays. Write it with jax.numpy or jaxref.ops.pure, not torch.")
+    except JaxrefError:
         raise
+    except Exception as error:  # torch turns a JAX array down with errors of many types
+        raise InputError(_misfit(function, operands) or _not_in_jax(error)) from error
     varied = [name for name in floats if name + GRAD in wanted and name + GRAD not in outputs]
     if unknown := [name for name in wanted if name not in outputs and name not in [each + GRAD for each in varied]]:
         known = ", ".join([*outputs, *(name + GRAD for name in floats)])
@@ -83,7 +86,13 @@ def trace(function: Callable[..., Any], operands: Mapping[str, Any], wanted: Ite
         return [results[name] for name in wanted]
 
     inputs = floats | {f"the out_grad of {name}": x for name, x in cotangents.items()}
-    return Program(jax.make_jaxpr(whole)(*inputs.values()), inputs, wanted)
+    programs = list[Program]()
+    for algorithm in Algorithm:
+        with ALGORITHM(algorithm):
+            program = Program(jax.make_jaxpr(whole)(*inputs.values()), inputs, wanted)
+        if all(program.primitives != each.primitives for each in programs):
+            programs.append(program)
+    return programs
 
 
 def real_array(name: str, given: Any) -> np.ndarray:
@@ -91,6 +100,14 @@ def real_array(name: str, given: Any) -> np.ndarray:
     if not (is_float(array.dtype) or array.dtype.kind in "biu"):
         raise InputError(f"{name} must be an array of real numbers, not of {array.dtype}")
     return array
+
+
+def _not_in_jax(error: Exception) -> str:
+    reason = str(error).partition("\n")[0]
+    return (
+        "the function must be written with jax.numpy or jaxref.ops.pure, not torch, though its operands may be "
+        f"torch's. It was called with JAX arrays, and raised {type(error).__name__}: {reason}"
+    )
 
 
 def _misfit(function: Callable[..., Any], operands: Mapping[str, Any]) -> str | None:

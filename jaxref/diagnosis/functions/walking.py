@@ -1,7 +1,7 @@
 """Evaluates a jaxpr with a rule of one's own for each primitive, through calls, loops and branches."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -31,6 +31,7 @@ class Walker:
 
     rule: Rule
     constant: Callable[[Any], Value]
+    within: Mapping[str, Rule] = field(default_factory=dict)  # the rules inside jitted functions of these names
 
     def run(self, program: ClosedJaxpr | Jaxpr, arguments: Sequence[Value], constants: Any = None) -> list[Value]:
         """`constants` stand in for the program's own."""
@@ -49,7 +50,8 @@ class Walker:
     def _apply(self, equation: JaxprEqn, given: list[Value]) -> list[Value]:
         name, params = equation.primitive.name, equation.params
         if name in CALLS:
-            return self.run(params[CALLS[name]], given)
+            rule = self.within.get(params.get("name", ""), self.rule)
+            return replace(self, rule=rule).run(params[CALLS[name]], given)
         if name == "custom_linear_solve":
             counts = params["const_lengths"]
             first = counts.matvec + counts.vecmat

@@ -2,16 +2,13 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxref.kernels import delta_rule, recurrence
+from jaxref.kernels import delta_rule
 from jaxref.ops.operands import by_heads, operand, require
-
-# The rule as written serves while all its memories together have no more elements than this.
-MOST_PLAIN_ELEMENTS = 1 << 24
+from jaxref.ops.pure.algorithms import recur
 
 
 def gated_delta_rule(
@@ -46,11 +43,4 @@ def gated_delta_rule(
     memory = operand("memory", np.zeros(shape) if memory is None else memory, dtype)
     require(memory.shape == shape, "memory", memory, "keys", keys, f"it should be {shape}")
     queries, keys = (x.repeat(heads // key_heads, axis=2) for x in (queries, keys))
-    return _delta_rule(delta_rule.DeltaInputs(queries, keys, values, log_decay, beta), memory)
-
-
-@jax.jit
-def _delta_rule(inputs: delta_rule.DeltaInputs, memory: Array) -> tuple[Array, Array]:
-    if memory.size * inputs.beta.shape[1] <= MOST_PLAIN_ELEMENTS:
-        return recurrence.by_token(inputs, memory)[:2]
-    return inputs.by_chunk(memory)
+    return recur(delta_rule.DeltaInputs(queries, keys, values, log_decay, beta), memory)

@@ -2,16 +2,15 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxref.kernels import convolution, recurrence, state_space
+from jaxref.kernels import convolution, state_space
 from jaxref.layers.activations import ACTIVATIONS
 from jaxref.ops.operands import by_heads, choice, operand, require
-from jaxref.ops.pure.delta_rule import MOST_PLAIN_ELEMENTS
+from jaxref.ops.pure.algorithms import recur
 
 
 def mamba2_scan(
@@ -53,20 +52,13 @@ def mamba2_scan(
     shape = (batch, heads, value_dim, key_dim)
     memory = operand("memory", np.zeros(shape) if memory is None else memory, dtype)
     require(memory.shape == shape, "memory", memory, "keys", keys, f"it should be {shape}")
-    out, last = _scan(state_space.ScanInputs(queries, keys, step[..., None] * values, step * rate), memory.mT)
+    out, last = recur(state_space.ScanInputs(queries, keys, step[..., None] * values, step * rate), memory.mT)
     if skip is not None:
         skip = operand("skip", skip, dtype)
         fits = skip.shape in ((heads,), (heads, value_dim))
         require(fits, "skip", skip, "values", values, "it is [heads] or [heads, value dim]")
         out += skip.reshape(heads, -1) * values
     return out, last.mT
-
-
-@jax.jit
-def _scan(inputs: state_space.ScanInputs, memory: Array) -> tuple[Array, Array]:
-    if memory.size * inputs.values.shape[1] <= MOST_PLAIN_ELEMENTS:
-        return recurrence.by_token(inputs, memory)[:2]
-    return state_space.by_chunk(inputs, memory)
 
 
 def causal_conv(
