@@ -26,12 +26,12 @@ class Standard:
     peers: int = 1  # how many arrays are judged, any of which could be worst
     trial: Trial = field(default_factory=Trial)  # of the exact run, with the routes that were adopted
     routes_free: bool = False  # whether the floor includes what other routes would do
-    rough: bool = True  # whether the noisy runs may be in float32
+    rough: bool = True  # whether the noisy runs of `measure` may be in float32
 
-    def noisy_trials(self, held: Routes, samples: int) -> list[Trial]:
+    def noisy_trials(self, held: Routes, samples: int, *, rough: bool = False) -> list[Trial]:
         """They take the `held` routes, unless routes are free."""
         routes = self.trial.routes if self.routes_free else held
-        noisy = replace(self.trial, routes=routes, profile=self.profile, rough=self.rough)
+        noisy = replace(self.trial, routes=routes, profile=self.profile, rough=rough)
         return [replace(noisy, seed=1 + run) for run in range(samples)]
 
     def with_routes(self, routes: Routes) -> "Standard":
@@ -149,8 +149,9 @@ def _started(standard: Standard, stages: Sequence[Stage], samples: int) -> tuple
     simulator, stage = standard.simulator, stages[-1]
     if simulator.spec.routers and not standard.routes_free:
         exact = simulator.start(stage, standard.trial)
-        return exact, simulator.start_all(stage, standard.noisy_trials(_held_routes(exact, stages), samples))
-    runs = simulator.start_all(stage, [standard.trial, *standard.noisy_trials({}, samples)])
+        trials = standard.noisy_trials(_held_routes(exact, stages), samples, rough=standard.rough)
+        return exact, simulator.start_all(stage, trials)
+    runs = simulator.start_all(stage, [standard.trial, *standard.noisy_trials({}, samples, rough=standard.rough)])
     return next(runs), runs
 
 

@@ -51,7 +51,7 @@ def confirmed(stage: Stage, judgement: Judgement) -> Judgement:
     A floor from float32 has other random draws than one from float64, so it does not decide a close case.
     """
     standard, is_close = judgement.standard, CLOSE[0] < judgement.scores.excess < CLOSE[1]
-    if is_close and standard.simulator.is_rough(stage, *standard.noisy_trials({}, 1)):
+    if is_close and standard.simulator.is_rough(stage, *standard.noisy_trials({}, 1, rough=standard.rough)):
         judgement = next(measure(replace(standard, rough=False), [stage]))
     failed = {test for test, share in judgement.scores.shares.items() if share > 1}
     if failed != {"position"} or judgement.scores.excess > BEYOND_DOUBT:
