@@ -18,7 +18,6 @@ from jaxref.spec import Spec
 # Up to 0.2.0, evaluation records knew a model by its spec's repr, which left out these fields unless they were set.
 SHOWN_IF_SET = {
     "Attention": "norm key_scale paired_rows value_dim value_scale value_norm values_from_keys leaves takes",
-    "Block": "input_norms parallel second_mixer layer_input scaled_output",
     "Experts": "latent latent_bias epsilon",
     "FeedForward": "gated multipliers limit",
     "GatedDelta": "norm apart most_beta",
@@ -138,63 +137,41 @@ def _with_remedy(then: Stored, now: Stored) -> dict[str, Any]:
 
 def released_text(part: Any, block_norm: Norm | None = None) -> str:
     """A spec as 0.1.0 and 0.2.0 wrote it out, in order to hash it."""
+    if isinstance(part, Block):
+        return _written("Block", _block_fields(part), part.norm)
+    if isinstance(part, dict):
+        return _written("SecondMixer", part, block_norm)
     if isinstance(part, tuple):
         return f"({', '.join(released_text(each, block_norm) for each in part)}{',' * (len(part) == 1)})"
     if not dataclasses.is_dataclass(part) or isinstance(part, type):
         return repr(part)
-    if isinstance(part, Block):
-        part, block_norm = _released_block(part), part.norm
+    stated_its_norm = type(part) is GatedDelta and part.apart  # in OLMo, where it may happen to equal the block's
     for field in dataclasses.fields(part):
-        if field.default == BLOCKS_NORM and getattr(part, field.name) == block_norm and not _had_own_norm(part):
+        if field.default == BLOCKS_NORM and getattr(part, field.name) == block_norm and not stated_its_norm:
             part = dataclasses.replace(part, **{field.name: BLOCKS_NORM})
-    kinds = [kind.__name__.removeprefix("_Released") for kind in type(part).__mro__]
-    unset = {name for kind in kinds for name in SHOWN_IF_SET.get(kind, "").split()} - changed_fields(part).keys()
-    unset |= UNKNOWN_THEN if isinstance(part, Spec) else set()
-    values = {name: value for name, value in fields_of(part).items() if name not in unset}
-    shown = (f"{name}={released_text(value, block_norm)}" for name, value in values.items())
-    return f"{kinds[0]}({', '.join(shown)})"
-
-
-def _had_own_norm(part: Any) -> bool:
-    """OLMo's gated delta states its norm, which may happen to equal the block's."""
-    return type(part) is GatedDelta and part.apart
-
-
-@dataclasses.dataclass(frozen=True)
-class _ReleasedSecondMixer:
-    layer: Any
-    input_scales: tuple[float, float]
-    output_scales: tuple[float, float]
-
-
-@dataclasses.dataclass(frozen=True)
-class _ReleasedBlock:
-    mixer: Any
-    feed_forward: Any
-    norm: Norm
-    output_norms: bool
-    residual_scale: float
-    hyper: Any
-    ngram: Any
-    input_norms: bool = True
-    parallel: str | None = None
-    second_mixer: _ReleasedSecondMixer | None = None
-    layer_input: Any = None
-    scaled_output: bool = False
-
-
-def _released_block(block: Block) -> _ReleasedBlock:
-    mixer, ffn, ngram, ssm, layer_input = map(block.sublayer, (MIXER, FEED_FORWARD, "ngram", "ssm", "layer_input"))
-    first, second = mixer or ffn or block.sublayers[0], None
-    if ssm:
-        second = _ReleasedSecondMixer(ssm.layer, (first.input_scale, ssm.input_scale), (first.scale, ssm.scale))
-    return _ReleasedBlock(
-        *(block.mixer, block.feed_forward, block.norm, first.output_norm is not None, (ffn or first).scale),
-        hyper=getattr(first.join, "hyper", None),
-        ngram=ngram and dataclasses.replace(ngram.layer, streams=1),  # type: ignore[type-var]
-        input_norms=first.join.norm is not None,
-        parallel=ffn.beside if ffn else None,
-        second_mixer=second,
-        layer_input=layer_input and layer_input.layer,
-        scaled_output=block.sublayers[-1].rescales,
+    optional = {name for kind in type(part).__mro__ for name in SHOWN_IF_SET.get(kind.__name__, "").split()}
+    unset = optional - changed_fields(part).keys() | (UNKNOWN_THEN if isinstance(part, Spec) else set())
+    return _written(
+        type(part).__name__, {name: each for name, each in fields_of(part).items() if name not in unset}, block_norm
     )
+
+
+def _written(kind: str, fields: Mapping[str, Any], block_norm: Norm | None) -> str:
+    return f"{kind}({', '.join(f'{name}={released_text(value, block_norm)}' for name, value in fields.items())})"
+
+
+def _block_fields(block: Block) -> dict[str, Any]:
+    mixer, ffn, ngram, ssm, layer_input = map(block.sublayer, (MIXER, FEED_FORWARD, "ngram", "ssm", "layer_input"))
+    first = mixer or ffn or block.sublayers[0]
+    fields: dict[str, Any] = {"mixer": block.mixer, "feed_forward": block.feed_forward, "norm": block.norm}
+    fields |= {"output_norms": first.output_norm is not None, "residual_scale": (ffn or first).scale}
+    fields |= {"hyper": first.join.hyper, "ngram": ngram and dataclasses.replace(ngram.layer, streams=1)}  # type: ignore[type-var]
+    scales = ssm and {"input_scales": (first.input_scale, ssm.input_scale), "output_scales": (first.scale, ssm.scale)}
+    if_set = {
+        "input_norms": False if first.join.norm is None else None,
+        "parallel": ffn and ffn.beside,
+        "second_mixer": {"layer": ssm.layer, **scales} if ssm and scales else None,
+        "layer_input": layer_input and layer_input.layer,
+        "scaled_output": block.sublayers[-1].rescales or None,
+    }
+    return fields | {name: value for name, value in if_set.items() if value is not None}

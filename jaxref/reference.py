@@ -146,13 +146,10 @@ class Reference:
             skill: The `skill` folder that a bake wrote, to lay over the model.
             adapter: A PEFT LoRA, as a folder or a hub id.
         """
-        opening: dict[str, Any] = {
-            "overrides": overrides,
-            "ignore_keys": ignore_keys,
-            "skill": skill,
-            "adapter": adapter,
-        }
-        return object.__new__(cls)._begin(resolve(model, "Reference.load", **opening))
+        setup = resolve(
+            model, "Reference.load", overrides=overrides, ignore_keys=ignore_keys, skill=skill, adapter=adapter
+        )
+        return object.__new__(cls)._begin(setup)
 
     def __repr__(self) -> str:
         flips = len(self._setup.flips)
@@ -508,10 +505,8 @@ class Reference:
             tabulate((record.values() for record in each.records), int(each.span.start[0]), int(each.span.lengths[0]))
             for each in self._replayed(reader, self._reads[done:], record=True)
         ]
-        self._calls, self._replay = (
-            np.concatenate([self._calls[: None if done else 0], *tables]),
-            (reader, len(self._reads)),
-        )
+        calls = np.concatenate([self._calls[: None if done else 0], *tables])
+        self._calls, self._replay = calls, (reader, len(self._reads))
         return self._calls
 
 

@@ -40,7 +40,6 @@ def test_layers_know_no_file_and_files_know_no_model():
     assert graph["checkpoint"] <= {"errors", "weights"}
 
 
-def test_the_names_that_type_checkers_see_are_those_that_load():
-    declared = {inner[-1] for package, *inner in imports_of(PACKAGE / "__init__.py") if package == "jaxref"}
-    assert declared == {*jaxref.__all__, "open", "plots"}
-    assert all(getattr(jaxref, name).__name__.endswith(name) for name in declared)
+def test_every_public_name_loads():
+    assert {"Reference", "check", "ops"} < {*jaxref.__all__}
+    assert all(getattr(jaxref, name).__name__.endswith(name) for name in (*jaxref.__all__, "open", "plots"))

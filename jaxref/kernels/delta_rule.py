@@ -8,23 +8,27 @@ A token with g = 0 and β = 0 leaves the memory as it is, which is how padding s
 import functools
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxref.kernels import channel_decay, fused_scan
+from jaxref.kernels import fused_scan
 from jaxref.kernels.fusing import on_gpu
 from jaxref.kernels.precision import HIGHEST, einsum
 from jaxref.kernels.recurrence import Memory, decays, from_chunks, in_chunks
 
 CHUNK = 64
+# Where each channel has a decay, each pair of a chunk's tokens has them all, so a short chunk costs least. The usual
+# way round that divides the keys by their decay, which overflows.
+CHANNEL_CHUNK = 16
 
 
 class DeltaInputs(NamedTuple):
     queries: Float[Array, "batch time heads key_dim"]
     keys: Float[Array, "batch time heads key_dim"]
     values: Float[Array, "batch time heads value_dim"]
-    log_decay: Float[Array, "batch time heads *key_dim"]  # with one for each channel, see `channel_decay`
+    log_decay: Float[Array, "batch time heads *key_dim"]  # with one for each channel, see `by_channel`
     beta: Float[Array, "batch time heads"]
 
     def step(self, memory: Memory) -> tuple[Memory, Array]:
@@ -36,7 +40,7 @@ class DeltaInputs(NamedTuple):
         return memory, (memory * query[..., None]).sum(axis=-2)
 
     def by_chunk(self, memory: Memory) -> tuple[Array, Memory]:
-        return (channel_decay.by_chunk if self.log_decay.ndim > self.beta.ndim else by_chunk)(self, memory)
+        return (by_channel if self.log_decay.ndim > self.beta.ndim else by_chunk)(self, memory)
 
 
 class Chunk(NamedTuple):
@@ -84,3 +88,29 @@ def by_chunk(inputs: DeltaInputs, memory: Memory) -> tuple[Array, Memory]:
     else:
         memory, out = lax.scan(chunk_step, *operands)
     return from_chunks(out, time), memory
+
+
+def by_channel(inputs: DeltaInputs, memory: Memory) -> tuple[Array, Memory]:
+    """As `by_chunk`, with a decay for each row of the memory. With products taken by channel, u solves
+
+    u_i + β_i Σ_{j<i} (k_i · exp(G_i - G_j) k_j) u_j = β_i (v_i - Sᵀ(exp(G_i) k_i)).
+    """
+    time = inputs.values.shape[1]
+    memory, out = lax.scan(
+        _advance_by_channel, memory, jax.tree.map(lambda x: in_chunks(x, min(CHANNEL_CHUNK, time)), inputs)
+    )
+    return from_chunks(out, time), memory
+
+
+@jax.checkpoint
+def _advance_by_channel(memory: Memory, chunk: DeltaInputs) -> tuple[Memory, Array]:
+    queries, keys, values, log_decay, beta = chunk
+    decay, since_start = decays(log_decay.mT)
+    faded = decay * keys.mT[..., None, :]  # [key dim, i, j]: key j as token i finds it
+    overlap, attention = ((x.mT[..., None] * faded).sum(axis=-3) for x in (keys, queries))
+    wanted = beta[..., None] * (values - einsum("...ki,...kv->...iv", since_start * keys.mT, memory))
+    overlap *= beta[..., None]
+    corrections = lax.linalg.triangular_solve(overlap, wanted, left_side=True, lower=True, unit_diagonal=True)
+    out = einsum("...ki,...kv->...iv", since_start * queries.mT, memory)
+    out += einsum("...ij,...jv->...iv", attention, corrections)
+    return since_start[..., -1:] * memory + einsum("...kj,...jv->...kv", faded[..., -1, :], corrections), out

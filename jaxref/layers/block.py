@@ -10,21 +10,9 @@ from flax import struct
 from jax import Array
 
 from jaxref.errors import UnsupportedError
+from jaxref.hooks.sites import Holds, Site, site
 from jaxref.kernels.cache import KVCache
-from jaxref.layers.declaration import (
-    Declarations,
-    Holds,
-    Initial,
-    Layer,
-    Scope,
-    Site,
-    Use,
-    Vectors,
-    Weight,
-    prefixed,
-    site,
-    weight,
-)
+from jaxref.layers.declaration import Declarations, Initial, Layer, Scope, Use, Vectors, Weight, prefixed, weight
 from jaxref.layers.joins import Join, Residual, Stream
 from jaxref.layers.norm import BLOCKS_NORM, Norm
 
@@ -207,7 +195,7 @@ class Block:
 
     @property
     def streams(self) -> int:
-        return max(each.join.streams for each in self.sublayers)
+        return max(each.join.hyper.streams if each.join.hyper else 1 for each in self.sublayers)
 
     @property
     def shares(self) -> bool:

@@ -10,21 +10,10 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from jaxref.hooks.calls import EXPERT_HIDDEN
+from jaxref.hooks.sites import Holds, Site, site
 from jaxref.kernels.dispatch import Routed, Routes, Shares, weighted_sum
 from jaxref.kernels.ranking import among_best, best, nan_if_unranked
-from jaxref.layers.declaration import (
-    Declarations,
-    Holds,
-    Layer,
-    Scope,
-    Site,
-    Use,
-    Vectors,
-    Weight,
-    prefixed,
-    site,
-    weight,
-)
+from jaxref.layers.declaration import Declarations, Layer, Scope, Use, Vectors, Weight, prefixed, weight
 from jaxref.layers.feed_forward import FeedForward
 from jaxref.layers.linear import linear, projection
 from jaxref.weights.matrix import Matrix

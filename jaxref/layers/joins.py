@@ -21,7 +21,7 @@ class Residual:
 
     norm: Norm | None
 
-    streams = 1
+    hyper = None
 
     def read(self, stream: Stream, at: Scope) -> tuple[Vectors, Strengths | None]:
         return self.norm(stream, "norm", at) if self.norm else stream, None
@@ -45,10 +45,6 @@ class HyperConnections:
 class MixedStreams:
     hyper: HyperConnections
     norm: Norm
-
-    @property
-    def streams(self) -> int:
-        return self.hyper.streams
 
     def read(self, stream: Stream, at: Scope) -> tuple[Vectors, Strengths | None]:
         """A layer's input, and how strongly its output is to be added to each stream."""

@@ -37,10 +37,6 @@ class SinkhornStreams:
     hyper: SinkhornConnections
     norm: Norm
 
-    @property
-    def streams(self) -> int:
-        return self.hyper.streams
-
     def read(self, stream: Array, at: Scope) -> tuple[Vectors, Mixing | None]:
         """The head only reads, and so has only the first set of weights."""
         streams, epsilon = self.hyper.streams, self.hyper.epsilon

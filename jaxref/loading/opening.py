@@ -19,12 +19,11 @@ from jaxref.checkpoint.source import Source
 from jaxref.errors import CheckpointError, UnsupportedError
 from jaxref.loading.adapter import with_adapter
 from jaxref.loading.checkpoint import Checkpoint
-from jaxref.loading.mlx_gains import with_mlx_gains
 from jaxref.loading.origin import Origin
 from jaxref.loading.overrides import Overrides
 from jaxref.loading.peft_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_adapter_config
 from jaxref.loading.skill import with_skill
-from jaxref.loading.tied_head import TIED, head_is_tied
+from jaxref.loading.unstated import TIED, head_is_tied, with_mlx_gains
 from jaxref.spec import Spec
 
 

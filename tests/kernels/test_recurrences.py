@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxref.kernels import channel_decay, delta_rule, recurrence, state_space
+from jaxref.kernels import delta_rule, recurrence, state_space
 from tests.cases import assert_close
 from tests.kernels.test_delta_rule import BY_TOKEN, with_gradient
 
@@ -12,7 +12,7 @@ pytestmark = pytest.mark.usefixtures("x64")
 
 TIME = 150  # a multiple of neither chunk
 CASES = ["ordinary", "steep decay", "resets", "no decay"]
-SCAN_BY_CHUNK, DELTA_BY_CHUNK = with_gradient(state_space.by_chunk), with_gradient(channel_decay.by_chunk)
+SCAN_BY_CHUNK, DELTA_BY_CHUNK = with_gradient(state_space.by_chunk), with_gradient(delta_rule.by_channel)
 SCAN_BY_TOKEN = with_gradient(lambda inputs, memory: recurrence.by_token(inputs, memory)[:2])
 
 

@@ -104,7 +104,7 @@ def gguf_names(block: Block) -> Names:
     for layer, module in (("mixer", "hc_attn"), ("ffn", "hc_ffn")):
         table |= names.weights(**{f"{layer}_norm": f"{module}_norm", f"{layer}_mix_up": f"{module}_up"})
         for part, (role, name) in enumerate((("mix_down", "down"), ("inject", "inject"))):
-            fused = Stored(f"{module}_down_inject.weight", Rows((join.hyper.rank, join.streams), (part,)))
+            fused = Stored(f"{module}_down_inject.weight", Rows((join.hyper.rank, join.hyper.streams), (part,)))
             table[f"{layer}_{role}"] = [f"{module}_{name}.weight", fused]
     return table
 

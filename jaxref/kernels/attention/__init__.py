@@ -1,18 +1,14 @@
 """Attention. `attend` is its one entry, and `formula.plain` is what every form computes."""
 
 from jaxref.kernels.attention import fused, tiled
-from jaxref.kernels.attention.formula import as_written, softcap as softcap
-from jaxref.kernels.attention.late_cache import as_read as as_read, through_cache
-from jaxref.kernels.attention.operands import (
-    UNLIMITED as UNLIMITED,
-    Heads,
-    Operands as Operands,
-    Visibility as Visibility,
-)
+from jaxref.kernels.attention.formula import as_written, softcap
+from jaxref.kernels.attention.late_cache import as_read, through_cache
+from jaxref.kernels.attention.operands import UNLIMITED, Heads, Operands, Visibility
 from jaxref.kernels.fusing import on_gpu
 from jaxref.kernels.span import Span
 from jaxref.kernels.watcher import Watcher, unwatched
 
+__all__ = ["UNLIMITED", "Operands", "Visibility", "as_read", "attend", "softcap"]
 WHOLE_SITES = "scores", "pattern", "compressed_scores", "compressed_pattern"  # which only the plain form ever holds
 
 

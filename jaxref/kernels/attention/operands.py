@@ -32,7 +32,7 @@ class Visibility(struct.PyTreeNode):
     def of(cls, span: Span, window: int | Array = UNLIMITED, chunk: int | None = None) -> "Visibility":
         if chunk and not (span.position_ids is None and span.origin is None):
             # Chunks are counted by position, and keys by slot.
-            starts = jnp.maximum(span.slots - span.positions % chunk, _or_zero(span.segment_starts))
+            starts = (span.slots - span.positions % chunk).clip(span.segment_starts)
             return cls(span.slots, starts=starts).with_window(window)
         return cls(span.slots, chunk=chunk, starts=span.segment_starts).with_window(window)
 
@@ -58,10 +58,6 @@ class Visibility(struct.PyTreeNode):
 
     def of_queries(self, index: Any) -> "Visibility":
         return jax.tree.map(lambda array: array[:, index], self)
-
-
-def _or_zero(slots: Array | None) -> Array | int:
-    return 0 if slots is None else slots
 
 
 class Operands(struct.PyTreeNode):
