@@ -19,9 +19,10 @@ import jaxref
 from benchmarks.figures import markdown, record
 from benchmarks.four_bits import write_four_bits
 from benchmarks.measuring import ROOT, Contestant, GaveUp, in_turns, whole_process
-from benchmarks.models import CONFIGS, active_weights, forward_operations, write_checkpoint
+from benchmarks.models import CONFIGS, active_weights, forward_operations, weight_count, write_checkpoint
 
 PROMPT, STEPS = 128, 16
+TOO_LARGE = "does not fit"
 COLUMNS = ["work", "time", "against eager", "against compiled", "memory, ours and eager's"]
 
 
@@ -32,11 +33,14 @@ class Race(NamedTuple):
     on_cpu: tuple[int, int] | None  # batch and length
     on_accelerator: tuple[int, int] | None
     passes: int = 1  # its cost in forward passes, where the machine's float64 products bound it
+    large: bool = False  # so that the device holds one contestant at a time
 
 
 RACES = {
     "135M": Race("135M", "score", "scoring", (1, 512), (8, 2048)),
     "1B": Race("1B", "score", "scoring", None, (2, 2048)),
+    "8B": Race("8B", "score", "scoring", None, (2, 2048), large=True),
+    "mixture": Race("mixture", "score", "scoring", None, (2, 2048), large=True),
     "hybrid": Race("hybrid", "score", "scoring", (1, 512), (2, 2048)),
     "experts": Race("experts", "score", "scoring", (1, 512), (4, 2048)),
     "mamba2": Race("mamba2", "score", "scoring", (1, 512), (2, 2048)),
@@ -54,7 +58,9 @@ PEER_EVAL = (
 )
 
 
-def row(work: str, ours: float, theirs: float, unit: str = "s", share: float | None = None, **more: object) -> dict:
+def row(
+    work: str, ours: float, theirs: float | None, unit: str = "s", share: float | None = None, **more: object
+) -> dict:
     return {"work": work, "unit": unit, "jaxref": ours, "peer": theirs, "share_of_machine": share, **more}
 
 
@@ -63,7 +69,10 @@ def seconds(contestant: Contestant, *work: object) -> float:
 
 
 def size_of(race: Race, machine: dict) -> tuple[int, int] | None:
-    return race.on_cpu if machine["platform"] == "cpu" else race.on_accelerator
+    if machine["platform"] == "cpu":
+        return race.on_cpu
+    fits = 2 * weight_count(race.shape) < 0.6 * machine["memory"]  # JAX takes three quarters, and activations need some
+    return race.on_accelerator if fits else None
 
 
 def run_race(race: Race, folder: Path, machine: dict, rounds: int, compile_limit: float) -> Iterator[dict]:
@@ -113,11 +122,45 @@ def run_race(race: Race, folder: Path, machine: dict, rounds: int, compile_limit
     yield row(f"{race.label}, {label}", *times, share=share, **more)
 
 
+def run_large_race(race: Race, folder: Path, machine: dict, rounds: int, compile_limit: float) -> Iterator[dict]:
+    """One after another. A peer scores a row at a time, and runs only if the device holds its weights in float64."""
+    size = size_of(race, machine)
+
+    def timed(name: str, work: str, limit: float | None = None) -> tuple[dict, float]:
+        with Contestant(name, folder) as contestant:
+            first = contestant.do(work, *size, limit)
+            return first, in_turns(rounds, functools.partial(seconds, contestant, work, *size))[0]
+
+    def peer(name: str, limit: float | None = None) -> tuple[dict, float]:
+        answer, time = timed(name, "score_by_row", limit)
+        if not math.isclose(answer["value"], first["value"], rel_tol=1e-3):
+            raise SystemExit(f"the contestants disagree on {race.shape}: {first['value']} and {answer['value']}")
+        return answer, time
+
+    label = f"{race.label}, {race.shape}, {size[0]} x {size[1]}"
+    (first, ours), theirs = timed("jaxref", race.work), None
+    more = {"compiled": TOO_LARGE, "first_call": first["seconds"], "memory": f"{first['peak'] / 1e9:.3g} GB"}
+    if 8 * weight_count(race.shape) < machine["memory"]:
+        answer, theirs = peer("transformers")
+        more |= {"compiled": "not tried", "memory": f"{first['peak'] / 1e9:.3g} and {answer['peak'] / 1e9:.3g} GB"}
+        try:
+            if compile_limit:
+                time = peer("transformers-compiled", compile_limit)[1]
+                more |= {"compiled": time, "compiled_ratio": time / ours}
+        except GaveUp as reason:
+            more["compiled"] = str(reason)
+    share = forward_operations(jaxref.open(folder)[0], *size) / machine["operations_per_second"] / ours
+    yield row(label, ours, theirs, share=share, **more)
+
+
+def against_eager(race: dict) -> str:
+    return TOO_LARGE if race["peer"] is None else f"{race['peer'] / race['jaxref']:.2f}"
+
+
 def figures_of(race: dict) -> list[str]:
     """The cells of a race under `COLUMNS`."""
     compiled = f"{race['compiled_ratio']:.2f}" if "compiled_ratio" in race else race["compiled"]
-    eager = f"{race['peer'] / race['jaxref']:.2f}"
-    return [race["work"], f"{race['jaxref']:.3g} s", eager, compiled, race.get("memory", "")]
+    return [race["work"], f"{race['jaxref']:.3g} s", against_eager(race), compiled, race.get("memory", "")]
 
 
 def first_result(folder: Path, rounds: int) -> Iterator[dict]:
@@ -178,7 +221,8 @@ def main() -> None:
             elif part == "ourselves":
                 rows += against_ourselves(checkpoint("135M"), size_of(RACES["135M"], machine), rounds)
             else:
-                rows += run_race(RACES[part], checkpoint(RACES[part].shape), machine, rounds, arguments.compile_limit)
+                run = run_large_race if RACES[part].large else run_race
+                rows += run(RACES[part], checkpoint(RACES[part].shape), machine, rounds, arguments.compile_limit)
             arguments.out.write_text(json.dumps({"machine": machine, "rows": rows}, indent=2))
 
     print(
@@ -189,12 +233,12 @@ def main() -> None:
     table = [["work", "jaxref", "eager", "ratio", "compiled", "ratio", "share of the machine"]]
     for each in rows:
         share = "" if each["share_of_machine"] is None else f"{each['share_of_machine']:.0%}"
-        amounts = [f"{each[side]:.3g} {each['unit']}" for side in ("jaxref", "peer")]
+        amounts = [f"{each[side]:.3g} {each['unit']}" if each[side] else "" for side in ("jaxref", "peer")]
         compiled = each.get("compiled", "")
         against = (
             [compiled, ""] if isinstance(compiled, str) else [f"{compiled:.3g} s", f"{each['compiled_ratio']:.2f}"]
         )
-        table.append([each["work"], *amounts, f"{each['peer'] / each['jaxref']:.2f}", *against, share])
+        table.append([each["work"], *amounts, against_eager(each), *against, share])
     print(markdown(table), end="\n\n")
     if raced := [figures_of(each) for each in rows if "compiled" in each]:
         record("speed", [COLUMNS, *raced], machine["device"])

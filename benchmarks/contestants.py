@@ -132,6 +132,9 @@ class Transformers:
         with self.torch.no_grad():
             return self._loss(self._ids(tokens)).item()
 
+    def score_by_row(self, tokens: np.ndarray) -> float:
+        return float(np.mean([self.score(row[None]) for row in tokens]))
+
     def score_in_float32(self, tokens: np.ndarray) -> float:
         """PyTorch's float32 products are true float32 unless it is told otherwise."""
         self.model.float()

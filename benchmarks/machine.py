@@ -22,6 +22,7 @@ if __name__ == "__main__":
     result = {
         "platform": device.platform,
         "device": this_machine(),
+        "memory": (device.memory_stats() or {}).get("bytes_limit", 0) / 0.75,  # of which JAX may take this share
         "jax": jax.__version__,
         "operations_per_second": 2 * len(square) ** 3 / best(lambda x: x @ x, square),
         "bytes_per_second": large.nbytes / best(lambda x: x.sum(axis=1), large),

@@ -15,6 +15,7 @@ from jaxref.checkpoint.source import TensorInfo
 from jaxref.loading.layout import lay_out
 from jaxref.spec import Attention
 
+POOL = 4_000_037  # of random weights: a prime, so that no two rows agree
 COMMON = {"hidden_act": "silu", "max_position_embeddings": 32768, "rms_norm_eps": 1e-5, "tie_word_embeddings": True}
 
 
@@ -33,6 +34,12 @@ def _config(
 CONFIGS = {
     "135M": _config("llama", 49152, 576, 1536, 30, 9, 3, rope_theta=1e5),  # SmolLM2-135M
     "1B": _config("llama", 128256, 2048, 8192, 16, 32, 8, rope_theta=5e5),  # Llama 3.2 1B
+    "8B": _config("qwen3", 151936, 4096, 12288, 36, 32, 8, head_dim=128, rope_theta=1e6, tie_word_embeddings=False),
+    "mixture": _config(  # half the layers of Qwen3-30B-A3B
+        "qwen3_moe", 151936, 2048, 6144, 24, 32, 4,
+        head_dim=128, num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768, norm_topk_prob=True,
+        rope_theta=1e6, tie_word_embeddings=False,
+    ),
     "hybrid": _config(  # Qwen3.5-0.8B
         "qwen3_5_text", 248320, 1024, 3584, 24, 8, 2,
         head_dim=256, linear_num_key_heads=16, linear_num_value_heads=16,
@@ -50,10 +57,18 @@ CONFIGS = {
 }  # fmt: skip
 
 
+def tensor_shapes(config: dict) -> dict[str, tuple[int, ...]]:
+    layout = lay_out(spec_from_config(config), jaxref.MemorySource({}), check=False)
+    return {name: shape for _, _, at in layout for name, shape in zip(at.names, at.stored_shapes, strict=True)}
+
+
+def weight_count(shape: str) -> int:
+    return sum(map(math.prod, tensor_shapes(CONFIGS[shape]).values()))
+
+
 def write_checkpoint(folder: Path, config: dict, seed: int = 0) -> Path:
     """Random bfloat16 weights, written a tensor at a time, so that the checkpoint may be larger than memory."""
-    layout = lay_out(spec_from_config(config), jaxref.MemorySource({}), check=False)
-    shapes = {name: shape for _, _, at in layout for name, shape in zip(at.names, at.stored_shapes, strict=True)}
+    shapes = tensor_shapes(config)
     header, offset = {}, 0
     for name, shape in shapes.items():
         header[name] = {
@@ -65,7 +80,7 @@ def write_checkpoint(folder: Path, config: dict, seed: int = 0) -> Path:
     encoded += b" " * (-len(encoded) % 8)
 
     random = np.random.default_rng(seed)
-    pool = (0.02 * random.standard_normal(4_000_037)).astype(ml_dtypes.bfloat16)  # a prime, so that no two rows agree
+    pool = np.tile((0.02 * random.standard_normal(POOL)).astype(ml_dtypes.bfloat16), 2)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     with open(folder / "model.safetensors", "wb") as file:
@@ -77,7 +92,7 @@ def write_checkpoint(folder: Path, config: dict, seed: int = 0) -> Path:
             values = (
                 np.ones(shape, pool.dtype)
                 if plain_gain
-                else np.resize(np.roll(pool, random.integers(len(pool))), shape)
+                else np.resize(pool[(first := random.integers(POOL)) : first + min(POOL, math.prod(shape))], shape)
             )
             file.write(values.view(np.uint8).data)
     return folder

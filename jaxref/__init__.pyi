@@ -21,6 +21,7 @@ from .hooks.modes import (
     KVStorage as KVStorage,
     StateStorage as StateStorage,
 )
+from .kernels.residues.choice import products as products
 from .loading.opening import open as open
 from .model import Model as Model
 from .pure import (

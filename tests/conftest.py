@@ -6,6 +6,8 @@ from pathlib import Path
 import jax
 import pytest
 
+import jaxref
+
 MAPPINGS = Path("/proc/self/maps")
 OPTIMISED_FOLDERS = ("peers", "package")
 # XLA splits a program to compile its parts on several cores, but each worker has one. That costs a quarter of its time.
@@ -15,6 +17,10 @@ IN_ONE_PART = "--xla_cpu_parallel_codegen_split_count=1"
 def _set_for_subprocesses_too(option, value):
     jax.config.update(option, value)
     os.environ[option.upper()] = str(value)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--product", default="auto", help="the form of float64 products, in the tests' own process")
 
 
 def pytest_configure(config):
@@ -42,6 +48,12 @@ def pytest_runtest_setup(item):
     if not quick and jax.config.read("jax_disable_most_optimizations"):
         jax.clear_caches()  # in memory, jit does not tell the two kinds of program apart
     _set_for_subprocesses_too("jax_disable_most_optimizations", quick)
+
+
+@pytest.fixture(autouse=True)
+def _product(request):
+    with jaxref.products(request.config.getoption("product")):
+        yield
 
 
 @pytest.fixture

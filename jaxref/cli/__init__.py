@@ -6,12 +6,13 @@ import typer
 
 from jaxref import __version__
 from jaxref.cli import check, compare, eval, generate, golden, grads, inspect, logits, prompt, selftest
-from jaxref.cli.options import with_groups
+from jaxref.cli.options import with_groups, with_product
 from jaxref.cli.process import Command, new_app, run
 
 app = new_app()
 for module in (eval, check, logits, generate, inspect, grads, compare, prompt, golden, selftest):
-    app.command(module.__name__.rpartition(".")[2], cls=Command)(with_groups(module.command))
+    name, command = module.__name__.rpartition(".")[2], with_groups(module.command)
+    app.command(name, cls=Command)(command if module is inspect else with_product(command))
 
 
 def _print_version(asked: bool) -> None:

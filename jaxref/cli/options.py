@@ -1,5 +1,6 @@
 """The arguments that several commands share."""
 
+import contextlib
 import functools
 import inspect
 import json
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
+import jaxref
 from jaxref.corpus.protocols import Dtype, Format, Protocol
 from jaxref.errors import InputError
 from jaxref.hooks.modes import Activations, Arithmetic, KVStorage, StateStorage
@@ -92,6 +94,10 @@ MaxWindowsOption = Annotated[int | None, Option("--max-windows", help="Score onl
 ProtocolOption = Annotated[Protocol, Option("--protocol", help="How the text is tokenised, cut and scored.")]
 
 DtypeOption = Annotated[Dtype | None, Option("--dtype", help="[default: float64, and float32 on a TPU]")]
+ProductOption = Annotated[
+    Literal["auto", "native", "residues"] | None,
+    Option("--product", help="Make float64 products natively, or from int8 residues.  [default: auto, the faster]"),
+]
 BatchOption = Annotated[
     int | None, Option("--batch", min=1, help="Windows at once on each device.  [default: what fits]")
 ]
@@ -155,6 +161,19 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
 
     gathered.__signature__ = inspect.Signature([flag.replace(kind=flag.KEYWORD_ONLY) for flag in flags])  # type: ignore[attr-defined]
     return gathered
+
+
+def with_product(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds `--product`, which holds for all that the command computes."""
+
+    @functools.wraps(command)
+    def chosen(product: Any = None, **given: Any) -> None:
+        with jaxref.products(product) if product else contextlib.nullcontext():  # which would import JAX
+            command(**given)
+
+    flag = inspect.Parameter("product", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=ProductOption)
+    chosen.__signature__ = inspect.Signature([*inspect.signature(command).parameters.values(), flag])  # type: ignore[attr-defined]
+    return chosen
 
 
 def overrides_of(assignments: list[str] | None) -> dict[str, Any]:

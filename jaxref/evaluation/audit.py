@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxref.corpus.windows import Window
 from jaxref.evaluation.scoring import window_scores
+from jaxref.kernels.residues.choice import products
 from jaxref.running.compiling import host_device
 from jaxref.running.executor import Executor
 from jaxref.running.options import Options
@@ -35,7 +36,7 @@ def audit(executor: Executor, sample: Sample, options: Options) -> dict[str, Any
     """`difference` is the run's mean loss over the sampled windows, less the float64 one."""
     kept = sorted(sample.windows, key=lambda each: each["number"])
     windows = [Window(np.array(each["tokens"], np.int32), len(each["tokens"]) - len(each["losses"])) for each in kept]
-    with jax.enable_x64(True), jax.default_device(host_device("the audit runs")):
+    with jax.enable_x64(True), jax.default_device(host_device("the audit runs")), products("native"):
         if executor.mesh or jax.default_backend() != "cpu":
             executor = Executor(executor.weights, budget=executor.budget)
         scored = window_scores(executor, windows, replace(options, dtype=np.dtype(np.float64)), batch=1)

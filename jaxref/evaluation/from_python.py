@@ -14,6 +14,7 @@ from jaxref.corpus.windows import Windowing
 from jaxref.errors import CapacityError, InputError
 from jaxref.evaluation import evaluating
 from jaxref.hooks.modes import EXACT, Arithmetic
+from jaxref.kernels.residues.choice import Product, products
 from jaxref.reference import AnyModel, resolve
 from jaxref.running.devices import choose_dtype
 from jaxref.running.options import Options
@@ -33,6 +34,7 @@ def evaluate(
     arithmetic: Arithmetic = EXACT,
     dtype: Any = None,
     batch: int | None = None,
+    product: Product | None = None,
 ) -> dict[str, Any]:
     """Scores a corpus, as `jaxref eval` does. It also takes an edited model, and hooks.
 
@@ -49,6 +51,7 @@ def evaluate(
         arithmetic: The roundings to make, as an engine does.
         dtype: "float64" or "float32". The default is float64, and float32 on a TPU.
         batch: Windows at once on each device. The default is what fits.
+        product: "auto", "native" or "residues", as in `jaxref.products`.
 
     Returns:
         What `jaxref eval --json` prints, such as `perplexity`, `nll` and `tokens`, and the hooked sites as `hooks`.
@@ -72,9 +75,10 @@ def evaluate(
         raise CapacityError(f"a window of {size} tokens exceeds the declared context of {context}")
     watch, batch = setup.watching(hooks), None if batch is None else positive("batch", batch)
     declared = bool(window or context)
-    options = Options(context or size, choose_dtype(dtype), setup.rounding(arithmetic), watch=watch, declared=declared)
     windowing = Windowing(window=size, stride=stride, max_windows=max_windows, bos=encoder.bos)
-    with Corpus(inputs) as corpus:
+    with products(product), Corpus(inputs) as corpus:
+        rounding = setup.rounding(arithmetic)
+        options = Options(context or size, choose_dtype(dtype), rounding, watch=watch, declared=declared)
         return evaluating.evaluate(corpus, executor, encoder, windowing, options, batch=batch) | {
             "hooks": list(watch.patches)
         }

@@ -33,6 +33,7 @@ from jaxref.errors import InputError, JaxrefError, UnsupportedError
 from jaxref.evaluation.scoring import group_scores, require_finite, shared_length
 from jaxref.generation.settings import GenerationSettings, stored_settings
 from jaxref.hooks.modes import Arithmetic
+from jaxref.kernels.residues.choice import Product, products
 from jaxref.kernels.tiles import bucket
 from jaxref.model import Model
 from jaxref.reference import AnyModel, Reference, resolve
@@ -71,6 +72,7 @@ class JaxrefLM(TemplateLM):
         overrides: Other values for keys of the config, as in `jaxref.open`.
         ignore_keys: Keys of the config to leave out.
         dtype: "float64" or "float32". The default is float64, and float32 on a TPU.
+        product: "auto", "native" or "residues", as in `jaxref.products`.
         activations: How to round what matrices read, as in `jaxref.Arithmetic`.
         kv: How to round the cache.
         state: How to round recurrent memories.
@@ -105,6 +107,7 @@ class JaxrefLM(TemplateLM):
         overrides: Mapping[str, Any] | None = None,
         ignore_keys: str | Sequence[str] = (),
         dtype: str | None = None,
+        product: Product | None = None,
         activations: str = "exact",
         kv: str = "exact",
         state: str = "exact",
@@ -144,7 +147,9 @@ class JaxrefLM(TemplateLM):
             self._executor.weights, tokenizer, None if add_bos_token is None else bool(add_bos_token)
         )
         self._tokenizer_name = str(tokenizer or self._encoder.name)
-        self._arithmetic, self._dtype = setup.rounding(Arithmetic(activations, kv, state)), choose_dtype(dtype)
+        self._arithmetic, self._product = setup.rounding(Arithmetic(activations, kv, state)), product
+        with products(product):
+            self._dtype = choose_dtype(dtype)
         longest = max_length or setup.context or spec.trained_context or DEFAULT_MAX_LENGTH
         self.max_length = positive("max_length", longest)
         if setup.context and (spec.short_context or self.max_length > setup.context):
@@ -216,10 +221,9 @@ class JaxrefLM(TemplateLM):
 
     def get_model_info(self) -> dict[str, Any]:
         """Gives the model, its arithmetic and the versions, which the harness keeps with its results."""
-        return {
-            "jaxref": describe(self._executor, self._arithmetic, self._dtype)
-            | {"bos": self._bos, "hooks": list(self._watch.patches)}
-        }
+        with products(self._product):
+            described = describe(self._executor, self._arithmetic, self._dtype)
+        return {"jaxref": described | {"bos": self._bos, "hooks": list(self._watch.patches)}}
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         """Turns text into ids.
@@ -274,7 +278,11 @@ class JaxrefLM(TemplateLM):
         answers, seeds = [""] * len(requests), [next(self._seeds) for _ in requests]
         prompts = [self.tok_encode(request.args[0]) or [self.prefix_token_id] for request in requests]
         order = sorted(range(len(requests)), key=lambda index: (kind(index), -len(prompts[index])))
-        with computing_in(self._dtype), tqdm(total=len(requests), disable=disable_tqdm, desc="generating") as bar:
+        with (
+            products(self._product),
+            computing_in(self._dtype),
+            tqdm(total=len(requests), disable=disable_tqdm, desc="generating") as bar,
+        ):
             for _, alike in itertools.groupby(order, kind):
                 waiting = list(alike)
                 asked = dict(normalize_gen_kwargs(requests[waiting[0]].args[1], DEFAULT_NEW_TOKENS))
@@ -320,7 +328,11 @@ class JaxrefLM(TemplateLM):
             return bucket(read(group)), read(group) > (short_context or 0), len(group) > 1
 
         order = sorted(_by_context(windows, short_context), key=lambda group: (kind(group), read(group)), reverse=True)
-        with computing_in(self._dtype), tqdm(total=len(windows), disable=quiet, desc="scoring") as bar:
+        with (
+            products(self._product),
+            computing_in(self._dtype),
+            tqdm(total=len(windows), disable=quiet, desc="scoring") as bar,
+        ):
             for _, alike in itertools.groupby(order, kind):
                 longest = read((groups := list(alike))[0])
                 batch = self._batch or min(default_batch(self._executor, longest), self._most)

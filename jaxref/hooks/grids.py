@@ -5,19 +5,41 @@ float32 division is not correctly rounded on GPUs. One float64 +, -, * or / of f
 correctly rounded float32 result.
 """
 
+import math
 from dataclasses import dataclass
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxref.kernels.precision import largest, unless_on_tpu
+from jaxref.kernels.residues.powers import power_of_two, rough_exponent
+
+
+def _exponent(x: Array) -> Array:
+    """floor(log2 |x|). It is -1023 for 0, and 1024 for what is not finite."""
+
+    def by_comparing(x: Array) -> Array:
+        size, rough = jnp.abs(x), rough_exponent(jnp.abs(x)).astype(jnp.int64)
+        exact = rough + (size >= power_of_two(rough + 1)) - (size < power_of_two(rough))
+        return jnp.where(jnp.isfinite(x), exact, 1024)
+
+    return unless_on_tpu(
+        lambda x: (lax.bitcast_convert_type(x, jnp.int64) >> 52 & 0x7FF) - 1023, by_comparing, jnp.asarray(x)
+    )
+
 
 def _power_of_two(exponent: Array) -> Array:
-    return lax.bitcast_convert_type((exponent + 1023) << 52, jnp.float64)
+    """The inverse of `_exponent`."""
+
+    def by_table(exponent: Array) -> Array:
+        return jnp.where(exponent < -1022, 0, jnp.where(exponent > 1023, jnp.inf, power_of_two(exponent)))
+
+    return unless_on_tpu(lambda e: lax.bitcast_convert_type((e + 1023) << 52, jnp.float64), by_table, exponent)
 
 
 def power_of_two_below(x: Array) -> Array:
     """The largest that is at most |x|, or 0."""
-    return lax.bitcast_convert_type(lax.bitcast_convert_type(x, jnp.int64) & (0x7FF << 52), jnp.float64)
+    return _power_of_two(_exponent(x))
 
 
 @dataclass(frozen=True)
@@ -27,8 +49,9 @@ class Grid:
     largest: float
 
     def step_exponent(self, x: Array) -> Array:
-        exponent = ((lax.bitcast_convert_type(x, jnp.int64) >> 52) & 0x7FF) - 1022
-        return jnp.maximum(exponent - self.significant_bits, self.finest_step_exponent)
+        # A TPU's float64 has the range of a float32, in which the inverse of a finer step would overflow.
+        finest = max(self.finest_step_exponent, -int(math.log2(largest(jnp.float64))))
+        return jnp.maximum(_exponent(x) + 1 - self.significant_bits, finest)
 
     def in_steps(self, x: Array) -> tuple[Array, Array]:
         """x as a multiple of the spacing of its two neighbours on the grid, and that spacing."""

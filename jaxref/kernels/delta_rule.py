@@ -6,6 +6,7 @@ A token with g = 0 and β = 0 leaves the memory as it is, which is how padding s
 """
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -15,7 +16,7 @@ from jaxtyping import Float
 
 from jaxref.kernels import fused_scan
 from jaxref.kernels.fusing import on_gpu
-from jaxref.kernels.precision import HIGHEST, einsum
+from jaxref.kernels.precision import HIGHEST, einsum, matmul, solve_unit_lower
 from jaxref.kernels.recurrence import Memory, decays, from_chunks, in_chunks
 
 CHUNK = 64
@@ -56,8 +57,7 @@ class Chunk(NamedTuple):
     attention: Float[Array, "... size size"]
 
 
-def chunk_step(memory: Memory, chunk: Chunk) -> tuple[Memory, Array]:
-    times = functools.partial(jnp.matmul, precision=HIGHEST)
+def chunk_step(memory: Memory, chunk: Chunk, times: Callable[[Array, Array], Array] = matmul) -> tuple[Memory, Array]:
     corrections = times(chunk.solve, chunk.values - chunk.since_start * times(chunk.keys, memory))
     out = chunk.since_start * times(chunk.queries, memory) + times(chunk.attention, corrections)
     return memory * chunk.fade + times(chunk.keys.mT, corrections * chunk.until_end), out
@@ -76,14 +76,15 @@ def by_chunk(inputs: DeltaInputs, memory: Memory) -> tuple[Array, Memory]:
     overlap = einsum("...id,...jd->...ij", keys, keys) * decay * beta[..., None]
     # A triangular solve is stable. The power series of the inverse cancels catastrophically when keys repeat.
     identity = jnp.broadcast_to(jnp.eye(size, dtype=overlap.dtype), overlap.shape)
-    inverse = lax.linalg.triangular_solve(overlap, identity, left_side=True, lower=True, unit_diagonal=True)
+    inverse = solve_unit_lower(overlap, identity)
     attention = einsum("...id,...jd->...ij", queries, keys) * decay
 
     solve, fade = inverse * beta[..., None, :], since_start[..., -1:, :]
     operands = memory, Chunk(queries, keys, values, since_start, until_end, fade, solve, attention)
     if fused:
+        in_kernel = functools.partial(chunk_step, times=functools.partial(jnp.matmul, precision=HIGHEST))
         memory, out = on_gpu(
-            lambda both: fused_scan.scan(chunk_step, *both), lambda both: lax.scan(chunk_step, *both), operands
+            lambda both: fused_scan.scan(in_kernel, *both), lambda both: lax.scan(chunk_step, *both), operands
         )
     else:
         memory, out = lax.scan(chunk_step, *operands)
@@ -110,7 +111,7 @@ def _advance_by_channel(memory: Memory, chunk: DeltaInputs) -> tuple[Memory, Arr
     overlap, attention = ((x.mT[..., None] * faded).sum(axis=-3) for x in (keys, queries))
     wanted = beta[..., None] * (values - einsum("...ki,...kv->...iv", since_start * keys.mT, memory))
     overlap *= beta[..., None]
-    corrections = lax.linalg.triangular_solve(overlap, wanted, left_side=True, lower=True, unit_diagonal=True)
+    corrections = solve_unit_lower(overlap, wanted)
     out = einsum("...ki,...kv->...iv", since_start * queries.mT, memory)
     out += einsum("...ij,...jv->...iv", attention, corrections)
     return since_start[..., -1:] * memory + einsum("...kj,...jv->...kv", faded[..., -1, :], corrections), out

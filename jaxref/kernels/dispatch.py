@@ -15,6 +15,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
+from jaxref.kernels import fused_experts
+from jaxref.kernels.fusing import on_gpu
 from jaxref.kernels.tiles import round_up, tiles
 from jaxref.weights.matrix import Matrix
 
@@ -46,7 +48,15 @@ class Tile(NamedTuple):
 def dispatch(expert: Expert, x: Inputs, stacks: Any, routes: Routes) -> Results:
     if routes.size == routes.shape[-1]:
         return plain(expert, x, stacks, routes)
-    tiling = _Tiling(expert, x, stacks, routes)
+    weights = jax.tree.leaves(stacks, is_leaf=_is_matrix)
+    if not (_at_once(stacks) and fused_experts.handles([*filter(_is_matrix, weights)], x.dtype)):
+        return _by_tile(expert, (x, stacks), routes)
+    fused, general = (functools.partial(_by_tile, expert, fused=fused) for fused in (True, False))
+    return on_gpu(fused, general, (x, stacks), routes)
+
+
+def _by_tile(expert: Expert, operands: tuple[Inputs, Any], routes: Routes, fused: bool = False) -> Results:
+    tiling = _Tiling(expert, *operands, routes, fused)
     order, plan, height = tiling.order, tiling.plan, tiling.heights[-1]
     places = jnp.zeros_like(order).at[order].set(jnp.arange(routes.size, dtype=jnp.int32), unique_indices=True)
 
@@ -55,7 +65,7 @@ def dispatch(expert: Expert, x: Inputs, stacks: Any, routes: Routes) -> Results:
         return lax.dynamic_update_slice_in_dim(results, y, tile.first, axis=0)
 
     if tiling.at_once:
-        results = tiling.side_by_side()
+        results = tiling.in_kernels() if fused else tiling.side_by_side()
         tile = jnp.searchsorted(plan.first, places, side="right", method="compare_all").astype(jnp.int32) - 1
         places = tile * height + places - plan.first[tile]
     else:
@@ -81,11 +91,13 @@ def weighted_sum(expert: Expert, x: Inputs, stacks: Any, routes: Routes, shares:
 class _Tiling:
     """The visits, sorted by expert and cut into tiles."""
 
-    def __init__(self, expert: Expert, x: Inputs, stacks: Any, routes: Routes) -> None:
+    def __init__(self, expert: Expert, x: Inputs, stacks: Any, routes: Routes, fused: bool = False) -> None:
         self._expert, self._rows, self._stacks = expert, x.reshape(-1, x.shape[-1]), stacks
         self._weights, self.at_once = jax.tree.leaves(stacks, is_leaf=_is_matrix), _at_once(stacks)
         count, tokens = self._weights[0].shape[0], routes.size // routes.shape[-1]
         self.heights = [_one_height(routes.size // count)] if self.at_once else _heights(tokens, routes.size // count)
+        if fused:
+            self.heights = [fused_experts.height_for(routes.size // count)]
         self.order, self.plan = _plan_tiles(routes.ravel(), count, self.heights[-1])
 
     def visits_of(self, tile: Tile, height: int) -> Int[Array, " height"]:
@@ -101,6 +113,17 @@ class _Tiling:
         results = lax.map(jax.checkpoint(jax.vmap(functools.partial(self._run, self.heights[0]))), filled)
         return results.reshape(-1, results.shape[-1])
 
+    def in_kernels(self) -> Float[Array, "rows width"]:
+        """The expert takes all the tiles at once, and each product is one kernel, which skips the empty ones."""
+        experts = jnp.where(self.plan.visits > 0, self.plan.expert, -1)
+        weights = jax.tree.map(
+            lambda each: fused_experts.ByTile.of(each, experts) if _is_matrix(each) else each[self.plan.expert, None],
+            self._stacks,
+            is_leaf=_is_matrix,
+        )
+        results = self._expert(jax.vmap(functools.partial(self._rows_of, self.heights[0]))(self.plan), weights)
+        return results.reshape(-1, results.shape[-1])
+
     def in_turn(self, merge: Callable[[Array, Tile, Array], Array], rows: int) -> Float[Array, "rows width"]:
         """Merges each tile's results into so many rows of zeros. A tile runs at the least height that holds it."""
         branches = [functools.partial(self._run, height) for height in self.heights]
@@ -114,9 +137,11 @@ class _Tiling:
 
         return lax.scan(step, jnp.zeros((rows, y.shape[1]), y.dtype), self.plan)[0]
 
+    def _rows_of(self, height: int, tile: Tile) -> Array:
+        return self._rows[self.visits_of(tile, height) // (len(self.order) // len(self._rows))]
+
     def _run(self, height: int, tile: Tile) -> Array:
-        visit, weights = self.visits_of(tile, height), _member(self._stacks, tile.expert)
-        rows = self._rows[visit // (len(self.order) // len(self._rows))]
+        rows, weights = self._rows_of(height, tile), _member(self._stacks, tile.expert)
         # A gather that also widens is slower on a GPU than the two in turn.
         y = self._expert(rows, lax.optimization_barrier(weights) if self.at_once else weights)
         return jnp.pad(y, [(0, self.heights[-1] - height), (0, 0)])
@@ -139,7 +164,7 @@ class Routed:
         return getattr(self.stack, name)
 
     def through(self, product: Expert, x: Inputs) -> Results:
-        y = dispatch(product, x, self.stack, self.routes)
+        y = dispatch(lambda rows, own: own.through(product, rows), x, self.stack, self.routes)
         return y * self.factor[..., None] if self.factor is not None and x.ndim == self.routes.ndim else y
 
 

@@ -14,7 +14,7 @@ from jaxref.kernels.product import product
 from jaxref.kernels.tiles import tiles
 from jaxref.weights.matrix import Matrix
 
-KEPT_LOGITS = 1 << 24  # for a backward pass. More than these are computed again
+KEPT_LOGITS = 1 << 24  # for a backward pass. More than these, and than one tile, are computed again
 TOKENS_AT_ONCE = 512  # whose slopes are held for every tile
 
 
@@ -117,6 +117,7 @@ def _with_gradient(function: Callable[[Any], Array], point: Any) -> tuple[Array,
 def _over_vocabulary(function: Callable[[Matrix, Array], Any], matrix: Matrix, tokens: int, fewest_rows: int) -> Any:
     """The results of all the tiles, along a new last axis."""
     most_rows = max(min(tiles().logit_elements // tokens, tiles().weight_elements // matrix.columns), fewest_rows)
-    stacks = matrix.map_row_tiles(function, min(most_rows, matrix.rows_at_once), tokens * matrix.rows <= KEPT_LOGITS)
+    kept = tokens * matrix.rows <= max(KEPT_LOGITS, tiles().logit_elements)
+    stacks = matrix.map_row_tiles(function, min(most_rows, matrix.rows_at_once), kept)
     joined = jax.tree.map(lambda *parts: jnp.concatenate(parts), *stacks)
     return jax.tree.map(functools.partial(jnp.moveaxis, source=0, destination=-1), joined)

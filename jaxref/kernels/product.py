@@ -1,4 +1,4 @@
-"""y = x Wᵀ. The fast form widens W from its stored type a tile at a time."""
+"""y = x Wᵀ. Both fast forms take W a tile at a time: one widens it from its stored type, and one takes its residues."""
 
 from collections.abc import Callable
 
@@ -8,27 +8,47 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxref.kernels.precision import HIGHEST, einsum
+from jaxref.kernels.precision import einsum, matmul
+from jaxref.kernels.residues import primitive as residues
+from jaxref.kernels.residues.arithmetic import Plan
+from jaxref.kernels.residues.choice import asked, takes_residues
 from jaxref.kernels.tiles import computed_once, tiles
 from jaxref.weights.matrix import Matrix
+from jaxref.weights.packing import has_few_bits
 
 # XLA's CPU backend widens a matrix as it reads it only if the vector is under 16 KiB.
 FUSED_COLUMNS = 2040
 
 
 def plain(x: Float[Array, "*shape columns"], matrix: Float[Array, "rows columns"]) -> Float[Array, "*shape rows"]:
-    return jnp.matmul(x, matrix.T, precision=HIGHEST)
+    return matmul(x, matrix.T)
 
 
 def product(x: Float[Array, "*shape columns"], weight: Matrix) -> Float[Array, "*shape rows"]:
     vectors, stored = x.reshape(-1, x.shape[-1]), weight.replace(low_rank=None)
-    if len(vectors) == 1 and not weight.packed and weight.rows <= weight.rows_at_once:
+    if len(vectors) == 1 and not weight.packed and weight.rows <= weight.rows_at_once and asked() != "residues":
         y = _of_one_vector(vectors, stored)
     else:
-        y = _by_tile(vectors, stored, lambda tile, dtype: tile.values(dtype))
+        y = _by_tile(vectors, stored, _of_tile)
     if weight.low_rank is not None:
         y += plain(plain(vectors, weight.low_rank.down.astype(x.dtype)), weight.low_rank.up.astype(x.dtype))
     return y.reshape(*x.shape[:-1], weight.rows)
+
+
+def by_residues(tokens: int, weight: Matrix, dtype: np.dtype) -> bool:
+    moduli = len(Plan.of(_bits(weight)).moduli)
+    return dtype == jnp.float64 and takes_residues(tokens, weight.rows, weight.columns, moduli)
+
+
+def _of_tile(vectors: Array, tile: Matrix) -> Array:
+    if by_residues(len(vectors), tile, vectors.dtype):
+        return residues.product(vectors, tile.values(vectors.dtype), _bits(tile))
+    return plain(vectors, tile.values(vectors.dtype))
+
+
+def _bits(weight: Matrix) -> tuple[int, int]:
+    stored = (np.float16 if has_few_bits(weight.kind) else np.float64) if weight.packed else weight.data.dtype
+    return residues.FLOAT64_BITS, residues.bits_for(stored)
 
 
 def product_by_head(x: Float[Array, "batch time heads columns"], weight: Matrix) -> Array:
@@ -42,14 +62,11 @@ def product_by_head(x: Float[Array, "batch time heads columns"], weight: Matrix)
 
 def minimums_product(x: Float[Array, "*shape blocks"], weight: Matrix) -> Float[Array, "*shape rows"]:
     """The product with the constants that Q4_1 and Q5_1 add to their blocks."""
-    y = _by_tile(x.reshape(-1, x.shape[-1]), weight, lambda tile, dtype: tile.minimums(dtype))
+    y = _by_tile(x.reshape(-1, x.shape[-1]), weight, lambda x, tile: plain(x, tile.minimums(x.dtype)))
     return y.reshape(*x.shape[:-1], weight.rows)
 
 
-def _by_tile(vectors: Array, weight: Matrix, widened: Callable[[Matrix, np.dtype], Array]) -> Array:
-    def of_tile(vectors: Array, tile: Matrix) -> Array:
-        return plain(vectors, widened(tile, vectors.dtype))
-
+def _by_tile(vectors: Array, weight: Matrix, of_tile: Callable[[Array, Matrix], Array]) -> Array:
     most_rows = min(tiles().weight_elements // weight.columns, weight.rows_at_once)
     if weight.rows <= most_rows:
         return jax.checkpoint(of_tile)(vectors, weight)  # a backward pass widens the matrix again, and does not keep it

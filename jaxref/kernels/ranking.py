@@ -4,10 +4,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
+from jaxref.kernels.precision import largest
+
 
 def best(merits: Float[Array, "*shape contenders"], count: int) -> Int[Array, "*shape count"]:
     """The indices of the largest, in order. Equals rank by lower index, and NaN last."""
-    return lax.top_k(jnp.where(jnp.isnan(merits), float(jnp.finfo(merits.dtype).min), merits), count)[1]
+    return lax.top_k(jnp.where(jnp.isnan(merits), -largest(merits.dtype), merits), count)[1]
 
 
 def among_best(merits: Float[Array, "*shape contenders"], count: int) -> Bool[Array, "*shape contenders"]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxref.errors import InputError, UnsupportedError
 from jaxref.kernels.precision import compute_dtype
+from jaxref.kernels.residues import choice
 from jaxref.loading.checkpoint import Checkpoint
 from jaxref.model import Model
 from jaxref.running.budget import fits, model_bytes
@@ -56,12 +57,12 @@ ONE_DEVICE = Devices(1)
 
 
 def choose_dtype(name: str | None) -> np.dtype:
-    """float64, but on a TPU, which only imitates it."""
+    """By default float64, but not on a TPU, which only imitates it."""
     on_tpu = jax.default_backend() == "tpu"
     with jax.enable_x64(True):
         dtype = compute_dtype(name or ("float32" if on_tpu else "float64"))
-    if on_tpu and dtype == np.float64:
-        raise UnsupportedError("a TPU has no float64 hardware: set JAX_PLATFORMS=cpu to compute in float64 on the host")
+    if on_tpu and dtype == np.float64 and choice.asked() == "native":
+        raise UnsupportedError("a TPU has no float64 products of its own: use --product residues, or float32")
     return dtype
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from jaxref import __version__
 from jaxref.checkpoint.quantised.methods import ROUNDED, note_on
 from jaxref.hooks.modes import Arithmetic
+from jaxref.kernels.residues.choice import taken
 from jaxref.loading.checkpoint import Checkpoint
 from jaxref.model import Model
 from jaxref.running.executor import Executor
@@ -57,6 +58,7 @@ def describe(executor: Executor, arithmetic: Arithmetic, dtype: Any = np.float64
         "device": device_name(),
         "hosts": jax.process_count(),
         "dtype": np.dtype(dtype).name,
+        "product": taken(dtype),
         **{name: str(mode) for name, mode in vars(arithmetic).items()},
         "versions": versions(),
         "notes": model_notes(weights, arithmetic),

@@ -27,6 +27,7 @@ from jaxref.running.compiling import host_device
 from jaxref.running.uploading import Upload, in_this_setting
 from jaxref.spec import Place, TowerLayer
 from jaxref.weights.matrix import Matrix, Weights
+from jaxref.weights.scaled_rows import from_words
 
 FEWEST_ROWS = 64  # of the head, at once
 # From so many tokens on nearly every expert is needed, and it is quicker to read them all ahead.
@@ -59,7 +60,8 @@ class Unread(Matrix):
         sent = jax.ShapeDtypeStruct(*(((*shape, 2), np.uint32) if dtype == np.float64 else (shape, dtype)))
         data = jax.pure_callback(_fetch, sent, self.data, ids.clip(0, self.shape[0] - 1).astype(jnp.int32))
         low_rank = self.low_rank and self.low_rank.select(lambda factor: jnp.take(factor, ids, axis=0, mode="clip"))
-        data = lax.bitcast_convert_type(data, dtype)
+        imitated = dtype == np.float64 and jax.default_backend() == "tpu"
+        data = from_words(data) if imitated else lax.bitcast_convert_type(data, dtype)
         return Matrix(data, self.kind, self.columns, low_rank, shared=self.shared, asks=self.asks)
 
     def member(self, index: Array) -> Matrix:

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxref.architectures.registry import spec_from_config
 from jaxref.checkpoint.source import MemorySource
+from jaxref.kernels.residues.choice import products
 from jaxref.loading.fresh import random_tensors
 from jaxref.reference import Reference
 from jaxref.running.compiling import host_device
@@ -22,7 +23,7 @@ def largest_errors(config: Mapping[str, Any]) -> dict[str, float]:
     spec = spec_from_config(config)
     source = MemorySource(random_tensors(spec, dtype=ml_dtypes.bfloat16))
     tokens = np.random.default_rng(0).integers(spec.vocab, size=TOKENS)
-    with jax.default_device(host_device("selftest computes the right answers")):
+    with jax.default_device(host_device("selftest computes the right answers")), products("native"):
         # A hook that wants every value whole leaves no fast form in use.
         expected = Reference(spec, source).with_hooks({"*": lambda value: value}).step_every(tokens)
     device = Reference(spec, source)

@@ -139,7 +139,9 @@ class Matrix(struct.PyTreeNode):
     def look_up(self, ids: Int[Array, "*shape"], dtype: Any) -> Float[Array, "*shape columns"]:
         """Rows by index. An index out of range gives NaN, where JAX would give the nearest row."""
         taken = self.take(ids)
-        rows = taken.values(dtype) + taken.low_rank.values(dtype) if taken.low_rank else taken.values(dtype)
+        rows = taken.values(dtype)
+        if added := taken.low_rank:  # summed plainly, since a TPU has no float64 products
+            rows += (added.up.astype(dtype)[..., None] * added.down.astype(dtype)).sum(axis=-2)
         return jnp.where(((ids >= 0) & (ids < self.rows))[..., None], rows, jnp.nan)
 
     def _select_rows(self, select: Callable[[Array], Array]) -> "Matrix":

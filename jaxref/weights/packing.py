@@ -168,6 +168,13 @@ def stays_packed(kind: str) -> bool:
     return bool(block_format(kind) or row_format(kind))
 
 
+def has_few_bits(kind: str) -> bool:
+    """Whether a packed type's values are small whole numbers times scales of 16 bits or fewer, or sums of two such."""
+    if scaled := row_format(kind):
+        return scaled.scales not in ("F32", "F64") and scaled.codes != "TABLE4" and scaled.factor is None
+    return kind in GGML_FORMATS
+
+
 def row_bytes(kind: str, columns: int) -> int:
     if scaled := row_format(kind):
         return sum(scaled.sizes(columns))

@@ -136,4 +136,15 @@ def numbers(raw: Any, kind: str, dtype: Any) -> Any:
         low, high = raw.view(np.uint32)[..., 0::2], raw.view(np.uint32)[..., 1::2]
         magnitude = (xp.clip(high << 1 >> 1, 896 << 20, 1151 << 20) - (896 << 20)) << 3 | low >> 29
         return (high >> 31 << 31 | magnitude).view(np.float32).astype(dtype)
+    if kind == "F64" and xp is not np:
+        return from_words(raw.view(np.uint32).reshape(*raw.shape[:-1], -1, 2))
     return raw.view(FLOATS[kind]).astype(dtype)
+
+
+def from_words(words: Any) -> Any:
+    """Float64 from the low and high 32 bits of each, by arithmetic: a TPU cannot cast to it. Subnormals become 0."""
+    xp, low, high = words.__array_namespace__(), words[..., 0], words[..., 1]
+    fraction = ((high & 0xFFFFF).astype(np.float64) + low.astype(np.float64) * 2.0**-32) * 2.0**-20
+    power = xp.asarray(np.r_[0, 2.0 ** np.arange(-1022, 1024), np.inf])[high >> 20 & 0x7FF]
+    size = xp.where(xp.isinf(power) & (fraction > 0), np.nan, (1 + fraction) * power)
+    return xp.where(high >> 31 == 1, -size, size)

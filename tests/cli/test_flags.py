@@ -235,3 +235,13 @@ def test_no_message_names_a_flag_that_its_command_lacks():
     ]
     assert wrong == []
     assert "--encoding" in named["jaxref/corpus/files.py"]
+
+
+def test_the_form_of_products_is_chosen_and_recorded(tmp_path):
+    np.save(ids := tmp_path / "ids.npy", np.arange(12))
+    native, residues = (
+        result("eval", tiny.CONFORMANCE / "llama", ids, "--product", form) for form in ("native", "residues")
+    )
+    in_python = jaxref.evaluate(tiny.CONFORMANCE / "llama", ids, product="residues")
+    assert [each["product"] for each in (native, residues, in_python)] == ["native", "residues", "residues"]
+    assert in_python["nll"] == residues["nll"] == pytest.approx(native["nll"], abs=1e-12)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from jax._src.clusters import ClusterEnv
 
+import jaxref
 from jaxref.errors import InputError, UnsupportedError
 from jaxref.evaluation.hosts import joined
 from jaxref.running.devices import choose_dtype
@@ -152,8 +153,9 @@ def test_float32_is_close_and_audited(model, text):
     assert result("eval", model, text, "--window", WINDOW, "--dtype", "float32", "--audit", 0)["audit"] is None
 
 
-def test_a_tpu_takes_float32_and_refuses_float64(monkeypatch):
+def test_a_tpu_takes_float32_by_default_and_float64_from_residues(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
     assert choose_dtype(None) == np.float32
-    with pytest.raises(UnsupportedError, match="no float64 hardware"):
+    assert choose_dtype("float64") == np.float64
+    with jaxref.products("native"), pytest.raises(UnsupportedError, match="no float64 products"):
         choose_dtype("float64")

@@ -27,7 +27,7 @@ from jaxref_training.loss import batch_of, loss_and_gradient
 from jaxref_training.methods import methods_of
 from jaxref_training.settings import BakeSettings
 from tests.architectures.variants import family_config
-from tests.evaluation.test_tpu_export import as_on_a_tpu, assert_lowers_in_float32, span_of  # noqa: F401
+from tests.evaluation.test_tpu_export import as_on_a_tpu, assert_lowers_from_residues, assert_lowers_in_float32, span_of  # noqa: F401
 from tests.test_precision import faults
 
 
@@ -110,6 +110,12 @@ def test_decoding_lowers_for_tpu(family, folder_of):
         lambda: laid_out(Executor(stacked), jaxref.init_state(stacked.spec, 2, 32, dtype=np.float32))
     )
     assert_lowers_in_float32(decode, stacked, span_of(1), state)
+
+
+@pytest.mark.usefixtures("as_on_a_tpu")
+@_families(in_ci=[])
+def test_float64_lowers_for_tpu(family, folder_of):
+    assert_lowers_from_residues(jaxref.load(folder_of(family)))
 
 
 @pytest.mark.usefixtures("as_on_a_tpu")

@@ -47,7 +47,7 @@ from jaxref_training.settings import BakeSettings
 from jaxref_training.tokenizer_export import tokenizer_files, tokenizer_metadata, write_files
 from jaxref_training.widths import neurons_to_remove
 
-PROVENANCE = ("model", "overrides", "ignored_keys", "family", "device", "dtype", "versions")
+PROVENANCE = ("model", "overrides", "ignored_keys", "family", "device", "dtype", "product", "versions")
 
 
 def bake(

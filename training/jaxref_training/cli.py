@@ -109,7 +109,7 @@ def _option(setting: Field) -> inspect.Parameter:
 *_own, _ = inspect.signature(command).parameters.values()
 command.__signature__ = inspect.Signature([*_own, *map(_option, fields(BakeSettings))])  # type: ignore[attr-defined]
 app = new_app()
-app.command(cls=Command, no_args_is_help=True)(command)
+app.command(cls=Command, no_args_is_help=True)(options.with_product(command))
 
 
 def main() -> None:

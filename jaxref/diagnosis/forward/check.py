@@ -24,6 +24,7 @@ from jaxref.diagnosis.reports.parts import verdict_of
 from jaxref.errors import CapacityError
 from jaxref.hooks.modes import Arithmetic, as_mode
 from jaxref.kernels.precision import in_x64
+from jaxref.kernels.residues.choice import taken
 from jaxref.running.executor import Executor
 from jaxref.running.provenance import device_name, unmade_roundings, versions
 
@@ -70,6 +71,7 @@ class ForwardCheck:
             notes=dump.notes,
             family=simulator.spec.family,
             device=device_name(),
+            product=taken("float64"),
             versions=versions(),
             **{name: str(mode) for name, mode in vars(self.profile.roundings).items()},  # type: ignore[arg-type]
         )

@@ -30,6 +30,7 @@ from jaxref.hooks import grids
 from jaxref.hooks.grids import Grid
 from jaxref.hooks.modes import as_mode
 from jaxref.kernels.precision import in_x64
+from jaxref.kernels.residues.choice import products
 from jaxref.ops.pure.algorithms import SPELLED_OUT
 
 MOST_SAMPLES = 48
@@ -97,7 +98,8 @@ class FunctionCheck:
         if not callable(function):
             raise InputError(f"function must be a function written in JAX, not a {type(function).__name__}")
         declared = as_mode(KernelPrecision, precision, "precision")
-        self._programs = programs = trace(function, operands, wanted, out_grad)
+        with products("native"):  # a kernel's roundings are placed by the products that are found
+            self._programs = programs = trace(function, operands, wanted, out_grad)
         self._arithmetic = KernelArithmetic(declared, bool(fused), may_truncate(declared, programs[0].primitives))
         self._runs = functools.cache(lambda index, written: _compiled(programs[index], self._arithmetic, written))
         self._gauges = functools.lru_cache(maxsize=4 * len(programs))(self._measure)

@@ -85,6 +85,7 @@ class Report(ModelReport):
         kv: The declared rounding of the cache.
         state: The declared rounding of recurrent memories.
         device: What the reference ran on.
+        product: How it made its products, as in `jaxref.products`.
         versions: Those of jaxref and its libraries.
     """
 
@@ -116,6 +117,7 @@ class Report(ModelReport):
     kv: str
     state: str
     device: str
+    product: str
     versions: dict[str, str]
 
     def verdict_rows(self) -> Labelled:

@@ -9,7 +9,7 @@ from jax import Array
 from jaxtyping import Bool, Float
 
 from jaxref.kernels.attention.operands import Heads, Operands, Visibility
-from jaxref.kernels.precision import einsum
+from jaxref.kernels.precision import einsum, largest
 from jaxref.kernels.watcher import Watcher
 
 
@@ -27,7 +27,7 @@ def plain(
     products = einsum("bthd,bhkd->bhtk", queries, keys)
     scores = jnp.where(sees[:, None], at("scores", softcap(products, cap), uncapped=products), -jnp.inf)
     if sinks is not None:
-        sinks = jnp.minimum(sinks, jnp.finfo(sinks.dtype).max)[:, None, None]
+        sinks = jnp.minimum(sinks, largest(sinks.dtype))[:, None, None]
         scores = jnp.concatenate([scores, jnp.broadcast_to(sinks, (*scores.shape[:-1], 1))], axis=-1)
     pattern = at("pattern", jax.nn.softmax(scores)[..., : keys.shape[2]])
     return einsum("bhtk,bhkd->bthd", pattern, values)

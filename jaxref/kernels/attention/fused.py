@@ -32,6 +32,13 @@ TILINGS = {
     64: Tiling(64, 32, 4, 3),
     128: Tiling(32, 32, 4, 2),
 }
+# A backward pass takes few rows, which only smaller tiles spread evenly over the GPU.
+TILINGS_WITH_TOTALS = TILINGS | {64: Tiling(32, 64, 4, 2)}
+
+
+class Attended(NamedTuple):
+    heads: Float[Array, "batch time heads dim"]
+    log_total: Float[Array, "batch heads time"] | Any = None  # log Σ exp(score), for a backward pass
 
 
 def handles(given: Operands) -> bool:
@@ -49,16 +56,16 @@ def attend(
     cap: float | None,
     sinks: Float[Array, " heads"] | None,
     *,
+    with_totals: bool = False,
     interpret: bool = False,
-) -> Float[Array, "batch time heads dim"]:
+) -> Attended:
     """As `formula.plain`, where row j of the keys is position j. It has no derivative."""
     from jax.experimental import pallas  # slow to import
 
-    (batch, time, heads, dim), tiling = queries.shape, TILINGS[queries.shape[-1]]
-    tiles, length, group = -(-time // tiling.queries), round_up(keys.shape[2], tiling.keys), heads // keys.shape[1]
-    visibility = visibility.of_queries(jnp.arange(tiles * tiling.queries, dtype=jnp.int32).clip(max=time - 1))
-    queries = pad_time(queries, tiles * tiling.queries)
-    keys, values = (jnp.pad(x, [(0, 0), (0, 0), (0, length - x.shape[2]), (0, 0)]) for x in (keys, values))
+    batch, time, heads, dim = queries.shape
+    tiling = (TILINGS_WITH_TOTALS if with_totals else TILINGS)[dim]
+    queries, keys, values, visibility = padded(queries, keys, values, visibility, tiling.queries, tiling.keys)
+    tiles, length, group = queries.shape[1] // tiling.queries, keys.shape[2], heads // keys.shape[1]
     # Triton takes the float32 exponential of a weakly typed array, so the type is named.
     sinks = jnp.full(heads, -jnp.inf if sinks is None else sinks, queries.dtype)
 
@@ -68,23 +75,36 @@ def attend(
     cached = pallas.BlockSpec(
         (None, None, length, dim), lambda head, row, tile: (row, lax.div(head, jnp.int32(group)), 0, 0)
     )
-    return pallas.pallas_call(
+    totals = pallas.BlockSpec((None, None, tiling.queries), lambda head, row, tile: (row, head, tiles - 1 - tile))
+    shapes = [queries.shape, (batch, heads, queries.shape[1])][: 1 + with_totals]
+    out, *log_total = pallas.pallas_call(
         functools.partial(_kernel, tiling.keys, cap),
-        jax.ShapeDtypeStruct(queries.shape, queries.dtype),
+        [jax.ShapeDtypeStruct(shape, queries.dtype) for shape in shapes],
         grid=(heads, batch, tiles),
         in_specs=[own, cached, cached, bounds, bounds, pallas.BlockSpec((1,), lambda head, row, tile: (head,))],
-        out_specs=own,
+        out_specs=[own, totals][: len(shapes)],
         compiler_params=triton_settings(tiling.warps, tiling.stages),
         interpret=interpret,
         name="attention",
-    )(queries, keys, values, visibility.earliest, visibility.positions, sinks)[:, :time]
+    )(queries, keys, values, visibility.earliest, visibility.positions, sinks)
+    return Attended(out[:, :time], *(each[..., :time] for each in log_total))
+
+
+def padded(
+    queries: Array, keys: Array, values: Array, visibility: Visibility, query_tile: int, key_tile: int
+) -> tuple[Array, Array, Array, Visibility]:
+    """To whole tiles, with zeros. The added queries see what the last one does."""
+    time, steps = queries.shape[1], round_up(queries.shape[1], query_tile)
+    keys, values = (jnp.pad(x, [(0, 0), (0, 0), (0, -x.shape[2] % key_tile), (0, 0)]) for x in (keys, values))
+    index = jnp.arange(steps, dtype=jnp.int32).clip(max=time - 1)
+    return pad_time(queries, steps), keys, values, visibility.of_queries(index)
 
 
 def _kernel(size: int, cap: float | None, *references: Any) -> None:
     """One head's tile of queries meets the keys that it can see, `size` at a time, with a running softmax."""
     from jax.experimental import pallas
 
-    queries, keys, values, earliest, latest, sink, out = references
+    queries, keys, values, earliest, latest, sink, out, *log_total = references
     queries, earliest, latest, largest = queries[...], earliest[...], latest[...], float(jnp.finfo(jnp.float64).max)
 
     def add_keys(masked: bool, tile: Array, softmax: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -111,3 +131,5 @@ def _kernel(size: int, cap: float | None, *references: Any) -> None:
     for masked, start, stop in ((True, first, clear), (False, clear, diagonal), (True, diagonal, end)):
         softmax = lax.fori_loop(start, stop, functools.partial(add_keys, masked), softmax)
     out[...] = softmax[2] * (1 / softmax[1])[:, None]
+    if log_total:
+        log_total[0][...] = softmax[0] + jnp.log(softmax[1])

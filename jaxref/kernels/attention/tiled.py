@@ -11,7 +11,7 @@ from jaxtyping import Float, Int
 from jaxref.kernels.attention.formula import softcap
 from jaxref.kernels.attention.operands import Heads, Operands, Visibility
 from jaxref.kernels.cache import KVCache
-from jaxref.kernels.precision import einsum
+from jaxref.kernels.precision import einsum, largest
 from jaxref.kernels.tiles import round_up, tiles
 
 
@@ -138,10 +138,10 @@ def _start_softmax(rows: Array, value_dim: int, sinks: Float[Array, "key_heads r
     zeros = jnp.zeros(rows.shape[:-1], rows.dtype)
     weighted = jnp.zeros((*zeros.shape, value_dim), rows.dtype)
     # Not -inf, or a tile in which a query sees no key would give exp(-inf + inf).
-    largest = float(jnp.finfo(rows.dtype).max)
+    limit = largest(rows.dtype)
     if sinks is None:
-        return RunningSoftmax(zeros - largest, zeros, weighted)
-    peak = zeros + lax.stop_gradient(sinks).clip(-largest, largest)
+        return RunningSoftmax(zeros - limit, zeros, weighted)
+    peak = zeros + lax.stop_gradient(sinks).clip(-limit, limit)
     return RunningSoftmax(peak, jnp.exp(sinks - peak), weighted)
 
 
