@@ -1,8 +1,6 @@
 """The shapes of released models, with generated weights."""
 
-import json
 import math
-import struct
 from pathlib import Path
 
 import gguf
@@ -12,7 +10,9 @@ import numpy as np
 import jaxref
 from jaxref.architectures.registry import spec_from_config
 from jaxref.checkpoint.source import TensorInfo
-from jaxref.loading.layout import lay_out
+from jaxref.checkpoint.writing import write_safetensors
+from jaxref.layers.declaration import Use
+from jaxref.loading.implied import ImpliedSource
 from jaxref.spec import Attention
 
 POOL = 4_000_037  # of random weights: a prime, so that no two rows agree
@@ -58,43 +58,33 @@ CONFIGS = {
 
 
 def tensor_shapes(config: dict) -> dict[str, tuple[int, ...]]:
-    layout = lay_out(spec_from_config(config), jaxref.MemorySource({}), check=False)
-    return {name: shape for _, _, at in layout for name, shape in zip(at.names, at.stored_shapes, strict=True)}
+    return {name: info.shape for name, info in ImpliedSource(spec_from_config(config), "BF16").tensors.items()}
 
 
 def weight_count(shape: str) -> int:
     return sum(map(math.prod, tensor_shapes(CONFIGS[shape]).values()))
 
 
-def write_checkpoint(folder: Path, config: dict, seed: int = 0) -> Path:
-    """Random bfloat16 weights, written a tensor at a time, so that the checkpoint may be larger than memory."""
-    shapes = tensor_shapes(config)
-    header, offset = {}, 0
-    for name, shape in shapes.items():
-        header[name] = {
-            "dtype": "BF16",
-            "shape": shape,
-            "data_offsets": [offset, offset := offset + 2 * math.prod(shape)],
-        }
-    encoded = json.dumps(header | {"__metadata__": {"format": "pt"}}).encode()
-    encoded += b" " * (-len(encoded) % 8)
+class Generated(ImpliedSource):
+    """bfloat16 weights that cost no more than a copy to make: gains of 1, and the rest from one pool of numbers."""
 
-    random = np.random.default_rng(seed)
-    pool = np.tile((0.02 * random.standard_normal(POOL)).astype(ml_dtypes.bfloat16), 2)
+    def __init__(self, spec: jaxref.Spec, seed: int) -> None:
+        super().__init__(spec, "BF16")
+        self._random = np.random.default_rng(seed)
+        self._pool = np.tile((0.02 * self._random.standard_normal(POOL)).astype(ml_dtypes.bfloat16), 2)
+        self._declared = {name: at.declared for _, _, at in self.layout for name in at.names}
+
+    def read(self, name: str, start: int = 0, stop: int | None = None) -> np.ndarray:
+        shape, weight = self.tensors[name].shape, self._declared[name]
+        if weight.use is Use.GAIN and not weight.offset:
+            return np.ones(shape, self._pool.dtype)[start:stop]
+        first = self._random.integers(POOL)
+        return np.resize(self._pool[first : first + min(POOL, math.prod(shape))], shape)[start:stop]
+
+
+def write_checkpoint(folder: Path, config: dict, seed: int = 0) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(config))
-    with open(folder / "model.safetensors", "wb") as file:
-        file.write(struct.pack("<Q", len(encoded)) + encoded)
-        for name, shape in shapes.items():
-            plain_gain = name.endswith(("norm.weight", "norm_f.weight")) and (
-                config["model_type"] != "qwen3_5_text" or "linear_attn" in name
-            )
-            values = (
-                np.ones(shape, pool.dtype)
-                if plain_gain
-                else np.resize(pool[(first := random.integers(POOL)) : first + min(POOL, math.prod(shape))], shape)
-            )
-            file.write(values.view(np.uint8).data)
+    write_safetensors(folder, config, Generated(spec_from_config(config), seed))
     return folder
 
 

@@ -34,7 +34,7 @@ def main() -> None:
             folder = write_checkpoint(Path(scratch), CONFIGS["experts"] | {"num_hidden_layers": layers})
             np.save(folder / "ids.npy", np.random.default_rng(0).integers(0, 49152, 64))
             nll, peak = evaluate(folder, folder / "ids.npy", "--window", 64, "--cache-budget", arguments.budget)
-            size = (folder / "model.safetensors").stat().st_size
+            size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
         print(f"{layers} layers: nll {nll:.6f}")
         rows.append([str(layers), f"{size / 1e9:.1f} GB", f"{peak / 1e9:.2f} GB"])
     record("streaming", rows)

@@ -21,6 +21,7 @@ from .hooks.modes import (
     KVStorage as KVStorage,
     StateStorage as StateStorage,
 )
+from .initialising import init as init
 from .kernels.residues.choice import products as products
 from .loading.opening import open as open
 from .model import Model as Model
@@ -35,6 +36,7 @@ from .pure import (
     unembed as unembed,
 )
 from .reference import Reference as Reference, load as load, load_tokenizer as load_tokenizer
+from .saving import save as save
 from .spec import Spec as Spec
 from .state import State as State
 

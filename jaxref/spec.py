@@ -190,7 +190,7 @@ class Spec:
         lines = [f"{self.family} ({self.format}): {self.layers} layers, width {self.width}, vocabulary {self.vocab}"]
         for block in dict.fromkeys(self.blocks):
             layers = [layer for layer, other in enumerate(self.blocks) if other == block]
-            lines.append(f"  layers {_as_ranges(layers)}")
+            lines.append(f"  layers {as_ranges(layers)}")
             lines += [f"    {_brief(sublayer.layer)}" for sublayer in block.sublayers]
         return "\n".join([*lines, f"  {_brief(self.head)}"])
 
@@ -241,7 +241,7 @@ def _brief(part: Any) -> str:
     return f"{type(part).__name__}({', '.join(fields)})"
 
 
-def _as_ranges(numbers: list[int]) -> str:
+def as_ranges(numbers: list[int]) -> str:
     starts = [number for number in numbers if number - 1 not in numbers]
     ends = [number for number in numbers if number + 1 not in numbers]
     return ", ".join(str(start) if start == end else f"{start}-{end}" for start, end in zip(starts, ends, strict=True))

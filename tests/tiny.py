@@ -7,7 +7,7 @@ import numpy as np
 
 import jaxref
 from jaxref.architectures.registry import spec_from_config
-from jaxref.loading.layout import lay_out
+from jaxref.loading import fresh
 from tests.cases import checkpoint
 
 
@@ -27,15 +27,10 @@ def config_of(name, **changes):
 
 
 def random_tensors(spec, seed=0):
-    random, layout = np.random.default_rng(seed), lay_out(spec, jaxref.MemorySource({}), check=False)
-    shapes = {name: shape for _, _, at in layout for name, shape in zip(at.names, at.stored_shapes, strict=True)}
-    return {
-        name: random.normal(size=shape) * (shape[-1] ** -0.5 if len(shape) > 1 else 0.5)
-        for name, shape in shapes.items()
-    }
+    return fresh.random_tensors(spec, seed, np.float64)
 
 
 def random_model(name, seed=0, dtype=np.float64, **changes):
     spec = spec_from_config(config_of(name, **changes))
-    tensors = {name: values.astype(dtype) for name, values in random_tensors(spec, seed).items()}
+    tensors = fresh.random_tensors(spec, seed, dtype)
     return jaxref.Model.from_source(spec, jaxref.MemorySource(tensors))

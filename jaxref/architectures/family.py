@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxref.architectures.settings import Settings
-from jaxref.spec import Block, Spec
+from jaxref.spec import Block, Place, Spec
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,7 @@ class Stored:
 
 # For each role, where to look, in order of preference.
 Names = dict[str, list[Stored | str]]
+Constants = Mapping[tuple[Place, str], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -86,3 +87,6 @@ class Family:
     peft_swaps_experts: bool = False  # it does not know that their stacks are stored transposed
     # Changes to a config, with whatever else must change for a width in them to be taken as it is.
     with_exact_widths: Callable[[Mapping[str, Any]], Mapping[str, Any]] = lambda changes: changes
+    text_type: str | None = None  # under which engines run its text model alone, if some of its own will not do
+    # What a new checkpoint of this config must have for its constants, by layer and role. Any others are random.
+    new_constants: Callable[[Mapping[str, Any], Spec], Constants] = lambda config, spec: {}

@@ -160,6 +160,11 @@ def _into_memory(declared: dict[str, Weight], gguf: bool) -> Names:
     return combined(names, with_gate, split("ssm_beta_alpha.weight", (betas, betas), "beta", "step_size"))
 
 
+def fused_into_memory(block: Block) -> Names:
+    """For a family whose releases have them, so that a new checkpoint has them too."""
+    return _into_memory(_weights_of(block), gguf=False)
+
+
 def _common_names(block: Block, *, gguf: bool) -> Names:
     plain = weights(**{role: in_gguf if gguf else name for role, (name, in_gguf) in PLAIN_NAMES.items()})
     return combined(plain, *(fused(_weights_of(block), gguf) for fused in (_queries, _from_latent, _into_memory)))
@@ -171,14 +176,15 @@ def _norms_outputs(block: Block) -> bool:
 
 def safetensors_names(block: Block) -> Names:
     ffn_norm = "pre_feedforward_layernorm" if _norms_outputs(block) else "post_attention_layernorm"
+    # A new checkpoint takes the first name, and only the families that gate their shared expert use the singular.
+    shared = sorted(("shared_expert", "shared_experts"), reverse="shared_weight" not in _weights_of(block))
     return combined(
         _common_names(block, gguf=False),
         weights(ffn_norm=ffn_norm, shared_weight="mlp.shared_expert_gate"),
         {"sinks": ["self_attn.sinks"], "decay_rate": ["linear_attn.A_log"], "step_size_bias": ["linear_attn.dt_bias"]},
         {"selection_bias": ["mlp.gate.e_score_correction_bias", "mlp.e_score_correction_bias"]},
         feed_forward("mlp.{}_proj.weight"),
-        feed_forward("mlp.shared_expert.{}_proj.weight", "shared_"),
-        feed_forward("mlp.shared_experts.{}_proj.weight", "shared_"),
+        *(feed_forward(f"mlp.{module}.{{}}_proj.weight", "shared_") for module in shared),
         feed_forward("mlp.experts.{expert}.{}_proj.weight", "expert_"),
         fused_gate_up("mlp.experts.gate_up_proj", block, "expert_"),
         {"expert_down": ["mlp.experts.down_proj"]},

@@ -102,6 +102,9 @@ class Reading:
     ignored: set[str] = field(default_factory=set)
     hidden_by: dict[str, str] = field(default_factory=dict)  # a key, and the other spelling that prevails over it
     limits: list[Limit] = field(default_factory=list)
+    sizes: dict[str, int] = field(default_factory=dict)  # the whole numbers that were read, defaults among them
+    # If this is a dict, a key that must agree with others gets its right value here, and is not refused.
+    mended: dict[str, Any] | None = None
 
     def refuse(self, key: str, error: UnsupportedError) -> None:
         """For a setting that transformers does not apply. If this returns, the family goes on as transformers does."""
@@ -187,7 +190,9 @@ class Settings:
 
     def whole(self, key: str, default: int | None = None, least: int = 1, most: int = LARGEST_SIZE) -> int:
         expected = f"a whole number from {least} to {most}"
-        return self._checked(key, default, lambda value: type(value) is int and least <= value <= most, expected)
+        size = self._checked(key, default, lambda value: type(value) is int and least <= value <= most, expected)
+        self.reading.sizes[self.name(key)] = size
+        return size
 
     def optional_whole(self, key: str) -> int | None:
         """Null, absent and 0 all mean none."""
@@ -213,7 +218,13 @@ class Settings:
 
     def expect(self, key: str, *allowed: Any) -> None:
         """The key may be absent, or have a value that changes nothing."""
-        self.choice(key, allowed, allowed[0])
+        if self.raw(key) not in (None, *allowed) and not self._mends(key, allowed[0]):
+            raise self.unsupported(key, f"handled: {_listed(allowed)}")
+
+    def _mends(self, key: str, value: Any) -> bool:
+        if self.reading.mended is not None:
+            self.reading.mended[self.name(key)] = value
+        return self.reading.mended is not None
 
     def numbers(self, key: str, count: int) -> tuple[float, ...]:
         def valid(values: Any) -> bool:
@@ -287,7 +298,7 @@ class Settings:
 
     def yields_to(self, key: str, name: str, value: Any, *, by_default: bool = False) -> None:
         """A key that repeats the setting `name`, and that transformers does not read. It yields to no mere default."""
-        if (repeated := self.raw(key)) is None or repeated == value:
+        if (repeated := self.raw(key)) is None or repeated == value or self._mends(key, value):
             return
         if by_default and value is not None:
             self.dispute(key, f"takes {reprlib.repr(value)} in its place, for lack of {name}")

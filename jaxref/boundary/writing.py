@@ -6,6 +6,7 @@ import math
 import os
 import re
 import secrets
+import shutil
 import stat
 import sys
 from collections.abc import Iterable, Iterator, Mapping
@@ -132,6 +133,27 @@ def atomically(path: Path) -> Iterator[Path]:
             os.replace(partial, target)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def new_folder(path: FileName) -> Iterator[Path]:
+    """Yields a folder to fill, which appears at `path` only if the block ends well. It replaces no file."""
+    target = _resolved(path)
+    partial = target.parent / f".{secrets.token_hex(8)}.partial"
+    try:
+        with writing(path):
+            if target.exists() and (not target.is_dir() or any(target.iterdir())):
+                raise InputError(f"cannot write {path}: it exists, and is not an empty folder")
+            if target == Path.cwd():
+                raise InputError(f"cannot write {path}: it is the current folder, so name a new one")
+            partial.mkdir(parents=True)
+            yield partial
+            for file in filter(Path.is_file, partial.rglob("*")):
+                with open(file, "rb") as written:
+                    os.fsync(written.fileno())
+            os.replace(partial, target)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 def sort_metadata(path: Path) -> None:

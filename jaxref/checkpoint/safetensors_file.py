@@ -1,6 +1,7 @@
 """safetensors files and shards. The header is parsed here because the library maps the file."""
 
 import math
+from collections.abc import Callable, Collection
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -16,24 +17,25 @@ SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json", "consolidated.00.pth")
 MOST_AXES = 8
+Wanted = Callable[[Collection[str]], list[str]]  # picks from the names of all the tensors
 
 
 class NoWeightsError(CheckpointError):
     """A config lies alone."""
 
 
-def open_safetensors(folder: Folder, named: str | None = None) -> FileSource:
-    """The folder's weights. `named` is the file that the user pointed at, if any."""
+def open_safetensors(folder: Folder, named: str | None = None, wanted: Wanted = list) -> FileSource:
+    """The folder's weights. `named` is the file that the user pointed at, if any. Shards not `wanted` stay shut."""
     if named and named.endswith(".index.json"):
         named_index = folder.require(named)
-        return _open_shards(folder, _read_index(named_index), named_index.name)
+        return _open_shards(folder, _read_index(named_index), named_index.name, wanted)
     named = named if named and named.endswith(".safetensors") else None
     if named in (None, SINGLE) and (single := folder.weights(SINGLE)):
         return FileSource(read_extents(single))
     if index := folder.find(INDEX):
         shard_of = _read_index(index)
         if named is None or named in shard_of.values():
-            return _open_shards(folder, shard_of, index.name)
+            return _open_shards(folder, shard_of, index.name, wanted)
     if named is not None:
         return FileSource(read_extents(folder.require(named, weights=True)))
     for pickled in PICKLES:
@@ -57,7 +59,8 @@ def _read_index(index: File) -> dict[str, str]:
     return shard_of
 
 
-def _open_shards(folder: Folder, shard_of: dict[str, str], index_name: str) -> FileSource:
+def _open_shards(folder: Folder, shard_of: dict[str, str], index_name: str, wanted: Wanted) -> FileSource:
+    shard_of = {name: shard_of[name] for name in wanted(shard_of)}
     shards = sorted(set(shard_of.values()))
     source = FileSource(extent for shard in shards for extent in read_extents(folder.require(shard, weights=True)))
     for name, shard in shard_of.items():

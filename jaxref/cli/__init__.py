@@ -5,14 +5,14 @@ from typing import Annotated
 import typer
 
 from jaxref import __version__
-from jaxref.cli import check, compare, eval, generate, golden, grads, inspect, logits, prompt, selftest
+from jaxref.cli import check, compare, eval, generate, golden, grads, inspect, logits, prompt, selftest, slice, tiny
 from jaxref.cli.options import with_groups, with_product
 from jaxref.cli.process import Command, new_app, run
 
 app = new_app()
-for module in (eval, check, logits, generate, inspect, grads, compare, prompt, golden, selftest):
+for module in (eval, check, logits, generate, inspect, grads, compare, tiny, slice, prompt, golden, selftest):
     name, command = module.__name__.rpartition(".")[2], with_groups(module.command)
-    app.command(name, cls=Command)(command if module is inspect else with_product(command))
+    app.command(name, cls=Command)(command if module in (inspect, tiny, slice) else with_product(command))
 
 
 def _print_version(asked: bool) -> None:

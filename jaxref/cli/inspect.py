@@ -17,6 +17,7 @@ def command(
     ] = DEFAULT_WINDOW,
     tensors: Annotated[bool, Option("--tensors", help="List every tensor.")] = False,
     sites: Annotated[bool, Option("--sites", help="List every value that can be captured or hooked.")] = False,
+    layout: Annotated[bool, Option("--layout", help="Explain fused tensors, rope's pairs and the gains.")] = False,
     skill: options.SkillOption = None,
     adapter: options.AdapterOption = None,
     assignments: options.SetOption = None,
@@ -31,6 +32,7 @@ def command(
     """
     with computing():
         from jaxref import pure
+        from jaxref.loading.conventions import conventions
         from jaxref.loading.implied import open_or_imply
         from jaxref.loading.opening import open_checkpoint
         from jaxref.running.inventory import inventory
@@ -46,6 +48,7 @@ def command(
         result |= inventory(checkpoint, window)
         named = pure.sites(checkpoint.spec) if sites else {}
         result |= {"sites": {name: vars(site) for name, site in named.items()}} if sites else {}
+        result |= {"layout": conventions(checkpoint.spec, checkpoint.layout)} if layout else {}
         if as_json:
             print_json(result)
             return
@@ -65,6 +68,8 @@ def command(
         )
         for note in result["notes"]:
             say_wrapped(f"note: {note}")
+        for part in result.get("layout", ()):
+            _print_layout(part)
         if sites:
             say()
             print_table((name, repr(site)) for name, site in named.items())
@@ -72,3 +77,25 @@ def command(
             say()
             listed = result["tensors"]
             print_table((each["name"], each["type"], list(each["shape"]), in_bytes(each["bytes"])) for each in listed)
+
+
+def _print_layout(part: dict[str, Any]) -> None:
+    from jaxref.spec import as_ranges
+
+    lines = []
+    for fused in part["fused"]:
+        runs = ", ".join(f"{run['count']} {run['symbol']}" for run in fused["runs"])
+        times = f"{fused['repeats']} times over: " * (fused["repeats"] > 1)
+        lines.append((fused["tensor"], f"axis {fused['axis']} has {times}{runs}"))
+    for rope in part["ropes"]:
+        pair = f"i and i + {rope['channels'] // 2}" if rope["pairing"] == "halves" else "2i and 2i + 1"
+        turning = f"the {'last' if rope['trailing'] else 'first'} {rope['channels']} channels of {rope['of']}"
+        lines.append((rope["site"], f"turns {turning}, of which pair i is {pair}"))
+    for name, order in part["head_orders"].items():
+        rule = "h // (heads / key heads)" if order == "grouped" else "h mod key heads"
+        lines.append((name, f"head h reads key head {rule}"))
+    lines += [(name, "is stored minus 1") for name in part["gains_minus_one"]]
+    lines += [(name, "is stored as [inputs, outputs]") for name in part["transposed"]]
+    if lines:
+        say(f"\nlayers {as_ranges(part['layers'])}" if part["layers"] else "\nthe embedding and the head")
+        print_table((f"  {name}", text) for name, text in lines)

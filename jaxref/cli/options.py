@@ -59,6 +59,7 @@ BosOption = Annotated[
     bool | None,
     Option("--bos/--no-bos", help="Open text with the BOS token, or not.  [default: as the tokenizer does]"),
 ]
+NewFolderOption = Annotated[Path, Option("--out", metavar="DIR", help="The folder to write: a new or empty one.")]
 JsonOption = Annotated[bool, Option("--json", help="Print one JSON object.")]
 TokenizerOption = Annotated[
     str | None, Option("--tokenizer", metavar="NAME", help="Use the tokenizer of this tokenizer.json or other model.")

@@ -8,9 +8,13 @@ import shutil
 import sys
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TextIO
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TextIO
 
 from jaxref.boundary.writing import as_json, writing
+
+if TYPE_CHECKING:
+    from jaxref.spec import Spec
 
 # Control characters but for tab and newline, and the marks that reorder a line.
 UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -74,6 +78,14 @@ def print_table(rows: Iterable[Sequence[object]]) -> None:
     for *leading, last in cells:
         start = "".join(cell.ljust(width + 2) for cell, width in zip(leading, widths, strict=False))
         say((start + "\n".join(_wrapped(last, len(start), sys.stdout))).rstrip())
+
+
+def print_written(folder: Path, spec: "Spec", as_json: bool) -> None:
+    size = sum(file.stat().st_size for file in folder.expanduser().rglob("*") if file.is_file())
+    if as_json:
+        print_json({"out": str(folder), "bytes": size, "family": spec.family, "layers": spec.layers})
+    else:
+        say_wrapped(f"{spec}\n\nwrote {in_bytes(size)} to {folder}")
 
 
 def in_bytes(size: float) -> str:

@@ -16,13 +16,7 @@ from jaxref.corpus.files import STANDARD_INPUT
 from jaxref.errors import JaxrefError
 from jaxref.loading.peft_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from jaxref.loading.skill import FILE_NAME as SKILL_FILE
-
-# The files that go with a model's config and weights.
-COMPANIONS = (
-    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "generation_config.json", "vocab.json",
-    "merges.txt", "tokenizer.model", "added_tokens.json", "chat_template.jinja", "chat_template.json",
-    "preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json", "tekken.json",
-)  # fmt: skip
+from jaxref.loading.tokenizer_files import COMPANIONS
 
 
 def protect_inputs(

@@ -73,7 +73,8 @@ class Compressor:
 
     def declare(self, width: int, norm: Norm, *, trained: bool = True) -> Declarations:
         for role in ("proposal", "gate"):
-            yield from projection(role, self.channels, width, "mixer_in", trained=trained)
+            parts = ((f"{role}_for_next_group", self.dim), (role, self.dim)) if self.overlap else ()
+            yield from projection(role, self.channels, width, "mixer_in", trained=trained, parts=parts)
         yield weight("offsets", members=self.size, channels=self.channels)
         yield from norm.declare("norm", self.dim)
 

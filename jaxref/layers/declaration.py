@@ -17,6 +17,7 @@ from jaxref.hooks.sites import Feature as Feature, Holds as Holds, Site as Site,
 
 Vectors = Float[Array, "batch time width"]
 Part = TypeVar("Part")
+Parts = tuple[tuple[str, int], ...]  # each symbol in turn, with its rows. They repeat until the weight is full
 
 
 class Use(Enum):
@@ -51,6 +52,7 @@ class Weight:
     sliced: bool = False  # a run may need only some entries of its first axis
     offset: float | None = None  # that the layer adds to a gain. None for one that every family stores whole
     heads: int = 1  # among which its rows are divided
+    parts: Parts = ()  # if its rows are those of several symbols of the equations
     prefix: str = ""  # that the parts around it have put before its name
     sublayer: str = ""
 
@@ -91,6 +93,7 @@ class Constant(NamedTuple):
     most: float = math.inf
     whole: bool = True
     by_token: bool = False  # before its `shape`, it has an axis over the vocabulary
+    held: Any = None  # the values that the part has now
 
 
 # What a part's method `with_constants` is given. It answers None if the checkpoint's format has no such tensor.

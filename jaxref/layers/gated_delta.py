@@ -84,9 +84,12 @@ class GatedDelta(Layer):
 
     def declare(self, width: int) -> Declarations:
         heads, dim = self.value_heads, self.value_dim
+        parts = ("query", keys := self.key_heads * self.key_dim), ("key", keys), ("value", heads * dim)
         for role, rows in self.inputs.items():
-            yield from projection(role, rows, width, "mixer_in", heads=self.key_heads)
-        yield from convolution(self.channels, self.taps)
+            yield from projection(
+                role, rows, width, "mixer_in", heads=self.key_heads, parts=() if self.apart else parts
+            )
+        yield from convolution(self.channels, self.taps, parts=parts)
         yield site("query", "after its norm, before the scale", heads=self.key_heads, dim=self.key_dim)
         yield site("key", "after its norm", heads=self.key_heads, dim=self.key_dim)
         yield site("value", "what is written to the memory", heads=heads, dim=dim)

@@ -41,5 +41,6 @@ class HashedExperts(Experts):
         return ()
 
     def with_constants(self, read: ReadConstant) -> "HashedExperts":
-        routes = read(Constant("hashed_routes", (self.chosen,), 0, self.count - 1, by_token=True))
+        held = self.table and self.table.routes
+        routes = read(Constant("hashed_routes", (self.chosen,), 0, self.count - 1, by_token=True, held=held))
         return self if routes is None else replace(self, table=RouteTable(routes))

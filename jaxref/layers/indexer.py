@@ -60,7 +60,10 @@ class Indexer:
         return Choice(chosen | (groups > last[..., None]), scores, rows)
 
     def declare(self, width: int, norm: Norm) -> Declarations:
-        yield from projection("query_key", (self.heads + 1) * self.head_dim, width, "mixer_in", trained=False)
+        parts = ("index_query", self.heads * self.head_dim), ("index_key", self.head_dim)
+        yield from projection(
+            "query_key", (self.heads + 1) * self.head_dim, width, "mixer_in", trained=False, parts=parts
+        )
         yield from norm.declare("query_norm", self.head_dim, heads=self.heads)
         yield norm.gain("key_norm", self.head_dim)
         yield site("scores", "for each group of keys", Holds.INDEX_SCORES, groups=None).given(

@@ -90,11 +90,13 @@ class LatentAttention(Layer):
             yield from projection("query_down", self.query_rank, width, "mixer_in", bias=self.bias)
             yield from self.norm.declare("query_latent_norm", self.query_rank)
         source = (self.query_rank, "query_latent") if self.query_rank else (width, "mixer_in")
-        yield from projection("query", heads * (self.plain_dim + self.shared_dim), *source, heads=heads)
+        parts = ("query", self.plain_dim), ("rotated_query", self.shared_dim)
+        yield from projection("query", heads * (self.plain_dim + self.shared_dim), *source, heads=heads, parts=parts)
         yield from projection("key_up", rank, self.plain_dim, stack=heads)
         meaning = "Kᵀq, then the rotated part, before the scale"
         yield site("query", meaning, Holds.QUERY, heads=heads, dim=dim)
-        yield from projection("latent", dim, width, "mixer_in", bias=self.bias)
+        parts = ("latent", rank), ("rotated_key", self.shared_dim)
+        yield from projection("latent", dim, width, "mixer_in", bias=self.bias, parts=parts)
         yield from self.norm.declare("latent_norm", rank)
         meaning = "the normed latent, then the rotated key"
         yield site("key", meaning, Holds.CACHED, heads=1, dim=dim).given(call="key")

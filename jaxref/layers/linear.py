@@ -5,7 +5,7 @@ from collections.abc import Callable
 from jax import Array
 
 from jaxref.kernels.product import product
-from jaxref.layers.declaration import Declarations, Holds, Initial, Scope, Use, site, weight
+from jaxref.layers.declaration import Declarations, Holds, Initial, Parts, Scope, Use, site, weight
 from jaxref.weights.matrix import Matrix
 
 
@@ -28,16 +28,19 @@ def projection(
     axes: tuple[str, str] = ("outputs", "inputs"),
     heads: int = 1,
     stack: int | None = None,
+    parts: Parts = (),
 ) -> Declarations:
     """`reads` names its operand in near calls. Without that, no declared arithmetic rounds the operand.
 
     The rows are divided among so many `heads`. With `stack`, each of so many heads has a matrix of its own.
     """
     each, sizes = {"heads": stack} if stack else {}, dict(zip(axes, (rows, columns), strict=True))
-    yield weight(role, Use.PROJECTION, **each, **sizes).given(trained=trained, heads=heads)
+    yield weight(role, Use.PROJECTION, **each, **sizes).given(trained=trained, heads=heads, parts=parts)
     if bias:
         initial = bias if isinstance(bias, Initial) else None
-        yield weight(f"{role}_bias", Use.BIAS, initial, **{axes[0]: rows}).given(trained=trained, heads=heads)
+        yield weight(f"{role}_bias", Use.BIAS, initial, **{axes[0]: rows}).given(
+            trained=trained, heads=heads, parts=parts
+        )
     operand = site(f"{role}.operand", "what this matrix reads", Holds.OPERAND, **each, columns=columns)
     yield operand.given(call=reads, role=role, spared=not trained)
     yield site(f"{role}.product", "and what it gives", Holds.PRODUCT, **each, rows=rows).given(call=reads)

@@ -95,10 +95,11 @@ class Mamba(Layer):
 
     def declare(self, width: int) -> Declarations:
         heads, groups, dim = self.heads, self.groups, self.value_dim
-        yield from projection("input", sum(self.sizes), width, "mixer_in", bias=self.input_bias)
+        parts = tuple(zip(("gate", "value", "key", "query", "step"), self.sizes, strict=True))
+        yield from projection("input", sum(self.sizes), width, "mixer_in", bias=self.input_bias, parts=parts)
         if self.multipliers:
             yield site("multiplied", "the projection, times its multipliers", rows=sum(self.sizes)).given(steps=2)
-        yield from convolution(self.channels, self.taps, bias=self.convolution_bias)
+        yield from convolution(self.channels, self.taps, bias=self.convolution_bias, parts=parts[1:4])
         yield site("query", "C, which reads the memory", groups=groups, dim=self.key_dim)
         yield site("key", "B, which says where the value is written", groups=groups, dim=self.key_dim)
         yield site("value", "x, before the step size multiplies it", heads=heads, dim=dim)

@@ -88,7 +88,10 @@ class NgramEmbedding(Layer):
     def with_constants(self, read: ReadConstant) -> "NgramEmbedding":
         """safetensors hold the hashes as tensors, and GGUF as metadata."""
         sizes = {"moduli": (self.heads, 1), "offsets": (self.heads, 0), "multipliers": (self.size, 0)}
-        stored = {name: read(Constant(f"ngram_{name}", (size,), least)) for name, (size, least) in sizes.items()}
+        stored = {
+            name: read(Constant(f"ngram_{name}", (size,), least, held=getattr(self, name)))
+            for name, (size, least) in sizes.items()
+        }
         if not (hashes := {name: tuple(each.tolist()) for name, each in stored.items() if each is not None}):
             return self
         needed = max(map(sum, zip(hashes["offsets"], hashes["moduli"], strict=True)))

@@ -4,7 +4,7 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxref.kernels.convolution import causal_convolution
-from jaxref.layers.declaration import Declarations, Holds, Initial, Scope, Use, Vectors, Weight, site, weight
+from jaxref.layers.declaration import Declarations, Holds, Initial, Parts, Scope, Use, Vectors, Weight, site, weight
 
 Ring = Float[Array, "batch taps-1 channels"]  # a convolution's last inputs, oldest first
 STEP_SIZE_BIAS = Initial(-4.6, 1.0)  # for steps of 0.001 to 0.1, as in Mamba
@@ -18,10 +18,10 @@ def convolve(x: Vectors, ring: Ring, at: Scope) -> tuple[Vectors, Ring]:
     return at("convolved", convolved, inputs=x, taps=taps), ring
 
 
-def convolution(channels: int, taps: int, *, bias: bool = False) -> Declarations:
-    yield convolution_taps(channels, taps)
+def convolution(channels: int, taps: int, *, bias: bool = False, parts: Parts = ()) -> Declarations:
+    yield convolution_taps(channels, taps).given(parts=parts)
     if bias:
-        yield weight("convolution_bias", Use.BIAS, channels=channels)
+        yield weight("convolution_bias", Use.BIAS, channels=channels).given(parts=parts)
     yield site("convolved", "before any activation", Holds.CONVOLVED, channels=channels)
 
 

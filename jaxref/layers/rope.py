@@ -66,7 +66,7 @@ class Rope:
         """GGUF holds the divisors of the frequencies as tensors."""
 
         def divisors(role: str, own: tuple[float, ...]) -> tuple[float, ...]:
-            stored = read(Constant(role, (self.dims // 2,), sys.float_info.min, whole=False))
+            stored = read(Constant(role, (self.dims // 2,), sys.float_info.min, whole=False, held=own))
             return own if stored is None else tuple(stored.tolist())
 
         match self.scaling:

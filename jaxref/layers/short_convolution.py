@@ -29,7 +29,8 @@ class ShortConvolution(Layer):
         return linear(at("hidden", output_gate * convolved), "output", at), ConvolutionState(ring)
 
     def declare(self, width: int) -> Declarations:
-        yield from projection("input", 3 * width, width, "mixer_in", bias=self.bias)
+        parts = ("input_gate", width), ("output_gate", width), ("value", width)
+        yield from projection("input", 3 * width, width, "mixer_in", bias=self.bias, parts=parts)
         yield site("gated", "what the convolution reads", channels=width).given(steps=1)
         yield from convolution(width, self.taps, bias=self.bias)
         yield site("hidden", "what the output projection reads", channels=width)

@@ -76,9 +76,10 @@ class SinkhornStreams:
         streams = self.hyper.streams
         sizes = (streams, streams, streams**2) if adds else (streams,)
         yield from self.norm.declare("streams_norm", None)
-        yield from projection("mix", sum(sizes), streams * width, trained=False)
+        parts = tuple(zip(("reads", "writes", "carries"), sizes, strict=False))
+        yield from projection("mix", sum(sizes), streams * width, trained=False, parts=parts)
         yield weight("mix_scales", Use.OTHER, Initial(0.01), parts=len(sizes))
-        yield weight("mix_base", outputs=sum(sizes))
+        yield weight("mix_base", outputs=sum(sizes)).given(parts=parts)
         yield site("reads", "each stream's share in the input", streams=streams).given(steps=1)
         yield from self.norm.declare("norm", width, trained=True)
         if adds:

@@ -17,10 +17,10 @@ from jaxref.spec import Place, Spec
 
 
 def with_constants(
-    spec: Spec, source: Source, values_of: Callable[[str, Constant], np.ndarray] | None = None
+    spec: Spec, source: Source, values_of: Callable[[Place, str, Constant], np.ndarray] | None = None
 ) -> tuple[Spec, dict[str, np.ndarray]]:
     """The spec with its constants in it, and their tensors. They come from `values_of`, or else from the source."""
-    values_of, found = values_of or functools.partial(_stored, source), dict[str, np.ndarray]()
+    values_of, found = values_of or (lambda _, *wanted: _stored(source, *wanted)), dict[str, np.ndarray]()
 
     def read(layer: Place, constant: Constant) -> np.ndarray | None:
         if not (places := CONSTANTS[spec.format].get(constant.role)):
@@ -28,7 +28,8 @@ def with_constants(
         names = [place.name if place.outside else layer_prefix(spec, source, layer) + place.name for place in places]
         name = next((name for name in names if name in source.tensors), names[0])
         if name not in found:
-            found[name] = values_of(name, constant._replace(shape=(spec.vocab,) * constant.by_token + constant.shape))
+            shape = (spec.vocab,) * constant.by_token + constant.shape
+            found[name] = values_of(layer, name, constant._replace(shape=shape))
         return found[name]
 
     def filled(layer: Place, part: Any) -> Any:

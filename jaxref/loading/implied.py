@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxref.checkpoint.gguf_file import MOST_ENTRIES
-from jaxref.checkpoint.locate import ModelName, locate
+from jaxref.checkpoint.locate import Location, ModelName, locate
 from jaxref.checkpoint.safetensors_file import NoWeightsError
 from jaxref.checkpoint.source import PLAIN_TYPES, MemorySource, Source, TensorInfo
 from jaxref.errors import CheckpointError, UnsupportedError
@@ -57,3 +57,12 @@ def open_or_imply(model: ModelName, overrides: Mapping[str, Any], ignore_keys: I
     return Checkpoint(
         spec, source.layout, source, Origin(str(model), location, config, changes.values, changes.ignored)
     )
+
+
+def config_at(location: Location, changes: Overrides) -> dict[str, Any]:
+    """A model's config, which is checked. Nothing else is fetched."""
+    if location.is_gguf:
+        raise UnsupportedError(
+            f"{location.file} is a GGUF, which has no config.json: name the model that it was made from"
+        )
+    return read_config(location, changes)[0]

@@ -107,6 +107,12 @@ def _from_safetensors(location: Location, changes: Overrides) -> tuple[dict[str,
     return config, spec, source
 
 
+def reopened(origin: Origin) -> tuple[Spec, Source]:
+    """The files that a model came from, as they are now, without any skill or adapter."""
+    opening = _from_gguf if origin.location.is_gguf else _from_safetensors
+    return opening(origin.location, Overrides(origin.overrides, origin.ignored_keys))[1:]
+
+
 def spec_at(location: Location, values: Any, ignored: Any, reading: type[Reading] = Reading) -> Spec:
     """What the settings alone describe, under other changes."""
     changes = replace(Overrides.of(values, ignored), reading=reading)

@@ -39,6 +39,11 @@ class Origin:
         object.__setattr__(self, "_kept", (base, tuple(map(kept, self.laid_over))))
 
     @property
+    def folders(self) -> tuple[Folder, ...]:
+        """The base's and those laid over it, with their tokenizer files as they were when it was opened."""
+        return self._kept[0].folder, *self._kept[1]
+
+    @property
     def has_tokenizer(self) -> bool:
         return has_tokenizer(self.settings, *self._kept)
 

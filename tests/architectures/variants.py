@@ -4,8 +4,7 @@ import numpy as np
 
 import jaxref
 from jaxref.architectures.registry import FAMILIES, spec_from_config
-from jaxref.layers.hashed_experts import HashedExperts
-from jaxref.loading.layout import lay_out
+from jaxref.loading import fresh
 from tests.checkpoint.tiny import ABSENT, DATA, config_of, write_folder
 from tests.peers import to_gguf
 
@@ -149,23 +148,10 @@ def family_config(family, changes=None):
     return config_of(case, own | {"model_type": FAMILIES[family].model_types[0]} | (changes or {}))
 
 
-def hashed_routes(config):
-    """The tables of the layers that route by token. A row may name an expert twice."""
-    spec, random = spec_from_config(config), np.random.default_rng(0)
-    return {
-        f"layers.{layer}.ffn.gate.tid2eid": random.integers(0, experts.count, (spec.vocab, experts.chosen))
-        for layer, experts in enumerate(block.feed_forward for block in spec.blocks)
-        if isinstance(experts, HashedExperts)
-    }
-
-
 def random_tensors(config):
-    random, layout = np.random.default_rng(0), lay_out(spec_from_config(config), jaxref.MemorySource({}), check=False)
-    return hashed_routes(config) | {
-        name: (random.integers(-99, 99, shape) / 64).astype(np.float32)
-        for _, _, placement in layout
-        for name, shape in zip(placement.names, placement.stored_shapes, strict=True)
-    }
+    """In steps of 1/64, so that a GGUF holds them exactly, in bfloat16 and with 1 added to a gain."""
+    tensors = fresh.random_tensors(spec_from_config(config))
+    return {name: (np.round(each * 64) / 64).astype(each.dtype) for name, each in tensors.items()}
 
 
 def folder_of(family, scratch):

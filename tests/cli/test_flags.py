@@ -33,6 +33,10 @@ def arguments_of(command, model, text, out):
         "check": [text, "--precision", "f32"],
         "compare": [model, text],
         "inspect": [],
+        "prompt": [],
+        "golden": ["--precision", "bf16", "--out", out.with_suffix(".safetensors")],
+        "tiny": ["--out", out],
+        "slice": ["--layers", 1, "--out", out],
     }
     return command, model, *rest.get(command, [text])
 
@@ -178,7 +182,8 @@ def test_advice_on_memory_names_the_commands_own_flags(command, model, text, tmp
 
     monkeypatch.setattr("jaxref.checkpoint.locate.Location.__init__", exhausted)
     message = refusal(*arguments_of(command, model, text, tmp_path / "out"))
-    assert "out of memory" in message and set() < flags_in(message) <= flags_of(command)
+    assert "out of memory" in message and flags_in(message) <= flags_of(command)
+    assert flags_in(message) or command in ("tiny", "slice")  # which run no model
 
 
 # The commands that can meet a module's messages. Those of any other module must suit every command.

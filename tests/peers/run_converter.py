@@ -3,7 +3,8 @@
     python run_converter.py LLAMA_CPP_SOURCE '[["folder", "--outfile", "model.gguf"], ...]'
 
 It needs a process of its own, since it brings its own version of the gguf package. With the flag --as-written, the
-converter reads config.json itself, as it does when transformers does not know the model.
+converter reads config.json itself, as it does when transformers does not know the model. With --with-tokenizer, it
+converts the tokenizer too.
 """
 
 import contextlib
@@ -12,6 +13,8 @@ import runpy
 import sys
 from pathlib import Path
 from unittest import mock
+
+OWN_FLAGS = ("--as-written", "--with-tokenizer")
 
 
 def keeping_rotary_pct(load_hparams):
@@ -33,16 +36,17 @@ def main(source, commands):
         config = json.loads((Path(arguments[0]) / "config.json").read_text())
         model_class = converter["get_model_class"](config["architectures"][0])
         writer_class = getattr(model_class, "Ministral3Model", model_class)  # to which Mistral 3's class hands over
-        writer_class.set_vocab = lambda self: self.gguf_writer.add_tokenizer_model("none")
+        no_vocabulary = mock.patch.object(writer_class, "set_vocab", lambda self: self._set_vocab_none())
         # It cannot read MiMo's config as transformers completes it, so it gets the file as it is.
         as_written = config if config["model_type"] == "mimo_v2_flash" else None
         converter["ModelBase"].load_hparams_guess = lambda folder, found=as_written: found
         no_drafts = ["--no-mtp"] if model_class.supports_mtp_export else []
-        sys.argv = ["convert_hf_to_gguf.py", *(each for each in arguments if each != "--as-written"), *no_drafts]
+        sys.argv = ["convert_hf_to_gguf.py", *(each for each in arguments if each not in OWN_FLAGS), *no_drafts]
         unknown = mock.patch("transformers.AutoConfig.from_pretrained", side_effect=ValueError)
         # One architecture's own tensor names would otherwise stay in this table, and hide those of the next.
         same_names = mock.patch.dict(converter["gguf"].TensorNameMap.block_mappings_cfg)
-        with same_names, unknown if "--as-written" in arguments else contextlib.nullcontext():
+        vocabulary = contextlib.nullcontext() if "--with-tokenizer" in arguments else no_vocabulary
+        with same_names, vocabulary, unknown if "--as-written" in arguments else contextlib.nullcontext():
             converter["main"]()
 
 

@@ -8,10 +8,9 @@ from jaxref.checkpoint.source import decode
 from jaxref.loading.layout import lay_out
 from jaxref.loading.opening import open_checkpoint
 from jaxref.loading.skill import Fingerprint, Skill
+from jaxref.loading.tokenizer_files import companions_of
 from jaxref.weights.matrix import Matrix
-from jaxref_training import safetensors_export
 from jaxref_training.export import Export
-from jaxref_training.gguf_export import write_gguf
 from jaxref_training.methods import neuron_shapes
 from jaxref_training.settings import BakeSettings
 
@@ -89,8 +88,5 @@ def made_up_skill(base, trains=True):
 def written(base, skill, folder, **settings):
     export = Export(base, skill, BakeSettings.of(settings))
     folder.mkdir()
-    if base.origin.location.is_gguf:
-        write_gguf(folder, base, export)
-    else:
-        safetensors_export.write_safetensors(folder, base, export, safetensors_export.read_companions(base))
+    export.write(folder, companions_of(base.origin), {})
     return open_checkpoint(folder)

@@ -9,10 +9,10 @@ import pytest
 from safetensors.numpy import save_file
 
 from jaxref import JaxrefError
+from jaxref.checkpoint import writing
 from jaxref.loading.layout import lay_out
 from jaxref.loading.opening import open_checkpoint
 from jaxref.loading.skill import Fingerprint, Skill, with_skill
-from jaxref_training import safetensors_export
 from jaxref_training.methods import neuron_count, neuron_shapes
 from tests.checkpoint.test_scaled_tensors import fp8_twins, mxfp4_twins
 from tests.checkpoint.tiny import write_folder
@@ -148,7 +148,7 @@ def test_values_too_large_for_float16_are_refused(tmp_path):
 
 
 def test_a_large_export_is_sharded(tmp_path, monkeypatch):
-    monkeypatch.setattr(safetensors_export, "SHARD_BYTES", 60_000)
+    monkeypatch.setattr(writing, "SHARD_BYTES", 60_000)
     base = open_checkpoint(LLAMA)
     export = written(base, Skill(Fingerprint.of(base), {}), tmp_path / "model")
     assert (

@@ -13,6 +13,7 @@ import jax
 from jaxref.boundary.writing import FileName, writing
 from jaxref.checkpoint.locate import ModelName
 from jaxref.checkpoint.source import Source, can_decode
+from jaxref.checkpoint.writing import write_files
 from jaxref.corpus.columns import Columns
 from jaxref.corpus.corpus import IN_MEMORY, Corpus
 from jaxref.corpus.encoder import Encoder
@@ -25,6 +26,7 @@ from jaxref.loading.adapter import takes_adapters
 from jaxref.loading.checkpoint import Checkpoint
 from jaxref.loading.opening import open_checkpoint
 from jaxref.loading.skill import Fingerprint, Skill
+from jaxref.loading.tokenizer_files import companions_of
 from jaxref.model import read_model
 from jaxref.running.allocator import release_free_pages
 from jaxref.running.executor import Executor
@@ -35,16 +37,14 @@ from jaxref_training.chunk_file import Chunks
 from jaxref_training.corpus import Chunker, Data, inputs_of, read_corpus
 from jaxref_training.export import Export
 from jaxref_training.folder import ADAPTER, MODEL, PLOT, REPORT, SKILL, WRITTEN, BakeFolder, files_in
-from jaxref_training.gguf_export import write_gguf
 from jaxref_training.loss import Losses, mesh_for
 from jaxref_training.methods import methods_of, neuron_count
 from jaxref_training.phases import Trainer
 from jaxref_training.progress import Display
 from jaxref_training.report import Evaluation, cautions, plot_curves, report_of
-from jaxref_training.safetensors_export import read_companions, write_safetensors
 from jaxref_training.sampling import Prompt
 from jaxref_training.settings import BakeSettings
-from jaxref_training.tokenizer_export import tokenizer_files, tokenizer_metadata, write_files
+from jaxref_training.tokenizer_export import tokenizer_files, tokenizer_metadata
 from jaxref_training.widths import neurons_to_remove
 
 PROVENANCE = ("model", "overrides", "ignored_keys", "family", "device", "dtype", "product", "versions")
@@ -130,7 +130,7 @@ def bake(
         reader, chunks = read_corpus(documents, encoder, chosen, BakeFolder(place).begun())
     texts = {name: _eval_chunks(reader, each) for name, each in unseen.items()}
     own_tokenizer = {} if tokenizer is None else tokenizer_files(encoder, tokenizer)
-    companions = {} if base.origin.location.is_gguf else read_companions(base, own_tokenizer)
+    companions = {} if base.origin.location.is_gguf else companions_of(base.origin, own_tokenizer)
     metadata = tokenizer_metadata(encoder) if own_tokenizer and base.origin.location.is_gguf else {}
     fingerprint = Fingerprint.of(base)
     # N-gram hashes are 64-bit integers, whatever the floats are.
@@ -154,10 +154,7 @@ def bake(
                 write_adapter(scratch / ADAPTER, base, skill, encoder.name)
                 write_files(scratch / ADAPTER, own_tokenizer)
             (scratch / MODEL).mkdir()
-            if base.origin.location.is_gguf:
-                write_gguf(scratch / MODEL, base, export, metadata)
-            else:
-                write_safetensors(scratch / MODEL, base, export, companions)
+            export.write(scratch / MODEL, companions, metadata)
 
             show("scoring the written model")
             written = read_model(open_checkpoint(scratch / MODEL))

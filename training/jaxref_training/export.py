@@ -2,14 +2,17 @@
 
 import math
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import gguf
 import numpy as np
 
 from jaxref.checkpoint.source import PLAIN_TYPES, Source, TensorInfo
+from jaxref.checkpoint.writing import write_gguf
 from jaxref.errors import InputError
 from jaxref.loading.constants import with_constants
+from jaxref.loading.exporting import write_for_transformers
 from jaxref.loading.layout import lay_out, layer_prefix
 from jaxref.loading.opening import Checkpoint
 from jaxref.loading.placement import Placement
@@ -86,6 +89,14 @@ class Export(Source):
         self.tensors = {name: self._info(name) for name in kept | self._moves}
         if any(map(self._must_unpack, base.source.tensors)):
             self.notes.append("The base's quantised tensors are written as plain floats.")
+
+    def write(self, folder: Path, companions: dict[str, bytes], metadata: dict[str, Any]) -> None:
+        """In the base's format: safetensors with the `companions` beside them, or a GGUF with more `metadata`."""
+        base = self._base
+        if base.origin.location.is_gguf:
+            write_gguf(folder, self.settings | metadata, self, base.origin.location)
+        else:
+            write_for_transformers(folder, self.settings, self, base.spec, companions, base.source)
 
     def _draft_tensors(self) -> set[str]:
         spec, source = self._base.spec, self._base.source

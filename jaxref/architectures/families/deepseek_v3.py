@@ -126,4 +126,13 @@ DEFAULTS = COMMON_DEFAULTS | {
 }
 MODEL_TYPES = ("deepseek_v3", "kimi_k2", "kimi_k25")
 FRAME = Frame(saved_layers="blocks")  # in Kimi K2.5
-FAMILY = Family("deepseek_v3", describe, MODEL_TYPES, ("deepseek2",), DEFAULTS, wrapper_ties_head=True, frame=FRAME)
+FAMILY = Family(
+    "deepseek_v3",
+    describe,
+    MODEL_TYPES,
+    ("deepseek2",),
+    DEFAULTS,
+    wrapper_ties_head=True,
+    frame=FRAME,
+    text_type="deepseek_v3",
+)

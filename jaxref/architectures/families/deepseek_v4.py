@@ -1,11 +1,15 @@
 """DeepSeek-V4: a window plus compressed keys, Sinkhorn hyper-connections, and hashed routes in the first layers."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from jaxref.architectures import Family, Settings, parts
 from jaxref.architectures.deepseek_v4_names import FRAME, gguf_names, tensor_names
 from jaxref.architectures.families import deepseek_v32
+from jaxref.architectures.family import Constants
 from jaxref.architectures.rope_settings import merged_rope, read_rope, section_of_rope, yarn_gain
 from jaxref.layers.compressed_attention import CompressedAttention
 from jaxref.layers.compressor import Compressor
@@ -130,6 +134,16 @@ def leftovers(block: Block) -> tuple[str, ...]:
     return ("ffn.gate.bias",) if isinstance(block.feed_forward, HashedExperts) else ()
 
 
+def new_constants(config: Mapping[str, Any], spec: Spec) -> Constants:
+    """As in the releases, no token has an expert twice. Engines rely on that."""
+    random = np.random.default_rng(0)
+    return {
+        (layer, "hashed_routes"): random.random((spec.vocab, experts.count)).argsort()[:, : experts.chosen]
+        for layer, experts in enumerate(block.feed_forward for block in spec.blocks)
+        if isinstance(experts, HashedExperts)
+    }
+
+
 DEFAULTS = {
     "rms_norm_eps": 1e-6, "max_position_embeddings": 1048576, "head_dim": 512, "q_lora_rank": 1024,
     "sliding_window": 128, "o_groups": 8, "o_lora_rank": 1024, "rope_theta": 1e4, "compress_rope_theta": 160000.0,
@@ -139,5 +153,5 @@ DEFAULTS = {
 }  # fmt: skip
 FAMILY = Family(
     "deepseek_v4", describe, ("deepseek_v4",), ("deepseek4",), DEFAULTS, tensor_names, gguf_names,
-    frame=FRAME, leftovers=leftovers,
+    frame=FRAME, leftovers=leftovers, new_constants=new_constants,
 )  # fmt: skip

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from jaxref.architectures import Family, Settings, names, parts
+from jaxref.architectures import Family, Names, Settings, names, parts
 from jaxref.architectures.rope_settings import read_rope, rope_parameters
 from jaxref.spec import Block, Rope, Spec
 
@@ -25,7 +25,10 @@ def describe(settings: Settings) -> Spec:
     return parts.decoder(settings, "phi3", blocks)
 
 
+def tensor_names(block: Block) -> Names:
+    return names.fused_qkv("self_attn.qkv_proj.weight", block) | names.fused_gate_up("mlp.gate_up_proj.weight", block)
+
+
 DEFAULTS = {"rms_norm_eps": 1e-5, "max_position_embeddings": 4096, "original_max_position_embeddings": 4096}
-tensor_names = partial(names.fused_gate_up, "mlp.gate_up_proj.weight")
 gguf_names = partial(names.fused_gate_up, "ffn_up.weight")
 FAMILY = Family("phi3", describe, ("phi3",), ("phi3",), DEFAULTS, tensor_names, gguf_names)

@@ -23,5 +23,12 @@ REPEATED = (
     *("use_sliding_window", "sliding_window", "max_window_layers"),
 )
 FAMILY = Family(
-    "qwen2_vl", describe, MODEL_TYPES, ("qwen2vl",), DEFAULTS, wrapper_repeats=REPEATED, text_model_may_tie_head=True
+    "qwen2_vl",
+    describe,
+    MODEL_TYPES,
+    ("qwen2vl",),
+    DEFAULTS,
+    wrapper_repeats=REPEATED,
+    text_model_may_tie_head=True,
+    text_type="qwen2",
 )

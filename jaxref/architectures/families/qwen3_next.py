@@ -1,6 +1,6 @@
 """Qwen3-Next: the hybrid of Qwen3.5 with fused projections, whose value heads stay grouped in GGUF too."""
 
-from jaxref.architectures import Family, Settings, parts
+from jaxref.architectures import Family, Settings, names, parts
 from jaxref.architectures.families import qwen2_moe, qwen3_5
 from jaxref.spec import Spec
 
@@ -11,4 +11,5 @@ def describe(settings: Settings) -> Spec:
     return parts.decoder(settings, "qwen3_next", blocks)
 
 
-FAMILY = Family("qwen3_next", describe, ("qwen3_next",), ("qwen3next",), qwen3_5.DEFAULTS | {"num_experts_per_tok": 10})
+DEFAULTS = qwen3_5.DEFAULTS | {"num_experts_per_tok": 10}
+FAMILY = Family("qwen3_next", describe, ("qwen3_next",), ("qwen3next",), DEFAULTS, names.fused_into_memory)

@@ -17,4 +17,4 @@ def describe(settings: Settings) -> Spec:
 
 COMMON_DEFAULTS = {"rms_norm_eps": 1e-6, "max_position_embeddings": 128000}
 DEFAULTS = COMMON_DEFAULTS | {"head_dim": 128, "num_key_value_heads": 32}
-FAMILY = Family("qwen3_vl", describe, ("qwen3_vl_text", "qwen3_vl"), ("qwen3vl",), DEFAULTS)
+FAMILY = Family("qwen3_vl", describe, ("qwen3_vl_text", "qwen3_vl"), ("qwen3vl",), DEFAULTS, text_type="qwen3")

@@ -21,5 +21,10 @@ def tensor_names(block: Block) -> Names:
 
 
 MODEL_TYPES = ("qwen3_vl_moe_text", "qwen3_vl_moe")
-DEFAULTS = qwen3_vl.COMMON_DEFAULTS | {"num_key_value_heads": 16, "num_experts_per_tok": 4, "tie_word_embeddings": True}
-FAMILY = Family("qwen3_vl_moe", describe, MODEL_TYPES, ("qwen3vlmoe",), DEFAULTS, tensor_names)
+DEFAULTS = qwen3_vl.COMMON_DEFAULTS | {
+    "norm_topk_prob": True,
+    "num_key_value_heads": 16,
+    "num_experts_per_tok": 4,
+    "tie_word_embeddings": True,
+}
+FAMILY = Family("qwen3_vl_moe", describe, MODEL_TYPES, ("qwen3vlmoe",), DEFAULTS, tensor_names, text_type="qwen3_moe")

@@ -1,12 +1,18 @@
 """Qwen4-Exp: Qwen4 with Qwen3.5's experts, and n-gram embeddings."""
 
+import itertools
+import math
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
+
+import numpy as np
 
 from jaxref.architectures import Family, Frame, Names, Settings, Stored, names, parts
 from jaxref.architectures.families import qwen2_moe, qwen3_5, qwen4
-from jaxref.architectures.family import Rows
+from jaxref.architectures.family import Constants, Rows
 from jaxref.errors import CheckpointError
-from jaxref.spec import Block, MixedStreams, NgramEmbedding, Residual, Spec, Sublayer
+from jaxref.spec import Block, MixedStreams, NgramEmbedding, Place, Residual, Spec, Sublayer
 
 GGUF_TABLE = "per_layer_token_embd.weight"
 NGRAM_NAMES = {"ngram_key_norm": "norm_key", "ngram_query_norm": "norm_query", "ngram_convolution_norm": "norm_conv"}
@@ -80,6 +86,19 @@ def describe(settings: Settings) -> Spec:
     return decoder(settings, "qwen4_exp")
 
 
+def new_constants(config: Mapping[str, Any], spec: Spec) -> Constants:
+    """transformers sizes the tables by the config: each head of each layer takes the next prime from the base on."""
+    settings = Settings(config.get("text_config") or config, "the config", defaults=DEFAULTS)
+    numbers = itertools.count(settings.whole("ngram_vocab_size_base", least=2))
+    primes = (each for each in numbers if all(each % divisor for divisor in range(2, math.isqrt(each) + 1)))
+    constants: dict[tuple[Place, str], np.ndarray] = {}
+    for layer, block in enumerate(spec.blocks):
+        if isinstance(ngram := block.sublayers[0].layer, NgramEmbedding):
+            moduli = np.fromiter(primes, np.int64, ngram.heads)
+            constants |= {(layer, "ngram_moduli"): moduli, (layer, "ngram_offsets"): moduli.cumsum() - moduli}
+    return constants
+
+
 def tensor_names(block: Block) -> Names:
     table = names.weights(ngram_key="ple.key_proj", ngram_value="ple.value_proj")
     table |= names.weights(**{role: f"ple.{name}" for role, name in NGRAM_NAMES.items()})
@@ -113,5 +132,18 @@ FRAME = Frame(
     gguf_names=names.weights(norm="output_hc_norm", mix_down="output_hc_down", mix_up="output_hc_up"),
     buffers=tuple(f".indexer.{part}_{kind}.weight" for part in "qk" for kind in ("proj", "norm")),  # if it is dense
 )
-MODEL_TYPES, DEFAULTS = ("qwen4_exp_text", "qwen4_exp"), qwen3_5.DEFAULTS | {"num_experts_per_tok": 10}
-FAMILY = Family("qwen4_exp", describe, MODEL_TYPES, ("qwen4exp",), DEFAULTS, tensor_names, gguf_names, frame=FRAME)
+MODEL_TYPES, DEFAULTS = (
+    ("qwen4_exp_text", "qwen4_exp"),
+    qwen3_5.DEFAULTS | {"num_experts_per_tok": 10, "ngram_vocab_size_base": 20_000_000},
+)
+FAMILY = Family(
+    "qwen4_exp",
+    describe,
+    MODEL_TYPES,
+    ("qwen4exp",),
+    DEFAULTS,
+    tensor_names,
+    gguf_names,
+    frame=FRAME,
+    new_constants=new_constants,
+)

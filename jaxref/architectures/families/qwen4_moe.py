@@ -7,4 +7,11 @@ from jaxref.architectures.families import qwen4, qwen4_exp
 
 describe = partial(qwen4_exp.decoder, family="qwen4_moe")
 DEFAULTS = qwen4.DEFAULTS | qwen4_exp.DEFAULTS | {"indexer_n_heads": 4}
-FAMILY = Family("qwen4_moe", describe, ("qwen4_moe_text", "qwen4_moe"), defaults=DEFAULTS, names=qwen4_exp.tensor_names)
+FAMILY = Family(
+    "qwen4_moe",
+    describe,
+    ("qwen4_moe_text", "qwen4_moe"),
+    defaults=DEFAULTS,
+    names=qwen4_exp.tensor_names,
+    new_constants=qwen4_exp.new_constants,
+)

@@ -1,0 +1,68 @@
+"""Writes a model in memory as a checkpoint."""
+
+import warnings
+
+from jaxref.architectures.registry import OTHER_MODALITIES
+from jaxref.boundary.writing import FileName, new_folder
+from jaxref.checkpoint.source import MemorySource, Source
+from jaxref.checkpoint.writing import write_gguf
+from jaxref.errors import CheckpointError, InputError, JaxrefError
+from jaxref.kernels.precision import in_x64
+from jaxref.loading.checkpoint import Checkpoint
+from jaxref.loading.constants import with_constants
+from jaxref.loading.exporting import write_for_transformers
+from jaxref.loading.opening import open_checkpoint, reopened
+from jaxref.loading.skill import described
+from jaxref.loading.tokenizer_files import companions_of
+from jaxref.loading.unstated import with_mlx_gains
+from jaxref.model import Model
+from jaxref.model_source import KINDS, ModelSource
+from jaxref.reference import AnyModel, resolve
+
+
+@in_x64
+def save(model: AnyModel, folder: FileName, *, dtype: str | None = None) -> None:
+    """Writes a model with its config and tokenizer, so that transformers computes the same by default.
+
+    An adapter or a skill is merged in, and quantised weights are written as floats. By default no value is
+    rounded, so a weight that float32 cannot hold is written as float64. A model that came from a GGUF is written as
+    `model.gguf`, in which such a weight is rounded to float32, and quantised ones stay so. Parts that jaxref does not
+    run, such as a vision tower, are copied from the files that the model came from.
+
+    Args:
+        model: A model from `jaxref.load` or `jaxref.init`, with any changes to its weights.
+        folder: A new or empty folder. It is written whole or not at all.
+        dtype: "bfloat16", "float16" or "float32", to round the weights to, for a smaller file.
+
+    Examples:
+        >>> jaxref.save(jaxref.load("HuggingFaceTB/SmolLM2-135M-Instruct"), "copy")
+    """
+    if dtype not in (None, *KINDS):
+        raise InputError(f"dtype should be one of {', '.join(map(repr, KINDS))}, not {dtype!r}")
+    with new_folder(folder) as partial:
+        model = resolve(model, "save", ()).executor.in_memory()
+        origin = model.origin
+        if not origin.settings:
+            raise InputError("save needs a model that has a config, from jaxref.load or jaxref.init")
+        source = ModelSource(model, _not_run(model), KINDS.get(dtype or ""))
+        stated = described(Checkpoint(model.spec, model.layout, source, origin), origin.settings)
+        if with_mlx_gains(with_constants(stated, source)[0], source) != model.spec:
+            raise InputError("this model's spec is not the one that its config describes: load it with overrides")
+        if origin.location.is_gguf:
+            write_gguf(partial, origin.settings, source, origin.location)
+        else:
+            write_for_transformers(partial, origin.settings, source, model.spec, companions_of(origin))
+        open_checkpoint(partial)
+
+
+def _not_run(model: Model) -> Source:
+    """The tensors of its files, if the config speaks of parts that a Model does not hold."""
+    if model.spec.draft_layers or any(map(OTHER_MODALITIES.fullmatch, model.origin.settings)):
+        try:
+            spec, source = reopened(model.origin)
+            if with_constants(spec, source)[0] != model.spec:
+                raise CheckpointError("they now hold another model")
+            return source
+        except JaxrefError as error:
+            warnings.warn(f"only the text model is saved, for lack of its original files: {error}", stacklevel=4)
+    return MemorySource({})
