@@ -41,6 +41,7 @@ class Profile:
     narrows: bool = True  # llama.cpp's activation rounding, unless the run makes a declared one instead
     extra: tuple[Points, float] = ((), 0.0)
     padding: int = 0  # positions before the first token, which the engine may count, and so round larger angles
+    rescales: bool = False  # whether it may change a quantised checkpoint's scales
 
     @classmethod
     def of(cls, precision: Precision, roundings: Arithmetic, padding: int = 0) -> "Profile":

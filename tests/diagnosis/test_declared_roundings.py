@@ -1,5 +1,6 @@
 """The floor of a declared rounding covers the engines that users would declare it for."""
 
+import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
@@ -21,6 +22,17 @@ def test_an_fp8_cache_may_have_any_scale():
     for kv in ("fp8", "fp8:0.7", "fp8_token"):
         assert verdict(model_of("llama"), {"kv": kv}, kv="fp8").worst_position_over_floor < 2.5
     assert verdict(model_of("llama"), {"kv": "int3_token"}, kv="fp8").verdict == "fault"
+
+
+def test_an_fp8_cache_that_truncates_is_a_fault_though_its_error_is_within_the_floor():
+    def cut_short(value, *_):
+        fraction, exponent = jnp.frexp(value)
+        return jnp.ldexp(jnp.trunc(fraction * 16) / 16, exponent)
+
+    model, hooks = model_of("llama"), {"*.mixer.key": cut_short, "*.mixer.value": cut_short}
+    logits = jaxref.forward(model, jaxref.init_state(model.spec, capacity=48), [TOKENS], hooks=hooks).logits
+    report = jaxref.check(model, TOKENS[:20], logits[0, :20], precision="bf16", kv="fp8")
+    assert (report.verdict, report.mismatch, report.cause) == ("fault", "cache_truncation", None)
 
 
 @pytest.mark.thorough

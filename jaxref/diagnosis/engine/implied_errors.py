@@ -10,6 +10,7 @@ from flax import struct
 from jax import Array
 
 from jaxref.diagnosis.engine.noise import uniform
+from jaxref.diagnosis.engine.rescaling import is_block_fp8, with_largest_scale
 from jaxref.diagnosis.precisions import FP8_LOSS, FP8_PROMOTED_EVERY, FP8_SCATTER, Profile
 from jaxref.hooks.choosing import cache_rotation, operand_rounding
 from jaxref.hooks.mode_names import FLOAT_CACHES, GGML_CACHES, cache_mode, operand_mode
@@ -18,7 +19,7 @@ from jaxref.hooks.rotation import while_rotated
 from jaxref.hooks.roundings import q8_0
 from jaxref.hooks.scope import Hook, Scope
 from jaxref.hooks.sites import Holds, Site
-from jaxref.weights.matrix import FLOAT_KINDS
+from jaxref.weights.matrix import FLOAT_KINDS, Weights
 
 E4M3_ERROR = 0.74 * 2.0**-4  # the bound of a uniform relative error that is as large as one rounding's
 MOVE = 0.125  # of a value, which is a whole step of E4M3's or more
@@ -30,6 +31,7 @@ class ImpliedErrors(Hook):
 
     arithmetic: Arithmetic = struct.field(pytree_node=False)
     rounds_queries: bool = struct.field(pytree_node=False)
+    rescales: bool = struct.field(pytree_node=False)
     seed: np.uint32
 
     @classmethod
@@ -38,7 +40,14 @@ class ImpliedErrors(Hook):
         if profile is None:
             return ()
         queries = profile.precision.is_llama_cpp and cache_mode(profile.roundings.kv).keys.codes in GGML_CACHES
-        return (cls(profile.roundings, queries, seed),) if queries or _may_be_fp8(profile.roundings) else ()
+        return (
+            (cls(profile.roundings, queries, profile.rescales, seed),)
+            if queries or _may_be_fp8(profile.roundings)
+            else ()
+        )
+
+    def rewritten(self, part: Any, weights: Weights) -> tuple[Any, Weights]:
+        return part, {role: with_largest_scale(each) for role, each in weights.items()} if self.rescales else weights
 
     def wants(self, site: Site) -> bool:
         if site.holds is Holds.QUERY:
@@ -54,7 +63,7 @@ class ImpliedErrors(Hook):
         if site.holds is Holds.PRODUCT:
             partial = jnp.sqrt((value**2 + jnp.mean(value**2, axis=-1, keepdims=True)) / 3)
             return value + _truncation(weight.columns) * partial * uniform(value, seed)
-        if weight.kind not in FLOAT_KINDS:
+        if weight.kind not in FLOAT_KINDS and not (self.rescales and is_block_fp8(weight.asks)):
             return value
         # Errors in the weights move a product as much as equal ones in what it reads, if all tokens share those.
         return value * (1 + E4M3_ERROR * uniform(jnp.arange(value.shape[-1], dtype=value.dtype), seed))

@@ -119,6 +119,7 @@ class Scores:
     terms: np.ndarray  # how many channels each position's score rests on
     contexts: np.ndarray | None = None  # of a model's tokens. Without them, rows are independent and wide
     common: float = 0.0  # the variance that is allowed for an error which all positions share, in floors
+    truncation: float = 0.0  # how much the error is that of a cache which is cut short, as a share of its limit
 
     @classmethod
     def of(cls, error: np.ndarray, floor: np.ndarray, stored: Values, peers: int) -> "Scores":
@@ -195,7 +196,7 @@ class Scores:
     @property
     def excess(self) -> float:
         """Above 1 is a fault."""
-        return max(self.shares.values())
+        return max(*self.shares.values(), self.truncation)
 
     @property
     def onset(self) -> int:

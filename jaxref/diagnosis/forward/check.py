@@ -1,5 +1,6 @@
 """From one dump to a report."""
 
+import functools
 from dataclasses import replace
 
 import numpy as np
@@ -8,15 +9,17 @@ from jaxref.checkpoint.quantised.methods import ROUNDED
 from jaxref.diagnosis.causes.search import find_cause
 from jaxref.diagnosis.dumps.dump import Dump, first_non_finite
 from jaxref.diagnosis.dumps.sites import normed_stream, stream_after
+from jaxref.diagnosis.engine.rescaling import allowing_for_rescaling
 from jaxref.diagnosis.engine.simulator import OnRun, Simulator, Stage, Trial
 from jaxref.diagnosis.features import not_exercised, require_origin
 from jaxref.diagnosis.floors.judgement import Judgement
+from jaxref.diagnosis.forward import truncation
 from jaxref.diagnosis.forward.coverage import omissions_of, seen_in, unjudged_in
 from jaxref.diagnosis.forward.figures import with_figures
 from jaxref.diagnosis.forward.mismatches import mismatch
 from jaxref.diagnosis.forward.stages import stretches_of
 from jaxref.diagnosis.forward.suspects import suspect_sublayer
-from jaxref.diagnosis.forward.verdicts import faulty_stages, judge_stages
+from jaxref.diagnosis.forward.verdicts import faulty_stages, judge_stages, strain_of
 from jaxref.diagnosis.pooling.evidence import Errors
 from jaxref.diagnosis.precisions import Precision, Profile
 from jaxref.diagnosis.reports.forward import Report
@@ -42,7 +45,7 @@ class ForwardCheck:
         peers: int = 1,
     ) -> None:
         dump = replace(dump, notes=(*dump.notes, *_notes_on_roundings(executor, arithmetic)))
-        self._dump, self._peers = dump, peers
+        self._executor, self._dump, self._peers = executor, dump, peers
         self.evidence: Errors | None = None  # of the logits, for a verdict on several dumps together
         self.profile = Profile.of(as_mode(Precision, precision, "precision"), arithmetic, dump.padding)
         end = dump.origin + len(dump.tokens)
@@ -85,10 +88,13 @@ class ForwardCheck:
             report = replace(report, verdict="fault", first_position=bad.position, non_finite=bad)
             return replace(report, first_layer=bad.layer, first_site=self._named(site))
 
-        if not (judgements := judge_stages(simulator, stretches_of(simulator, dump), self.profile, self._peers)):
+        judge = functools.partial(judge_stages, simulator, stretches_of(simulator, dump), peers=self._peers)
+        judgements, allowances = allowing_for_rescaling(self._executor, self.profile, judge, strain_of)
+        if not judgements:
             return replace(report, verdict="inconclusive", judged_positions=0)
         self._faulty = faulty_stages(judgements)
         self.evidence = Errors.of(judgements[-1]) if judgements[-1].stage.end == "logits" else None
+        report = replace(report, notes=(*report.notes, *allowances * (not self._faulty)))
         report = with_figures(report, judgements, self._faulty)
         idle = not_exercised(simulator.spec, seen_in(judgements), simulator.context, dump.origin)
         report = replace(report, not_exercised=idle)
@@ -103,6 +109,8 @@ class ForwardCheck:
         if name == "another_model" and len(self._faulty) < len(judgements):
             name = sentence = None
         first = self._faulty[0]
+        if any(each.scores.truncation > 1 for each in self._faulty):
+            name, sentence = "cache_truncation", truncation.SENTENCE
         stage, position = first.stage, first.stage.first_position + first.scores.onset
         # transformers' last hidden state stands for the last block and the final norm together.
         normed_layer = stage.site == normed_stream(simulator.spec) and stage.site not in dump.sites
@@ -139,7 +147,7 @@ class ForwardCheck:
     @in_x64
     def with_cause(self, report: Report, on_run: OnRun = lambda share: None) -> Report:
         self.simulator.on_run = on_run
-        if not self._faulty or report.mismatch == "shifted":
+        if not self._faulty or report.mismatch in ("shifted", "cache_truncation"):
             return report
         if (cause := find_cause(self._faulty)).name is None:
             return replace(report, explanation=report.explanation or cause.sentence)

@@ -1,5 +1,6 @@
 """Judges every stage of a dump, by the declared arithmetic or by a finer one that the dump shows."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from jaxref.diagnosis.engine.simulator import Simulator
@@ -7,6 +8,7 @@ from jaxref.diagnosis.floors.judgement import Judgement, Standard, measure
 from jaxref.diagnosis.floors.routes import confirmed, with_likely_routes
 from jaxref.diagnosis.forward.blas import through_blas
 from jaxref.diagnosis.forward.stages import Stretch
+from jaxref.diagnosis.forward.truncation import with_truncation
 from jaxref.diagnosis.precisions import Profile
 from jaxref.errors import CheckpointError
 
@@ -39,7 +41,14 @@ def _judge_stretch(standard: Standard, stretch: Stretch) -> Iterator[Judgement]:
         if judgement is not first and not judgement.faulty and stage is not stretch[-1]:
             measured = measure(judgement.standard, stretch[number + 1 :])
         after_fault |= judgement.faulty
+        if not (judgement.faulty or stage.end == "site"):
+            judgement = with_truncation(judgement)
         yield judgement if judgement.faulty or stage.end == "site" else through_blas(stage, judgement)
+
+
+def strain_of(judgements: Sequence[Judgement]) -> float:
+    """The largest error over the floor at a stage's median position. It is infinite if there is a fault."""
+    return max((math.inf if each.faulty else each.scores.median for each in judgements), default=0.0)
 
 
 def faulty_stages(judgements: Sequence[Judgement]) -> list[Judgement]:

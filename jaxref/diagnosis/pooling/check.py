@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxref.diagnosis.dumps.dump import Dump
+from jaxref.diagnosis.engine.rescaling import ALLOWED, Measured, allowing_for_rescaling
 from jaxref.diagnosis.engine.simulator import OnRun
 from jaxref.diagnosis.floors.judgement import Standard
 from jaxref.diagnosis.forward.check import ForwardCheck
@@ -61,9 +62,8 @@ class PooledCheck:
         mistakes = [self._of_rollouts(*group) for group in self._groups(sorted(thin), lambda dump: dump.sampling)]
         greedy = [number for number, dump in enumerate(dumps) if dump.greedy_from is not None]
         for standard, numbers in self._groups(greedy, lambda dump: dump.excused):
-            choices, idle = measure_choices(standard, [dumps[each] for each in numbers])
+            choices = self._measured(measure_choices, standard, numbers, lambda each: each)
             self._found += zip(numbers, choices, strict=True)
-            self._idle.append(idle)
         self._found.sort(key=lambda found: found[0])
         report = self._together(next(filter(None, mistakes), {}))
         self.tokens = dumps[report.sequence or 0].tokens
@@ -87,6 +87,7 @@ class PooledCheck:
             self._shown = number, report, check
         if pooled:
             self._found += [(number, check.evidence)] if check.evidence else []
+            self._notes += [note for note in report.notes if note.startswith(ALLOWED)]
             self._idle += [report.not_exercised] * bool(report.stages)
             if report.verdict == "inconclusive":
                 self._lacks[number] = report.unjudged or ("Nothing could be judged.",)
@@ -105,10 +106,26 @@ class PooledCheck:
             check.simulator.on_run = self._on_run
             yield Standard(check.simulator, check.profile), group
 
+    def _measured(
+        self,
+        measure: Callable[[Standard, list[Dump]], tuple[list[Measured], Idle]],
+        standard: Standard,
+        numbers: list[int],
+        evidence_of: Callable[[Measured], Evidence],
+    ) -> list[Measured]:
+        (found, idle), allowances = allowing_for_rescaling(
+            self._executor,
+            standard.profile,
+            lambda profile: measure(replace(standard, profile=profile), [self._dumps[each] for each in numbers]),
+            lambda measured: Fit.of([*map(evidence_of, measured[0])]).over_floor,
+        )
+        self._idle.append(idle)
+        self._notes += allowances
+        return found
+
     def _of_rollouts(self, standard: Standard, numbers: list[int]) -> dict[str, Any]:
         """What the report should say of a mistake in their sampling, if they show one."""
-        rollouts, idle = measure_rollouts(standard, [self._dumps[number] for number in numbers])
-        self._idle.append(idle)
+        rollouts = self._measured(measure_rollouts, standard, numbers, lambda each: each.errors(cut=True))
         cut = is_cut(rollouts)
         errors = [each.errors(cut=cut is not False) for each in rollouts]
         self._found += zip(numbers, errors, strict=True)
