@@ -10,6 +10,8 @@ from jaxref.errors import InputError
 from jaxref.hooks.routing import ROUTING, Rerouter
 from jaxref.kernels.precision import in_x64
 from jaxref.kernels.span import Span
+from jaxref.kernels.tiles import bucket
+from jaxref.running.advancing import empty_state
 from jaxref.running.executor import Executor, Pass
 from jaxref.running.options import Options
 from jaxref.running.reader import Reader
@@ -20,7 +22,7 @@ SHORTEST, LONGEST = 128, 1 << 20  # the shortest spans two of a recurrent kernel
 ORDINARY_IDS = 30_000  # a large vocabulary ends in padding, and in tokens that stand for images
 VISITS = 4  # that each expert would get, if all got as many
 DOUBLINGS = 4
-CANDIDATES, MOST_BATCHES = 32, 4  # that are tried for each position
+CANDIDATES, MOST_BATCHES = 8, 16  # that are tried for each position
 
 
 class Prompt(NamedTuple):
@@ -71,21 +73,23 @@ def clear_of_ties(
     """
     spec, random, tokens = executor.spec, np.random.default_rng(seed), tokens.copy()
     reader, options = Reader(executor), _recording(spec, len(tokens))
+    reader.state = empty_state(executor, CANDIDATES, bucket(len(tokens)), options.dtype)
     visits = {layer: np.zeros(spec.routers[layer].experts) for layer in margins}
 
     def tried(candidates: np.ndarray) -> list[tuple[float, float, int]]:
         """Each one's narrowest win, as a share of what is asked, and what it brings. The state stays as it is."""
         span = Span.of(list(candidates[:, None]), 1, reader.positions, len(tokens))
-        found = _routings(executor.run(span, reader.with_room(CANDIDATES, position + 1, options.dtype), options))
+        found = _routings(executor.run(span, reader.state, options))
         wins = [(np.asarray(found[at].margin)[:, 0] / margins[at]).min(axis=1, initial=1) for at in margins]
         rarities = [((1 + visits[at][np.asarray(found[at].routes)[:, 0]]) ** -4).sum(axis=1) for at in margins]
         return list(zip(np.min(wins, axis=0), np.sum(rarities, axis=0), candidates, strict=True))
 
     for position in range(len(tokens)):
         best = -1.0, 0.0, int(tokens[position])
+        needs_new_expert = 2 * position > len(tokens) and not all(each.all() for each in visits.values())
         for _ in range(MOST_BATCHES if position >= kept else 0):
             best = max(best, *tried(random.integers(min(spec.vocab, ORDINARY_IDS), size=CANDIDATES)))
-            if best[0] >= 1:
+            if best[0] >= 1 and best[1] >= needs_new_expert:
                 break
         tokens[position] = best[2]
         for _, finished in reader.read([tokens[position : position + 1]] * CANDIDATES, options):
