@@ -17,6 +17,7 @@ from jaxref.spec import Place, Spec
 
 SHARPNESS = 2.0  # the deviation of attention's scores
 BIAS = 0.2
+GAIN, KEY_BIAS = 0.35, 0.5  # deviations. The softmax hides most of a change that all keys share
 SELECTION_BIAS = 0.03  # small beside the spread of the scores, so that a short prompt reaches every expert
 MOST_PARAMETERS = 1 << 29
 
@@ -41,7 +42,9 @@ def telling(spec: Spec, place: Place, weight: Weight) -> Initial:
     if weight.name == "selection_bias":
         return Initial(mean, SELECTION_BIAS)
     if weight.use is Use.BIAS:
-        return Initial(mean, max(BIAS, weight.initial.deviation))
+        return Initial(mean, max(KEY_BIAS if weight.name == "key_bias" else BIAS, weight.initial.deviation))
+    if weight.use is Use.GAIN:
+        deviation = max(deviation, GAIN)
     factor, offset = _factor(spec, place, weight), weight.offset or 0.0
     return Initial(factor * (mean + offset) - offset, factor * deviation)
 
