@@ -1,5 +1,6 @@
 """`jaxref check`."""
 
+import functools
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated
@@ -112,7 +113,9 @@ def command(
         named.protect([html] if html else [], others=[] if connection else dump_files, texts=[text] if text else [])
         if html is not None:
             require_suffix(html, ".html", ".htm")
-        document, (executor, encoder) = None if text is None else read_text(text, encoding, raw=raw), named.open()
+        document = None if text is None else read_text(text, encoding, raw=raw)
+        may_stop_short = not (connection or replies) and sampling == SamplingFlags()
+        executor, encoder = named.open(layers=_depth_of_files(named, paths) if may_stop_short else None)
         checker = Checker(executor, encoder, document, precision, arithmetic, context, cause=not no_cause)
         if connection:
             judged = checker.of_server(connection, live.served_model)
@@ -137,3 +140,19 @@ def command(
             with atomically(html) as partial:
                 partial.write_text(as_html(report, shown, printable(f"{source} against {named.model}")), "utf-8")
     raise Exit(STATUS_OF_VERDICT[report.verdict])
+
+
+def _depth_of_files(named: options.ModelFlags, paths: list[str]) -> int | None:
+    """How many of the model's first layers these dumps need. None is all."""
+    from jaxref.diagnosis.dumps.depth import depth_of
+    from jaxref.diagnosis.dumps.reading import inner_arrays
+    from jaxref.loading.opening import spec_of
+
+    spec = functools.cache(lambda: spec_of(named.model, options.overrides_of(named.overrides), named.ignore_keys or ()))
+    depths = []
+    for path in paths:
+        arrays = inner_arrays(path, spec)
+        if not arrays or not (depth := depth_of(spec(), arrays, lambda layers: named.open(layers=layers)[0])):
+            return None
+        depths.append(depth)
+    return max(depths)

@@ -1,15 +1,21 @@
 """`jaxref.check`."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from jaxref.diagnosis.dumps.batches import as_dumps
+from jaxref.diagnosis.dumps.depth import INNER, depth_of
 from jaxref.diagnosis.pooling.check import PooledCheck
 from jaxref.diagnosis.precisions import Precision
 from jaxref.diagnosis.reports.forward import Report
 from jaxref.hooks.modes import Activations, KVStorage, StateStorage
-from jaxref.reference import AnyModel, resolve
+from jaxref.loading.first_layers import first_layers
+from jaxref.loading.opening import spec_of
+from jaxref.reference import AnyModel, Setup, resolve
+from jaxref.running.executor import Executor
+from jaxref.running.provenance import assumptions
 
 
 def check(
@@ -47,7 +53,7 @@ def check(
         tokens: The ids that the engine read, [time].
         logits: Its logits or log-probabilities, [rows, vocab]. An entry of -inf is unknown.
         layers: Its residual stream after each block, [layers, rows, width], or transformers' `hidden_states`. With
-            these, the report finds smaller faults and names the layer.
+            these, the report finds smaller faults and names the layer. Without logits, they may be only the first ones.
         precision: What the engine computes in: "f32", "f16", "bf16", "tf32", "llama.cpp", "llama.cpp-blas" or
             "llama.cpp-no-blas".
         top_ids: [rows, k]. `logits` is then [rows, k] too, and holds the log-probabilities of these ids. They are
@@ -78,12 +84,38 @@ def check(
         >>> report.verdict, report.first_layer, report.cause
         ('fault', 11, 'attention_scale')
     """
-    executor, arithmetic, context, *_ = resolve(model, "check", ("roundings", "context", "budget"))
-    modes = {"activations": activations, "kv": kv, "state": state}
-    arithmetic = replace(arithmetic, **{name: mode for name, mode in modes.items() if mode is not None})
     arrays = {"logits": logits, "log_probs": log_probs, "layers": layers, "top_ids": top_ids, "sites": sites}
     layout = {"attention_mask": attention_mask, "positions": positions, "position_ids": position_ids, "mask": mask}
     sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "greedy_from": greedy_from}
-    dumps = as_dumps(executor.spec, tokens, **arrays, **layout, **sampling)
+    given = {name: value for name, value in (arrays | layout | sampling).items() if value is not None}
+    depth = _depth(model, given | {"tokens": tokens}) if given.keys() <= INNER else None
+    executor, arithmetic, context, *_ = _setup(model, depth)
+    modes = {"activations": activations, "kv": kv, "state": state}
+    arithmetic = replace(arithmetic, **{name: mode for name, mode in modes.items() if mode is not None})
+    dumps = as_dumps(executor.spec, tokens, **given)
+    if depth:
+        notes = [f"Of the model: {note}." for note in assumptions(executor.spec)]
+        dumps = [replace(each, notes=(*each.notes, *notes)) for each in dumps]
     steps = PooledCheck(executor, dumps, precision, arithmetic, context)
     return steps.with_cause(steps.verdict()) if cause else steps.verdict()
+
+
+def _depth(model: AnyModel, arrays: Mapping[str, Any]) -> int | None:
+    if isinstance(model, str | os.PathLike):
+        spec = spec_of(model)
+    elif "layers" in arrays:
+        spec = _setup(model, None).executor.spec
+    else:
+        return None  # it is open already
+    return depth_of(spec, arrays, lambda layers: _setup(model, layers).executor)
+
+
+def _setup(model: AnyModel, layers: int | None) -> Setup:
+    """Of the model's first so many `layers`, or of all."""
+    if isinstance(model, str | os.PathLike):
+        return resolve(model, "check", layers=layers)
+    setup = resolve(model, "check", ("roundings", "context", "budget"))
+    whole = setup.executor
+    return (
+        setup._replace(executor=Executor(first_layers(whole.weights, layers), budget=whole.budget)) if layers else setup
+    )

@@ -19,6 +19,7 @@ from jaxref.checkpoint.source import Source
 from jaxref.errors import CheckpointError, UnsupportedError
 from jaxref.loading.adapter import with_adapter
 from jaxref.loading.checkpoint import Checkpoint
+from jaxref.loading.first_layers import Selection, before, first_layers, shortened
 from jaxref.loading.origin import Origin
 from jaxref.loading.overrides import Overrides
 from jaxref.loading.peft_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_adapter_config
@@ -35,10 +36,17 @@ def open_checkpoint(
     ignore_keys: Iterable[str] = (),
     skill: ModelName | None = None,
     adapter: ModelName | None = None,
+    layers: int | None = None,
 ) -> Checkpoint:
+    """With `layers`, it is of the first so many. Without a skill or an adapter, the others' shards stay shut."""
     changes = Overrides.of(overrides, ignore_keys)
     location, lora = _base_and_adapter(model, adapter, headers_only)
-    settings, spec, source = _from_gguf(location, changes) if location.is_gguf else _from_safetensors(location, changes)
+    if layers and (location.is_gguf or lora or skill is not None):
+        whole = open_checkpoint(model, overrides=overrides, ignore_keys=ignore_keys, skill=skill, adapter=adapter)
+        return first_layers(whole, layers)
+    settings, spec, source = (
+        _from_gguf(location, changes) if location.is_gguf else _from_safetensors(location, changes, layers)
+    )
     checkpoint = Checkpoint.of(spec, source, Origin(str(model), location, settings, changes.values, changes.ignored))
     if skill is not None:
         checkpoint = with_skill(checkpoint, skill)
@@ -91,9 +99,14 @@ def _from_gguf(location: Location, changes: Overrides) -> tuple[dict[str, Any], 
     return changes.applied(stored, file, nested=False), spec, source
 
 
-def _from_safetensors(location: Location, changes: Overrides) -> tuple[dict[str, Any], Spec, Source]:
+def _from_safetensors(
+    location: Location, changes: Overrides, layers: int | None = None
+) -> tuple[dict[str, Any], Spec, Source]:
     config, spec, method = read_config(location, changes)
-    stored = open_safetensors(location.folder, location.file)
+    wanted = before(spec, layers) if layers else list
+    stored: Source = open_safetensors(location.folder, location.file, wanted)
+    if layers:
+        spec, stored = shortened(spec, layers), Selection(stored, wanted(stored.tensors))
     method = method or method_beside(location.folder, stored)
     source = joined(stored, method)
     spec = with_mlx_gains(replace(spec, notes=(*spec.notes, *notes_on(method))), source)
@@ -111,6 +124,11 @@ def reopened(origin: Origin) -> tuple[Spec, Source]:
     """The files that a model came from, as they are now, without any skill or adapter."""
     opening = _from_gguf if origin.location.is_gguf else _from_safetensors
     return opening(origin.location, Overrides(origin.overrides, origin.ignored_keys))[1:]
+
+
+def spec_of(model: ModelName, overrides: Mapping[str, Any] | None = None, ignore_keys: Iterable[str] = ()) -> Spec:
+    """From the settings alone. No shard is fetched."""
+    return spec_at(_base_and_adapter(model, None, True)[0], overrides, ignore_keys)
 
 
 def spec_at(location: Location, values: Any, ignored: Any, reading: type[Reading] = Reading) -> Spec:

@@ -1,39 +1,21 @@
 """The first layers of a checkpoint as a checkpoint of their own, with the bytes of their tensors unchanged."""
 
-import re
-from collections.abc import Collection
 from pathlib import Path
-
-import numpy as np
 
 from jaxref.architectures.registry import spec_from_gguf
 from jaxref.checkpoint.gguf_file import open_gguf
 from jaxref.checkpoint.locate import Location
 from jaxref.checkpoint.quantised.methods import GPTQ_FILE, MODELOPT_FILE
-from jaxref.checkpoint.safetensors_file import Wanted, open_safetensors
-from jaxref.checkpoint.source import Source
+from jaxref.checkpoint.safetensors_file import open_safetensors
 from jaxref.checkpoint.writing import read_files, write_files, write_gguf, write_safetensors
 from jaxref.errors import InputError, JaxrefError, UnsupportedError
-from jaxref.loading.adapter import NamesOnly
-from jaxref.loading.layout import layer_prefix
+from jaxref.loading.first_layers import Selection, before
 from jaxref.loading.opening import open_checkpoint, read_config
 from jaxref.loading.overrides import Overrides
 from jaxref.loading.peft_files import ADAPTER_CONFIG
 from jaxref.loading.resizing import Described, with_layers
 from jaxref.loading.tokenizer_files import BESIDE_WEIGHTS
 from jaxref.spec import Spec
-
-DRAFT_TENSOR = re.compile(r"((model|language_model)\.)*mtp\.")
-
-
-class Selection(Source):
-    """Some of another source's tensors."""
-
-    def __init__(self, source: Source, names: Collection[str]) -> None:
-        self._source, self.tensors = source, {name: source.info(name) for name in names}
-
-    def read(self, name: str, start: int = 0, stop: int | None = None) -> np.ndarray:
-        return self._source.read(name, start, stop)
 
 
 def write_slice(folder: Path, location: Location, layers: int, changes: Overrides) -> Spec:
@@ -49,7 +31,7 @@ def _slice_safetensors(folder: Path, location: Location, layers: int, changes: O
     if location.folder.has(ADAPTER_CONFIG):
         raise UnsupportedError(f"{location.folder} has an adapter ({ADAPTER_CONFIG}): slice its base")
     whole = Described.of(read_config(location, changes)[0])
-    config, wanted = _first(whole, layers).settings, _before(whole.spec, layers)
+    config, wanted = _first(whole, layers).settings, before(whole.spec, layers)
     source = open_safetensors(location.folder, location.file, wanted)
     write_safetensors(folder, config, Selection(source, wanted(source.tensors)))
 
@@ -58,19 +40,8 @@ def _slice_gguf(folder: Path, location: Location, layers: int, changes: Override
     stored, source = open_gguf(location.folder, location.file or "")
     metadata = changes.applied(stored, location.file or "", nested=False)
     whole = Described.of(metadata, lambda own, *rest: spec_from_gguf(own, source.tensors, *rest), nested=False)
-    kept = Selection(source, _before(whole.spec, layers)(source.tensors))
+    kept = Selection(source, before(whole.spec, layers)(source.tensors))
     write_gguf(folder, _first(whole, layers).settings, kept, location)
-
-
-def _before(spec: Spec, layers: int) -> Wanted:
-    """Picks, from the names of all the tensors, those that belong to no later layer and to no draft."""
-
-    def picked(names: Collection[str]) -> list[str]:
-        numbered = re.compile(re.escape(layer_prefix(spec, NamesOnly(names), 0).removesuffix("0.")) + r"(\d+)\.")
-        places = {name: numbered.match(name) for name in names if not DRAFT_TENSOR.match(name)}
-        return [name for name, place in places.items() if not place or int(place[1]) < layers]
-
-    return picked
 
 
 def _first(whole: Described, layers: int) -> Described:

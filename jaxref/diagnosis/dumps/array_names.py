@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxref.diagnosis.dumps.batches import SETTINGS
+from jaxref.diagnosis.dumps.depth import INNER
 from jaxref.diagnosis.dumps.writing import DUMP_VERSION
 from jaxref.errors import InputError, UnsupportedError
 from jaxref.hooks.sites import Holds
@@ -31,6 +32,12 @@ NUMBERED_LAYER = re.compile(r"(?:layer|hidden_state)s?[._/]([0-9]{1,6})")
 ORIGIN = ("format_version", "overrides", "ignored_keys")  # `jaxref logits` says with these how it made the file
 FORWARD = {"logits", "layers", "sites", "greedy_from"}
 LISTED = 8
+
+
+def reaches_the_head(names: Iterable[str]) -> bool:
+    """Whether a file with these arrays needs the whole model, whatever they hold."""
+    roles = {ROLES.get(name) or GROUPS.get(name.partition("/")[0]) for name in names}
+    return not roles <= {*INNER, None}
 
 
 def by_role(

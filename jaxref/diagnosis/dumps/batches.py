@@ -25,11 +25,7 @@ COLDEST, HOTTEST = 1e-3, 1e3
 def as_dumps(spec: Spec, tokens: Any, **given: Any) -> list[Dump]:
     """Takes the arguments of `jaxref.check`. A setting is one number, or one for each sequence."""
     given = {name: value for name, value in given.items() if value is not None}
-    if not (isinstance(tokens, list | tuple) and tokens and np.ndim(tokens[0])):  # which may differ in length
-        tokens = whole_numbers("tokens", tokens)
-        if tokens.ndim != 2:
-            return [_one(spec, tokens, **given)]
-    if len(tokens) == 1:
+    if len(tokens := sequences_of(tokens)) == 1:
         return [_one(spec, tokens[0], **given)]
     split = {name: _by_sequence(name, value, len(tokens)) for name, value in given.items()}
     dumps = []
@@ -39,6 +35,12 @@ def as_dumps(spec: Spec, tokens: Any, **given: Any) -> list[Dump]:
         except InputError as error:
             raise InputError(f"sequence {number}: {error}") from None
     return dumps
+
+
+def sequences_of(tokens: Any) -> Any:
+    if isinstance(tokens, list | tuple) and tokens and np.ndim(tokens[0]):  # which may differ in length
+        return tokens
+    return tokens if (tokens := whole_numbers("tokens", tokens)).ndim == 2 else [tokens]
 
 
 def with_settings(arrays: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -118,15 +118,19 @@ def as_dump(
     return Dump(tokens.astype(np.int32), logits, streams, embedding, (*notes,), sites, positions, counted, origin)
 
 
-def _streams(spec: Spec, layers: Any, padding: Padding) -> tuple[Values, ...]:
+def by_layer(layers: Any, *, one_sequence: bool = True) -> Any:
     if not isinstance(layers, list | tuple):
         layers = as_numpy("layers", layers)
-        if layers.ndim == 4 and len(layers) == 1 and layers.shape[1] > 1:
+        if one_sequence and layers.ndim == 4 and len(layers) == 1 and layers.shape[1] > 1:
             layers = layers[0]
         if layers.ndim not in (3, 4):
             raise InputError(f"layers must have the shape [layers, time, width], not {list(layers.shape)}")
-    if len(layers) not in (spec.layers, spec.layers + 1):
-        own = f"{spec.layers}, or one more with the embedding"
+    return layers
+
+
+def _streams(spec: Spec, layers: Any, padding: Padding) -> tuple[Values, ...]:
+    if len(layers := by_layer(layers)) not in (spec.layers, spec.layers + 1):
+        own = f"{spec.layers}, or one more with the embedding. Only a dump without logits may stop short"
         raise InputError(f"{ANOTHER_MODEL}: it has {len(layers)} layers, and the model {own}")
     streams = []
     for number, layer in enumerate(layers):

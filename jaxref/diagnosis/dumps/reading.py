@@ -1,5 +1,6 @@
 """Reads a dump from npz, safetensors, JSON Lines, or any of llama.cpp's three files."""
 
+import contextlib
 import itertools
 import os
 import zipfile
@@ -15,7 +16,7 @@ from jaxref.checkpoint.files import LocalFile
 from jaxref.checkpoint.gguf_file import read_header
 from jaxref.checkpoint.safetensors_file import read_extents
 from jaxref.checkpoint.source import FileSource
-from jaxref.diagnosis.dumps.array_names import FORWARD, by_role
+from jaxref.diagnosis.dumps.array_names import FORWARD, by_role, reaches_the_head
 from jaxref.diagnosis.dumps.batches import SETTINGS, as_dumps, with_settings
 from jaxref.diagnosis.dumps.dump import Dump, GradientDump, as_dump
 from jaxref.diagnosis.dumps.json_lines import holds_rollouts, read_rollouts
@@ -107,6 +108,22 @@ def read_dump(
     if grads and dumps and dumps[0].origin:
         raise InputError(f"{path} has gradients, which are judged only for position_ids that start at 0")
     return dumps, grads and GradientDump.of(arrays["tokens"], grads, mask, arrays.get("attention_mask"))
+
+
+def inner_arrays(name: str, spec: Callable[[], Spec]) -> dict[str, Any] | None:
+    """Those of a file that has only layers and sites. Of any other file, no array is read."""
+    path, tokens = dump_paths(name)
+    file = LocalFile(path)
+    head = b"" if tokens else file.read(0, min(file.size, 9)).tobytes()
+    if head.startswith(b"PK"):
+        with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:  # `read_dump` will say so
+            if not reaches_the_head(member.removesuffix(".npy") for member in archive.namelist()):
+                return _from_npz(path, spec(), greedy=False)
+    elif head[8:] == b"{" and not head.startswith((MAGIC, b"GGUF")):
+        source = FileSource(read_extents(file))
+        if not reaches_the_head(source.tensors):
+            return by_role(path, spec(), source.tensors, source.read, greedy=False)
+    return None
 
 
 def _from_npz(path: Path, spec: Spec, *, greedy: bool) -> dict[str, Any]:
