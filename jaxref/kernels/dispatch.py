@@ -32,10 +32,14 @@ Results = Float[Array, "batch time chosen width"]
 Sums = Float[Array, "batch time width"]
 
 
-def plain(expert: Expert, x: Inputs, stacks: Any, routes: Routes) -> Results:
+def plain(expert: Expert, x: Inputs, stacks: Any, routes: Routes, unroll: bool = False) -> Results:
     """One visit after another. `stacks` holds matrices and arrays whose first axis counts the experts."""
     rows = x.reshape(-1, x.shape[-1]).repeat(routes.size * x.shape[-1] // x.size, axis=0)
-    results = lax.map(lambda visit: expert(visit[0][None], _member(stacks, visit[1])), (rows, routes.ravel().clip(0)))
+
+    def visit(_: None, own: tuple[Array, Array]) -> tuple[None, Array]:
+        return None, expert(own[0][None], _member(stacks, own[1]))
+
+    _, results = lax.scan(visit, None, (rows, routes.ravel().clip(0)), unroll=unroll)
     return jnp.where(routes[..., None] < 0, 0, results.reshape(*routes.shape, -1))
 
 
@@ -47,7 +51,8 @@ class Tile(NamedTuple):
 
 def dispatch(expert: Expert, x: Inputs, stacks: Any, routes: Routes) -> Results:
     if routes.size == routes.shape[-1]:
-        return plain(expert, x, stacks, routes)
+        # To enter a loop, all of a layer's experts would be copied out of the stack of layers.
+        return plain(expert, x, stacks, routes, unroll=_at_once(stacks))
     weights = jax.tree.leaves(stacks, is_leaf=_is_matrix)
     if not (_at_once(stacks) and fused_experts.handles([*filter(_is_matrix, weights)], x.dtype)):
         return _by_tile(expert, (x, stacks), routes)

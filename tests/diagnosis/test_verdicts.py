@@ -8,6 +8,7 @@ import pytest
 import jaxref
 from jaxref.diagnosis.dumps.dump import as_dump
 from jaxref.diagnosis.forward.check import ForwardCheck
+from jaxref.running.executor import Executor
 from tests.cases import checkpoint
 from tests.diagnosis.engines import TOKENS, arrays_of, float32_dump, kept, labelled, with_weight, without_layers
 from tests.tiny import model_of
@@ -48,7 +49,9 @@ def test_the_same_input_gives_the_same_report_from_a_model_or_a_streamed_referen
 def test_a_verdict_costs_at_most_twelve_passes(llama, layers):
     dump = float32_dump(with_weight(llama, "1.down", lambda weight: weight * 1.01))
     dump, shares = as_dump(llama.spec, **(dump if layers else without_layers(dump))), []
-    assert ForwardCheck(llama, dump, "f32", jaxref.Arithmetic(), None).verdict(shares.append).verdict == "fault"
+    assert (
+        ForwardCheck(Executor(llama), dump, "f32", jaxref.Arithmetic(), None).verdict(shares.append).verdict == "fault"
+    )
     assert 9 <= math.fsum(shares) <= 12
 
 

@@ -5,10 +5,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxref.kernels.residues.choice import STRONG_FLOAT64
+
 # Weights times tokens. Below this, compiling the model a second time takes longer than float32 saves.
 WORTH_FLOAT32 = 6e10
-# The compute capabilities of the GPUs whose float64 products are about as fast as float32 ones.
-STRONG_FLOAT64 = ("8.0", "9.0")
 
 
 def float32_pays(work: int) -> bool:
