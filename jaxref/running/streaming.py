@@ -174,8 +174,7 @@ class Streaming:
 
     def _read(self, place: Place, whole: bool) -> Weights:
         """Of the ends, what is `whole` is the head's matrix alone."""
-        # Putting pieces in place would have to wait for the device, which is busy with the block before.
-        upload, placements = Upload(self._checkpoint, in_pieces=False), self._checkpoint.layout.of(place)
+        upload, placements = Upload(self._checkpoint), self._checkpoint.layout.of(place)
         if (place, whole) == HEAD:
             placements = {(role := self._checkpoint.spec.head.role): placements[role]}
 

@@ -29,8 +29,9 @@ from jaxref.running.stacking import Stacked, stretches_in
 from jaxref.spec import Place
 from jaxref.weights.matrix import Weights
 
-PIECE_BYTES = 128 << 20
-MOST_THREADS = 8
+PIECE_BYTES = 32 << 20
+FEWEST_PIECES = 4  # that repay threads, or the compiling of a program to put them in place
+MOST_THREADS = 16
 
 # A member's number, with any range of its first axis. None is the whole of every member.
 Piece = tuple[int, range | None] | None
@@ -39,14 +40,14 @@ Piece = tuple[int, range | None] | None
 class Upload:
     """Gathers the weights that are wanted, and then reads them in that order."""
 
-    def __init__(self, checkpoint: Checkpoint, *, in_pieces: bool) -> None:
-        self._in_pieces, self._bytes = in_pieces, 0
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._bytes = 0
         self._checkpoint, self._jobs, self._futures = checkpoint, deque[Callable[[], None]](), list[Future]()
 
     def weight(self, members: Sequence[Placement], *, stacked: bool = False) -> Any:
         """One member's weight, or a stack of them, with its data `Arriving`."""
         source = self._checkpoint.source
-        assembly = _Assembly(source, members, stacked, self._in_pieces)
+        assembly = _Assembly(source, members, stacked)
         self._bytes += assembly.bytes
         self._futures.append(assembly.future)
         self._jobs += [functools.partial(in_this_setting(assembly.add), piece) for piece in assembly.pieces]
@@ -67,7 +68,9 @@ class Upload:
 
     def start(self) -> None:
         """It is done at once if there are few bytes, or if the source is the user's, which may not bear threads."""
-        if self._bytes <= PIECE_BYTES or isinstance(self._checkpoint.origin.location.folder, MemoryFolder):
+        if self._bytes <= FEWEST_PIECES * PIECE_BYTES or isinstance(
+            self._checkpoint.origin.location.folder, MemoryFolder
+        ):
             while self._jobs:
                 self._jobs.popleft()()
             return
@@ -97,12 +100,12 @@ def in_this_setting(function: Callable[..., Any]) -> Callable[..., Any]:
 class _Assembly:
     """The data of one weight."""
 
-    def __init__(self, source: Source, members: Sequence[Placement], stacked: bool, in_pieces: bool) -> None:
+    def __init__(self, source: Source, members: Sequence[Placement], stacked: bool) -> None:
         self._source, self._members, self._stacked, held = source, members, stacked, members[0].held(source)
         self.outline = jax.ShapeDtypeStruct((len(members),) * stacked + held.shape, held.dtype)
         self.future, self._lock, self._array = Future[Array](), threading.Lock(), cast(Array, None)
         self.bytes, self.pieces = self.outline.size * held.dtype.itemsize, list[Piece]([None])
-        if in_pieces and self.bytes > PIECE_BYTES:
+        if tiles().stacks and self.bytes > FEWEST_PIECES * PIECE_BYTES:
             count = -(-self.bytes // len(members) // PIECE_BYTES) if members[0].declared.sliced else 1
             if stacked or count > 1:
                 self.pieces = [(at, rows) for at in range(len(members)) for rows in _equal_ranges(held.shape, count)]
@@ -125,10 +128,10 @@ class _Assembly:
         data = jax.block_until_ready(jax.device_put(self._members[member].read_data(self._source, rows)))
         corner = np.array([member] * self._stacked + [rows.start if rows else 0], np.int32)
         with self._lock:
-            whole = jnp.zeros(self.outline.shape, self.outline.dtype) if self._array is None else self._array
-            self._array, self._missing = jax.block_until_ready(_written(whole, data, corner)), self._missing - 1
+            whole = _zeros(self.outline) if self._array is None else self._array
+            self._array, self._missing = _written(whole, data, corner), self._missing - 1
             if not self._missing:
-                self.future.set_result(self._array)
+                self.future.set_result(jax.block_until_ready(self._array))
 
 
 def _equal_ranges(shape: tuple[int, ...], count: int) -> Sequence[range | None]:
@@ -139,6 +142,11 @@ def _equal_ranges(shape: tuple[int, ...], count: int) -> Sequence[range | None]:
     return [range(first := min(start, shape[0] - size), first + size) for start in range(0, shape[0], size)]
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def _zeros(outline: jax.ShapeDtypeStruct) -> Array:
+    return jnp.zeros(outline.shape, outline.dtype)
+
+
 @functools.partial(jax.jit, donate_argnums=0)
 def _written(whole: Array, piece: Array, corner: Array) -> Array:
     starts = [*corner, *[np.int32(0)] * (whole.ndim - len(corner))]
@@ -147,7 +155,7 @@ def _written(whole: Array, piece: Array, corner: Array) -> Array:
 
 def start_model(checkpoint: Checkpoint, *, stacked: bool) -> tuple[Model, Upload]:
     """A model whose weights are `Arriving`."""
-    spec, layout, upload = checkpoint.spec, checkpoint.layout, Upload(checkpoint, in_pieces=tiles().stacks)
+    spec, layout, upload = checkpoint.spec, checkpoint.layout, Upload(checkpoint)
     check_tied_copy(layout, checkpoint.source)
     outer = upload.part([None])
     if stacked:

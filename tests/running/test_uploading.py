@@ -22,7 +22,7 @@ from tests.running.test_streaming import Counting
 
 @pytest.fixture
 def in_pieces(monkeypatch):
-    monkeypatch.setattr(uploading, "PIECE_BYTES", 5000)
+    monkeypatch.setattr(uploading, "PIECE_BYTES", 1500)
     monkeypatch.setattr(tuning, "CPU", dataclasses.replace(tuning.CPU, stacks=True))
 
 
