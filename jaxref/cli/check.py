@@ -136,7 +136,13 @@ def command(
         elif report.cause_rows():
             say(as_text(report.cause_rows()))
         if html is not None:
-            shown = [printable(label).replace("\n", "\\n") for label in encoder.labels(judged.tokens)]
+            parts = [
+                (f"Request {n}: {name}", own.report, own.tokens) for n, (name, own) in enumerate(judged.requests, 1)
+            ]
+            shown = [
+                (heading, own, [printable(label).replace("\n", "\\n") for label in encoder.labels(tokens)])
+                for heading, own, tokens in parts or [("", report, judged.tokens)]
+            ]
             with atomically(html) as partial:
                 partial.write_text(as_html(report, shown, printable(f"{source} against {named.model}")), "utf-8")
     raise Exit(STATUS_OF_VERDICT[report.verdict])

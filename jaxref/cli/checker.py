@@ -14,19 +14,19 @@ from jaxref.corpus.files import Text
 from jaxref.diagnosis.backward.check import report_on, with_gradients
 from jaxref.diagnosis.dumps.dump import Dump
 from jaxref.diagnosis.dumps.reading import read_dumps
-from jaxref.diagnosis.forward.check import ForwardCheck
 from jaxref.diagnosis.pooling.check import PooledCheck
 from jaxref.diagnosis.precisions import Precision
 from jaxref.diagnosis.reports.arrays import GradientReport
 from jaxref.diagnosis.reports.forward import Report
 from jaxref.diagnosis.servers.apis import Server
-from jaxref.diagnosis.servers.check import Judged, judge_evidence, precision_of, worst
+from jaxref.diagnosis.servers.check import judge_server, worst
 from jaxref.diagnosis.servers.connection import Connection
-from jaxref.diagnosis.servers.exercises import Evidence, exercise
+from jaxref.diagnosis.servers.exercises import Answers, exercise
 from jaxref.diagnosis.servers.observed import Observer
 from jaxref.diagnosis.servers.prompts import Prompt, note_on_template, prompt_of, with_prompt_compared
 from jaxref.diagnosis.servers.saved import read_saved
 from jaxref.diagnosis.servers.segmenting import likeliest_tokens
+from jaxref.diagnosis.servers.sequences import Judged
 from jaxref.errors import InputError
 from jaxref.evaluation.base_file import is_base_file
 from jaxref.hooks.modes import EXACT, Arithmetic
@@ -102,10 +102,10 @@ class Checker:
         encoder, prompt, words = self._encoder, self._expected, self._text.content
         server, context = Server(connection, encoder, name), self._context or encoder.spec.trained_context
         with progress("asking the server", None):
-            evidence = exercise(server, self._observer, prompt, int(prompt[0] == encoder.bos), context)
+            answers = exercise(server, self._observer, prompt, int(prompt[0] == encoder.bos), context)
             own_ids = server.tokenise(words) if isinstance(words, str) else None
             chat = server.chat(prompt[:MESSAGE])
-        judged, compared = self._of_evidence(evidence), evidence.prompt
+        judged, compared = self._of_answers(answers), answers.prompt
         if server.dialect.takes != "messages" and own_ids and not compared.differs:
             compared = Prompt(own_ids, prompt, len(own_ids), stated=True)
         elif server.dialect.takes == "ids":
@@ -118,25 +118,16 @@ class Checker:
         return replace(judged, report=with_prompt_compared(judged.report, compared, encoder))
 
     def of_saved_reply(self, path: str) -> Judged:
-        evidence, rendered = read_saved(path, self._encoder, self._observer, self._expected)
-        judged = self._of_evidence(evidence)
-        if not (rendered or self._text or evidence.prompt.differs):
+        answers, rendered = read_saved(path, self._encoder, self._observer, self._expected)
+        judged = self._of_answers(answers)
+        if not (rendered or self._text or answers.prompt.differs):
             return judged
-        whole = not (self._text and evidence.prompt.stated)
-        return replace(judged, report=with_prompt_compared(judged.report, evidence.prompt, self._encoder, whole=whole))
+        whole = not (self._text and answers.prompt.stated)
+        return replace(judged, report=with_prompt_compared(judged.report, answers.prompt, self._encoder, whole=whole))
 
-    def _of_evidence(self, evidence: Evidence) -> Judged:
-        precision, notes = precision_of(evidence, self._precision)
-        self.notes += notes
-        # Even where a prompt went through BLAS, its last position and all that are decoded did not.
-        judged_as = Precision.LLAMA_CPP_NO_BLAS if precision == Precision.LLAMA_CPP else precision
-
-        def check_of(dump: Dump) -> ForwardCheck:
-            return ForwardCheck(self._executor, dump, judged_as, self._arithmetic, self._context)
-
+    def _of_answers(self, answers: Answers) -> Judged:
         with progress("forward passes", None) as advance:
-            judged = judge_evidence(evidence, self._executor.spec, check_of, advance)
-        return replace(judged, report=replace(judged.report, precision=str(precision)))
+            return judge_server(answers, self._executor, self._precision, self._arithmetic, self._context, advance)
 
     def _compared(self, report: Report, engine: list[int]) -> Report:
         if self._expected is None:

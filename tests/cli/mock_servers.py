@@ -62,6 +62,9 @@ class Engine:
     def spoil(self, reply):
         """May change a reply in place."""
 
+    def disturb(self, logits, prompt):
+        return logits
+
     def spell(self, token):
         return bytes([token])
 
@@ -109,7 +112,8 @@ class Engine:
         misread = {"prefill": 5, "decoding": len(prompt) + 3, "prefix": cached and 2, "together": crowded and 2}
 
         def logits_after(tokens):
-            return logits_of([token ^ (at == (misread.get(self.fault) or -1)) for at, token in enumerate(tokens)])
+            logits = logits_of([token ^ (at == (misread.get(self.fault) or -1)) for at, token in enumerate(tokens)])
+            return self.disturb(logits, prompt)
 
         settings = (body if self.processes else {}) | self.sampling
         tokens = prompt + (self.sampled or np.random.default_rng(len(prompt)).choice(LETTERS, count).tolist())[:count]

@@ -1,11 +1,15 @@
 """`jaxref check` speaks to each kind of server, and holds its chat template and its cache to the model's."""
 
+import json
+import re
+
+import numpy as np
 import pytest
 from tokenizers import Tokenizer, decoders, models
 
 from tests.cli.mock_servers import Engine, serving
-from tests.cli.test_check_servers import checked, live, request, saved
-from tests.evaluation.tiny import refusal, with_template, with_tokenizer
+from tests.cli.test_check_servers import WORDS, checked, live, request, saved
+from tests.evaluation.tiny import refusal, run, with_template, with_tokenizer
 
 thorough = pytest.mark.thorough
 # A tiny model's likeliest bytes are no UTF-8, so these servers have a character for each token.
@@ -137,3 +141,52 @@ def test_a_cache_that_was_not_seen_to_be_hit_makes_only_its_exercise_inconclusiv
         report = checked(model, "--server", url, words, "--context", 128)
     assert (report["verdict"], lines(report)["prefix"][0]) == ("rounding", "inconclusive")
     assert any(advice in note for note in report["notes"])
+
+
+@pytest.mark.parametrize(("kind", "drafts"), [("transformers", False), ("llamacpp", True)])
+@pytest.mark.parametrize("rank", [0, pytest.param(1, marks=thorough)])
+def test_tokens_without_log_probabilities_are_judged_as_greedy_choices(lettered, words, kind, drafts, rank):
+    with serving(engine := Engine(kind, drafts=drafts, greedy_rank=rank, **IN_CHARACTERS)) as url:
+        report = checked(lettered, "--server", url, words, "--context", 128)
+    assert report["verdict"] == ("fault" if rank else "rounding") and not engine.refused
+    assert [lines(report)[name][1] for name in ("decoding", "together")] == [64, 192]
+    assert rank or any("from tokens alone" in note for note in report["notes"])
+
+
+@pytest.mark.parametrize(("stated", "verdict"), [({"repetition_penalty": 1}, "fault"), (None, "inconclusive")])
+def test_a_saved_text_is_judged_only_if_it_was_asked_for_greedily(lettered, words, tmp_path, stated, verdict):
+    asked = {"prompt": WORDS, "max_tokens": 24, "temperature": 0}
+    reply = Engine("transformers", greedy_rank=1, **IN_CHARACTERS).reply(asked)
+    path = saved(tmp_path, {"request": asked | stated, "reply": reply} if stated else reply)
+    assert checked(lettered, path, "--text", words)["verdict"] == verdict
+
+
+def test_the_page_shows_every_request(model, words):
+    with serving(Engine("vllm")) as url:
+        assert run("check", model, "--server", url, words, "--html", words.with_suffix(".html")).status == 0
+    headings = re.findall(r"<h3>Request \d: (\w+)</h3>\n<div", words.with_suffix(".html").read_text())
+    assert headings == ["prefill", "decoding", "prefix", *["together"] * 3]
+
+
+def with_errors(size, prompts=None):
+    def disturb(logits, prompt):
+        errors = size * np.random.default_rng(prompt).standard_normal(logits.shape)
+        return logits + errors * (prompts is None or len(prompt) in prompts)
+
+    return disturb
+
+
+@pytest.mark.parametrize(("size", "prompts", "blamed"), [(0.05, None, None), (0.06, (23, 15, 8), "together")])
+def test_a_small_error_shows_in_the_pool_and_is_blamed_only_where_it_differs(model, words, size, prompts, blamed):
+    with serving(Engine("vllm", disturb=with_errors(size, prompts))) as url:
+        report = json.loads(run("check", model, "--server", url, words, "--no-cause", "--json").out)
+    assert (report["verdict"], report["first_exercise"]) == ("fault", blamed)
+    assert [name for name, (verdict, _) in lines(report).items() if verdict == "fault"] == [blamed] * bool(blamed)
+
+
+def test_the_bos_that_llama_cpp_python_leaves_out_of_an_echo_is_put_back(model_with_bos, tmp_path):
+    reply = Engine("llama-cpp-python").reply(request(prompt=[1, *b"Nobody counted them"]))
+    for column in (columns := reply["choices"][0]["logprobs"]).values():
+        del column[0]
+    columns["token_logprobs"][0] = columns["top_logprobs"][0] = None
+    assert checked(model_with_bos, saved(tmp_path, reply))["verdict"] == "rounding"

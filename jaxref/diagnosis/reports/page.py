@@ -17,7 +17,7 @@ HOW_TO_READ = (
 STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; margin: 2em auto; max-width: 1180px; padding: 0 1em; color: #1c2430;
        background: #fff }
-h1 { font-size: 1.5em; margin-bottom: 0 } h2 { font-size: 1.1em; margin-top: 2em }
+h1 { font-size: 1.5em; margin-bottom: 0 } h2 { font-size: 1.1em; margin-top: 2em } h3 { font-size: 1em }
 .fault { color: #b3221b } .rounding { color: #17663a } .inconclusive { color: #8a5a00 }
 .quiet { color: #5a6675; overflow-wrap: anywhere }
 dl { display: grid; grid-template-columns: max-content 1fr; gap: .3em 1.2em } dt { color: #5a6675 }
@@ -32,8 +32,8 @@ th.fault { font-weight: bold } .numbers td { text-align: left; color: #5a6675; w
 """ + "".join(f".c{number} {{ background: {colour} }}" for number, (_, colour) in enumerate(COLOURS))
 
 
-def as_html(report: Report, labels: Sequence[str], title: str) -> str:
-    """`labels` are the tokens, as they are to be shown."""
+def as_html(report: Report, sequences: Sequence[tuple[str, Report, Sequence[str]]], title: str) -> str:
+    """Each of the `sequences` has a heading, which may be empty, its own report, and its tokens as they are shown."""
     verdict, *details = report.verdict_rows()
     findings = [verdict, *report.cause_rows(), *details]
     rows = "".join(f"<dt>{escape(label)}<dd>{escape(text)}" for label, text in findings)
@@ -43,14 +43,16 @@ def as_html(report: Report, labels: Sequence[str], title: str) -> str:
         f'<h1>jaxref check: <span class="{report.verdict}">{report.verdict}</span></h1>',
         f'<p class="quiet">{escape(title)}</p><dl>{rows}</dl>',
     ]
-    if report.stages:
+    if mapped := [each for each in sequences if each[1].stages]:
         keys = [f"up to {bound:g}" if bound < math.inf else "more" for bound, _ in COLOURS]
         legend = "".join(f'<span class="key c{number}"></span>{key}' for number, key in enumerate(keys))
         rerouted = " A dot marks a token that the engine sent to other experts." * bool(report.routing_calls)
         key = f'<p class="quiet">{HOW_TO_READ}{rerouted}<br>{legend}</p>'
         parts.append(f"<h2>Where the error is</h2>{key}")
-        positions = range(min(stage.first_position for stage in report.stages), len(labels))
-        parts += [_band(report, labels, positions[at : at + COLUMNS]) for at in range(0, len(positions), COLUMNS)]
+    for heading, own, labels in mapped:
+        parts += [f"<h3>{escape(heading)}</h3>"] * bool(heading)
+        positions = range(min(stage.first_position for stage in own.stages), len(labels))
+        parts += [_band(own, labels, positions[at : at + COLUMNS]) for at in range(0, len(positions), COLUMNS)]
     return "\n".join([*parts, "</html>"])
 
 

@@ -34,7 +34,7 @@ UNLISTED = "The server gives no log-probabilities{}, so it was asked for its lik
 
 
 @dataclass(frozen=True)
-class Evidence:
+class Answers:
     """What a server gave, by the name of each exercise, in the order in which each builds on the last."""
 
     exercises: dict[str, list[Observed]]
@@ -51,18 +51,18 @@ class Evidence:
         return next((each for each in prompts if each.differs), prompts[0])
 
 
-def exercise(server: Server, observer: Observer, prompt: list[int], opening: int, context: int | None) -> Evidence:
+def exercise(server: Server, observer: Observer, prompt: list[int], opening: int, context: int | None) -> Answers:
     """The first `opening` tokens of the prompt, such as BOS, begin every request. `context` is the model's."""
     if len(prompt) - opening < FEWEST_TOKENS:
         raise InputError(
             f"the text has {len(prompt) - opening} tokens: give at least {FEWEST_TOKENS}, and better a few hundred"
         )
     try:
-        return _Exercises(server, observer, prompt, opening, context, listed=True).evidence()
+        return _Exercises(server, observer, prompt, opening, context, listed=True).answers()
     except _UnlistedError as found:
         note = UNLISTED.format(" for a draft model's tokens" * found.drafted)
-    evidence = _Exercises(server, observer, prompt, opening, context, listed=False).evidence()
-    return replace(evidence, notes=(*evidence.notes, note))
+    answers = _Exercises(server, observer, prompt, opening, context, listed=False).answers()
+    return replace(answers, notes=(*answers.notes, note))
 
 
 class _UnlistedError(Exception):
@@ -79,7 +79,7 @@ class _Exercises:
         self._server, self._observer, self._context, self._listed = server, observer, context, listed
         self._prompt, self._start, self._text = prompt, prompt[:opening], prompt[opening:]
 
-    def evidence(self) -> Evidence:
+    def answers(self) -> Answers:
         prompt, notes = self._prompt, list[str]()
         answer = self._server.complete(blind := self._request(prompt, echo=self._listed))
         if (request := self._request(prompt, echo=self._listed)) != blind:  # now that the kind of server is known
@@ -97,7 +97,7 @@ class _Exercises:
             if max(map(len, greedy.rows.values()), default=0) < 2:
                 notes.append("The server lists no other tokens beside a greedy one, so its choice was not tested.")
         exercises = {name: sequences for name, sequences in found.items() if sequences}
-        return Evidence(exercises, self._server.kind, tuple(notes), Sampling(may_penalise=False), greedy, missed)
+        return Answers(exercises, self._server.kind, tuple(notes), Sampling(may_penalise=False), greedy, missed)
 
     def _prefix(self) -> tuple[list[Observed], str | None]:
         """Unless the server says that the text itself hit its cache, it is sent one that fills the largest block."""

@@ -56,6 +56,10 @@ class Observer:
         """A prompt that is echoed gives its own ids, if each can be told."""
         if reply.prompt_ids or not reply.echoed:
             return reply
+        *echoed, last = reply.echoed
+        short = len(echoed) + len(reply.generated) + 2 == (reply.prompt_length or 0) + (reply.count or 0)
+        if short and reply.kind == "llama-cpp-python" and (bos := self._encoder.bos) is not None:  # which it leaves out
+            reply = replace(reply, echoed=[Entry(bos), *echoed], generated=[last, *reply.generated])
         tokens = self._named([*reply.echoed, *reply.generated], reply.text)[: len(reply.echoed)]
         return reply if None in tokens else replace(reply, prompt_ids=[each for each in tokens if each is not None])
 

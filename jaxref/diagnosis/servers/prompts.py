@@ -41,6 +41,11 @@ class Prompt:
     def differs(self) -> bool:
         return self.ran != self.expected or self.length != len(self.expected)
 
+    @property
+    def guessed(self) -> bool:
+        """Whether the server ran other tokens than the model would, and did not say which."""
+        return self.differs and not self.stated
+
 
 def ids_of_text(encoder: Encoder, text: str) -> list[int]:
     ids: list[int] = encoder.sequence(Text("the prompt", text)).tolist()

@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxref.corpus.encoder import Encoder
 from jaxref.diagnosis.servers.connection import LARGEST_REPLY, parsed
-from jaxref.diagnosis.servers.exercises import Evidence
+from jaxref.diagnosis.servers.exercises import Answers
 from jaxref.diagnosis.servers.observed import Observer
 from jaxref.diagnosis.servers.prompts import ids_of_chat, ids_of_text
 from jaxref.diagnosis.servers.replies import Reply, read_reply
@@ -27,7 +27,7 @@ def is_reply(path: str) -> bool:
     return text.startswith((b"{", b"[", b"data:")) and b"\0" not in head and not path.endswith(".bin")
 
 
-def read_saved(path: str, encoder: Encoder, observer: Observer, text: list[int] | None) -> tuple[Evidence, bool]:
+def read_saved(path: str, encoder: Encoder, observer: Observer, text: list[int] | None) -> tuple[Answers, bool]:
     """`text` is the prompt's ids by the user's word. Also says whether they were rendered from the saved messages."""
     with open(os.path.expanduser(path), "rb") as file:
         content = parsed(file.read(LARGEST_REPLY + 1), path)
@@ -63,7 +63,7 @@ def read_saved(path: str, encoder: Encoder, observer: Observer, text: list[int] 
     exercises = {name: [each] for name, each in (("prefill", prefill), ("decoding", decoding)) if each.asked}
     if not exercises:
         raise InputError(f"{path} has no log-probabilities: ask for them with n_probs or logprobs")
-    return Evidence(exercises, reply.kind, tuple(notes), sampling), rendered
+    return Answers(exercises, reply.kind, tuple(notes), sampling), rendered
 
 
 def _as_chat(request: dict[str, Any], reply: Reply) -> dict[str, Any]:

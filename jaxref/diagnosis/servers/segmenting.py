@@ -42,9 +42,9 @@ def settled(choices: Sequence[Sequence[int]], text: str | None, spelling: Spelli
     complete = len(moves) == len(choices) and len(whole) in places
     places = {len(whole)} if complete else places
     for position, own in reversed(list(enumerate(moves))):
-        tokens, places = {token for _, token, end in own if end in places}, {at for at, _, end in own if end in places}
-        if len(tokens) == 1 and (complete or position < len(moves) - DOUBTFUL):
-            found[position] = tokens.pop()
+        fitting, places = {token for _, token, end in own if end in places}, {at for at, _, end in own if end in places}
+        if len(fitting) == 1 and (complete or position < len(moves) - DOUBTFUL):
+            found[position] = fitting.pop()
     return found
 
 
@@ -77,7 +77,8 @@ def likeliest_tokens(executor: Executor, context: int | None, tokens: list[int],
     spec = executor.spec
     whole = Values(np.broadcast_to(np.float32(0), (count, spec.vocab)))
     stage = Stage(as_sequence(tokens, spec.vocab), range(spec.layers), "logits", whole)
-    return [*map(int, Simulator(executor, context or len(tokens)).run(stage, Trial()).values.argmax(axis=1))]
+    run = (simulator := Simulator(executor, context or len(tokens))).start(stage, Trial())
+    return [int(each) for tile in whole.tiles() for each in simulator.read(run, stage, *tile).argmax(axis=1)]
 
 
 def from_greedy_text(text: str, count: int, prompt: list[int], spelling: Spelling, likeliest: Likeliest) -> list[int]:
@@ -85,17 +86,18 @@ def from_greedy_text(text: str, count: int, prompt: list[int], spelling: Spellin
 
     A model may write a word in other pieces than its tokenizer's. Its likeliest token then spells what comes next.
     """
-    whole, kept = text.partition(LOST)[0].encode(errors="replace"), list[int]()
+    whole, kept = text.partition(LOST)[0].encode(errors="replace"), 0
     if spelling.drops_space and spelling.bytes_of(likeliest(prompt, 1)).startswith(b" "):
         whole = b" " + whole
     cuts = [tokens := as_tokenised(whole, spelling) or []]
     while tokens and len(cuts) <= MOST_RECUTS:
         best = likeliest(prompt + tokens[:-1], len(tokens))
-        for at in range(len(kept), len(tokens)):
-            spelt = spelling.bytes_of(kept := [*tokens[:at], best[at]])
-            recut = best[at] != tokens[at] and whole.startswith(spelt)
-            if recut and (rest := as_tokenised(whole[len(spelt) :], spelling)) is not None:
-                cuts.append(tokens := kept + rest)
+        starts = np.cumsum([0, *(len(spelling.bytes_of([token])) for token in tokens)]).tolist()
+        for at in range(kept, len(tokens)):
+            spelt, kept = spelling.bytes_of([best[at]]), at + 1
+            recut = best[at] != tokens[at] and whole.startswith(spelt, starts[at])
+            if recut and (rest := as_tokenised(whole[starts[at] + len(spelt) :], spelling)) is not None:
+                cuts.append(tokens := [*tokens[:at], best[at], *rest])
                 break
         else:
             break

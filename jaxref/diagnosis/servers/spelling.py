@@ -42,7 +42,7 @@ class Spelling:
     def tokens_named(self, name: Name) -> list[int]:
         if isinstance(name, int):
             return [name]
-        return (self._by_bytes if isinstance(name, bytes) else self._by_text).get(name, [])  # type: ignore[call-overload]
+        return self._by_bytes.get(name, []) if isinstance(name, bytes) else self._by_text.get(name, [])
 
     def bytes_of(self, tokens: Iterable[int]) -> bytes:
         """As they stand in the middle of a text."""
