@@ -27,7 +27,9 @@ class Seen(NamedTuple):
 def most_tokens(spec: Spec) -> int:
     """That the model is meant to read, and that jaxref can."""
     return min(
-        filter(None, (spec.trained_context, spec.learned_positions, spec.limit and spec.limit.tokens, UNLIMITED))
+        filter(
+            None, (spec.trained_context, spec.learned_positions, spec.limit.tokens if spec.limit else None, UNLIMITED)
+        )
     )
 
 

@@ -18,7 +18,7 @@ from jaxref.spec import Place, Spec
 SHARPNESS = 2.0  # the deviation of attention's scores
 BIAS = 0.2
 GAIN, KEY_BIAS = 0.35, 0.5  # deviations. The softmax hides most of a change that all keys share
-SELECTION_BIAS = 0.03  # small beside the spread of the scores, so that a short prompt reaches every expert
+SELECTION_BIAS = 0.1  # enough to decide more than near ties, while a short prompt still reaches every expert
 MOST_PARAMETERS = 1 << 29
 
 

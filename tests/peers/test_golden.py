@@ -27,6 +27,7 @@ CONFIGS = {
     ),
     "hybrid": transformers.Qwen3_5TextConfig(),
     "experts": transformers.GptOssConfig(),
+    "chosen with a bias": transformers.DeepseekV3Config(),
 }
 
 
@@ -53,7 +54,7 @@ def lacking(folder, engine):
         plain = {"rope_type": "default", "rope_theta": config.rope_parameters["rope_theta"]}
         yield "the rope's scaling", loaded(folder, engine.dtype, rope_parameters=plain)
     fresh = dict(AutoModelForCausalLM.from_config(copy.deepcopy(config)).named_parameters())
-    for name, weight in engine.named_parameters():
+    for name, weight in engine.state_dict().items():
         changes = {}
         if name.endswith("bias"):
             changes[name] = ..., 0
