@@ -62,6 +62,7 @@ nav:
       - guides/check-an-engine.md
       - guides/make-a-dump.md
       - guides/check-a-server.md
+      - guides/check-rollouts.md
       - guides/check-a-kernel.md
       - guides/check-gradients.md
       - guides/round-like-an-engine.md

@@ -22,25 +22,25 @@ def logits_of(model, tokens):
 
 
 @functools.cache
-def rolled(temperature=0.7, top_k=None, top_p=1.0, factor=1.0, family="llama"):
+def rolled(temperature=0.7, top_k=None, top_p=1.0, factor=1.0, batch=BATCH):
     """Its logits are rounded to bfloat16, and so they tie. It keeps every token that ties with the last one kept."""
-    model, random = model_of(family), np.random.default_rng(0)
+    model, random = model_of("llama"), np.random.default_rng(0)
     if factor != 1:
         model = with_weight(model, "0.query", lambda weight: weight * factor)
-    tokens, values = random.integers(0, model.spec.vocab, (BATCH, TIME)), []
+    tokens, values = random.integers(0, model.spec.vocab, (batch, TIME)), []
     for at in range(PROMPT, TIME):
         scores = logits_of(model, tokens)[:, at - 1] / (temperature or 1)
         ranked = -np.sort(-scores)[:, :top_k]
         count = (np.exp(log_softmax(ranked, axis=1)).cumsum(axis=1)[:, :-1] < top_p).sum(axis=1)
-        last = ranked[np.arange(BATCH), count if top_p < 1 else -1]
+        last = ranked[np.arange(batch), count if top_p < 1 else -1]
         scores = log_softmax(np.where(scores >= last[:, None], scores, -np.inf), axis=1)
         tokens[:, at] = (scores + bool(temperature) * random.gumbel(size=scores.shape)).argmax(axis=1)
-        values.append(scores[np.arange(BATCH), tokens[:, at]])
+        values.append(scores[np.arange(batch), tokens[:, at]])
     return tokens, np.stack(values, axis=1)
 
 
-def checked(tokens, log_probs=None, family="llama", **stated):
-    return jaxref.check(model_of(family), tokens, log_probs=log_probs, precision="bf16", cause=False, **stated)
+def checked(tokens, log_probs=None, **stated):
+    return jaxref.check(model_of("llama"), tokens, log_probs=log_probs, precision="bf16", cause=False, **stated)
 
 
 @pytest.mark.parametrize("cut", [{}, {"top_k": 5}, {"top_p": 0.6}, {"top_k": 20, "top_p": 0.8}])
@@ -58,6 +58,14 @@ def test_the_pool_shows_a_fault_that_no_sequence_shows_alone():
     assert (report.verdict, report.first_position, report.pool.faulty) == ("fault", None, True)
     assert "of 24 sequences together" in str(report)
     assert checked(tokens[0], values[0], temperature=0.7).verdict != "fault"
+
+
+@pytest.mark.thorough
+def test_many_positions_show_a_wrong_attention_scale_by_its_direction():
+    report = checked(*rolled(factor=1.035, batch=56), temperature=0.7)
+    assert (report.verdict, report.pool.faulty) == ("fault", False)
+    assert "layer 0" in report.explanation
+    assert checked(*rolled(batch=56), temperature=0.7).verdict == "rounding"
 
 
 @pytest.mark.parametrize("wrong", [-4.0, np.nan])

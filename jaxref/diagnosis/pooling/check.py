@@ -14,7 +14,8 @@ from jaxref.diagnosis.floors.judgement import Standard
 from jaxref.diagnosis.forward.check import ForwardCheck
 from jaxref.diagnosis.forward.coverage import shortfall
 from jaxref.diagnosis.pooling.evidence import Evidence, Fit
-from jaxref.diagnosis.pooling.rollouts import Idle, Rollout, is_rollout, measure_choices, measure_rollouts
+from jaxref.diagnosis.pooling.probing import wrong_scale
+from jaxref.diagnosis.pooling.rollouts import PLAIN, Idle, Rollout, is_rollout, measure_choices, measure_rollouts
 from jaxref.diagnosis.pooling.sampling import is_cut, sampling_mistake
 from jaxref.diagnosis.pooling.verdicts import with_pool
 from jaxref.diagnosis.reports.forward import Report
@@ -23,6 +24,7 @@ from jaxref.hooks.modes import Arithmetic
 from jaxref.kernels.precision import in_x64
 from jaxref.running.executor import Executor
 
+UNSTATED = "If the log-probabilities were taken after a temperature, top-k or top-p, state that."
 UNCUT = (
     "The log-probabilities were taken before top-k and top-p, and were judged so. "
     "A trainer that takes its own after them will see a larger gap."
@@ -124,22 +126,26 @@ class PooledCheck:
         return found
 
     def _of_rollouts(self, standard: Standard, numbers: list[int]) -> dict[str, Any]:
-        """What the report should say of a mistake in their sampling, if they show one."""
+        """What the report should say of a fault that neither the size of their error nor any one of them shows."""
         rollouts = self._measured(measure_rollouts, standard, numbers, lambda each: each.errors(cut=True))
         cut = is_cut(rollouts)
-        errors = [each.errors(cut=cut is not False) for each in rollouts]
+        errors = [each.errors(cut=bool(cut)) for each in rollouts]
         self._found += zip(numbers, errors, strict=True)
         self._notes += [UNCUT] * (cut is False)
         for number, rollout in zip(numbers, rollouts, strict=True):
             self._lacks[number] = (*_unknown_in(rollout), *rollout.dump.unjudged)
-        if mistake := sampling_mistake(rollouts, numbers, Fit.of(errors)):
+        if mistake := sampling_mistake(rollouts, numbers, fit := Fit.of(errors)):
             return mistake
-        excess = [each.scores(own, len(self._dumps)).excess for each, own in zip(rollouts, errors, strict=True)]
+        self._notes += [UNSTATED] * (fit.faulty and rollouts[0].dump.sampling in (None, PLAIN))
+        excess = [each.scores(len(self._dumps), cut=bool(cut)).excess for each in rollouts]
         for at in sorted(np.flatnonzero(np.greater(excess, 1)).tolist(), key=lambda at: -excess[at]):
             if self._shown and self._shown[1].verdict == "fault":
                 break
             self._alone(numbers[at], rollouts[at].uncut() if cut else rollouts[at].dump, pooled=False)
-        return {}
+        if fit.faulty or (self._shown and self._shown[1].verdict == "fault"):
+            return {}
+        sentence = wrong_scale(standard, rollouts, errors, cut=bool(cut))
+        return {"verdict": "fault", "explanation": sentence} if sentence else {}
 
     def _together(self, mistake: dict[str, Any]) -> Report:
         dumps, several = self._dumps, len(self._dumps) > 1

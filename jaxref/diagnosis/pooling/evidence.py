@@ -110,12 +110,15 @@ class Fit:
     weights: list[np.ndarray]
     likelihoods: np.ndarray
 
-    @classmethod
-    def of(cls, evidence: Sequence[Evidence]) -> "Fit":
+    @staticmethod
+    def weights_of(evidence: Sequence[Evidence]) -> list[np.ndarray]:
         contexts = [each.contexts() for each in evidence]
         _, which, counts = np.unique(np.concatenate(contexts), return_inverse=True, return_counts=True)
-        weights = np.split(1 / counts[which], np.cumsum([len(each) for each in contexts])[:-1])
-        total = np.zeros(len(MULTIPLES))
+        return np.split(1 / counts[which], np.cumsum([len(each) for each in contexts])[:-1])
+
+    @classmethod
+    def of(cls, evidence: Sequence[Evidence]) -> "Fit":
+        weights, total = cls.weights_of(evidence), np.zeros(len(MULTIPLES))
         for own, each in zip(weights, evidence, strict=True):
             total += own @ each.likelihoods()
         return cls(evidence, weights, total)

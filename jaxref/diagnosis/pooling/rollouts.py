@@ -62,12 +62,20 @@ class Rollout:
     def given(self) -> np.ndarray:
         return _entries(self.dump)[2]
 
+    @property
+    def chosen(self) -> np.ndarray:
+        return _entries(self.dump)[1]
+
+    def departures(self, *, cut: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """From float64's log-probabilities: the engine's, the noisy runs', and the floor."""
+        own = self.chances
+        exact, noise = (own.cut, own.cut_noise) if cut else (own.tempered, own.tempered_noise)
+        return self.given - exact, noise, np.sqrt(np.square(noise).mean(axis=1) + self._lost_in_the_softmax() + TINY)
+
     def errors(self, *, cut: bool, exact: np.ndarray | None = None) -> Errors:
         """Against log-probabilities among the tokens that survive the `cut`, or among all."""
-        own, noise = self.chances[3:5] if cut else self.chances[1:3]
-        gaps = np.abs(self.given - (own if exact is None else exact)).clip(max=LARGEST)
-        variance = np.square(noise).mean(axis=1)
-        total = variance + self._lost_in_the_softmax() + TINY
+        error, noise, floor = self.departures(cut=cut)
+        gaps = np.abs(error if exact is None else self.given - exact).clip(max=LARGEST)
         return Errors(
             tokens=self.dump.tokens,
             positions=_entries(self.dump)[0],
@@ -75,9 +83,9 @@ class Rollout:
             spread=float(np.median(self.leaders.spreads)),
             gaps=gaps,
             expected=np.abs(noise).mean(axis=1),
-            ratios=gaps / np.sqrt(total),
+            ratios=gaps / floor,
             runs=noise.shape[1],
-            worth=np.maximum(variance / total, LEAST_WORTH) * noise.any(axis=1),
+            worth=np.maximum(np.square(noise).mean(axis=1) / floor**2, LEAST_WORTH) * noise.any(axis=1),
         )
 
     def _lost_in_the_softmax(self) -> np.ndarray:
@@ -87,10 +95,10 @@ class Rollout:
             unit = self.unit if narrow and (given.astype(narrow) == given).all() else F32_UNIT
         return logits.drift**2 + ((max(unit, logits.unit) * given) ** 2 + (unit * self.chances.log_total) ** 2) / 5
 
-    def scores(self, errors: Errors, peers: int) -> Scores:
+    def scores(self, peers: int, *, cut: bool) -> Scores:
         """For the tests of one sequence. So few runs can understate a floor, so a typical one is added to each."""
-        floors = np.divide(errors.gaps, errors.ratios, out=errors.expected.copy(), where=errors.ratios > 0)
-        ratios = errors.gaps / (np.hypot(floors, np.median(floors)) + TINY)
+        errors, (*_, floors) = self.errors(cut=cut), self.departures(cut=cut)
+        ratios = errors.gaps / np.hypot(floors, np.median(floors))
         contexts, ones = np.unique(errors.contexts(), return_inverse=True)[1], np.ones(len(ratios), int)
         return Scores(ratios, np.zeros(1), ones[:1], peers, ones, contexts)
 

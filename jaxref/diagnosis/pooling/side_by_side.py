@@ -31,14 +31,18 @@ class Rows:
     experts: dict[int, np.ndarray]  # for each layer with a router, those that float64 gives these tokens to
 
 
-def rows_of(standard: Standard, sequences: Sequence[np.ndarray], positions: Sequence[np.ndarray]) -> Iterator[Rows]:
+def rows_of(
+    standard: Standard, sequences: Sequence[np.ndarray], positions: Sequence[np.ndarray], samples: int | None = None
+) -> Iterator[Rows]:
     """Routers are left free, so that a noisy run is to float64 what an engine is."""
     simulator = standard.simulator
-    trials = standard.noisy_trials({}, FEWER_SAMPLES if sum(map(len, positions)) >= MANY_POSITIONS else SAMPLES)
+    if samples is None:
+        samples = FEWER_SAMPLES if sum(map(len, positions)) >= MANY_POSITIONS else SAMPLES
+    trials = [standard.trial, *standard.noisy_trials({}, samples, rough=standard.rough)]
     for batch in _batches([int(each[-1]) + 1 for each in positions]):
         longest, *others = (sequences[number][: positions[number][-1] + 1] for number in batch)
         stage = Stage(longest, range(simulator.spec.layers), "logits", Values(np.empty((0, 0))), beside=tuple(others))
-        runs = [simulator.start(stage, standard.trial), *simulator.start_all(stage, trials)]
+        runs = list(simulator.start_all(stage, trials))
         rows = np.repeat(np.arange(len(batch)), [len(positions[number]) for number in batch])
         at, near = np.concatenate([positions[number] for number in batch]), _near_ties(runs)
         streams = [np.asarray(run.stream)[rows, at] for run in runs]
@@ -70,13 +74,13 @@ def _logits(
     stage = replace(stage, tokens=tokens, output=Values(np.broadcast_to(0.0, (len(tokens), simulator.spec.vocab))))
     padded = (jax.device_put(np.pad(each, [(0, time - len(tokens)), (0, 0)])[None]) for each in streams)
     gathered = [Run(replace(run.finished, span=span), stream, {}) for run, stream in zip(runs, padded, strict=True)]
-    return [np.asarray(simulator.read(run, stage), np.float64) for run in gathered]
+    return [np.asarray(each, np.float64) for each in simulator.read_all(gathered, stage)]
 
 
 def _near_ties(runs: Sequence[Run]) -> np.ndarray:
     near = np.zeros(runs[0].stream.shape[:2], bool)
     for records in zip(*(run.finished.records for run in runs), strict=True):
-        if ROUTING in records[0]:
+        if ROUTING in records[0] and len(runs) > 1:
             exact, *noisy = (jax.tree.map(np.asarray, each[ROUTING]) for each in records)
             floor = np.sqrt(np.mean([(each.merit - exact.merit) ** 2 for each in noisy], axis=0))
             near |= (exact.margin < REACH * floor.max(axis=-1, keepdims=True)).any(axis=-1)
