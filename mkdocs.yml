@@ -61,6 +61,7 @@ nav:
   - Checking:
       - guides/check-an-engine.md
       - guides/make-a-dump.md
+      - guides/bring-up-a-model.md
       - guides/check-a-server.md
       - guides/check-rollouts.md
       - guides/check-a-kernel.md
