@@ -85,7 +85,7 @@ def test_a_server_passes_unless_one_matrix_is_scaled(copies, text, start, form, 
 
 def test_a_chat_is_judged_with_its_template(url, smollm2_gguf, text):
     report = checked(smollm2_gguf("Q8_0"), url + "/v1/chat/completions", text)
-    assert report["verdict"] == "rounding" and any("ids are the tokenizer's" in note for note in report["notes"])
+    assert (report["verdict"], report["token_mismatch"], report["judged_positions"]) == ("rounding", None, 164)
 
 
 def test_a_server_of_another_model_is_a_fault(url, smollm2_gguf, text):
