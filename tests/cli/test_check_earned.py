@@ -43,7 +43,7 @@ def test_arrays_under_other_names_are_judged(model, tmp_path, names):
 @pytest.mark.parametrize(
     ("name", "said"),
     [
-        *[(name, repr(name)) for name in ("temperature", "labels", "mask", "9.mixer.out", "log_probs", "input_ids")],
+        *[(name, repr(name)) for name in ("min_p", "labels", "mask", "9.mixer.out", "log_probs", "input_ids")],
         ("layer_1", "not number 0"),
         ("position_ids", "position_ids"),
     ],
