@@ -84,7 +84,7 @@ def command(
       jaxref check HuggingFaceTB/SmolLM2-135M-Instruct rollouts.jsonl --precision bf16 --temperature 0.7
       jaxref check model.gguf --server http://127.0.0.1:8080 text.txt
     """
-    dump, *others = dumps or [None]
+    dump, others = (dumps[0], dumps[1:]) if dumps else (None, [])
     if live.server is not None and (others or (dump is None) == (text is None)):
         raise InputError("--server needs one text file, to make its requests from")
     if (source := dump if live.server is None else live.server) is None:

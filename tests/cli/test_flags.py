@@ -195,6 +195,7 @@ AUDIENCES = {
     "jaxref/cli/__init__.py": [],  # it declares --version
     "jaxref/cli/process.py": [],  # it picks among the running command's flags
     **{f"jaxref/text/{name}.py": [*TEXT_READERS, "check"] for name in ("tokenizer", "gguf_vocabulary")},
+    "jaxref/diagnosis/golden/": ["golden"],
     "jaxref/diagnosis/": ["check"],
     "jaxref/cli/checker.py": ["check"],
     "jaxref/corpus/files.py": TEXT_READERS,

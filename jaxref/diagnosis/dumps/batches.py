@@ -61,7 +61,7 @@ def _by_sequence(name: str, value: Any, count: int) -> list[Any]:
         value = as_numpy(name, value)
         if name in SETTINGS and value.size == 1:
             return [value] * count
-    if name == "layers" and getattr(value, "ndim", 1):
+    if name == "layers" and getattr(value, "ndim", 1) > 0:
         return [list(own) for own in zip(*(_by_sequence("each layer", each, count) for each in value), strict=True)]
     if (found := len(value) if getattr(value, "ndim", 1) else 0) != count:
         raise InputError(f"tokens is a batch of {count} sequences, but the first axis of {name} has {found}")

@@ -119,7 +119,8 @@ def measure_rollouts(standard: Standard, dumps: Sequence[Dump]) -> tuple[list[Ro
         return likeliest, chances(rows, tokens, values, dumps[0].sampling or PLAIN, floors)
 
     found, idle = _by_sequence(standard, dumps, positions, read, chosen, given)
-    return [Rollout(dump, *own, standard.profile.unit) for dump, own in zip(dumps, found, strict=True)], idle
+    unit = standard.profile.unit
+    return [Rollout(dump, best, odds, unit) for dump, (best, odds) in zip(dumps, found, strict=True)], idle
 
 
 def measure_choices(standard: Standard, dumps: Sequence[Dump]) -> tuple[list[Choices], Idle]:

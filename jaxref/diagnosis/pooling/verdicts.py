@@ -1,7 +1,7 @@
 """Adds the verdict on all the positions together to a report."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -24,7 +24,7 @@ def with_pool(report: Report, evidence: Sequence[Evidence | None], numbers: Sequ
     return report
 
 
-def _with_kind(report: Report, evidence: dict[int, Evidence], *, from_tokens: bool) -> Report:
+def _with_kind(report: Report, evidence: Mapping[int, Evidence], *, from_tokens: bool) -> Report:
     """The figures are those of the first kind, unless only the second finds a fault."""
     fit, alone = Fit.of([*evidence.values()]), {number: Fit.of([each]) for number, each in evidence.items()}
     ranked = sorted(alone, key=lambda number: (-alone[number].odds(), -alone[number].over_floor))
