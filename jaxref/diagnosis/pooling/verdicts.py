@@ -57,7 +57,7 @@ def _gaps(fit: Fit) -> tuple[float, float]:
     return float(np.concatenate(gaps).mean()), float(np.concatenate(expected).mean())
 
 
-def _with_wrong_choice(report: Report, evidence: dict[int, Evidence], alone: dict[int, Fit], worst: int) -> Report:
+def _with_wrong_choice(report: Report, evidence: Mapping[int, Evidence], alone: dict[int, Fit], worst: int) -> Report:
     """One token, or one sequence, can be beyond doubt though the rest hide it in the pool."""
     positions = sum(len(each.positions) for each in evidence.values())
     for number, each in evidence.items():
