@@ -33,6 +33,7 @@ TAKE_GPT2S = ("qwen3_moe", "qwen3_next", "deepseek_v3", "minimax_m2", "llama4", 
 AS_LLAMA_CPP_ASSUMES = {
     "smollm3": {"num_hidden_layers": 4, "no_rope_layers": [1, 1, 1, 0]},
     "granitemoehybrid": {"mamba_d_state": 16},
+    "qwen3_next": {"num_hidden_layers": 4, "full_attention_interval": 4},
 }
 # For these the converter does not say that a text begins with no space.
 GET_A_SPACE = ("qwen2", "qwen3", "phi3", "granitemoehybrid")
