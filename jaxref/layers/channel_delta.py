@@ -21,7 +21,8 @@ from jaxref.layers.recurring import STEP_SIZE_BIAS
 class ChannelDelta(GatedDelta):
     def log_decay(self, x: Vectors, rate: Float[Array, " heads"], at: Scope) -> Float[Array, "batch time heads dim"]:
         step = jax.nn.softplus(linear(linear(x, "step_size_down", at), "step_size", at))
-        return at("log_decay", rate.repeat(self.key_dim) * step).reshape(*x.shape[:2], -1, self.key_dim)
+        rate = rate.repeat(self.key_dim)
+        return at("log_decay", rate * step, rate=rate).reshape(*x.shape[:2], -1, self.key_dim)
 
     def gate(self, x: Vectors, at: Scope) -> Vectors:
         return linear(linear(x, "memory_gate_down", at), "memory_gate", at)

@@ -73,7 +73,7 @@ class GatedDelta(Layer):
         return linear(at("heads", heads).reshape(*x.shape[:2], -1), "memory_output", at), DeltaState(memory, ring)
 
     def log_decay(self, x: Vectors, rate: Float[Array, " heads"], at: Scope) -> Float[Array, "batch time heads *dim"]:
-        return at("log_decay", rate * jax.nn.softplus(linear(x, "step_size", at)))
+        return at("log_decay", rate * jax.nn.softplus(linear(x, "step_size", at)), rate=rate)
 
     def gate(self, x: Vectors, at: Scope) -> Vectors:
         return linear(x, "memory_gate", at)

@@ -77,7 +77,8 @@ class Mamba(Layer):
         step = jax.nn.softplus(at("raw_step", step + at.weights["step_size_bias"].astype(x.dtype)))
         step = at("step_size", step if self.step_limits == ANY_STEP else jnp.clip(step, *self.step_limits))
         rate = at.weights["decay_rate"].astype(x.dtype)
-        log_decay = at("log_decay", step * (-jnp.exp(rate) if self.log_decay_rate else rate))
+        rate = -jnp.exp(rate) if self.log_decay_rate else rate
+        log_decay = at("log_decay", step * rate, rate=rate)
         step, log_decay = (jnp.where(at.span.valid[..., None], each, 0) for each in (step, log_decay))
         inputs = ScanInputs(queries, keys, step[..., None] * values, log_decay)
         recalled, memory = recall(inputs, state.memory, at)

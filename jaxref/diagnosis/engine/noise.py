@@ -101,7 +101,7 @@ class Noise(Hook):
     def wants(self, site: Site) -> bool:
         return error_at(site) is not None
 
-    def __call__(self, site: Site, value: Array, at: Scope, *, weight: Any = None, **_: Any) -> Array:
+    def __call__(self, site: Site, value: Array, at: Scope, *, weight: Any = None, rate: Any = 0.0, **_: Any) -> Array:
         size, hashed = jnp.abs(value), value
         variance = (self.at_site[list(at.sites).index(site.name)] * jnp.maximum(size, self.smallest_normal)) ** 2
         match site.holds:
@@ -122,10 +122,10 @@ class Noise(Hook):
             case Holds.ANGLE:
                 variance = (ANGLE_UNITS * self.single * (size + self.padding * site.rope.frequencies())) ** 2
             case Holds.LOG_DECAY:
-                # A chunked kernel takes each decay as the difference of two running sums.
-                variance = (
-                    self.single * (size + (site.summed_over or CHUNK) / 2 * size.mean(axis=1, keepdims=True))
-                ) ** 2
+                # A chunked kernel takes each decay as the difference of two running sums. And where the softplus is
+                # log(1 + exp(x)), a small step errs by a whole unit of 1, which the decay's rate multiplies.
+                sums = (site.summed_over or CHUNK) / 2 * size.mean(axis=1, keepdims=True)
+                variance = self.single**2 * ((size + sums) ** 2 + rate**2)
             case Holds.MERIT if self.jitter is not None:
                 value += self.jitter
         # The matrices that read one vector meet the same error in it.
