@@ -46,9 +46,15 @@ class AttnGrads(struct.PyTreeNode):
 
 
 def grads(
-    model: AnyModel, tokens: Any, only: Patterns = "*", *, mask: Any = None, budget: int | str | None = None
+    model: AnyModel,
+    tokens: Any,
+    only: Patterns = "*",
+    *,
+    mask: Any = None,
+    position_ids: Any = None,
+    budget: int | str | None = None,
 ) -> dict[str, np.ndarray]:
-    """The gradient of `jaxref.loss` over one sequence, in float64 whatever JAX's x64 flag is.
+    """The gradient of `jaxref.loss` over one row, in float64 whatever JAX's x64 flag is.
 
     A quantised tensor's gradient is that of its decoded values, and a tied embedding's includes the head's. Rope tables
     and hash constants have none. Nothing below the lowest selected layer is differentiated.
@@ -58,6 +64,7 @@ def grads(
         tokens: Ids, [time].
         only: Which tensors: a shell-style pattern over whole names, or a list of them.
         mask: [time]: the weight of each token as a target.
+        position_ids: [time]: packs several sequences, as in `jaxref.loss`.
         budget: How much of the blocks' activations to keep, in bytes or as a size such as "2GiB". The other blocks are
             computed again in the backward pass. The default is a quarter of the cache budget on a CPU, and about a
             third of an accelerator's memory.
@@ -69,7 +76,7 @@ def grads(
         >>> jaxref.grads(model, tokens, "*.down_proj.weight")["model.layers.0.mlp.down_proj.weight"].shape
         (576, 1536)
     """
-    return loss_and_grads(model, tokens, only, mask=mask, budget=budget)[1]
+    return loss_and_grads(model, tokens, only, mask=mask, position_ids=position_ids, budget=budget)[1]
 
 
 def loss_and_grads(
@@ -78,6 +85,7 @@ def loss_and_grads(
     only: Patterns = "*",
     *,
     mask: Any = None,
+    position_ids: Any = None,
     budget: int | str | None = None,
     on_block: Callable[[], None] = lambda: None,
 ) -> tuple[float, dict[str, np.ndarray]]:
@@ -89,14 +97,16 @@ def loss_and_grads(
     def collect(key: Key, gradient: np.ndarray) -> None:
         model.layout.of(key[0])[key[1]].write(gradient, tensors)
 
-    loss = _backpropagate(model, context, tokens, mask, select(model.layout, only), budget, collect, on_block)
+    loss = _backpropagate(
+        model, context, tokens, mask, position_ids, select(model.layout, only), budget, collect, on_block
+    )
     return loss, {
         name: np.ascontiguousarray(tensors[name]) for _, _, at in model.layout for name in at.names if name in names
     }
 
 
 def attn_grads(
-    model: AnyModel, tokens: Any, *, mask: Any = None, budget: int | str | None = None
+    model: AnyModel, tokens: Any, *, mask: Any = None, position_ids: Any = None, budget: int | str | None = None
 ) -> dict[int, AttnGrads]:
     """The gradients of `jaxref.loss` for each attention layer's projections, and for the norms around it.
 
@@ -104,6 +114,7 @@ def attn_grads(
         model: As in `jaxref.grads`.
         tokens: Ids, [time].
         mask: [time]: the weight of each token as a target.
+        position_ids: [time]: packs several sequences, as in `jaxref.loss`.
         budget: How much of the blocks' activations to keep, as in `jaxref.grads`.
 
     Returns:
@@ -121,7 +132,7 @@ def attn_grads(
     roles = ("query", "key", "value", "output", "output_gate", "mixer_norm", "ffn_norm")
     keys: list[Key] = [(layer, role) for layer in layers for role in roles if role in model.blocks[layer]]
     found: dict[Key, np.ndarray] = {}
-    _backpropagate(model, context, tokens, mask, keys, budget, found.__setitem__)
+    _backpropagate(model, context, tokens, mask, position_ids, keys, budget, found.__setitem__)
     return {
         layer: AttnGrads(
             np.concatenate([found.pop((layer, role)) for role in ("query", "key", "value")]),
@@ -145,13 +156,16 @@ def _backpropagate(
     context: int | None,
     tokens: Any,
     mask: Any,
+    position_ids: Any,
     keys: list[Key],
     budget: int | str | None,
     collect: Callable[[Key, np.ndarray], None],
     on_block: Callable[[], None] = lambda: None,
 ) -> float:
     """Hands each wanted gradient to `collect`, on the host, and returns the loss."""
-    rows, batch = for_loss(model.spec, as_sequence(tokens, model.spec.vocab), mask, None, None, FLOAT64)
+    rows, batch = for_loss(
+        model.spec, as_sequence(tokens, model.spec.vocab), mask, None, None, FLOAT64, position_ids=position_ids
+    )
     batch = with_shares(in_context(batch, context, rows.time))
     variables = {
         place: Widened(tuple(role for at, role in keys if at == place))

@@ -5,7 +5,7 @@ a word, so take results to NumPy before leaving it.
 """
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -44,7 +44,7 @@ class Output(struct.PyTreeNode):
     """What `forward` gives. It is a pytree. At padding, the logits, the residuals and the captures are 0.
 
     Attributes:
-        logits: [batch, time, vocab]. Position t predicts the token after it.
+        logits: [batch, time, vocab]. Position t predicts the token after it. With `logits="last"`, time is 1.
         state: The state after these tokens, for the next call.
         residuals: If asked for, the stream after each block: [layers, batch, time, width].
         margins: If asked for, an entry for each block and one for the head. Each lists, in order, every rounded site's
@@ -73,6 +73,8 @@ def forward(
     attention_mask: Any = None,
     capture: Capture | None = None,
     hooks: Hooks | None = None,
+    position_ids: Int[Array, "batch time"] | Any = None,
+    logits: Literal["all", "last"] = "all",
 ) -> Output:
     """Reads a batch of tokens after those in a state, and gives the logits at each, with the next state.
 
@@ -99,12 +101,16 @@ def forward(
         capture: The sites whose values to give: a name from `jaxref.sites`, a shell-style pattern, or a list of them.
         hooks: Functions by the names or patterns of sites. Each takes the site's value, and returns the one to go on
             with, in the same shape.
+        position_ids: Packs several sequences in a row: [batch, time], or [time] for every row. A 0 starts a sequence,
+            which reads nothing before it, and each other token's is one higher than the last. An empty row may start
+            above 0. The next call goes on with each row's last sequence, unless it starts another.
+        logits: "last" gives only the logits at each row's last token, [batch, 1, vocab], and saves the rest's cost.
 
     Returns:
         The logits, [batch, time, vocab], the next state, and whatever else was asked for.
 
     Raises:
-        InputError: A token is out of range. Under `jit`, where nothing can raise, that row's logits are NaN.
+        InputError: A token or a position is wrong. Under `jit`, where nothing can raise, that row's logits are NaN.
         CapacityError: The cache is full. Under `jit`, that row's logits are NaN too.
 
     Examples:
@@ -115,12 +121,16 @@ def forward(
     setup, dtype = resolve(model, "forward"), compute_dtype(state.dtype)
     executor, spec, watch = _guarded(setup, dtype), setup.executor.spec, setup.watching(hooks, capture)
     check_state(spec, state)
+    if not isinstance(logits, str) or logits not in ("all", "last"):
+        raise InputError(f'logits must be "all" or "last", not {logits!r}')
     if setup.context not in (None, state.context):
         raise InputError(f"the Reference's context is {setup.context}, and the state's {state.context}")
     if setup.flips and flips is not None:
         raise InputError("the Reference has flips of its own, so forward takes no others")
     flips, arithmetic = table_of(setup.flips) if setup.flips else flips, setup.rounding(arithmetic)
-    rows = CallerRows.of(spec, tokens, lengths, attention_mask, state.position, exact=bool(watch.patches))
+    rows = CallerRows.of(
+        spec, tokens, lengths, attention_mask, state, position_ids=position_ids, exact=bool(watch.patches)
+    )
     state, span, room = _with_context(spec, state, rows.span)
     sites = named_sites(spec) if watch else {}
     if any(sites[name][1].key_axis for name in (*watch.patches, *watch.captures)):
@@ -141,7 +151,9 @@ def forward(
         return rows.shown(site, _blanked(finished.captured[name], span, room, site.time_axis, site.key_axis))
 
     return Output(
-        shown(executor.all_logits(finished)),
+        shown(executor.all_logits(finished))
+        if logits == "all"
+        else _blanked(executor.last_logits(finished), span, room, 1),
         advanced(finished),
         jnp.stack(list(map(shown, finished.residuals))) if residuals else None,
         jax.tree.map(rows.unpacked, tuple(tuple(each.values()) for each in finished.records)) if margins else None,
@@ -158,6 +170,7 @@ def loss(
     dtype: Any = np.float64,
     attention_mask: Any = None,
     hooks: Hooks | None = None,
+    position_ids: Int[Array, "*batch time"] | Any = None,
 ) -> Float[Array, ""]:
     """The mean next-token loss in nats. It never holds all the logits.
 
@@ -171,6 +184,7 @@ def loss(
         dtype: float64, which needs x64 mode, or float32.
         attention_mask: In place of `lengths`: 1 at a row's tokens, and 0 at its padding.
         hooks: As in `forward`, but not on `logits`.
+        position_ids: Packs several sequences in a row, as in `forward`. No sequence's first token is scored.
 
     Returns:
         A scalar.
@@ -180,7 +194,7 @@ def loss(
         >>> gradient = jax.grad(lambda trained: jaxref.loss(model.with_parameters(trained), tokens))(trained)
     """
     setup = resolve(model, "loss", SCORING)
-    rows, batch = _batch(setup, tokens, mask, lengths, attention_mask, dtype, hooks)
+    rows, batch = _batch(setup, tokens, mask, lengths, attention_mask, position_ids, dtype, hooks)
     batch = with_shares(batch)
     return (_losses(setup, rows, batch, hooks) * batch.shares).sum()
 
@@ -193,6 +207,7 @@ def log_probs(
     dtype: Any = np.float64,
     attention_mask: Any = None,
     hooks: Hooks | None = None,
+    position_ids: Int[Array, "*batch time"] | Any = None,
 ) -> Float[Array, "*batch time-1"]:
     """The log-probability of each token, given those before it. It never holds all the logits.
 
@@ -203,17 +218,18 @@ def log_probs(
         dtype: float64, which needs x64 mode, or float32.
         attention_mask: In place of `lengths`: 1 at a row's tokens, and 0 at its padding.
         hooks: As in `forward`, but not on `logits`.
+        position_ids: Packs several sequences in a row, as in `forward`. No sequence's first token is scored.
 
     Returns:
-        [time - 1] or [batch, time - 1]. Entry t is of `tokens[t + 1]`, and is 0 if that is padding or its row's first
-        token.
+        [time - 1] or [batch, time - 1]. Entry t is of `tokens[t + 1]`, and is 0 if that is padding or its sequence's
+        first token.
 
     Examples:
         >>> jaxref.log_probs(model, [[5, 6, 7, 8]]).shape
         (1, 3)
     """
     setup = resolve(model, "log_probs", SCORING)
-    rows, batch = _batch(setup, tokens, None, lengths, attention_mask, dtype, hooks)
+    rows, batch = _batch(setup, tokens, None, lengths, attention_mask, position_ids, dtype, hooks)
     scores = jnp.where(batch.targets < 0, jnp.nan, -_losses(setup, rows, batch, hooks))
     by_token = rows.unpacked(jnp.roll(jnp.where(batch.shares > 0, scores, 0), 1, axis=1))[:, 1:]
     return by_token[0] if np.ndim(tokens) == 1 else by_token
@@ -252,10 +268,19 @@ def _guarded(setup: Setup, dtype: np.dtype) -> Executor:
 
 
 def _batch(
-    setup: Setup, tokens: Any, mask: Any, lengths: Any, attention_mask: Any, dtype: Any, hooks: Hooks | None
+    setup: Setup,
+    tokens: Any,
+    mask: Any,
+    lengths: Any,
+    attention_mask: Any,
+    position_ids: Any,
+    dtype: Any,
+    hooks: Hooks | None,
 ) -> tuple[CallerRows, Batch]:
     exact, dtype = bool(hooks or setup.watch), compute_dtype(dtype)
-    rows, batch = for_loss(setup.executor.spec, tokens, mask, lengths, attention_mask, dtype, exact=exact)
+    rows, batch = for_loss(
+        setup.executor.spec, tokens, mask, lengths, attention_mask, dtype, position_ids=position_ids, exact=exact
+    )
     return rows, in_context(batch, setup.context, rows.time)
 
 
@@ -337,22 +362,30 @@ def sites(spec: Spec | AnyModel) -> dict[str, SiteInfo]:
 
 
 def _with_context(spec: Spec, state: State, span: Span) -> tuple[State, Span, Any]:
-    """Settles each row's context, and how many tokens the row may hold. Where the host can tell, more is refused."""
-    room: Any = min(state.capacity, state.context or state.capacity)
+    """Settles each sequence's context, and how many tokens a row may hold. If the host can tell, more is refused."""
+    on_host = not any(isinstance(part, Tracer) for part in (span.start, span.lengths, span.context, state.first_call))
+    xp: Any = np if on_host else jnp
+    start, packed = xp.asarray(span.start)[:, None], span.segment_starts is not None
+    ends = start[:, 0] + xp.asarray(span.lengths)
+    reach = span.context if packed else ends[:, None]  # where each sequence ends, as a position
     if state.first_call is None:
-        span = span.replace(context=np.full(len(span.tokens), state.context, np.int32))
+        context, limit = np.full(start.shape, state.context, np.int32), state.context
     else:
-        span = span.replace(context=jnp.where(span.start == 0, span.lengths, state.first_call))
-        short = min(spec.short_context or room, room)
-        state, room = state.replace(first_call=span.context), jnp.where(span.context > short, room, short)
-    if not any(isinstance(part, Tracer) for part in (span.start, span.lengths, span.context)):
-        ends = np.asarray(span.start) + np.asarray(span.lengths)
+        begins_here = start <= (span.segment_starts if packed else 0)
+        context = xp.where(begins_here, reach, xp.asarray(state.first_call)[:, None])
+        limit = xp.where(context > (spec.short_context or 0), reach, spec.short_context or 0)
+        state = state.replace(first_call=jnp.asarray(context[:, -1]))
+    span = span.replace(context=context if packed and state.first_call is not None else context[:, 0])
+    room = xp.where((reach <= limit).all(axis=1), state.capacity, -1)
+    if on_host:
         if ends.max() > state.capacity:
             raise CapacityError(
                 f"the cache is full: row {ends.argmax()} would hold {ends.max()} tokens, "
                 f"and its capacity is {state.capacity}"
             )
-        for first_call, end in zip(span.context.tolist(), ends.tolist(), strict=True):
+        for first_call, end in np.unique(
+            np.stack(np.broadcast_arrays(context, reach), -1).reshape(-1, 2), axis=0
+        ).tolist():
             require_room(spec, state.context, first_call, end, "init_state(context={})")
     return state, span, room
 
@@ -398,4 +431,4 @@ def _blanked(array: Array, span: Span, room: Any, axis: int, key_axis: int | Non
         array = jnp.where(jax.lax.broadcasted_iota(jnp.int32, array.shape, key_axis) < ends.reshape(by_row), array, 0)
     if jnp.issubdtype(array.dtype, jnp.floating):
         array = jnp.where((ends <= room).reshape(by_row), array, jnp.nan)
-    return jnp.where(span.valid.reshape(shape), array, 0)
+    return jnp.where(span.valid[:, : shape[axis]].reshape(shape), array, 0)

@@ -32,6 +32,8 @@ class State(struct.PyTreeNode):
         context: The declared length of the run. It is None for a model with LongRope if none was declared.
         dtype: What `forward` computes in.
         first_call: Where `context` is None, the length of each row's first call, which stands for it: [batch].
+        sequence_start: After a call with `position_ids`, how many tokens came before each row's last sequence: [batch].
+        position_offset: After such a call, the next token's position id less `position`: [batch].
     """
 
     position: Int[Array, " batch"]
@@ -40,6 +42,8 @@ class State(struct.PyTreeNode):
     context: int | None = struct.field(pytree_node=False)
     dtype: np.dtype = struct.field(pytree_node=False)
     first_call: Int[Array, " batch"] | None = None
+    sequence_start: Int[Array, " batch"] | None = None
+    position_offset: Int[Array, " batch"] | None = None
 
     def _repr_html_(self) -> str:
         return as_html(vars(self))

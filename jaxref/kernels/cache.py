@@ -39,17 +39,3 @@ def by_position(stored: Array | None, rows: Array, span: Span) -> Array:
         return rows
     written = jnp.arange(stored.shape[2], dtype=jnp.int32) < span.start[:, None]
     return append_rows(jnp.where(written[:, None, :, None], stored, 0), rows, span)
-
-
-def by_group(stored: Array | None, rows: Array, span: Span, size: int) -> Array:
-    """As `by_position`, but only the last row of each group of `size` positions. An incomplete group has 0."""
-    last = (rows if stored is None else stored)[:, :, size - 1 :: size]
-    incomplete = (rows if stored is None else stored).shape[2] % size > 0
-    last = jnp.pad(last, [(0, 0), (0, 0), (0, int(incomplete)), (0, 0)])
-    if stored is None:
-        return last
-    # Only the rows that end a group are touched, so that a step does not copy the cache.
-    ends = (-span.start[:, None] - 1) % size + jnp.arange(0, rows.shape[2], size, dtype=jnp.int32)
-    fresh = jnp.take_along_axis(rows, ends[:, None, :, None], axis=2, mode="clip")
-    first = span.start // size
-    return by_position(last, fresh, Span(ends, first, (span.start + span.lengths) // size - first, span.context))

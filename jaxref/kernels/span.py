@@ -7,9 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array
+from jax.core import Tracer
 from jaxtyping import Bool, Float, Int
-
-from jaxref.errors import UnsupportedError
 
 
 class GivenEmbeddings(struct.PyTreeNode):
@@ -28,7 +27,7 @@ class Span(struct.PyTreeNode):
     tokens: Int[Array, "batch time"]
     start: Int[Array, " batch"]
     lengths: Int[Array, " batch"]
-    context: Int[Array, " batch"]
+    context: Int[Array, " batch"] | Int[Array, "batch time"]  # in a packed row, each sequence may have its own
     position_ids: Int[Array, "batch time"] | None = None
     # Where several sequences are packed in a row: the slot at which each token's own began.
     segment_starts: Int[Array, "batch time"] | None = None
@@ -52,10 +51,9 @@ class Span(struct.PyTreeNode):
 
     @property
     def positions(self) -> Int[Array, "batch time"]:
-        return self.position_of(self.slots) if self.position_ids is None else self.position_ids
-
-    def position_of(self, slots: Int[Array, "batch slots"]) -> Int[Array, "batch slots"]:
-        return slots if self.origin is None else slots + self.origin[:, None]
+        if self.position_ids is not None:
+            return self.position_ids
+        return self.slots if self.origin is None else self.slots + self.origin[:, None]
 
     @property
     def depths(self) -> Int[Array, "batch time"] | None:
@@ -66,9 +64,15 @@ class Span(struct.PyTreeNode):
     def valid(self) -> Bool[Array, "batch time"]:
         return jnp.arange(self.tokens.shape[1], dtype=jnp.int32) < self.lengths[:, None]
 
-    def require_slots_as_positions(self, layer: str) -> None:
-        if self.position_ids is not None or self.segment_starts is not None:
-            raise UnsupportedError(f"{layer} groups its keys by slot, so it takes no given positions or packed rows")
+    @property
+    def known_end(self) -> int | None:
+        """One more than the highest position of any token, if the host can tell."""
+        if any(isinstance(part, Tracer) for part in (self.start, self.lengths, self.position_ids)):
+            return None
+        if self.position_ids is None:
+            return int(np.max(np.asarray(self.start) + np.asarray(self.lengths)))
+        valid = np.arange(self.tokens.shape[1]) < np.asarray(self.lengths)[:, None]
+        return int(np.where(valid, np.asarray(self.position_ids) + 1, 0).max())
 
 
 def pad_time(array: Any, time: int, value: int = 0) -> Any:

@@ -96,7 +96,7 @@ class Attention(Layer):
         visibility = Visibility.of(at.span, at.constant("window", self.window or UNLIMITED), self.chunk)
         if self.indexer and self.rope:
             choice = self.indexer.choose(x, cache, self.rope, self.norm, at.within("index_", "index_"))
-            visibility = replace(visibility, groups=choice.groups, group_size=self.indexer.group_size)
+            visibility = replace(visibility, groups=choice.groups, group_size=choice.group_size)
             queries, rows = choice.spoil(queries), rows.replace(index_keys=choice.rows)
         sinks = at.weights["sinks"].astype(x.dtype) if self.sinks else None
         heads = attend(Operands(queries * self.scale, *self._grouped(rows, cache), visibility, self.softcap, sinks), at)

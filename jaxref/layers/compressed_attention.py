@@ -11,13 +11,14 @@ from dataclasses import dataclass
 from jax import Array
 
 from jaxref.kernels.attention import Operands, Visibility, attend
-from jaxref.kernels.cache import CompressedCache, by_group
+from jaxref.kernels.cache import CompressedCache
+from jaxref.kernels.groups import Groups
 from jaxref.kernels.product import product_by_head
 from jaxref.kernels.ranking import nan_if_unranked
 from jaxref.layers.attention_sites import softmax_sites, window_site
 from jaxref.layers.compressor import Compressor, Tail
 from jaxref.layers.declaration import Declarations, Feature, Holds, Layer, Scope, Use, Vectors, prefixed, site, weight
-from jaxref.layers.indexer import best_up_to, choosing
+from jaxref.layers.indexer import best_between, choosing
 from jaxref.layers.linear import linear, projection
 from jaxref.layers.norm import BLOCKS_NORM, Norm
 from jaxref.layers.rope import Rope
@@ -62,17 +63,17 @@ class CompressedAttention(Layer):
             keys, tail = compressor.apply(x, tails["keys"], rope, norm, at.within("compress_", "compress_"))
             keys = at("compressed_key", keys).swapaxes(1, 2)
             rows, tails = rows.replace(compressed=keys), tails | {"keys": tail}
-            compressed = by_group(cache.compressed if cache else None, keys, span, compressor.size)
-            last, chosen = (span.slots + 1) // compressor.size - 1, None  # the last group that is complete
+            grouping, chosen = Groups(span, compressor.size), None
+            compressed = grouping.last_rows(cache.compressed if cache else None, keys)
             if self.indexer and (compressor := self.index_compressor):
                 keys, tail = compressor.apply(x, tails["index_keys"], rope, norm, at.within("index_key_", "index_key_"))
                 keys = keys.swapaxes(1, 2)
                 rows, tails = rows.replace(index_keys=keys), tails | {"index_keys": tail}
-                keys = by_group(cache.index_keys if cache else None, keys, span, compressor.size)
+                keys = grouping.last_rows(cache.index_keys if cache else None, keys)
                 scores = self.indexer.scores(x, latent, keys[:, 0], angle, at.within("index_", "index_"))
-                chosen, scores = best_up_to(scores, last, self.indexer.budget)
+                chosen, scores = best_between(scores, grouping.first, grouping.last, self.indexer.budget)
                 queries = nan_if_unranked(queries, scores)
-            visibility = visibility.replace(compressed=Visibility(last, groups=chosen))
+            visibility = visibility.replace(compressed=Visibility(grouping.last, groups=chosen, starts=grouping.first))
 
         sinks, dim = at.weights["sinks"].astype(x.dtype), self.head_dim
         heads = attend(Operands(queries * self.scale, rows, cache, visibility, None, sinks, dim, compressed), at)

@@ -14,7 +14,8 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxref.kernels.convolution import latest
-from jaxref.kernels.span import Span
+from jaxref.kernels.groups import Groups
+from jaxref.kernels.span import pad_time
 from jaxref.layers.declaration import Declarations, Scope, Vectors, weight
 from jaxref.layers.linear import linear, projection
 from jaxref.layers.norm import Norm
@@ -42,34 +43,32 @@ class Compressor:
         self, x: Vectors, tail: Tail, rope: Rope, norm: Norm, at: Scope
     ) -> tuple[Float[Array, "batch time 1 dim"], Tail]:
         """The key of the group that each token completes, or 0 if it completes none."""
-        span, size = at.span, self.size
-        span.require_slots_as_positions("compressed attention")
+        span, groups = at.span, Groups(at.span, self.size)
         proposals = linear(x, "proposal", at)
-        gates = linear(x, "gate", at) + at.weights["offsets"].astype(x.dtype)[span.slots % size]
+        gates = linear(x, "gate", at) + at.weights["offsets"].astype(x.dtype)[groups.places]
         history = jnp.concatenate([tail, jnp.stack([proposals, gates], axis=2)], axis=1)
 
-        proposals, gates = self._by_group(history, span)
+        proposals, gates = self._by_group(history, groups)
         pooled = (jax.nn.softmax(gates, axis=2) * proposals).sum(axis=2)
 
-        own_group = span.slots // size - span.start[:, None] // size
-        keys = jnp.take_along_axis(pooled, own_group[..., None], axis=1, mode="clip")
-        keys = norm(jnp.where(((span.slots + 1) % size == 0)[..., None], keys, 0), "norm", at)
-        keys = rope.rotate(
-            keys[:, :, None], rope.angles(span.position_of(span.slots // size * size), span.context, x.dtype)
-        )
+        keys = pooled.repeat(self.size, axis=1)[:, : x.shape[1]]
+        keys = norm(jnp.where(groups.completes[..., None], keys, 0), "norm", at)
+        keys = rope.rotate(keys[:, :, None], rope.angles(span.positions - groups.places, span.context, x.dtype))
         return keys, latest(history, span.lengths, self.members - 1)
 
-    def _by_group(self, history: Array, span: Span) -> tuple[Array, Array]:
-        """The proposals and the gates, [batch, groups, members, dim], of the groups that this call can complete."""
-        size, start, time = self.size, span.start[:, None, None], span.tokens.shape[1]
-        groups = start // size + jnp.arange(-(-time // size), dtype=jnp.int32)[:, None]
-        positions = (groups + 1) * size - self.members + jnp.arange(self.members, dtype=jnp.int32)
-        sequences = jnp.arange(len(history), dtype=jnp.int32)[:, None, None]
-        found = history.at[sequences, positions - start + self.members - 1].get(mode="clip")
+    def _by_group(self, history: Array, groups: Groups) -> tuple[Array, Array]:
+        """The proposals and the gates, [batch, groups, members, dim]. Each `size` tokens complete one group at most."""
+        size, (batch, time) = self.size, groups.span.tokens.shape
+        firsts, members = (jnp.arange(*each, dtype=jnp.int32) for each in ((0, time, size), (self.members,)))
+        ends = firsts + pad_time(groups.completes, len(firsts) * size).reshape(batch, -1, size).argmax(axis=2)
+        found = history.at[jnp.arange(batch, dtype=jnp.int32)[:, None, None], ends[..., None] + members].get(
+            mode="clip"
+        )
+        depths = jnp.take_along_axis(groups.span.slots - groups.starts, ends, axis=1)[..., None] - members[::-1]
         if self.overlap:
             found = jnp.concatenate([found[:, :, :size, :, : self.dim], found[:, :, size:, :, self.dim :]], axis=2)
         proposals, gates = jnp.unstack(found, axis=3)
-        return proposals, jnp.where(positions[..., None] < 0, -jnp.inf, gates)
+        return proposals, jnp.where(depths[..., None] < 0, -jnp.inf, gates)
 
     def declare(self, width: int, norm: Norm, *, trained: bool = True) -> Declarations:
         for role in ("proposal", "gate"):

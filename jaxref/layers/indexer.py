@@ -13,9 +13,9 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from jaxref.kernels.cache import KVCache, by_position
+from jaxref.kernels.groups import Groups
 from jaxref.kernels.precision import einsum
 from jaxref.kernels.ranking import among_best, nan_if_unranked
-from jaxref.kernels.span import pad_time
 from jaxref.layers.declaration import Declarations, Feature, Holds, Scope, Vectors, site
 from jaxref.layers.linear import linear, projection
 from jaxref.layers.norm import Norm
@@ -26,6 +26,7 @@ class Choice(NamedTuple):
     groups: Bool[Array, "batch time groups"]  # that each query sees
     scores: Float[Array, "batch time groups"]
     rows: Float[Array, "batch 1 time dim"]  # that these tokens add to the index cache
+    group_size: int = 1
 
     def spoil(self, queries: Array) -> Array:
         return nan_if_unranked(queries, self.scores)
@@ -41,23 +42,24 @@ class Indexer:
     group_size: int
 
     def choose(self, x: Vectors, cache: KVCache | None, rope: Rope, norm: Norm, at: Scope) -> Choice:
-        span, size = at.span, self.group_size
-        span.require_slots_as_positions("the sparse indexer")
+        span, size, groups = at.span, self.group_size, Groups(at.span, self.group_size)
         projected = linear(x, "query_key", at).reshape(*x.shape[:2], -1, self.head_dim)
         queries, rows = norm(projected[:, :, :-1], "query_norm", at), projected[:, None, :, -1]
         queries = rope.rotate(queries, rope.angles(span.positions, span.context, x.dtype))
 
         keys = by_position(cache.index_keys if cache else None, rows, span)[:, 0]
-        groups = jnp.arange(-(-keys.shape[1] // size), dtype=jnp.int32)
-        means = pad_time(keys, len(groups) * size).reshape(len(x), -1, size, self.head_dim).mean(axis=2)
+        ends = groups.ends(slots := keys.shape[1])
+        members = (ends[..., None] + jnp.arange(1 - size, 1, dtype=jnp.int32)).clip(0).reshape(len(x), -1, 1)
+        means = jnp.take_along_axis(keys, members, 1, mode="fill", fill_value=0).reshape(*ends.shape, size, -1).mean(2)
         keys = norm(means, "key_norm", Scope(at.weights, span))  # these belong to no token, so they have no site
-        keys = rope.rotate(keys[:, :, None], rope.angles(span.position_of(size * groups[None]), span.context, x.dtype))[
-            :, :, 0
-        ]
+        keys = rope.rotate(keys[:, :, None], rope.angles(*groups.where_they_begin(ends), x.dtype))[:, :, 0]
 
-        last = (span.slots + 1) // size - 1  # of the whole groups
-        chosen, scores = best_up_to(at("scores", summed_matches(queries, keys)), last, self.budget // size)
-        return Choice(chosen | (groups > last[..., None]), scores, rows)
+        scores, last = at("scores", summed_matches(queries, keys)), groups.last[..., None]
+        chosen, scores = best_between(scores, groups.first, groups.last, self.budget // size)
+        if groups.first is None:
+            return Choice(chosen | (jnp.arange(ends.shape[1], dtype=jnp.int32) > last), scores, rows, size)
+        own = groups.of_slots(slots)  # each sequence's groups begin at other slots, so the choice is given by key
+        return Choice(jnp.take_along_axis(chosen, own, axis=-1, mode="clip") | (own > last), scores, rows)
 
     def declare(self, width: int, norm: Norm) -> Declarations:
         parts = ("index_query", self.heads * self.head_dim), ("index_key", self.head_dim)
@@ -92,9 +94,10 @@ def summed_matches(
     return lax.scan(add_head, jnp.zeros((*queries.shape[:2], keys.shape[1]), keys.dtype), heads)[0]
 
 
-def best_up_to(
-    scores: Float[Array, "batch time keys"], last: Int[Array, "batch time"], count: int
+def best_between(
+    scores: Float[Array, "batch time keys"], first: Array | None, last: Int[Array, "batch time"], count: int
 ) -> tuple[Bool[Array, "batch time keys"], Array]:
-    """The best of the keys up to each query's `last`, and the scores that competed. Later keys fill a short choice."""
-    scores = jnp.where(jnp.arange(scores.shape[-1], dtype=jnp.int32) <= last[..., None], scores, -jnp.inf)
+    """The best keys from each query's `first` to its `last`, and the scores that competed. Others fill a short one."""
+    keys = jnp.arange(scores.shape[-1], dtype=jnp.int32)
+    scores = jnp.where((keys <= last[..., None]) & (first is None or keys >= first[..., None]), scores, -jnp.inf)
     return among_best(scores, min(count, scores.shape[-1])), scores

@@ -51,11 +51,13 @@ class Rope:
         """The longest context that takes LongRope's short factors."""
         return self.scaling.original_context if isinstance(self.scaling, LongRopeScaling) else None
 
-    def angles(self, positions: Int[Array, "batch time"], context: Int[Array, " batch"], dtype: np.dtype) -> Array:
+    def angles(self, positions: Int[Array, "batch time"], context: Array, dtype: np.dtype) -> Array:
+        """`context` is one for each row, or one for each position."""
         short = _angles(positions, self.frequencies(), dtype)
         if (limit := self.short_context) is None:
             return short
-        return jnp.where(context[:, None, None] > limit, _angles(positions, self.frequencies(limit + 1), dtype), short)
+        is_long = context.reshape(len(context), -1, 1) > limit
+        return jnp.where(is_long, _angles(positions, self.frequencies(limit + 1), dtype), short)
 
     def site(self) -> Site:
         angle = site("angle", "by which rope turns each pair", Holds.ANGLE, pairs=self.dims // 2)

@@ -5,13 +5,12 @@ A key scores Σ_heads weight relu(q · k) / √(heads dim). A query sees the `bu
 
 from dataclasses import dataclass
 
-import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
 from jaxref.kernels.cache import KVCache, by_position
 from jaxref.layers.declaration import Declarations, Holds, Scope, Vectors, site
-from jaxref.layers.indexer import Choice, best_up_to, summed_matches
+from jaxref.layers.indexer import Choice, best_between, summed_matches
 from jaxref.layers.linear import linear, projection
 from jaxref.layers.norm import Norm
 from jaxref.layers.rope import Rope
@@ -50,9 +49,7 @@ class TokenIndexer(IndexQueries):
         scores = self.scores(
             x, latent, by_position(cache.index_keys if cache else None, rows, at.span)[:, 0], angle, at
         )
-        if (starts := at.span.segment_starts) is not None:
-            scores = jnp.where(jnp.arange(scores.shape[-1]) >= starts[..., None], scores, -jnp.inf)
-        return Choice(*best_up_to(scores, at.span.slots, self.budget), rows)
+        return Choice(*best_between(scores, at.span.segment_starts, at.span.slots, self.budget), rows)
 
     def declare(self, width: int, query_rank: int) -> Declarations:
         yield from projection("key", self.head_dim, width, "mixer_in", trained=False)

@@ -46,6 +46,9 @@ def advanced(finished: Pass, mesh: Mesh | None = None, *, in_place: bool = False
         updates = _stacked(state.blocks.stretches, updates)
     append = _append_in_place if in_place else _append_to_copy
     caches, position = append(mesh, caches_of(state.blocks), (caches_of(updates), finished.span, finished.stream))
+    if (span := finished.span).segment_starts is not None:
+        offsets = span.positions - span.slots
+        state = state.replace(sequence_start=jnp.asarray(span.segment_starts[:, -1]), position_offset=offsets[:, -1])
     return state.replace(position=position, blocks=with_caches(updates, caches))
 
 

@@ -168,9 +168,8 @@ class Executor:
         return current
 
     def embed(self, span: Span, state: State | None, options: Options) -> Pass:
-        is_bounded = self.spec.learned_positions or self.spec.limit
-        if is_bounded and not any(isinstance(part, Tracer) for part in (span.start, span.lengths)):
-            require_positions(self.spec, int(np.max(np.asarray(span.start) + np.asarray(span.lengths))))
+        if (self.spec.learned_positions or self.spec.limit) and (end := span.known_end):
+            require_positions(self.spec, end)
         span = split_by_rows(span, self.mesh)
         flow, record = self._call(programs.embedding, (self.spec.ends, options.dtype), self.at_ends(options), span)
         current = Pass(span, state, flow, options)
@@ -255,6 +254,14 @@ class Executor:
         finished.take(None, record)
         return logits
 
+    def last_logits(self, finished: Pass) -> Array:
+        """[batch, 1, vocab], at each row's last token. The head reads only those, unless a hook may want the rest."""
+        span, options = finished.span, finished.options
+        last = (span.lengths - 1).clip(0)
+        if options.hooks_at(self.spec, None):
+            return self.window(self.all_logits(finished), span, last, 1)[0]
+        return self.logits(*self.window(finished.stream, span, last, 1), options)
+
     def write_logits(self, finished: Pass, into: np.ndarray) -> None:
         """Those of a pass of one row. A CPU writes them a tile at a time, since each fresh page of a copy is slow."""
         options, vocab, head = finished.options, self.spec.vocab, self.placed.outer[self.spec.head.role]
@@ -288,7 +295,8 @@ class Executor:
         """`size` positions of a stream, from each row's own `first` on."""
         if stream.shape[1] == 1 == size:
             return stream, span
-        first = split_by_rows(np.full(len(stream), first, np.int32), self.mesh)
+        full = jnp.full if isinstance(first, Tracer) else np.full
+        first = split_by_rows(full(len(stream), first, np.int32), self.mesh)
         return programs.window(size, self.mesh, None, (stream, span, first))
 
     @property

@@ -16,7 +16,9 @@ from jaxref.hooks.sites import Site
 from jaxref.kernels.span import Span, pad_time
 from jaxref.kernels.tiles import bucket
 from jaxref.running.backward import Batch
+from jaxref.running.positions import positioned, spoilt
 from jaxref.spec import Spec
+from jaxref.state import State
 
 
 class CallerRows(NamedTuple):
@@ -33,12 +35,13 @@ class CallerRows(NamedTuple):
         tokens: Any,
         lengths: Any,
         attention_mask: Any,
-        start: Array | None = None,
+        state: State | None = None,
         *,
+        position_ids: Any = None,
         exact: bool = False,
     ) -> "CallerRows":
         """Checks what the host can see. Unless the length must stay `exact`, it is padded to one of a few."""
-        tokens = _whole("tokens", tokens)
+        tokens, start = _whole("tokens", tokens), None if state is None else state.position
         if tokens.ndim != 2 or not tokens.size or (start is not None and len(tokens) != len(start)):
             batch = "batch" if start is None else len(start)
             raise InputError(
@@ -55,9 +58,11 @@ class CallerRows(NamedTuple):
         lengths, time = real.sum(axis=1).astype(np.int32), tokens.shape[1]
         order = None if attention_mask is None else (~real).argsort(axis=1, stable=True)
         tokens = pad_time(_reordered(tokens.astype(np.int32), order, 1), time if exact else bucket(time))
-        return cls(
-            Span(tokens, jnp.zeros(len(tokens), jnp.int32) if start is None else start, lengths, lengths), time, order
+        rows = cls(
+            Span(tokens, np.zeros(len(tokens), np.int32) if start is None else start, lengths, lengths), time, order
         )
+        position_ids = None if position_ids is None else rows.packed(_for_each_row(position_ids, real.shape))
+        return rows._replace(span=positioned(rows.span, position_ids, state))
 
     def packed(self, array: Any, filling: int = 0) -> Any:
         """From the caller's columns to the executor's."""
@@ -99,9 +104,17 @@ class CallerRows(NamedTuple):
 
 
 def for_loss(
-    spec: Spec, tokens: Any, mask: Any, lengths: Any, attention_mask: Any, dtype: np.dtype, *, exact: bool = False
+    spec: Spec,
+    tokens: Any,
+    mask: Any,
+    lengths: Any,
+    attention_mask: Any,
+    dtype: np.dtype,
+    *,
+    position_ids: Any = None,
+    exact: bool = False,
 ) -> tuple[CallerRows, Batch]:
-    """One sequence counts as a batch of one."""
+    """One sequence counts as a batch of one. No sequence's first token is a target."""
     tokens = _whole("tokens", tokens)
     if tokens.ndim == 0 or tokens.shape[-1] < 2:
         raise InputError(
@@ -115,9 +128,11 @@ def for_loss(
         raise InputError(f"the mask has the shape {mask.shape}, and the tokens {tokens.shape}")
     if tokens.ndim == 1:
         tokens, mask, attention_mask = (each if each is None else each[None] for each in (tokens, mask, attention_mask))
-    rows = CallerRows.of(spec, tokens, lengths, attention_mask, exact=exact)
+    rows = CallerRows.of(spec, tokens, lengths, attention_mask, position_ids=position_ids, exact=exact)
     # Where the tokens are known this stays on the host, as an accelerator would stand idle through each small step.
     valid = rows.span.lengths[:, None] > np.arange(rows.span.tokens.shape[1], dtype=np.int32)
+    if rows.span.position_ids is not None:
+        valid = valid & (rows.span.position_ids != 0)
     counted = valid.astype(dtype) * (1 if mask is None else rows.packed(mask.astype(dtype)))
     counted, targets = (pad_time(each[:, 1:], each.shape[1]) for each in (counted, rows.span.tokens))
     return rows, Batch(rows.span, targets, counted)
@@ -127,15 +142,21 @@ def in_context(batch: Batch, context: int | None, time: int) -> Batch:
     """With a declared context in place of each row's own length."""
     if context is None:
         return batch
+    span = batch.span
+    if span.position_ids is not None:
+        if isinstance(span.context, Tracer):
+            span, time = spoilt(span, span.context.max(axis=1) > context), 0
+        else:
+            time = int(span.context.max())
     if time > context:
         raise CapacityError(f"{time} tokens exceed the declared context of {context}")
-    return batch._replace(span=batch.span.replace(context=np.full(len(batch.targets), context, np.int32)))
+    return batch._replace(span=span.replace(context=np.full(len(batch.targets), context, np.int32)))
 
 
 def with_shares(batch: Batch) -> Batch:
     """Each position's share of the mean, in place of its weight."""
     if not isinstance(batch.shares, Tracer) and not (batch.shares.min() >= 0 and 0 < batch.shares.sum() < np.inf):
-        raise InputError("the mask must be finite, not negative, and count some token after the first")
+        raise InputError("the mask must be finite, not negative, and count some token after a sequence's first")
     return batch._replace(shares=batch.shares / batch.shares.sum())
 
 
@@ -143,6 +164,14 @@ def _whole(name: str, values: Any) -> Any:
     if isinstance(values, Tracer) and values.dtype.kind not in "iu":
         raise InputError(f"{name} must be whole numbers, not {values.dtype}")
     return values if isinstance(values, Tracer) else whole_numbers(name, values)
+
+
+def _for_each_row(position_ids: Any, shape: tuple[int, int]) -> Any:
+    """As in transformers, one row of them may stand for all."""
+    ids = _whole("position_ids", position_ids)
+    if ids.shape not in (shape, shape[1:], (1, shape[1])):
+        raise InputError(f"position_ids has the shape {ids.shape}, but should have one for each token: {shape}")
+    return (jnp if isinstance(ids, Tracer) else np).broadcast_to(ids, shape)
 
 
 def _real(shape: tuple[int, int], lengths: Any, attention_mask: Any) -> tuple[Any, Any]:
