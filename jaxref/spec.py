@@ -34,12 +34,15 @@ __all__ = [
 ]  # fmt: skip
 
 
+ENDS = -1  # the layer of what lies before and after a tower's blocks
+
+
 class TowerLayer(NamedTuple):
     tower: str
     layer: int
 
     def __str__(self) -> str:
-        return f"{self.tower}.{self.layer}"
+        return self.tower if self.layer == ENDS else f"{self.tower}.{self.layer}"
 
 
 MainPlace = int | None  # a layer's number, or None for the embedding and the head
@@ -54,6 +57,13 @@ class Tower:
     width: int
     blocks: tuple[Block, ...]
     prefix: str  # of its tensors' names, up to the layer's number
+    ends: Any = None  # a part with `declare()`, as `Ends` is. Its sites are such as "drafter.logits"
+    # The family and the format by whose names its blocks' tensors go, if they are not the model's.
+    stored_as: tuple[str, Literal["safetensors", "gguf"]] | None = None
+    tensors: tuple[tuple[int, str, str], ...] = ()  # any others: a layer or `ENDS`, a role, and the tensor's whole name
+
+    def prefix_of(self, layer: int) -> str:
+        return f"{self.prefix}{layer}."
 
 
 @dataclass(frozen=True, order=True)
@@ -124,7 +134,8 @@ class Spec:
             place: A layer's number, or None for the embedding and the head.
         """
         if isinstance(place, TowerLayer):
-            return self._towers[place.tower].blocks[place.layer]
+            tower = self._towers[place.tower]
+            return tower.ends if place.layer == ENDS else tower.blocks[place.layer]
         return self.ends if place is None else self.blocks[place]
 
     def places(self, tower: str | None = None) -> list[Place]:
@@ -199,11 +210,11 @@ class Spec:
 
 
 def tower_places(spec: Spec) -> dict[TowerLayer, str]:
-    """The layers of all towers, each with the prefix of its tensors' names."""
+    """The layers and the ends of all towers, each with the prefix of its tensors' names."""
     return {
-        TowerLayer(tower.name, layer): f"{tower.prefix}{layer}."
+        TowerLayer(tower.name, layer): "" if layer == ENDS else tower.prefix_of(layer)
         for tower in spec.towers
-        for layer in range(len(tower.blocks))
+        for layer in (*range(len(tower.blocks)), *[ENDS] * bool(tower.ends))
     }
 
 

@@ -5,7 +5,7 @@ import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import cast
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from jaxref.checkpoint.source import PLAIN_TYPES, Source, can_decode
 from jaxref.errors import CheckpointError, UnsupportedError
 from jaxref.layers.declaration import Weight
 from jaxref.loading.placement import Placement
-from jaxref.spec import Block, Place, Spec, TowerLayer, tower_places
+from jaxref.spec import ENDS, Place, Spec, TowerLayer, tower_places
 from jaxref.weights.matrix import FLOAT_KINDS
 
 Shape = tuple[int, ...]
@@ -93,7 +93,7 @@ def lay_out(spec: Spec, source: Source, *, check: bool = True) -> Layout:
     outer = _place_all(spec.weights_of(None), usual.combined(_outer_names(spec, root), ends), "", source, check)
 
     def of_block(place: Place) -> dict[str, Placement]:
-        names = _block_names(spec, cast(Block, spec.part(place)))
+        names = _tower_names(spec, place) if isinstance(place, TowerLayer) else _block_names(spec, spec.part(place))
         return _place_all(spec.weights_of(place), names, layer_prefix(spec, source, place), source, check)
 
     blocks, towers = tuple(map(of_block, spec.places())), {place: of_block(place) for place in tower_places(spec)}
@@ -118,7 +118,16 @@ def _within(prefix: str, place: Stored | str) -> Stored:
     return place if place.outside else replace(place, name=prefix + place.name)
 
 
-def _block_names(spec: Spec, block: Block) -> Names:
+def _tower_names(spec: Spec, place: TowerLayer) -> Names:
+    tower = next(each for each in spec.towers if each.name == place.tower)
+    stated: Names = {role: [Stored(name, outside=True)] for layer, role, name in tower.tensors if layer == place.layer}
+    if place.layer == ENDS:
+        return stated
+    family, format = tower.stored_as or (spec.family, spec.format)
+    return _block_names(replace(spec, family=family, format=format), spec.part(place)) | stated
+
+
+def _block_names(spec: Spec, block: Any) -> Names:
     family = family_named(spec.family)
     if spec.format == "gguf":
         return usual.combined(family.gguf_names(block), usual.gguf_names(block))
