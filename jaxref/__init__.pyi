@@ -1,4 +1,4 @@
-from . import ops as ops, plots as plots, testing as testing
+from . import lora as lora, ops as ops, plots as plots, testing as testing
 from .checkpoint.source import MemorySource as MemorySource, Source as Source
 from .diagnosis.backward.check import check_grads as check_grads
 from .diagnosis.check import check as check

@@ -6,7 +6,7 @@ import pytest
 
 import jaxref
 from jaxref.loading.opening import open_checkpoint
-from jaxref_training.adapter_export import write_adapter
+from jaxref.loading.peft_writing import write_adapter
 from tests.loading.test_adapter import adapter_for, lora_skill
 from tests.training.cases import LLAMA, MODELS
 
@@ -32,7 +32,7 @@ def test_parameters_hold_the_adapter_once(tmp_path):
 def test_a_skill_and_its_adapter_give_the_same_parameters(tmp_path, case):
     skill = lora_skill(base := open_checkpoint(MODELS / case))
     skill.write(tmp_path / "skill")
-    write_adapter(tmp_path / "adapter", base, skill, case)
+    write_adapter(tmp_path / "adapter", base, skill.tensors, case)
     expected = jaxref.load(MODELS / case, skill=tmp_path / "skill").parameters(as_stored=True)
     model = jaxref.load(MODELS / case, adapter=tmp_path / "adapter")
     assert_same(model.parameters(as_stored=True), expected, 1e-6)

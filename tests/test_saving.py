@@ -11,7 +11,7 @@ import pytest
 import jaxref
 from jaxref.architectures.registry import FAMILIES
 from jaxref.loading.opening import open_checkpoint
-from jaxref_training.adapter_export import write_adapter
+from jaxref.loading.peft_writing import write_adapter
 from tests.architectures.variants import family_config
 from tests.cases import DATA, checkpoint, random_tokens
 from tests.checkpoint.tiny import LLAMA_GGUF, config_of, tensors_of, write_folder
@@ -92,7 +92,7 @@ def test_an_edit_is_not_rounded_by_the_file_or_by_its_configs_dtype(tmp_path):
 
 def test_an_adapter_is_merged_and_its_tokenizer_prevails(tmp_path):
     base = open_checkpoint(with_tokenizer(tmp_path / "base"))
-    write_adapter(tmp_path / "adapter", base, lora_skill(base), "base")
+    write_adapter(tmp_path / "adapter", base, lora_skill(base).tensors, "base")
     byte_tokenizer(bos=True).save(str(tmp_path / "adapter" / "tokenizer.json"))
     model = jaxref.load(tmp_path / "base", adapter=tmp_path / "adapter")
     shutil.rmtree(tmp_path / "base")

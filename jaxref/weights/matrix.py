@@ -89,6 +89,12 @@ class Matrix(struct.PyTreeNode):
         shared = {name: array for name, array in self.shared.items() if name not in (GROUP_INDEX, CODE_LEVELS)}
         return self.replace(data=values, shared=shared)
 
+    def plus(self, term: LowRank) -> "Matrix":
+        """With `term` added, unmerged, to any low-rank term that it has."""
+        if own := self.low_rank:
+            term = LowRank(jnp.concatenate([own.down, term.down], -2), jnp.concatenate([own.up, term.up], -1))
+        return self.replace(low_rank=term)
+
     def minimums(self, dtype: Any) -> Float[Array, "*stack rows blocks"]:
         """The constant that Q4_1 and Q5_1 add to each block."""
         if not self.packed:

@@ -12,8 +12,8 @@ import jaxref
 from jaxref.corpus.encoder import Encoder
 from jaxref.loading.layout import lay_out
 from jaxref.loading.opening import open_checkpoint
+from jaxref.loading.peft_writing import write_adapter
 from jaxref.loading.skill import Fingerprint, Skill
-from jaxref_training.adapter_export import write_adapter
 from tests.evaluation import tiny
 from tests.training.cases import LLAMA, MODELS
 
@@ -96,7 +96,7 @@ def test_another_revision_of_a_repository_is_another_adapter(tmp_path, monkeypat
 def test_a_bakes_adapter_changes_the_weights_as_its_skill_does(tmp_path, case):
     skill = lora_skill(base := open_checkpoint(MODELS / case))
     skill.write(tmp_path / "skill")
-    write_adapter(tmp_path / "adapter", base, skill, case)
+    write_adapter(tmp_path / "adapter", base, skill.tensors, case)
     sides = MODELS / case, MODELS / case, "--a-skill", tmp_path / "skill"
     assert tiny.result("compare", *sides, "--weights")["max_error"] > 0.01
     assert tiny.result("compare", *sides, "--weights", "--adapter", tmp_path / "adapter")["max_error"] < 1e-6

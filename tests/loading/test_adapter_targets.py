@@ -8,7 +8,7 @@ from safetensors.numpy import load_file, save_file
 
 import jaxref
 from jaxref.loading.opening import open_checkpoint
-from jaxref_training.adapter_export import write_adapter
+from jaxref.loading.peft_writing import write_adapter
 from tests.loading.test_adapter import adapter_for, lora_skill
 from tests.training.cases import LLAMA, MODELS
 
@@ -75,7 +75,7 @@ def test_tensors_that_are_at_odds_with_the_config_are_refused(tmp_path, modules,
 
 def test_a_gguf_base_shows_what_an_adapter_lacks_too(tmp_path):
     base = open_checkpoint(MODELS / "llama_q8_0")
-    write_adapter(tmp_path / "adapter", base, lora_skill(base), "base")
+    write_adapter(tmp_path / "adapter", base, lora_skill(base).tensors, "base")
     edit(tmp_path / "adapter", without("v_proj"))
     with pytest.raises(jaxref.CheckpointError, match=r"no factors for .*v_proj"):
         adapted(MODELS / "llama_q8_0", tmp_path / "adapter")
@@ -91,7 +91,7 @@ def test_the_alpha_of_a_parameter_goes_by_the_parameters_name(tmp_path):
 @pytest.fixture
 def of_experts(tmp_path):
     base = open_checkpoint(MODELS / "qwen3_moe")
-    write_adapter(tmp_path / "adapter", base, lora_skill(base), "base")
+    write_adapter(tmp_path / "adapter", base, lora_skill(base).tensors, "base")
     return MODELS / "qwen3_moe", tmp_path / "adapter"
 
 

@@ -1,5 +1,6 @@
 """PEFT loads a bake's adapter, and jaxref loads PEFT's."""
 
+import jax
 import numpy as np
 import peft
 import pytest
@@ -8,8 +9,8 @@ import transformers
 
 import jaxref
 from jaxref.loading.opening import open_checkpoint
+from jaxref.loading.peft_writing import write_adapter
 from jaxref_training import bake
-from jaxref_training.adapter_export import write_adapter
 from tests.loading.test_adapter import adapter_for, lora_skill
 from tests.loading.test_adapter_targets import FOUR
 from tests.matrix.checkpoints import write_checkpoint
@@ -42,8 +43,17 @@ def test_peft_with_a_bakes_adapter_gives_our_logits(tmp_path):
 @pytest.mark.parametrize("family", sorted(path.parent.name for path in MODELS.glob("*/model.safetensors")))
 def test_peft_loads_the_adapter_of_every_family(family, tmp_path):
     base = open_checkpoint(MODELS / family)
-    write_adapter(adapter := tmp_path / "adapter", base, lora_skill(base), family)
+    write_adapter(adapter := tmp_path / "adapter", base, lora_skill(base).tensors, family)
     assert_same_logits(with_peft(MODELS / family, adapter), jaxref.Reference.load(MODELS / family, adapter=adapter))
+
+
+@pytest.mark.parametrize("pattern", ["*.expert_gate", ["0.expert_down", "*.key"]])
+def test_peft_loads_factors_for_only_some_projections(pattern, tmp_path):
+    model = jaxref.load(MODELS / "qwen3_moe")
+    factors = jaxref.lora.init(model, jax.random.key(0), pattern, rank=2, dtype=np.float32)
+    jaxref.lora.save(jaxref.lora.apply(model, {name: each + 0.1 for name, each in factors.items()}), tmp_path)
+    ours = jaxref.Reference.load(MODELS / "qwen3_moe", adapter=tmp_path)
+    assert_same_logits(with_peft(MODELS / "qwen3_moe", tmp_path), ours)
 
 
 @pytest.mark.filterwarnings(
@@ -76,7 +86,7 @@ def test_an_adapter_that_peft_wrote_gives_its_logits(family, targets, tmp_path):
 @pytest.mark.parametrize("family", ["gpt2", "gpt_neox"])
 def test_adapters_of_fused_and_transposed_matrices_go_both_ways(family, tmp_path, quick_compiling):
     folder = write_checkpoint(family, tmp_path / family)
-    write_adapter(tmp_path / "ours", base := open_checkpoint(folder), lora_skill(base), family)
+    write_adapter(tmp_path / "ours", base := open_checkpoint(folder), lora_skill(base).tensors, family)
     ours = jaxref.Reference.load(folder, adapter=tmp_path / "ours")
     assert_same_logits(with_peft(folder, tmp_path / "ours"), ours)
     config = peft.LoraConfig(r=2, lora_alpha=0.5, init_lora_weights=False, target_modules="all-linear")

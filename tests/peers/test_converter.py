@@ -12,7 +12,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import jaxref
 from jaxref.loading.opening import open_checkpoint
-from jaxref_training.adapter_export import write_adapter
+from jaxref.loading.peft_writing import write_adapter
 from tests.architectures.variants import DERIVED, WITH_GGUF, YARN, family_config, random_tensors
 from tests.cases import assert_close, random_tokens
 from tests.checkpoint.tiny import ABSENT, assert_same_model, tensors_of, write_folder
@@ -150,7 +150,7 @@ def test_a_converted_recurrent_model_has_its_checkpoints_weights_and_settings(co
 
 def test_an_adapter_is_refused_where_the_converter_scales_the_weights(converted, tmp_path):
     base = open_checkpoint(converted / "falcon_h1")
-    write_adapter(tmp_path / "adapter", base, lora_skill(base), "falcon_h1")
+    write_adapter(tmp_path / "adapter", base, lora_skill(base).tensors, "falcon_h1")
     assert jaxref.open(converted / "falcon_h1", adapter=tmp_path / "adapter")[1].low_rank
     with pytest.raises(jaxref.UnsupportedError, match="multipliers"):
         jaxref.open(converted / "falcon_h1.gguf", adapter=tmp_path / "adapter")

@@ -11,7 +11,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import jaxref
 from jaxref.loading.opening import open_checkpoint
-from jaxref_training.adapter_export import write_adapter
+from jaxref.loading.peft_writing import write_adapter
 from tests.cases import assert_close, random_tokens
 from tests.checkpoint.tiny import write_folder
 from tests.loading.test_adapter import lora_skill
@@ -66,7 +66,7 @@ def test_sound_dumps_pass(family, tmp_path):
 @pytest.mark.parametrize("family", ["mamba2", "nemotron_h", "lfm2_moe", "kimi_linear", "granitemoehybrid"])
 def test_peft_loads_the_adapter(family, tmp_path):
     base = open_checkpoint(folder := checkpoint(family, tmp_path))
-    write_adapter(adapter := tmp_path / "adapter", base, lora_skill(base), family)
+    write_adapter(adapter := tmp_path / "adapter", base, lora_skill(base).tensors, family)
     assert_same_logits(with_peft(folder, adapter), jaxref.Reference.load(folder, adapter=adapter))
 
 

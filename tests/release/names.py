@@ -22,7 +22,15 @@ import jaxref
 from tests.release.commands import ROOT
 
 MODELS = ROOT / "tests" / "data" / "conformance"
-MODULES = ("jaxref", "jaxref.errors", "jaxref.ops", "jaxref.ops.pure", "jaxref.testing", "jaxref_training")
+MODULES = (
+    "jaxref",
+    "jaxref.errors",
+    "jaxref.lora",
+    "jaxref.ops",
+    "jaxref.ops.pure",
+    "jaxref.testing",
+    "jaxref_training",
+)
 # It can be imported only with the `lm-eval` extra, so its names are checked in tests/peers.
 LM_EVAL = "jaxref.evaluation.lm_eval"
 # The line of a name that need only exist, such as a class that users receive but never make.

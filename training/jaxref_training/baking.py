@@ -25,13 +25,13 @@ from jaxref.hooks.modes import EXACT
 from jaxref.loading.adapter import takes_adapters
 from jaxref.loading.checkpoint import Checkpoint
 from jaxref.loading.opening import open_checkpoint
+from jaxref.loading.peft_writing import write_adapter
 from jaxref.loading.skill import Fingerprint, Skill
 from jaxref.loading.tokenizer_files import companions_of
 from jaxref.model import read_model
 from jaxref.running.allocator import release_free_pages
 from jaxref.running.executor import Executor
 from jaxref.running.provenance import describe, model_notes
-from jaxref_training.adapter_export import write_adapter
 from jaxref_training.checkpoints import Checkpoints, History
 from jaxref_training.chunk_file import Chunks
 from jaxref_training.corpus import Chunker, Data, inputs_of, read_corpus
@@ -151,7 +151,7 @@ def bake(
             skill.write(scratch / SKILL)
             write_files(scratch / SKILL, own_tokenizer)
             if chosen.recipe == "lora" and skill.tensors and takes_adapters(base.spec):
-                write_adapter(scratch / ADAPTER, base, skill, encoder.name)
+                write_adapter(scratch / ADAPTER, base, skill.tensors, encoder.name)
                 write_files(scratch / ADAPTER, own_tokenizer)
             (scratch / MODEL).mkdir()
             export.write(scratch / MODEL, companions, metadata)

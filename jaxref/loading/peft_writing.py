@@ -1,18 +1,18 @@
-"""Writes a skill's low-rank factors as an adapter that PEFT loads."""
+"""Writes low-rank factors as an adapter that PEFT loads."""
 
 import json
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import save
 
 from jaxref.loading.adapter import as_peft_sees, modules_layout, stored_order
-from jaxref.loading.layout import frame_of, lay_out, root_of
-from jaxref.loading.opening import Checkpoint
+from jaxref.loading.checkpoint import Checkpoint
+from jaxref.loading.layout import frame_of, root_of
 from jaxref.loading.peft_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PREFIX, Factors
 from jaxref.loading.placement import Placement
-from jaxref.loading.skill import Skill
 
 PEFT_VERSION = "0.22.0"  # whose layout of the experts' factors this is
 # transformers renames some tensors as it loads them, and PEFT goes by the new names.
@@ -32,18 +32,20 @@ STACKS = [
 ]
 
 
-def write_adapter(folder: Path, base: Checkpoint, skill: Skill, base_name: str) -> None:
-    """The factors already hold the bake's alpha / rank, so each module's alpha is its rank."""
+def write_adapter(folder: Path, base: Checkpoint, named: Mapping[str, np.ndarray], base_name: str) -> None:
+    """The factors are `named` as in a skill. They already hold their scale, so each module's alpha is its rank."""
     tensors: dict[str, np.ndarray] = {}
-    ranks, stacks = {}, []
-    for name, factors in _by_module(base, skill).items():
+    ranks, stacks, modules = {}, [], _by_module(base, named)
+    for name, factors in modules.items():
         (module, parameter), factors = name.rsplit(".", 1), as_peft_sees(base.spec, factors)
         down, up, rank = factors.down, factors.up, factors.down.shape[-2]
         if down.ndim == 3:
             down, up = down.reshape(-1, down.shape[-1]), up.transpose(1, 2, 0).reshape(up.shape[1], -1)
             stacks.append(name)
         ranks[name if name in stacks else module] = rank
-        key = PREFIX + module + ".base_layer" * (parameter in ("gate_up_proj", "up_proj"))
+        # PEFT wraps the experts once for each of their stacks, and the last one's wrapper is outermost.
+        is_inner = parameter in ("gate_up_proj", "up_proj") and f"{module}.down_proj" in modules
+        key = PREFIX + module + ".base_layer" * is_inner
         tensors |= {f"{key}.lora_A.weight": down, f"{key}.lora_B.weight": up}
     usual = min(ranks.values())
     others = {name: rank for name, rank in ranks.items() if rank != usual}
@@ -58,26 +60,26 @@ def write_adapter(folder: Path, base: Checkpoint, skill: Skill, base_name: str) 
         "rank_pattern": others,
         "alpha_pattern": others,
         # One pattern, and not a list, in which PEFT would take the names of dense layers for those of old experts.
-        "target_modules": "|".join(re.escape(name) for name in ranks if name not in stacks),
+        "target_modules": "|".join(re.escape(name) for name in ranks if name not in stacks) or [],
         "target_parameters": stacks or None,
     }
-    folder.mkdir()
+    folder.mkdir(exist_ok=True)
     (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2) + "\n")
     arrays = {name: np.ascontiguousarray(tensor, np.float32) for name, tensor in tensors.items()}
     (folder / ADAPTER_WEIGHTS).write_bytes(save(arrays, {"format": "pt"}))
 
 
-def _by_module(base: Checkpoint, skill: Skill) -> dict[str, Factors]:
+def _by_module(base: Checkpoint, named: Mapping[str, np.ndarray]) -> dict[str, Factors]:
     """Weights that share a module were trained apart, so their ranks add up."""
-    spec, layout = base.spec, lay_out(base.spec, base.source)
+    spec, layout = base.spec, base.layout
     root = root_of(spec, base.source) or frame_of(spec).roots[0]
     stacked = [f"{root}layers.{layer}.{stack}" for layer in range(spec.layers) for stack in STACKS]
     single = [name for name in base.source.tensors if not re.search(r"\.experts\.\d", name)]
     parts: dict[str, list[Factors]] = {}
     for layer, role, at in modules_layout(spec, [*single, *stacked]):
-        if (up := skill.tensors.get(f"{layer}.{role}.up")) is not None:
+        if (up := named.get(f"{layer}.{role}.up")) is not None:
             rows, columns = stored_order(spec, layer, role, layout.of(layer)[role])
-            term = Factors(skill.tensors[f"{layer}.{role}.down"][..., columns], up[..., rows, :])
+            term = Factors(named[f"{layer}.{role}.down"][..., columns], up[..., rows, :])
             name = at.names[0]
             for old, new in (RENAMED | RENAMED_IN.get(spec.family, {})).items():
                 name = re.sub(old, new, name)
