@@ -100,7 +100,8 @@ def forward(
             covers only this call's tokens. Hooks and captures keep your columns, for the keys as for the queries.
         capture: The sites whose values to give: a name from `jaxref.sites`, a shell-style pattern, or a list of them.
         hooks: Functions by the names or patterns of sites. Each takes the site's value, and returns the one to go on
-            with, in the same shape.
+            with, in the same shape. One with a second parameter, `at`, can read `at.name`, `at.layer`, the mask of
+            tokens as `at.mask`, and an earlier site's value as `at["ffn.in"]` or `at["3.out"]`.
         position_ids: Packs several sequences in a row: [batch, time], or [time] for every row. A 0 starts a sequence,
             which reads nothing before it, and each other token's is one higher than the last. An empty row may start
             above 0. The next call goes on with each row's last sequence, unless it starts another.
@@ -133,8 +134,6 @@ def forward(
     )
     state, span, room = _with_context(spec, state, rows.span)
     sites = named_sites(spec) if watch else {}
-    if any(sites[name][1].key_axis for name in (*watch.patches, *watch.captures)):
-        room = _with_room_for_padding(rows, state.capacity, room)
     if flips is not None and (np.ndim(flips) != 2 or np.shape(flips)[1] != TABLE_COLUMNS):
         raise InputError("flips must be a table made by jaxref.flip_table")
     routes = {layer: rows.packed(forced, -1) for layer, forced in _checked_routes(spec, routes, tokens).items()}
@@ -142,6 +141,8 @@ def forward(
         state.capacity, dtype, arithmetic, flips, routes, margins, residuals, watch=watch.through(spec, rows.view)
     )
     finished = executor.run(span, state, options)
+    if any(sites[name][1].key_axis for name in (*watch.patches, *finished.captured)):
+        room = _with_room_for_padding(rows, state.capacity, room)
 
     def shown(array: Array) -> Array:
         return rows.unpacked(_blanked(array, span, room, 1))

@@ -4,22 +4,23 @@ A function is traced anew at every call, so whatever it closes over is never sta
 hook's data, and only its operations are static: a sweep over positions, strengths or vectors then compiles once.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array
 from jax.extend.core import Jaxpr, Literal, Var
 
-from jaxref.errors import InputError
 from jaxref.hooks.scope import Hook, Scope
-from jaxref.hooks.sites import Site
+from jaxref.hooks.sites import Site, site
 
 Patch = Callable[[Array], Any]
+Look = Callable[[str], Array]  # gives an earlier site's value, by its full name
+Edit = Callable[[Array, Look], Array]
+MASK = site("mask of tokens", "which columns are not padding")  # no layer has it, but hooks read it like a site
 
 
 @dataclass(frozen=True)
@@ -35,12 +36,12 @@ class Traced(struct.PyTreeNode):
     constants: list[Any]
 
     @classmethod
-    def of(cls, function: Patch, value: jax.ShapeDtypeStruct) -> "Traced":
-        def with_constants_folded(x: Array) -> Array:
+    def of(cls, function: Callable[..., Any], *values: jax.ShapeDtypeStruct) -> "Traced":
+        def with_constants_folded(*arrays: Array) -> Array:
             with jax.ensure_compile_time_eval():
-                return function(x)
+                return function(*arrays)
 
-        closed = jax.make_jaxpr(with_constants_folded)(value)
+        closed = jax.make_jaxpr(with_constants_folded)(*values)
         constants = dict(zip(closed.jaxpr.constvars, closed.consts, strict=True))
 
         def as_variable(atom: Any) -> Var:
@@ -54,8 +55,8 @@ class Traced(struct.PyTreeNode):
         jaxpr = closed.jaxpr.replace(constvars=list(constants), eqns=equations, outvars=results)
         return cls(Operations(_key(jaxpr), jaxpr), list(constants.values()))
 
-    def __call__(self, value: Array) -> Array:
-        return jax.core.eval_jaxpr(self.operations.jaxpr, self.constants, value)[0]
+    def __call__(self, *values: Array) -> Array:
+        return jax.core.eval_jaxpr(self.operations.jaxpr, self.constants, *values)[0]
 
 
 def _key(jaxpr: Jaxpr) -> Any:
@@ -71,34 +72,39 @@ def _key(jaxpr: Jaxpr) -> Any:
     return key
 
 
-def checked(name: str, function: Patch) -> Patch:
-    """The function, held to giving an array that can stand in its argument's place."""
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Earlier:
+    """Stands for a value that a hook reads: by its name within the hook's own block, or else by its full name."""
 
-    def patch(value: Array) -> Array:
-        result = function(value)
-        if not isinstance(result, Array | np.ndarray):
-            raise InputError(f"the hook on {name!r} must return an array, not {type(result).__name__}")
-        if result.shape != value.shape:
-            raise InputError(f"the hook on {name!r} changes the shape {value.shape} to {result.shape}")
-        floats = [jnp.issubdtype(each.dtype, jnp.floating) for each in (value, result)]
-        whole = jnp.issubdtype(result.dtype, jnp.integer)
-        if not (floats[1] and result.dtype.itemsize >= value.dtype.itemsize if floats[0] else whole):
-            raise InputError(f"the hook on {name!r} narrows or changes the type {value.dtype} to {result.dtype}")
-        return jnp.asarray(result, value.dtype)
-
-    return patch
+    name: str
 
 
 class Patcher(Hook):
     by_tile = False
     patches: dict[str, Traced]
+    reads: dict[str, list[Earlier | Array]]  # each patch's further arguments
 
     def wants(self, site: Site) -> bool:
         return site.name in self.patches
 
+    def given(self, values: Mapping[str, Array]) -> "Patcher":
+        """With the values of other blocks as data, so that layers which read alike share one program."""
+
+        def filled(read: Earlier | Array) -> Earlier | Array:
+            return values.get(read.name, read) if isinstance(read, Earlier) else read
+
+        return self.replace(reads={name: list(map(filled, own)) for name, own in self.reads.items()})
+
     def __call__(self, site: Site, value: Array, at: Scope, *, carried_on: Any = None, **_: Any) -> Array:
         """A recurrence says how a change at one token is `carried_on` to the later ones."""
-        patched = self.patches[site.name](value)
+
+        def found(read: Earlier | Array) -> Array:
+            if not isinstance(read, Earlier):
+                return read
+            return at.span.valid if read.name == MASK.name else at.record[read.name].value
+
+        patched = self.patches[site.name](value, *map(found, self.reads[site.name]))
         return carried_on(value, patched) if carried_on else patched
 
 

@@ -57,6 +57,7 @@ class Pass:
         """Keeps what a record has captured, and gives the rest."""
         for name in [name for name, entry in record.items() if isinstance(entry, Captured)]:
             self.captured[name if place is None else f"{place}.{name}"] = record.pop(name).value
+        self.options.handed_on.update({name: self.captured[name] for name in self.options.hands_on & {*self.captured}})
         return record
 
     @property
@@ -187,7 +188,7 @@ class Executor:
         If the last block may be run `again`, it is kept until another is wanted.
         """
         tokens = sum(current.span.tokens.size for current, _ in passes)
-        one_token = all(current.stream.shape[1] == 1 and not options.residuals for current, options in passes)
+        one_token = all(each.stream.shape[1] == 1 and not (own.residuals or own.hands_on) for each, own in passes)
         size = _blocks_at_once(len(places)) if one_token and not (self._waits or self.streams) else 1
         for group in (places[first : first + size] for first in range(0, len(places), size)):
             if isinstance(held := self.held, Streaming):

@@ -13,7 +13,7 @@ from jaxref.hooks.calls import FlipTable
 from jaxref.hooks.modes import EXACT, Arithmetic
 from jaxref.hooks.routing import Rerouter
 from jaxref.hooks.scope import Hook
-from jaxref.running.watching import Watch
+from jaxref.running.watching import CallHooks, Watch
 from jaxref.spec import Place, Spec, TowerLayer
 
 
@@ -28,8 +28,10 @@ class Options:
     residuals: bool = False
     hooks: Mapping[Any, tuple[Hook, ...]] = field(default_factory=dict)  # by place. They act before the roundings
     observers: Mapping[Any, tuple[Hook, ...]] = field(default_factory=dict)  # and these after them
-    watch: Watch = field(default_factory=Watch)  # which becomes hooks and observers once a call's shape is known
+    watch: Watch = field(default_factory=Watch)  # which is traced once a call's shape is known
     declared: bool = True  # otherwise `context` only bounds a window, whose own length is its context
+    traced: CallHooks | None = None  # what `watch` became
+    handed_on: dict[str, Array] = field(default_factory=dict)  # its hooks' earlier values, as the run passes them
 
     def __post_init__(self) -> None:
         if self.arithmetic != EXACT and self.dtype != np.float64:
@@ -38,10 +40,14 @@ class Options:
     @property
     def uniform(self) -> bool:
         """Whether every block is treated alike, and only the stream and the state are kept."""
-        return not (self.routes or self.hooks or self.observers or self.record or self.residuals)
+        return not (self.routes or self.hooks or self.observers or self.traced or self.record or self.residuals)
 
     def hooks_at(self, spec: Spec, place: Place) -> tuple[Hook, ...]:
-        hooks = self.hooks.get(place, ())
+        hooks, observers = self.hooks.get(place, ()), self.observers.get(place, ())
+        if self.traced and place in self.traced.patchers:
+            hooks += (self.traced.patchers[place].given(self.handed_on),)
+        if self.traced and place in self.traced.capturers:
+            observers += (self.traced.capturers[place],)
         if self.arithmetic != EXACT:
             hooks += (Rounder(self.arithmetic, self.record, None if isinstance(place, TowerLayer) else self.flips),)
         if (
@@ -50,12 +56,14 @@ class Options:
             and (self.record or self.flips is not None or place in self.routes)
         ):
             hooks += (Rerouter(self.record, self.flips, self.routes.get(place)),)
-        return hooks + self.observers.get(place, ())
+        return hooks + observers
 
     def for_call(self, spec: Spec, batch: int, time: int, keys: int) -> "Options":
         if not self.watch:
             return self
-        found = self.watch.hooks(spec, batch, time, keys, self.dtype)
-        hooks = {place: (*self.hooks.get(place, ()), patcher) for place, (patcher, _) in found.items()}
-        observers = {place: (capturer,) for place, (_, capturer) in found.items()}
-        return replace(self, hooks={**self.hooks, **hooks}, observers=observers, watch=Watch())
+        return replace(self, traced=self.watch.hooks(spec, batch, time, keys, self.dtype), handed_on={}, watch=Watch())
+
+    @property
+    def hands_on(self) -> frozenset[str]:
+        """The sites that hooks read from later blocks."""
+        return self.traced.handed_on if self.traced else frozenset()

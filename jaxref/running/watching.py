@@ -6,20 +6,22 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.core import Tracer
 
 from jaxref.errors import InputError
-from jaxref.hooks.patches import Capturer, Patch, Patcher, Traced, checked
-from jaxref.hooks.scope import Hook
+from jaxref.hooks.context import as_edit
+from jaxref.hooks.patches import MASK, Capturer, Earlier, Edit, Look, Patch, Patcher, Traced
 from jaxref.hooks.sites import Holds, Site
 from jaxref.running.budget import usable_memory
 from jaxref.spec import MainPlace, Place, Spec, tower_places
 
-Hooks = Mapping[str, Patch]
+Hooks = Mapping[str, Callable[..., Any]]
 Capture = str | Iterable[str]
 WHOLE_COPIES = 3  # that the plain form of a core holds of its largest value
 
@@ -52,9 +54,28 @@ def matching(spec: Spec, pattern: Any, tower: str | None = None) -> list[str]:
     )
 
 
+def _earlier(spec: Spec, hooked: str, tower: str | None, asked: Any) -> str:
+    """The full name of a site that the hook on another asks for. One in the same layer needs no number."""
+    sites = all_sites(spec)
+    name = own if (own := f"{sites[hooked][0]}.{asked}") in sites else asked
+    if matching(spec, name, tower) != [name]:
+        raise InputError(f"the hook on {hooked!r} must ask for one site by its name, not for the pattern {asked!r}")
+    if name == hooked or next(each for each in sites if each in (name, hooked)) == hooked:
+        raise InputError(f"the hook on {hooked!r} asks for {name!r}, which is not computed before it")
+    return name
+
+
+class CallHooks(NamedTuple):
+    """A watch, as it was traced for the shapes of one call."""
+
+    patchers: dict[Place, Patcher]
+    capturers: dict[Place, Capturer]
+    handed_on: frozenset[str]  # the sites that a hook reads from a later block, or from the head
+
+
 @dataclass(frozen=True)
 class Watch:
-    patches: Mapping[str, Patch] = field(default_factory=dict)  # by a site's full name
+    patches: Mapping[str, Edit] = field(default_factory=dict)  # by a site's full name
     captures: tuple[str, ...] = ()
 
     @classmethod
@@ -64,9 +85,15 @@ class Watch:
         """Hooks that match the same site are applied in the order in which they are given."""
         if not isinstance(hooks := {} if hooks is None else hooks, Mapping) or not all(map(callable, hooks.values())):
             raise InputError("hooks must map a site's name, or a pattern, to a function from an array to an array")
+
+        def edit(name: str, function: Callable[..., Any]) -> Edit:
+            place: Any = all_sites(spec)[name][0]
+            layer = getattr(place, "layer", place)
+            return as_edit(function, name, layer, functools.partial(_earlier, spec, name, tower))
+
         watch = cls()
         for pattern, function in hooks.items():
-            watch = watch.then(cls({name: checked(name, function) for name in matching(spec, pattern, tower)}))
+            watch = watch.then(cls({name: edit(name, function) for name in matching(spec, pattern, tower)}))
         patterns = () if capture is None else capture if isinstance(capture, Iterable) else [capture]
         wanted = {
             name
@@ -83,8 +110,8 @@ class Watch:
         return any(name == "logits" or name.startswith("head.") for name in (*self.patches, *self.captures))
 
     def then(self, later: "Watch") -> "Watch":
-        def both(first: Patch | None, second: Patch) -> Patch:
-            return second if first is None else lambda value: second(first(value))
+        def both(first: Edit | None, second: Edit) -> Edit:
+            return second if first is None else lambda value, look: second(first(value, look), look)
 
         patches = {name: both(self.patches.get(name), patch) for name, patch in later.patches.items()}
         return Watch({**self.patches, **patches}, later.captures)
@@ -92,8 +119,22 @@ class Watch:
     def through(self, spec: Spec, view: Callable[[Site, Patch, Array], Array]) -> "Watch":
         """`view(site, patch, value)` applies a patch to the value as the user is to see it."""
         sites = all_sites(spec) if self.patches else {}  # a call without hooks need not hash the spec
+
+        def shown(look: Look, name: str) -> Array:
+            seen: list[Array] = []
+
+            def keep(value: Array) -> Array:
+                seen.append(value)
+                return value
+
+            view(MASK if name == MASK.name else sites[name][1], keep, look(name))
+            return seen[0]
+
+        def viewed(site: Site, edit: Edit, value: Array, look: Look) -> Array:
+            return view(site, lambda seen: edit(seen, functools.partial(shown, look)), value)
+
         return replace(
-            self, patches={name: functools.partial(view, sites[name][1], each) for name, each in self.patches.items()}
+            self, patches={name: functools.partial(viewed, sites[name][1], each) for name, each in self.patches.items()}
         )
 
     def require_memory(self, spec: Spec, batch: int, time: int, keys: int, dtype: np.dtype) -> None:
@@ -117,16 +158,58 @@ class Watch:
             name: np.array(np.asarray(captured.pop(name))[tuple(map(slice, shape))]) for name, shape in shapes.items()
         }
 
-    def hooks(self, spec: Spec, batch: int, time: int, keys: int, dtype: np.dtype) -> dict[Place, tuple[Hook, Hook]]:
-        """For each place that is watched, the hook that patches and the one that captures."""
+    def hooks(self, spec: Spec, batch: int, time: int, keys: int, dtype: np.dtype) -> CallHooks:
+        """What a hook reads is captured for it."""
+        sites = all_sites(spec)
+
+        def outline(name: str) -> jax.ShapeDtypeStruct:
+            if name == MASK.name:
+                return jax.ShapeDtypeStruct((batch, time), bool)
+            whole = (site := sites[name][1]).holds in (Holds.ROUTES, Holds.WINDOW)
+            return jax.ShapeDtypeStruct(site.shape(batch, time, keys), np.int32 if whole else dtype)
+
         self.require_memory(spec, batch, time, keys, dtype)
-        sites, found = all_sites(spec), dict[Place, tuple[dict[str, Traced], set[str]]]()
-        for name, patch in self.patches.items():
-            place, site = sites[name]
-            value = jax.ShapeDtypeStruct(
-                site.shape(batch, time, keys), np.int32 if site.holds in (Holds.ROUTES, Holds.WINDOW) else dtype
-            )
-            found.setdefault(place, ({}, set()))[0][site.name] = Traced.of(patch, value)
-        for place, site in map(sites.__getitem__, self.captures):
-            found.setdefault(place, ({}, set()))[1].add(site.name)
-        return {place: (Patcher(patches), Capturer(frozenset(names))) for place, (patches, names) in found.items()}
+        patchers, read, handed_on = dict[Place, Patcher](), list[str](), set[str]()
+        for name, edit in self.patches.items():
+            (place, site), (traced, asked) = sites[name], _traced(name, edit, outline)
+            read += (others := [each for each in asked if each != MASK.name])
+            near = {each: sites[each][1].name for each in others if place is not None and sites[each][0] == place}
+            handed_on |= {*others} - {*near}
+            patcher = patchers.setdefault(place, Patcher({}, {}))
+            patcher.patches[site.name] = traced
+            patcher.reads[site.name] = [Earlier(near.get(each, each)) for each in asked]
+        kept, names = replace(self, captures=tuple({*self.captures, *read})), dict[Place, set[str]]()
+        if read:
+            kept.require_memory(spec, batch, time, keys, dtype)
+        for place, site in map(sites.__getitem__, kept.captures):
+            names.setdefault(place, set()).add(site.name)
+        return CallHooks(patchers, {at: Capturer(frozenset(own)) for at, own in names.items()}, frozenset(handed_on))
+
+
+def _traced(name: str, edit: Edit, outline: Callable[[str], jax.ShapeDtypeStruct]) -> tuple[Traced, list[str]]:
+    """With the names of what it reads. Only a trace can tell those, so a hook that reads any is traced again."""
+    asked: list[str] = []
+
+    def with_arguments(value: Array, *earlier: Array) -> Array:
+        def look(other: str) -> Array:
+            if other not in asked:
+                asked.append(other)
+            if (index := asked.index(other)) < len(earlier):
+                return earlier[index]
+            return jnp.broadcast_to(value.sum().astype(outline(other).dtype), outline(other).shape)
+
+        return edit(value, look)
+
+    while True:
+        known = len(asked)
+        try:
+            traced = Traced.of(with_arguments, *map(outline, (name, *asked)))
+            # JAX notices a tracer that has outlived its trace only when an operation meets it.
+            jax.lax.optimization_barrier([each for each in traced.constants if isinstance(each, Tracer)])
+        except jax.errors.UnexpectedTracerError:
+            raise InputError(
+                f"the hook on {name!r} uses a value that was saved while another function was traced. To read an "
+                "earlier site, give the hook a second argument, as in lambda x, at: x + at['ffn.in']"
+            ) from None
+        if len(asked) == known:
+            return traced, asked
