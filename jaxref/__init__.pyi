@@ -13,6 +13,7 @@ from .errors import (
     UnsupportedError as UnsupportedError,
 )
 from .evaluation.from_python import evaluate as evaluate
+from .generation.from_python import Generated as Generated, generate as generate
 from .gradients import AttnGrads as AttnGrads, attn_grads as attn_grads, grads as grads
 from .hooks.calls import RoundingCall as RoundingCall, RoutingCall as RoutingCall
 from .hooks.modes import (

@@ -1,0 +1,272 @@
+"""Takes any number of prompts through the loop. A row that finishes gives its place to the next prompt.
+
+Prompts are read beside the batch, a few of like length at a time, in pieces of one shape. So little of the work is
+padding, and few programs are compiled.
+"""
+
+import functools
+import itertools
+import sys
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxref.generation.choosing import Choice, Chooser
+from jaxref.generation.continuation import LONGEST, Continuation, require_within_limit
+from jaxref.generation.loop import Progress, Rows, generated
+from jaxref.kernels.span import Span
+from jaxref.kernels.tiles import bucket, tiles
+from jaxref.running import programs
+from jaxref.running.advancing import advanced, empty_state, grown
+from jaxref.running.batching import chunk_length
+from jaxref.running.budget import rows_that_fit
+from jaxref.running.compiling import compiled_with
+from jaxref.running.executor import Executor
+from jaxref.running.mesh import by_rows, on_host, size_of, split_by_rows
+from jaxref.running.options import Options
+from jaxref.running.stacking import Stacked
+from jaxref.spec import Spec
+from jaxref.state import State
+
+STEPS_AT_ONCE = 16  # on an accelerator: few enough that text still streams
+MOST_ROWS = 256  # on each device, unless more are asked for
+BATCHES_SORTED = 4  # so many batches of prompts are read ahead, and put in order of length
+FIRST_ROOM = 1024  # new tokens that a cache has room for before it must grow
+
+
+class Scheduler:
+    """`batch` is the number of rows on each device. By default it is what fits, up to `most_rows`.
+
+    With one row, what a prompt shares with the last sequence is not read twice, as in a chat.
+    """
+
+    def __init__(
+        self,
+        executor: Executor,
+        options: Options,
+        chooser: Chooser,
+        batch: int | None = None,
+        most_rows: int = MOST_ROWS,
+    ) -> None:
+        self._executor, self._options, self._chooser = executor, options, chooser
+        self._batch, self._most_rows = 1 if options.watch else batch, most_rows
+        self._last: tuple[Continuation, State] | None = None
+
+    def finished(self, wanted: Iterable[Continuation]) -> Iterator[Continuation]:
+        """Each when it is whole, in the order given."""
+        taken = deque[Continuation]()
+
+        def noted() -> Iterator[Continuation]:
+            for each in wanted:
+                taken.append(each)
+                yield each
+
+        for _ in self.advances(noted()):
+            while taken and taken[0].stop:
+                yield taken.popleft()
+
+    def advances(self, wanted: Iterable[Continuation]) -> Iterator[list[Continuation]]:
+        """After every few steps, those that have grown."""
+        devices, remaining, waiting = size_of(self._executor.mesh), iter(wanted), deque[Continuation]()
+        ahead = BATCHES_SORTED * (self._batch or self._most_rows) * devices
+
+        def look_ahead() -> None:
+            if not waiting:
+                waiting.extend(sorted(itertools.islice(remaining, ahead), key=lambda each: -len(each.prompt)))
+
+        look_ahead()
+        while waiting:
+            size = self._rows_for(waiting)
+            batch = _Batch(
+                self._executor, self._options, self._chooser, min(size, -(-len(waiting) // devices)), waiting
+            )
+            # Prompts of which many more or fewer would fit get a batch of their own, once this one is done.
+            suits = True
+            while (suits and waiting) or batch.busy:
+                while suits and waiting and batch.wants_prompts:
+                    batch.read(waiting, self._last)
+                    self._last = None
+                    if not waiting:
+                        look_ahead()
+                        suits = bool(waiting) and size <= self._rows_for(waiting) < 2 * size
+                advanced_rows = batch.advance(refills=suits and bool(waiting))
+                if len(batch.slots) == 1 and advanced_rows[0].stop not in (None, "text") and not self._options.watch:
+                    self._last = advanced_rows[0], batch.state
+                yield advanced_rows
+                for each in advanced_rows:
+                    if each.stop == "context":
+                        require_within_limit(self._executor.spec, len(each.prompt) + len(each.tokens))
+
+    def _rows_for(self, waiting: Iterable[Continuation]) -> int:
+        spec = self._executor.spec
+        longest = max(len(each.prompt) + each.most(spec) for each in waiting)
+        # A quarter as many again are being read.
+        return self._batch or min(self._most_rows, max(1, 4 * rows_that_fit(spec, 1, bucket(longest)) // 5))
+
+
+class _Batch:
+    """The rows that generate, and those whose prompts have been read and that wait for a place on their device."""
+
+    def __init__(
+        self, executor: Executor, options: Options, chooser: Chooser, size: int, first: Sequence[Continuation]
+    ) -> None:
+        self._executor, self._options, self._chooser, self._size = executor, options, chooser, size
+        self._spec, self._devices = executor.spec, size_of(executor.mesh)
+        self.slots: list[Continuation | None] = [None] * (size * self._devices)
+        self._rows: Rows | None = None
+        self._ready: Rows | None = None
+        self._unplaced: dict[int, Continuation] = {}  # by their rows among the ready
+        self._capacity = 0
+        self._make_room(first)
+        longest, tokens = max(len(each.prompt) for each in first), chunk_length(executor)
+        self._read_at_once = max(1, min(-(-size // 4), tokens // max(16, longest // 8)))
+        self._piece = min(bucket(longest), 1 << (tokens // self._read_at_once).bit_length() - 1)
+
+    @property
+    def busy(self) -> bool:
+        return any(self.slots) or bool(self._unplaced)
+
+    @property
+    def wants_prompts(self) -> bool:
+        self._place()
+        return not self._unplaced and None in self.slots
+
+    @property
+    def state(self) -> State:
+        assert self._rows
+        return self._rows.state
+
+    def read(self, waiting: deque[Continuation], last: tuple[Continuation, State] | None) -> None:
+        """Takes the next few prompts, and deals them out to the devices."""
+        executor, options, count = self._executor, self._options, self._read_at_once * self._devices
+        places = np.arange(count).reshape(self._devices, -1).T.ravel()[: len(waiting)].tolist()
+        self._unplaced = {place: waiting.popleft() for place in places}
+        self._ready = None  # its memory is wanted
+        self._make_room(self._unplaced.values())
+        group = [self._unplaced.get(place) for place in range(count)]
+        prompts = [each.prompt if each else np.zeros(0, np.int32) for each in group]
+        lengths, contexts = np.array(list(map(len, prompts))), _progress(self._spec, group).context
+        if last and len(self.slots) == 1 and (known := _shared(self._spec, last[0], self._unplaced[0])):
+            self._capacity = max(self._capacity, last[1].capacity)
+            state, piece = _grown(last[1], self._capacity), min(self._piece, bucket(lengths[0] - known))
+        else:
+            state = empty_state(executor, count, self._capacity, options.dtype)
+            known, piece = 0, int(lengths.max()) if options.watch else self._piece  # a hook sees a prompt whole
+        logits = None
+        for offset in range(known, lengths.max(), piece):
+            span = Span.of([row[offset : offset + piece] for row in prompts], piece, lengths.clip(max=offset), contexts)
+            finished = executor.run(span, state, options)
+            state = advanced(finished, executor.mesh, in_place=True)
+            if (ending := (offset < lengths) & (lengths <= offset + piece)).any():
+                new = executor.last_logits(finished)
+                logits = new if logits is None else _either(None, executor.mesh, None, self._split(ending, new, logits))
+        seen = None
+        if self._chooser.repetition_penalty is not None:
+            seen = np.array([np.bincount(row, minlength=self._spec.vocab) > 0 for row in prompts])
+        self._ready = Rows(state, *self._split(logits, seen))
+
+    def advance(self, refills: bool) -> list[Continuation]:
+        self._place()
+        running = [each for each in self.slots if each]
+        steps = STEPS_AT_ONCE if tiles().stacks and not self._executor.streams else 1
+        needed = max(len(each.prompt) + min(len(each.tokens) + steps, each.most(self._spec) - 1) for each in running)
+        if needed > self._capacity:
+            self._grow(bucket(max(needed, 3 * self._capacity // 2)))
+        # It is worth stopping once a few places are free.
+        fewest = len(running) - len(running) // 16 if refills or self._unplaced else 1
+        rows, self._rows, before = self._rows, None, _progress(self._spec, self.slots)
+        assert rows
+        self._rows, after, choices = generated(
+            self._executor, self._options, self._chooser, rows, before, steps, fewest
+        )
+        counts, columns = (
+            on_host(after.made) - before.made,
+            [on_host(each).tolist() for each in choices if each is not None],
+        )
+        ends = set(self._chooser.ends.tolist())
+        for slot, each in enumerate(self.slots):
+            if each:
+                each.take(self._spec, map(Choice, *(column[slot][: counts[slot]] for column in columns)), ends)
+                self.slots[slot] = None if each.stop else each
+        return running
+
+    def _place(self) -> None:
+        """Moves rows that are ready to free slots of their own devices."""
+        targets = np.full(self._read_at_once * self._devices, self._size, np.int32)
+        for place in list(self._unplaced):
+            first = place // self._read_at_once * self._size
+            if None in (own := self.slots[first : first + self._size]):
+                targets[place] = own.index(None)
+                self.slots[first + targets[place]] = self._unplaced.pop(place)
+        if (targets == self._size).all():
+            return
+        if len(self.slots) == 1:
+            self._rows, self._ready = self._ready, None
+        else:
+            self._rows = _moved(self._size, self._executor.mesh, self._split(self._ready, targets), self._rows)
+
+    def _make_room(self, wanted: Iterable[Continuation]) -> None:
+        needed = max(len(each.prompt) + min(each.most(self._spec) - 1, FIRST_ROOM) for each in wanted)
+        if needed > self._capacity:
+            self._grow(bucket(max(needed, 16)))
+
+    def _grow(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._rows, self._ready = (
+            rows and rows.replace(state=_grown(rows.state, capacity)) for rows in (self._rows, self._ready)
+        )
+
+    def _split(self, *arrays: Any) -> Any:
+        return split_by_rows(arrays, self._executor.mesh)
+
+
+def _grown(state: State, capacity: int) -> State:
+    """Like an empty one of that size. Each row's own context is in its progress."""
+    return state if state.capacity == capacity else grown(state, capacity).replace(context=capacity)
+
+
+def _progress(spec: Spec, slots: Sequence[Continuation | None]) -> Progress:
+    def numbers(each: Continuation | None) -> tuple[int, ...]:
+        if each is None:
+            return 0, 0, 1, 0, 0, 0
+        made, context = len(each.tokens), min(each.context or len(each.prompt), LONGEST)
+        seeds = (word % 2**32 for word in (each.seed >> 32, each.seed, each.number))
+        return each.most(spec) - made, each.made_before + made, context, *seeds
+
+    table = np.array(list(map(numbers, slots)), np.int64)
+    return Progress(*table[:, :3].T.astype(np.int32), table[:, 3:].astype(np.uint32))
+
+
+def _shared(spec: Spec, earlier: Continuation, later: Continuation) -> int:
+    """How many tokens the earlier one has read, if they all open the later one's prompt, under the same rope."""
+    read = [*earlier.prompt.tolist(), *earlier.tokens[:-1]]
+    is_long = {(each.context or len(each.prompt)) > (spec.short_context or sys.maxsize) for each in (earlier, later)}
+    return len(read) if len(is_long) == 1 and later.prompt[:-1][: len(read)].tolist() == read else 0
+
+
+@programs.program
+def _either(_: None, __: None, given: tuple[Array, Array, Array]) -> Array:
+    return jnp.where(given[0][:, None, None], *given[1:])
+
+
+@compiled_with("size", "mesh", donated="rows")
+def _moved(size: int, mesh: Any, given: tuple[Rows, Array], rows: Rows | None) -> Rows:
+    """Each device's ready rows go to their targets among its `size`, or nowhere. Without `rows`, the others are 0."""
+
+    def on_device(_: None, own: tuple) -> Rows:
+        (ready, targets), rows = own
+
+        def put(new: Any, kept: Any = None, axis: int = 0) -> Any:
+            if isinstance(new, Stacked):  # whose arrays count the layers first
+                return jax.tree.map(functools.partial(put, axis=1), new, *[kept] * (kept is not None))
+            kept = jnp.zeros((*new.shape[:axis], size, *new.shape[axis + 1 :]), new.dtype) if kept is None else kept
+            return kept.at[(slice(None),) * axis + (targets,)].set(new, mode="drop")
+
+        return jax.tree.map(put, ready, *[rows] * (rows is not None), is_leaf=lambda node: isinstance(node, Stacked))
+
+    return by_rows(mesh, on_device, None, (given, rows))
