@@ -63,7 +63,8 @@ def check(
         attention_mask: [time]: 0 for padding at either end, which is left out.
         positions: [rows]: for each row of `logits`, the index of its token, if they are not the last ones.
         position_ids: [time]: the positions that the engine gave the tokens, if they start above 0 with nothing before
-            them. The report still counts from the first token.
+            them, or if the row is packed, with a 0 where each sequence starts. The report still counts from the row's
+            first token.
         log_probs: [n]: the log-probability that the engine gave to each of the last n tokens, as in a rollout. In
             another shape it stands for `logits`.
         mask: [time] or [n]: 0 for the tokens whose `log_probs` mean nothing, such as a tool's output.

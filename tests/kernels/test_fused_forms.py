@@ -12,7 +12,7 @@ from jax.experimental import pallas
 
 import jaxref
 from jaxref.architectures.registry import spec_from_config
-from jaxref.kernels import dispatch, fused_experts, tiles as tuning, warps
+from jaxref.kernels import delta_rule, dispatch, fused_experts, fused_scan, recurrence, tiles as tuning, warps
 from jaxref.kernels.attention import Operands, Visibility, attend, fused, fused_backward
 from jaxref.kernels.attention.formula import as_written
 from jaxref.kernels.cache import KVCache
@@ -20,9 +20,11 @@ from jaxref.kernels.fusing import device_has_kernels, has_triton
 from jaxref.kernels.product import product
 from jaxref.kernels.span import Span
 from jaxref.layers.declaration import Scope
+from jaxref.running.positions import positioned
 from jaxref.weights.matrix import Matrix
 from tests.cases import assert_close
 from tests.kernels.test_residues import normal
+from tests.packed_rows import ids_of
 from tests.tiny import config_of, random_tensors
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -56,6 +58,39 @@ def attention(form, cap, window, queries, keys, values, cached, sinks):
     span = jax.device_put(Span.of([np.zeros(70, np.int32), np.zeros(66, np.int32)], 70, np.array([0, 45])))
     given = Operands(queries, KVCache(keys, values), KVCache(*cached), Visibility.of(span, window), cap, sinks)
     return jnp.where(span.valid[..., None, None], form(given, Scope({}, span)), 0)
+
+
+def test_a_packed_row_in_the_fused_attention(kernels):
+    span = positioned(Span.of([np.zeros(150)], 150), ids_of([3, 70, 1, 76])[None])
+
+    def results(form, operands):
+        def packed(queries, keys, values):
+            return form(Operands(queries, KVCache(keys, values), None, Visibility.of(span)), Scope({}, span))
+
+        return packed(*operands), gradient(packed)(operands)
+
+    operands = normal(1, 150, 2, 16) / 4, *normal(2, 1, 1, 150, 16)
+    found, expected = (jax.jit(results, static_argnums=0)(form, operands) for form in (attend, as_written))
+    jax.tree.map(lambda *both: assert_close(*both, 1e-12), found, expected)
+    assert kernels == {"attention", "query_gradient", "key_gradients"}
+
+
+def test_a_packed_row_in_the_fused_scan(kernels, monkeypatch):
+    monkeypatch.setattr(fused_scan, "device_has_kernels", lambda: True)
+    lengths, memory = [3, 40, 1, 26], jnp.zeros((1, 2, 16, 16))
+    span, gates = positioned(Span.of([np.zeros(70)], 70), ids_of(lengths)[None]), jax.nn.sigmoid(normal(2, 1, 70, 2))
+    inputs = delta_rule.DeltaInputs(*normal(3, 1, 70, 2, 16) / 4, -gates[0], gates[1])
+
+    def packed(*inputs):
+        return recurrence.recall(delta_rule.DeltaInputs(*inputs), memory + 1, Scope({}, span))[0]
+
+    def alone(*inputs):
+        parts = zip(*(jnp.split(each, np.cumsum(lengths)[:-1], axis=1) for each in inputs), strict=True)
+        return jnp.concatenate([recurrence.by_token(delta_rule.DeltaInputs(*own), memory)[0] for own in parts], axis=1)
+
+    found, expected = (jax.jit(lambda x, form=form: (form(*x), gradient(form)(x)))(inputs) for form in (packed, alone))
+    jax.tree.map(assert_close, found, expected)
+    assert kernels == {"delta_rule"}
 
 
 def gradient(function):

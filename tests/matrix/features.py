@@ -15,6 +15,7 @@ from jaxref_training import bake
 from jaxref_training.methods import neuron_count
 from tests.cases import assert_close, random_tokens
 from tests.diagnosis.engines import float32_dump, with_weight
+from tests.packed_rows import ids_of, logits_alone, logits_in_pieces, scores_of
 
 CONTEXT = 64
 TOKENS = random_tokens(42)
@@ -115,6 +116,37 @@ def gradients(folder, scratch, monkeypatch):
     assert slope == pytest.approx((loss_at(1e-7) - loss_at(-1e-7)) / 2e-7, rel=1e-6, abs=1e-7)
 
 
+def packing(folder, scratch, monkeypatch):
+    """In calls that cut the sequences anywhere, and then in the plain forms."""
+    model, lengths = jaxref.load(folder), [5, 1, 15, 2, 19]
+    expected, ids = logits_alone(model, TOKENS, lengths, capacity=CONTEXT), ids_of(lengths)
+    assert_close(logits_in_pieces(model, TOKENS, ids, [13, 21, 30]), expected)
+    empty = jaxref.init_state(model, 1, CONTEXT)
+    assert_close(jaxref.forward(model, empty, TOKENS[None], position_ids=ids, capture="*").logits[0], expected)
+
+
+def packed_gradients(folder, scratch, monkeypatch):
+    """Under jit, in small tiles. A sequence is alone when it is turned to the front, and the rest are masked."""
+    model, lengths = jaxref.load(folder), [5, 1, 15, 2, 19]
+    ids, owners = ids_of(lengths), np.repeat(range(len(lengths)), lengths)
+    expected = scores_of(logits_alone(model, TOKENS, lengths), TOKENS, ids)
+    monkeypatch.setattr(tiles, "CPU", dataclasses.replace(tiles.CPU, keys=4, chunk=8))
+
+    @jax.jit
+    @jax.value_and_grad
+    def total(trained, tokens, ids, mask):
+        return jaxref.log_probs(model.with_parameters(trained), tokens, position_ids=ids) @ mask[1:]
+
+    trained = model.parameters()
+    found = total(trained, TOKENS, ids, np.ones(len(ids)))
+    alone = [
+        total(trained, *(np.roll(each, -start) for each in (TOKENS, ids, 1.0 * (owners == number))))
+        for number, start in enumerate(np.flatnonzero(ids == 0))
+    ]
+    assert_close(found[0], expected.sum())
+    jax.tree.map(lambda whole, *parts: assert_close(whole, np.sum(parts, axis=0), 1e-9), found, *alone)
+
+
 def check(folder, scratch, monkeypatch):
     def checked(engine):
         report = jaxref.check(model, **float32_dump(engine), precision="f32", cause=False)
@@ -161,5 +193,8 @@ def prune(folder, scratch, monkeypatch):
 
 FEATURES = {
     each.__name__: each
-    for each in (steps, padding, streaming, stacking, sites, roundings, late_cache, gradients, check, lora, mask, prune)
+    for each in (
+        *(steps, padding, packing, streaming, stacking, sites, roundings, late_cache),
+        *(gradients, packed_gradients, check, lora, mask, prune),
+    )
 }

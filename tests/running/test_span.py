@@ -1,4 +1,4 @@
-"""A span's given positions, packed sequences and given embeddings."""
+"""A span's given positions and given embeddings."""
 
 import numpy as np
 import pytest
@@ -22,14 +22,6 @@ def logits_of(model, tokens, **given):
     return np.asarray(executor.all_logits(executor.run(span, None, Options(32))))[0, : len(tokens)]
 
 
-@pytest.mark.parametrize("family", ["llama4", "deepseek_v32", "kimi_linear", "falcon_h1"])
-def test_a_packed_row_equals_its_sequences_alone(family):
-    model, tokens, lengths = model_of(family), random_tokens(32), [13, 1, 18]
-    starts = np.repeat(np.cumsum([0, *lengths[:-1]]), lengths).astype(np.int32)[None]
-    packed = logits_of(model, tokens, position_ids=np.arange(32, dtype=np.int32) - starts, segment_starts=starts)
-    assert_close(packed, np.concatenate([logits_of(model, each) for each in np.split(tokens, [13, 14])]))
-
-
 def test_rope_sees_given_positions_and_only_their_differences_count():
     model, tokens, slots = model_of("qwen3"), random_tokens(32), np.arange(32, dtype=np.int32)[None]
     assert_close(logits_of(model, tokens, position_ids=slots + 1000), logits_of(model, tokens))
@@ -44,6 +36,6 @@ def test_given_embeddings_stand_for_their_tokens():
 
 
 @pytest.mark.parametrize("family", ["qwen4", "deepseek_v4"])
-def test_layers_that_group_their_keys_refuse_given_positions(family):
+def test_layers_that_group_their_keys_refuse_positions_that_need_not_be_consecutive(family):
     with pytest.raises(jaxref.UnsupportedError, match="groups its keys by slot"):
         logits_of(model_of(family), random_tokens(32), position_ids=np.arange(1, 33, dtype=np.int32)[None])

@@ -46,11 +46,12 @@ def check_grads(
     *,
     precision: Precision | str,
     mask: Any = None,
+    position_ids: Any = None,
     cause: bool = True,
 ) -> GradientReport:
     """Says whether an engine's gradients differ from float64 by rounding alone or by a fault.
 
-    They must be of the mean next-token loss over one sequence, with any loss scaling undone.
+    They must be of the mean next-token loss over one row, with any loss scaling undone.
 
     Args:
         model: From `jaxref.load`, or a name, or a `Reference` with no settings.
@@ -59,6 +60,7 @@ def check_grads(
             each with an `AttnGrads`.
         precision: What the engine computes in, such as "f32", "f16" or "bf16".
         mask: [time]: the weight of each token as a target, as in `jaxref.loss`.
+        position_ids: [time]: if the row is packed, as in `jaxref.loss`.
         cause: On a fault, also search for its cause.
 
     Returns:
@@ -72,7 +74,8 @@ def check_grads(
         ('fault', 11)
     """
     model = resolve(model, "check_grads", ()).executor.in_memory()
-    return report_on(model, GradientDump(tokens, grads, mask), precision, cause)
+    tokens = as_sequence(_one_row("tokens", tokens), model.spec.vocab)
+    return report_on(model, GradientDump.of(tokens, grads, mask, None, position_ids), precision, cause)
 
 
 @in_x64
@@ -89,8 +92,9 @@ def report_on(
     targets = targets_of(model.layout, dump.grads)
     tokens = as_sequence(_one_row("tokens", dump.tokens), model.spec.vocab)
     mask = None if dump.mask is None else _one_row("mask", dump.mask)
-    simulator = Simulator(Executor(model), len(tokens))
-    simulator.on_run, loss = on_run, with_shares(for_loss(model.spec, tokens, mask, None, None, FLOAT64)[1])
+    simulator = Simulator(Executor(model), len(tokens), position_ids=dump.position_ids)
+    batch = for_loss(model.spec, tokens, mask, None, None, FLOAT64, position_ids=dump.position_ids)[1]
+    simulator.on_run, loss = on_run, with_shares(batch)
     judged = judge_gradients(Standard(simulator, Profile(precision)), tokens, loss, targets, known_routes)
     unjudged = tuple(_unjudged(dump.grads, judged))
     report = GradientReport(

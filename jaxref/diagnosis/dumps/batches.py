@@ -11,6 +11,7 @@ from jaxref.boundary.arrays import as_numpy
 from jaxref.boundary.tokens import as_sequence, whole_numbers
 from jaxref.diagnosis.dumps.dump import Dump, as_dump
 from jaxref.diagnosis.dumps.logits import LOOSELY
+from jaxref.diagnosis.dumps.packed_rows import unpacked
 from jaxref.diagnosis.dumps.padding import Padding
 from jaxref.diagnosis.dumps.values import as_floats, without_batch
 from jaxref.errors import InputError
@@ -26,12 +27,12 @@ def as_dumps(spec: Spec, tokens: Any, **given: Any) -> list[Dump]:
     """Takes the arguments of `jaxref.check`. A setting is one number, or one for each sequence."""
     given = {name: value for name, value in given.items() if value is not None}
     if len(tokens := sequences_of(tokens)) == 1:
-        return [_one(spec, tokens[0], **given)]
+        return _of_row(spec, 0, tokens[0], **given)
     split = {name: _by_sequence(name, value, len(tokens)) for name, value in given.items()}
     dumps = []
     for number, own in enumerate(tokens):
         try:
-            dumps.append(_one(spec, own, **{name: rows[number] for name, rows in split.items()}))
+            dumps += _of_row(spec, number, own, **{name: rows[number] for name, rows in split.items()})
         except InputError as error:
             raise InputError(f"sequence {number}: {error}") from None
     return dumps
@@ -68,15 +69,18 @@ def _by_sequence(name: str, value: Any, count: int) -> list[Any]:
     return [each[None] if isinstance(each, np.ndarray) and each.ndim > 1 else each for each in value]
 
 
-def _one(spec: Spec, tokens: Any, *, mask: Any = None, **arrays: Any) -> Dump:
+def _of_row(spec: Spec, row: int, tokens: Any, *, mask: Any = None, **arrays: Any) -> list[Dump]:
     greedy_from, *sampling = (_number(name, arrays.pop(name, None)) for name in SETTINGS)
     tokens = without_batch("tokens", whole_numbers("tokens", tokens), 1)
     padding, rule = Padding.of(arrays.get("attention_mask"), len(tokens)), _rule(*sampling)
+    starts, position_ids = padding.sequences_in(arrays.get("position_ids"))
+    if len(starts) > 1:
+        arrays["position_ids"] = position_ids
     named = "log_probs" in arrays
     if named and arrays.setdefault("logits", values := arrays.pop("log_probs")) is not values:
         raise InputError("give logits or log_probs, not both")
     if (chosen := _of_chosen_tokens(spec, len(tokens), arrays, named=named)) is not None:
-        dump = _rollout(spec, tokens, chosen, mask, padding, arrays)
+        dump = _rollout(spec, tokens, chosen, mask, padding, starts, arrays)
         rule = rule or Rule(1.0, None, 1.0)
     elif mask is not None:
         raise InputError("mask goes with gradients, or with one log-probability for each sampled token")
@@ -90,7 +94,8 @@ def _one(spec: Spec, tokens: Any, *, mask: Any = None, **arrays: Any) -> Dump:
             span = f"from {padding.start + 1} to {padding.stop - 1}"
             raise InputError(f"greedy_from must be the first generated token's index, {span}, not {greedy_from:g}")
         dump = replace(dump, greedy_from=int(greedy_from) - padding.start)
-    return _after(rule, dump) if rule else dump
+    dump = _after(rule, dump) if rule else dump
+    return [dump] if len(starts) == 1 else [*unpacked(spec, dump, starts, row)]
 
 
 def _require_plain_positions(padding: Padding, arrays: Mapping[str, Any]) -> None:
@@ -148,20 +153,26 @@ def _of_chosen_tokens(spec: Spec, time: int, arrays: dict[str, Any], *, named: b
 
 
 def _rollout(
-    spec: Spec, tokens: np.ndarray, values: np.ndarray, mask: Any, padding: Padding, arrays: dict[str, Any]
+    spec: Spec,
+    tokens: np.ndarray,
+    values: np.ndarray,
+    mask: Any,
+    padding: Padding,
+    starts: np.ndarray,
+    arrays: dict[str, Any],
 ) -> Dump:
     if others := sorted(arrays.keys() - {"logits", *LAYOUT}):
         raise InputError(f"with {others[0]}, give the sampled tokens as top_ids, [rows, 1], beside their values")
     _require_plain_positions(padding, arrays)
     index = np.arange(len(tokens) - len(values), len(tokens))
-    kept = (index > padding.start) & (index < padding.stop)
+    kept = (index > padding.start) & (index < padding.stop) & ~np.isin(index - padding.start, starts)
     if mask is not None:
         mask = without_batch("mask", as_numpy("mask", mask), 1)
         if len(mask) not in (len(values), len(tokens)) or not ((mask == 0) | (mask == 1)).all():
             raise InputError("mask must have a 0 or a 1 for each token, or for each log-probability")
         kept &= mask[-len(values) :] == 1
     if not kept.any():
-        raise InputError("no log-probability is left to judge: each is of padding, of the first token, or masked")
+        raise InputError("no log-probability is left to judge: each is of padding, of a first token, or masked")
     ids, rows = tokens[index[kept], None], index[kept] - padding.start - 1
     if (values[kept] > LOOSELY).mean() > 0.25:
         raise InputError("log-probabilities cannot be above 0, and many of these are: they may be losses or logits")

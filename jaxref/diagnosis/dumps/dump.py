@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,14 @@ from jaxref.errors import InputError
 from jaxref.generation.sampling import Rule
 from jaxref.running.watching import named_sites
 from jaxref.spec import Spec
+
+
+class PackedRow(NamedTuple):
+    """A row of several sequences, and where one of them starts."""
+
+    number: int
+    tokens: np.ndarray
+    start: int
 
 
 @dataclass(frozen=True)
@@ -37,6 +45,7 @@ class Dump:
     untold: Mapping[int, int] = field(default_factory=dict)  # by position, entries of a top k whose token is not known
     greedy_from: int | None = None  # the first of the tokens that the engine chose greedily
     sampling: Rule | None = None  # after which its log-probabilities were taken
+    packed: PackedRow | None = None
 
 
 @dataclass(frozen=True)
@@ -46,9 +55,12 @@ class GradientDump:
     tokens: np.ndarray
     grads: Mapping[Any, Any]
     mask: np.ndarray | None
+    position_ids: np.ndarray | None = None  # where the row is packed
 
     @classmethod
-    def of(cls, tokens: np.ndarray, grads: dict[str, np.ndarray], mask: Any, attention_mask: Any) -> "GradientDump":
+    def of(
+        cls, tokens: np.ndarray, grads: Mapping[Any, Any], mask: Any, attention_mask: Any, position_ids: Any = None
+    ) -> "GradientDump":
         tokens = without_batch("tokens", tokens, 1)
         padding = Padding.of(attention_mask, len(tokens))
         if mask is not None and padding.length < len(tokens):
@@ -56,7 +68,13 @@ class GradientDump:
             mask = weights[padding.start : padding.stop]
             if len(weights) != len(tokens) or np.count_nonzero(mask) < np.count_nonzero(weights):
                 raise InputError("mask must have a weight for each token, which is 0 wherever attention_mask is")
-        return cls(padding.removed("tokens", tokens), grads, mask)
+        starts, position_ids = padding.sequences_in(position_ids)
+        if position_ids is not None:
+            if padding.origin_of(position_ids):
+                raise InputError("gradients are judged only for position_ids that start at 0")
+            padding.rows_named_by(position_ids, 0)
+        depths = np.arange(padding.length) - starts.repeat(np.diff(starts, append=padding.length))
+        return cls(padding.removed("tokens", tokens), grads, mask, depths if len(starts) > 1 else None)
 
 
 def as_dump(

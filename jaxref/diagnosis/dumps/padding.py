@@ -10,6 +10,8 @@ from jaxref.boundary.tokens import whole_numbers
 from jaxref.diagnosis.dumps.values import without_batch
 from jaxref.errors import InputError, UnsupportedError
 from jaxref.kernels.attention import UNLIMITED
+from jaxref.kernels.span import Span
+from jaxref.running.positions import positioned
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,15 @@ class Padding:
         given = np.ravel(() if positions is None else whole_numbers("positions", positions))
         return int(given[self.start]) if len(given) == self.time else self.start
 
+    def sequences_in(self, position_ids: Any) -> tuple[np.ndarray, Any]:
+        """Where each sequence of a packed row starts, and the `position_ids` of the row if its first one went on."""
+        given = np.zeros(0) if position_ids is None else whole_numbers("position_ids", position_ids)
+        own = given.ravel()[self.start : self.stop]
+        if given.shape not in ((self.time,), (1, self.time)) or own[1:].all() or own[0] < 0:
+            return np.zeros(1, int), position_ids
+        span = positioned(Span.of([np.zeros(self.length)], self.length), own[None])
+        return np.unique(np.asarray(span.segment_starts)), np.arange(self.time) - self.start + int(own[0])
+
     def origin_of(self, position_ids: Any) -> int:
         """The position of the sequence's first token, if these are of all the tokens and start beyond the padding."""
         given = without_batch("position_ids", np.atleast_1d(whole_numbers("position_ids", position_ids)), 1)
@@ -58,8 +69,8 @@ class Padding:
             return 0
         if own != list(range(own[0], own[0] + self.length)) or not 0 < own[0] <= own[-1] < UNLIMITED:
             raise UnsupportedError(
-                f"position_ids must rise by 1 at each token, between 0 and {UNLIMITED:,}. "
-                "For packed sequences, check each alone"
+                f"position_ids must rise by 1 at each token, between 0 and {UNLIMITED:,}, "
+                "or be 0 where a packed sequence starts"
             )
         return int(own[0])
 
@@ -74,6 +85,5 @@ class Padding:
             return None if given[0] == self.time - rows else given - self.start
         raise UnsupportedError(
             "positions (or position_ids) must count the tokens from 0, or give each row of the logits the index of its "
-            "token, in rising order. To start above 0, give position_ids for all the tokens. "
-            "For packed sequences, check each alone"
+            "token, in rising order. To start above 0, or to pack sequences, give position_ids for all the tokens"
         )

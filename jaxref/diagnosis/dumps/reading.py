@@ -103,11 +103,13 @@ def read_dump(
         dumps = as_dumps(spec, **arrays)
     else:
         dumps = []
-        for name in arrays.keys() & {"positions", "position_ids"}:
-            Padding.of(arrays.get("attention_mask"), arrays["tokens"].size).rows_named_by(arrays[name], 0)
-    if grads and dumps and dumps[0].origin:
-        raise InputError(f"{path} has gradients, which are judged only for position_ids that start at 0")
-    return dumps, grads and GradientDump.of(arrays["tokens"], grads, mask, arrays.get("attention_mask"))
+        if "positions" in arrays:
+            Padding.of(arrays.get("attention_mask"), arrays["tokens"].size).rows_named_by(arrays["positions"], 0)
+    if not grads:
+        return dumps, None
+    # Beside logits, fewer `position_ids` than tokens name the rows of the logits.
+    ids = None if dumps and np.size(arrays.get("position_ids")) < arrays["tokens"].size else arrays.get("position_ids")
+    return dumps, GradientDump.of(arrays["tokens"], grads, mask, arrays.get("attention_mask"), ids)
 
 
 def inner_arrays(name: str, spec: Callable[[], Spec]) -> dict[str, Any] | None:

@@ -30,6 +30,7 @@ from jaxref.running.backward import backward
 from jaxref.running.budget import default_budget, room_for_rows
 from jaxref.running.executor import Executor, Pass
 from jaxref.running.options import Options
+from jaxref.running.positions import positioned
 from jaxref.running.programs import Flow
 from jaxref.running.watching import named_sites
 from jaxref.spec import MainPlace
@@ -104,7 +105,8 @@ class Run:
 
 
 class Simulator:
-    def __init__(self, executor: Executor, context: int, origin: int = 0) -> None:
+    def __init__(self, executor: Executor, context: int, origin: int = 0, position_ids: Any = None) -> None:
+        self._position_ids = position_ids  # of a packed row, whose gradients cannot be judged a sequence at a time
         self.origin = origin  # the position of a stage's first token
         self.spec, self.context, self._executor = executor.spec, context, executor
         self.on_run: OnRun = lambda share: None
@@ -169,6 +171,8 @@ class Simulator:
 
     def span_of(self, tokens: np.ndarray, *beside: np.ndarray) -> Span:
         span = Span.of([tokens, *beside], bucket(len(tokens)), context=self.context)
+        if self._position_ids is not None:
+            span = positioned(span, pad_time(self._position_ids[None, : len(tokens)], span.tokens.shape[1]))
         return jax.device_put(span.replace(origin=np.full_like(span.start, self.origin)) if self.origin else span)
 
     def _input(self, stage: Stage, span: Span, trial: Trial, dtype: np.dtype) -> Array:

@@ -19,6 +19,7 @@ from jaxref.diagnosis.pooling.rollouts import PLAIN, Idle, Rollout, is_rollout, 
 from jaxref.diagnosis.pooling.sampling import is_cut, sampling_mistake
 from jaxref.diagnosis.pooling.verdicts import with_pool
 from jaxref.diagnosis.reports.forward import Report
+from jaxref.diagnosis.reports.packed_rows import in_its_row, moved
 from jaxref.diagnosis.reports.parts import verdict_of
 from jaxref.hooks.modes import Arithmetic
 from jaxref.kernels.precision import in_x64
@@ -46,7 +47,8 @@ class PooledCheck:
         self._shown: tuple[int, Report, ForwardCheck] | None = None  # the worst of those that were judged alone
         self._lacks, self._notes = dict[int, tuple[str, ...]](), list[str]()
         self._idle = list[Idle]()
-        self.tokens = dumps[0].tokens  # of the sequence that the report's positions are of
+        self.tokens = dumps[0].tokens  # of the row that the report's positions are of
+        self._start = 0  # of the report's sequence, in that row
 
     @property
     def evidence(self) -> list[Evidence]:
@@ -54,7 +56,14 @@ class PooledCheck:
 
     @in_x64
     def verdict(self, on_run: OnRun = lambda share: None) -> Report:
-        dumps, self._on_run = self._dumps, on_run
+        self._on_run = on_run
+        report = self._by_sequence()
+        dump = self._dumps[report.sequence or 0]
+        self.tokens, self._start = (dump.packed.tokens, dump.packed.start) if dump.packed else (dump.tokens, 0)
+        return in_its_row(report, dump.packed) if dump.packed else report
+
+    def _by_sequence(self) -> Report:
+        dumps = self._dumps
         if len(dumps) == 1 and dumps[0].greedy_from is None and not (dumps[0].sampling and is_rollout(dumps[0])):
             return self._alone(0, dumps[0])
         thin = {number for number, dump in enumerate(dumps) if is_rollout(dump)}
@@ -67,15 +76,13 @@ class PooledCheck:
             choices = self._measured(measure_choices, standard, numbers, lambda each: each)
             self._found += zip(numbers, choices, strict=True)
         self._found.sort(key=lambda found: found[0])
-        report = self._together(next(filter(None, mistakes), {}))
-        self.tokens = dumps[report.sequence or 0].tokens
-        return report
+        return self._together(next(filter(None, mistakes), {}))
 
     def with_cause(self, report: Report, on_run: OnRun = lambda share: None) -> Report:
         """Only a sequence that is faulty by itself can show its cause."""
         if self._shown is None or report.mismatch in ("temperature", "truncation", "greedy"):
             return report
-        return self._shown[2].with_cause(report, on_run)
+        return moved(self._shown[2].with_cause(moved(report, -self._start), on_run), self._start)
 
     def _check_of(self, dump: Dump) -> ForwardCheck:
         return ForwardCheck(self._executor, dump, *self._engine, peers=len(self._dumps))

@@ -75,6 +75,7 @@ class Report(ModelReport):
         stages: The error over the floor by position, for each part of the model that was judged alone.
         pool: The verdict on all the positions together, for several sequences, rollouts or greedy tokens.
         sequence: Among several, the one that the positions and layers are of.
+        packed_row: If that sequence was packed with others, the number of their row, in which the positions count.
         gradients: The verdict on a dump's gradients.
         exercises: For a server, the verdict on each kind of request.
         first_exercise: The first of those with a fault.
@@ -107,6 +108,7 @@ class Report(ModelReport):
     stages: tuple[StageScores, ...] = ()
     pool: Pool | None = None
     sequence: int | None = None
+    packed_row: int | None = None
     gradients: GradientReport | None = None
     exercises: tuple[Exercise, ...] = ()
     first_exercise: str | None = None
@@ -153,6 +155,8 @@ class Report(ModelReport):
         if self.gradients and self.verdict == "fault":
             return f"fault in the backward pass: {self.judged_as} explains the logits, but not the gradients"
         of_sequence = "" if self.sequence is None else f" of sequence {self.sequence}"
+        if self.packed_row is not None:
+            of_sequence = f" of packed row {self.packed_row}"
         if bad := self.non_finite:
             array = f"layer {bad.layer}" if bad.array == "layers" else bad.array
             array = f"the {array}" if array in ("embedding", "logits") else array
