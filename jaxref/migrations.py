@@ -7,6 +7,9 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+from jax.experimental import io_callback
+
 from jaxref.architectures.settings import Reading
 from jaxref.errors import JaxrefError, UnsupportedError
 from jaxref.layers.block import FEED_FORWARD, MIXER, Block
@@ -122,6 +125,33 @@ def bake_readings(manifest: Stored, paths: Iterable[str]) -> list[tuple[str | No
     return list(
         itertools.product(dict.fromkeys([released_format(manifest["recipe"], paths), None]), (None, False, True))
     )
+
+
+def bake_settings(manifest: Stored) -> dict[str, Any]:
+    """What a bake began with, in today's terms. Its anchor held it to the base on the corpus, until version 3."""
+    if not manifest or manifest["format_version"] >= 3:
+        return dict(manifest.get("recipe", {}))
+    lacking = {"mix_records": False, "add_end_token": False, "pack": 0, "warm_up": 0.0, "rehearsal": 0}
+    return lacking | ({"heal_steps": 0} if manifest["recipe"].get("recipe") == "prune" else {}) | manifest["recipe"]
+
+
+def bake_defaults(manifest: Stored) -> dict[str, Any]:
+    """The command that began a bake must resume it, though it left settings to defaults that have changed since."""
+    if not manifest or manifest["format_version"] >= 3:
+        return {}
+    stated = manifest["recipe"]
+    changed = "recipe", "shuffle", "anchor", "held_out", "eval_every", "polish_steps", "polish_rate"
+    return {name: value for name, value in bake_settings(manifest).items() if name in changed or name not in stated}
+
+
+def released_sampling(seed: int) -> dict[str, Callable[[Any], Any]]:
+    """Under these hooks, greedy text is what `prune` sampled before version 3, so its bakes end as they would have."""
+    random = np.random.default_rng(seed)
+
+    def with_noise(logits: np.ndarray) -> np.ndarray:
+        return (logits + random.gumbel(size=logits[:, -1:].shape)).astype(logits.dtype)
+
+    return {"logits": lambda logits: io_callback(with_noise, logits, logits, ordered=True)}
 
 
 def bake_cuts_records(manifest: Stored) -> bool:

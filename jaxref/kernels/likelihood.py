@@ -61,8 +61,9 @@ def with_slopes(
     targets: Array,
     anchor: float,
     base: Array | None,
+    own: float = 1.0,
 ) -> tuple[Float[Array, "*shape"], Float[Array, "*shape width"]]:
-    """Each token's loss + anchor * KL(base ‖ model), and its gradient in x, for a matrix that is not differentiated.
+    """Each token's own * loss + anchor * KL(base ‖ model), and its gradient in x, for a matrix that is frozen.
 
     `as_logits` takes products, and the ids of the tokens that they are for.
 
@@ -85,10 +86,10 @@ def with_slopes(
 
         def merged(values: tuple[Array, ...]) -> Array:
             if base is None:
-                return logsumexp(values[0], axis=-1)
+                return own * logsumexp(values[0], axis=-1)
             # A divergence is that between the tiles, plus the mean of those within them.
             between = divergence(log_softmax(base_totals), log_softmax(values[0]))
-            return logsumexp(values[0], axis=-1) + anchor * (
+            return own * logsumexp(values[0], axis=-1) + anchor * (
                 between + (jax.nn.softmax(base_totals) * values[1]).sum(-1)
             )
 
@@ -96,7 +97,7 @@ def with_slopes(
         values, slopes, base_totals = _over_vocabulary(summarise, matrix, len(x), matrix.columns)
         total, shares = _with_gradient(merged, values)
         rows = matrix.look_up(targets, x.dtype)
-        target, slope = _with_gradient(lambda x: as_logits((x * rows).sum(axis=-1), targets), x)
+        target, slope = _with_gradient(lambda x: own * as_logits((x * rows).sum(axis=-1), targets), x)
         return total - target, sum((a[:, None] * b).sum(axis=-1) for a, b in zip(shares, slopes, strict=True)) - slope
 
     count = -(-targets.size // TOKENS_AT_ONCE)

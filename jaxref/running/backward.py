@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jax import Array
+from jax import Array, lax
 from jax.sharding import Mesh
 from jaxtyping import Float, Int
 
@@ -36,6 +36,15 @@ class Batch(NamedTuple):
     shares: Float[Array, "batch time"]  # of the mean loss
 
 
+class Objective(struct.PyTreeNode):
+    """`own` * cross-entropy + `anchor` * KL(teacher ‖ model). The two models share a head, which is frozen."""
+
+    teacher: Array | None = None  # its last stream
+    own: float = struct.field(pytree_node=False, default=1.0)
+    anchor: float = struct.field(pytree_node=False, default=0.0)
+    most_shares: int | None = struct.field(pytree_node=False, default=None)  # in a row: the head reads only so many
+
+
 class Variables(Protocol):
     """A pytree that says what is differentiated at one place, and how that enters the weights."""
 
@@ -51,14 +60,14 @@ def backward(
     collect: Callable[[MainPlace, Arrays], None],
     *,
     budget: float = np.inf,
-    anchor: tuple[float, Array] | None = None,
+    objective: Objective | None = None,
     on_block: Callable[[], None] = lambda: None,
     hooks: Mapping[MainPlace, tuple[Hook, ...]] | None = None,
 ) -> Array:
     """Hands each place's gradient to `collect`, the highest layer first, and returns the loss.
 
     Nothing below the lowest variable is differentiated. Blocks whose saved activations would pass `budget` bytes are
-    computed again. `anchor` adds a multiple of KL(base ‖ model), given the base's last stream; the head is then frozen.
+    computed again. With another `objective` than the cross-entropy, there can be no variables at the ends.
     `hooks` act in both passes. Those at the ends need variables there, even if these select no weight.
     """
     spec, mesh, model, span = executor.spec, executor.mesh, cast(Model, executor.placed), batch.span
@@ -88,8 +97,7 @@ def backward(
         on_block()
 
     if outer is None:
-        strength, base = anchor or (0.0, None)
-        losses, slope = _frozen_head((spec.ends, strength), mesh, model.outer, (flow.stream, base, batch))
+        losses, slope = _frozen_head(spec.ends, mesh, model.outer, (flow.stream, objective or Objective(), batch))
         loss, from_head = losses.sum(), Arrays()
     else:
         loss, (from_head, slope) = _head(spec.ends, mesh, outer, at_ends, flow.stream, batch)
@@ -161,19 +169,24 @@ def _pull_back(
 
 
 @programs.program
-def _frozen_head(
-    part: tuple[Ends, float], weights: Weights, rows: tuple[Array, Array | None, Batch]
-) -> tuple[Array, Array]:
-    (ends, anchor), (stream, base, batch) = part, rows
-    at = Scope(weights, batch.span)
-    normed, pull_back = jax.vjp(lambda stream: ends.normed(stream, at), stream)
-    base = None if base is None else ends.normed(base, at)
+def _frozen_head(ends: Ends, weights: Weights, rows: tuple[Array, Objective, Batch]) -> tuple[Array, Array]:
+    stream, objective, batch = rows
+    at, most = Scope(weights, batch.span), objective.most_shares or stream.shape[1]
+
+    def counted(array: Array) -> Array:
+        if most >= stream.shape[1]:
+            return array
+        places = lax.top_k(batch.shares, most)[1]
+        return jax.vmap(lambda row, places: row.at[places].get(unique_indices=True))(array, places)
 
     def as_logits(products: Array, ids: Array) -> Array:
         return ends.as_logits(ends.biased(products, ids, at))
 
-    losses, slopes = with_slopes(as_logits, weights[ends.head.role], normed, batch.targets, anchor, base)
-    return losses * batch.shares, pull_back(slopes * batch.shares[..., None])[0]
+    normed, pull_back = jax.vjp(lambda stream: counted(ends.normed(stream, at)), stream)
+    teacher = None if objective.teacher is None else counted(ends.normed(objective.teacher, at))
+    targets, shares, head = counted(batch.targets), counted(batch.shares), weights[ends.head.role]
+    losses, slopes = with_slopes(as_logits, head, normed, targets, objective.anchor, teacher, objective.own)
+    return losses * shares, pull_back(slopes * shares[..., None])[0]
 
 
 @compiled_with("ends", "mesh")

@@ -168,17 +168,19 @@ def test_the_likelihood():
     )
 
 
-@pytest.mark.parametrize("anchor", [0.0, 0.4])
-def test_the_loss_with_its_slopes_is_cross_entropy_plus_the_anchors_divergence(anchor):
+@pytest.mark.parametrize(("anchor", "weight_of_own"), [(0.0, 1.0), (0.4, 1.0), (2.0, 0.0)])
+def test_the_loss_with_its_slopes_is_cross_entropy_plus_the_anchors_divergence(anchor, weight_of_own):
     weight, x, base = normal(29, 6), normal(2, 5, 6), normal(2, 5, 6, seed=1)
     targets = np.random.default_rng(0).integers(0, 29, (2, 5))
 
     def plain(x):
         own, theirs = (jax.nn.log_softmax(as_logits(each @ weight.T)) for each in (x, base))
         cross_entropy = -jnp.take_along_axis(own, targets[..., None], axis=-1)[..., 0]
-        return cross_entropy + anchor * (jnp.exp(theirs) * (theirs - own)).sum(axis=-1)
+        return weight_of_own * cross_entropy + anchor * (jnp.exp(theirs) * (theirs - own)).sum(axis=-1)
 
-    fast = jax.jit(likelihood.with_slopes, static_argnums=(0, 4))
-    losses, slopes = fast(as_logits, Matrix(weight, "F64", 6), x, targets, anchor, base if anchor else None)
+    fast = jax.jit(likelihood.with_slopes, static_argnums=(0, 4, 6))
+    losses, slopes = fast(
+        as_logits, Matrix(weight, "F64", 6), x, targets, anchor, base if anchor else None, weight_of_own
+    )
     assert_close(losses, jax.jit(plain)(x), 1e-13)
     assert_close(slopes, jax.jit(jax.grad(lambda x: plain(x).sum()))(x), 1e-13)

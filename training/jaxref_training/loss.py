@@ -14,7 +14,7 @@ from jaxref.evaluation.estimates import Mean
 from jaxref.kernels.span import Span
 from jaxref.kernels.tiles import round_up
 from jaxref.model import Model
-from jaxref.running.backward import Batch, backward
+from jaxref.running.backward import Batch, Objective, backward
 from jaxref.running.executor import Executor
 from jaxref.running.mesh import mesh_of, size_of, split_by_rows
 from jaxref.running.options import Options
@@ -59,13 +59,13 @@ def loss_and_gradient(
     method: TrainingMethod, mesh: Mesh | None, model: Model, base: Model, trained: Trained, batch: Batch
 ) -> tuple[Array, Trained]:
     """Cross-entropy + anchor * KL(base || model). Nothing below the first trained layer is differentiated."""
-    anchor = None
+    objective = None
     if method.settings.anchor:
         options = Options(batch.shares.shape[1], method.dtype)
-        anchor = method.settings.anchor, Executor(base, mesh).run(batch.span, None, options).stream
+        objective = Objective(Executor(base, mesh).run(batch.span, None, options).stream, anchor=method.settings.anchor)
     variables: dict = {layer: _Learning(method, values) for layer, values in trained.items()}
     gradient: dict = {}
-    loss = backward(Executor(model, mesh), batch, variables, gradient.__setitem__, anchor=anchor)
+    loss = backward(Executor(model, mesh), batch, variables, gradient.__setitem__, objective=objective)
     return loss, gradient
 
 
