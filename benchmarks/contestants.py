@@ -33,7 +33,7 @@ class Jaxref:
         self.source = Q4KM(source) if variant == "q4" else source
         self.model = jaxref.Model.from_source(self.spec, self.source)
         self.reference = jaxref.Reference(self.spec, self.source)
-        self.folder, self.pure, self.executor = folder, None, None
+        self.pure = None
 
     def score(self, tokens: np.ndarray) -> float:
         return float(self.jaxref.loss(self.model, tokens))
@@ -48,15 +48,7 @@ class Jaxref:
 
     def generate(self, tokens: np.ndarray) -> float:
         """As `jaxref generate` does: as many greedy tokens as the prompt has."""
-        from jaxref.generation.rereading import Rereading
-        from jaxref.generation.sampling import Sampler
-        from jaxref.loading.opening import open_checkpoint
-        from jaxref.running.executor import Executor
-        from jaxref.running.options import Options
-
-        self.executor = self.executor or Executor(open_checkpoint(self.folder))
-        choices = Rereading(self.executor).continuation(tokens[0], Options(tokens.size), Sampler(), tokens.size, ())
-        return [choice.token for choice in choices][-1]
+        return int(self.jaxref.generate(self.reference, tokens, tokens.size, stop=()).tokens[0, -1])
 
     def evaluate(self, tokens: np.ndarray, *modes: str) -> float:
         """As `jaxref eval` does."""

@@ -10,12 +10,12 @@ from jaxref.boundary.writing import require_suffix, writable
 from jaxref.cli import options, reports
 from jaxref.cli.output import print_json, print_table, say
 from jaxref.cli.process import computing
-from jaxref.corpus.protocols import DEFAULT_WINDOW, Dtype, Format, Protocol
+from jaxref.cli.run_flags import DataFlags, DeviceFlags
+from jaxref.corpus.protocols import DEFAULT_WINDOW, Dtype, Protocol
 from jaxref.errors import InputError
 from jaxref.hooks.modes import EXACT, Arithmetic
 
 AUDITED_WINDOWS = 2
-LARGEST_ID = (1 << 31) - 1  # JAX numbers processes in 32 bits
 
 
 def command(
@@ -38,34 +38,17 @@ def command(
     ] = None,
     arithmetic: Arithmetic = EXACT,
     breakdown: Annotated[bool, Option("--breakdown", help="Score each rounding alone, and all together.")] = False,
-    format: options.FormatOption = Format.AUTO,
-    field: options.FieldOption = None,
-    prompt_field: options.PromptFieldOption = None,
-    answer_field: options.AnswerFieldOption = None,
-    messages_field: options.MessagesFieldOption = None,
-    choices_field: options.ChoicesFieldOption = None,
-    label_field: options.LabelFieldOption = None,
-    id_field: options.IdFieldOption = None,
-    encoding: options.EncodingOption = None,
-    raw: options.RawOption = False,
+    generate: Annotated[
+        bool, Option("--generate", help="Also answer each record greedily, and count the exact matches.")
+    ] = False,
+    *,
+    data: DataFlags,
     dtype: options.DtypeOption = None,
     audit: Annotated[
         int | None,
         Option("--audit", min=0, help="Score so many windows again in float64 on the host.  [default: 2 in float32]"),
     ] = None,
-    batch: options.BatchOption = None,
-    devices: options.DevicesOption = None,
-    shard_weights: options.ShardOption = False,
-    coordinator: Annotated[
-        str | None, Option("--coordinator", metavar="HOST:PORT", help="Where process 0 of several listens.")
-    ] = None,
-    processes: Annotated[
-        int | None, Option("--processes", max=LARGEST_ID, help="How many processes share the run.")
-    ] = None,
-    process_id: Annotated[
-        int | None, Option("--process-id", min=0, max=LARGEST_ID, help="Which of them this is, from 0.")
-    ] = None,
-    distributed: Annotated[bool, Option("--distributed", help="Let JAX find a TPU or Slurm cluster.")] = False,
+    where: DeviceFlags,
     as_json: options.JsonOption = False,
 ) -> None:
     """Score texts, answers or choices: the mean loss, perplexity, bits per byte and accuracy.
@@ -86,28 +69,23 @@ def command(
             raise InputError("--kl-divergence-base is written by one whole run, without --breakdown or --out")
         writable(base_file)
     with computing():
-        from jaxref.corpus.columns import Columns
         from jaxref.corpus.corpus import Corpus
-        from jaxref.corpus.formats import ReadOptions
         from jaxref.corpus.windows import Windowing
         from jaxref.evaluation.evaluating import evaluate
-        from jaxref.evaluation.hosts import joined
         from jaxref.evaluation.records import FILES
-        from jaxref.running.devices import Devices, choose_dtype
+        from jaxref.running.devices import choose_dtype
         from jaxref.running.options import Options
         from jaxref.running.provenance import model_notes
 
-        columns = Columns(field, prompt_field, answer_field, messages_field, choices_field, label_field, id_field)
-        reading = ReadOptions(format, columns, encoding, raw or protocol == Protocol.LLAMA_CPP)
-        corpus = Corpus(texts, reading, skipped=out)
+        corpus = Corpus(texts, data.reading(raw=protocol == Protocol.LLAMA_CPP), skipped=out)
         outputs = [out / name for name in FILES] if out else [base_file] if base_file else []
         named.protect(outputs, texts=corpus.paths)
         if base_file:
             require_suffix(base_file, ".kld")
-        with corpus, joined(coordinator, processes, process_id, distributed):
+        with corpus, where.joined():
             declared = getattr(invocation.get_parameter_source("window"), "name", None) != "DEFAULT"
             run = Options(window, choose_dtype(dtype), arithmetic, declared=declared)
-            executor, encoder = named.open(devices=Devices(devices, shard_weights))
+            executor, encoder = named.open(devices=where.chosen())
             windowing = Windowing(protocol, window, stride, max_windows, encoder.bos)
             with reports.window_progress(windowing, corpus.plain_bytes()) as advance:
                 result = evaluate(
@@ -116,12 +94,13 @@ def command(
                     encoder,
                     windowing,
                     run,
-                    batch=batch,
+                    batch=where.batch,
                     audited=AUDITED_WINDOWS * (run.dtype.name != Dtype.FLOAT64) if audit is None else audit,
                     breakdown=breakdown,
                     base_file=base_file,
                     out=out,
                     per_token=per_token,
+                    generate=generate,
                     advance=advance,
                 )
         (print_json if as_json else _print)(result)
@@ -135,6 +114,8 @@ def _print(result: dict[str, Any]) -> None:
         ("accuracy", asked and reports.with_error(result, "accuracy")),
         ("  length-normalised", asked and reports.with_error(result, "accuracy_norm")),
         ("questions", asked and f"{asked}, {result['labelled']} with a label"),
+        ("exact match", "exact_match" in result and reports.with_error(result, "exact_match")),
+        ("token accuracy", "token_accuracy" in result and reports.with_error(result, "token_accuracy")),
         ("perplexity", reports.with_error(result, "perplexity")),
         ("nll", f"{reports.with_error(result, 'nll')} nats a token (the mean loss)"),
         ("bits per byte", reports.with_error(result, "bits_per_byte")),

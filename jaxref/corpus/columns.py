@@ -34,6 +34,13 @@ KINDS = (
     ("text", ("text",), _OF_IDS),
     ("ids", ("ids",), _OF_IDS),
 )
+# Where only the prompt is wanted, a record need have no answer.
+PROMPT_KINDS = (
+    *KINDS[:-2],
+    ("prompt", ("prompt",), _OF_CHAT),
+    ("alpaca", ("instruction",), ("input", "system", "history")),
+    *KINDS[-2:],
+)
 
 
 @dataclass(frozen=True)
@@ -48,6 +55,9 @@ class Columns:
     label: str | None = None
     id: str | None = None
 
+    every_kind = KINDS
+    wanted = "'prompt' with 'answer'", "--prompt-field and --answer-field"
+
     def __post_init__(self) -> None:
         if self.named and not self._kinds:
             raise InputError(f"{' and '.join(map(flag_of, self.named))} do not go together: no record has them all")
@@ -58,7 +68,7 @@ class Columns:
 
     @functools.cached_property
     def _kinds(self) -> list[tuple[str, tuple[str, ...], tuple[str, ...]]]:
-        return [kind for kind in KINDS if self.named.keys() <= {"id", *kind[1], *kind[2]}]
+        return [kind for kind in self.every_kind if self.named.keys() <= {"id", *kind[1], *kind[2]}]
 
     def reads(self, column: str) -> bool:
         return any(self._find(part, [column]) is not None for part in USUAL_NAMES)
@@ -88,9 +98,14 @@ class Columns:
             if self._find(part, columns) is None:
                 return f"has no field {name!r}, which {flag_of(part)} names. It has {known}"
         return (
-            "has no field 'text', 'messages', or 'prompt' with 'answer': choose columns with --field, "
-            f"--messages-field, or --prompt-field and --answer-field, or read prose with --format text. It has {known}"
+            f"has no field 'text', 'messages', or {self.wanted[0]}: choose columns with --field, "
+            f"--messages-field, or {self.wanted[1]}, or read prose with --format text. It has {known}"
         )
+
+
+class PromptColumns(Columns):
+    every_kind = PROMPT_KINDS  # type: ignore[assignment]
+    wanted = "'prompt'", "--prompt-field"
 
 
 def flag_of(part: str) -> str:

@@ -51,8 +51,10 @@ class Record:
                 return Instruction(*map(self._text, ("instruction", "input", "output", "system")))
         if not self._holds_messages("prompt"):
             self._require_no_chat()
-            return Pair(self._text("prompt"), self._text("answer", needed=True))
+            return Pair(self._text("prompt"), self._text("answer", needed="answer" in self._values))
         asked = self._conversation("prompt")
+        if "answer" not in self._values:
+            return asked
         if not self._holds_messages("answer"):
             return asked.answered(self._text("answer", needed=True))
         return Conversation(asked.messages + self._messages("answer"), asked.variables, len(asked.messages))

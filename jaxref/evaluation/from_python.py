@@ -35,6 +35,7 @@ def evaluate(
     dtype: Any = None,
     batch: int | None = None,
     product: Product | None = None,
+    generate: bool = False,
 ) -> dict[str, Any]:
     """Scores a corpus, as `jaxref eval` does. It also takes an edited model, and hooks.
 
@@ -52,6 +53,7 @@ def evaluate(
         dtype: "float64" or "float32". The default is float64, and float32 on a TPU.
         batch: Windows at once on each device. The default is what fits.
         product: "auto", "native" or "residues", as in `jaxref.products`.
+        generate: Also answer each record greedily, and give the share of exact matches as `exact_match`.
 
     Returns:
         What `jaxref eval --json` prints, such as `perplexity`, `nll` and `tokens`, and the hooked sites as `hooks`.
@@ -63,7 +65,7 @@ def evaluate(
     first, items = with_first([data] if isinstance(data, str | os.PathLike | Mapping) else rows_of(data))
     if first is None:
         raise InputError("there is no data to score")
-    inputs: list[Any] = [items] if isinstance(first, Mapping) else list(items)
+    inputs: list[Any] = [list(items) if generate else items] if isinstance(first, Mapping) else list(items)
     if not isinstance(first, Mapping):
         if not all(isinstance(each, str | os.PathLike) for each in inputs):
             raise InputError("data must be paths, or records such as {'text': 'Some words.'}")
@@ -79,6 +81,5 @@ def evaluate(
     with products(product), Corpus(inputs) as corpus:
         rounding = setup.rounding(arithmetic)
         options = Options(context or size, choose_dtype(dtype), rounding, watch=watch, declared=declared)
-        return evaluating.evaluate(corpus, executor, encoder, windowing, options, batch=batch) | {
-            "hooks": list(watch.patches)
-        }
+        result = evaluating.evaluate(corpus, executor, encoder, windowing, options, batch=batch, generate=generate)
+        return result | {"hooks": list(watch.patches)}

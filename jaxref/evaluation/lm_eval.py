@@ -31,6 +31,8 @@ from jaxref.corpus.encoder import Encoder
 from jaxref.corpus.windows import Window
 from jaxref.errors import InputError, JaxrefError, UnsupportedError
 from jaxref.evaluation.scoring import group_scores, require_finite, shared_length
+from jaxref.generation.continuation import Continuation
+from jaxref.generation.scheduling import Scheduler
 from jaxref.generation.settings import GenerationSettings, stored_settings
 from jaxref.hooks.modes import Arithmetic
 from jaxref.kernels.residues.choice import Product, products
@@ -38,12 +40,10 @@ from jaxref.kernels.tiles import bucket
 from jaxref.model import Model
 from jaxref.reference import AnyModel, Reference, resolve
 from jaxref.running.batching import default_batch
-from jaxref.running.budget import parse_bytes, rows_that_fit
+from jaxref.running.budget import parse_bytes
 from jaxref.running.devices import Devices, choose_dtype, computing_in
-from jaxref.running.mesh import size_of
 from jaxref.running.options import Options
 from jaxref.running.provenance import describe, model_notes
-from jaxref.running.reader import Reader
 from jaxref.running.watching import Hooks
 from jaxref.text.template import TemplateRefusal
 
@@ -51,7 +51,6 @@ __all__ = ["JaxrefLM"]
 
 DEFAULT_MAX_LENGTH = 2048
 DEFAULT_NEW_TOKENS = 256
-DECODED_AT_ONCE = 32  # on each device, at most
 
 
 @register_model("jaxref")
@@ -156,7 +155,7 @@ class JaxrefLM(TemplateLM):
             raise InputError("a Reference's context must hold max_length, and cannot choose LongRope's factors here")
         automatic = batch_size is None or str(batch_size).startswith("auto")
         self._batch = None if automatic else positive("batch_size", int(batch_size or 0))
-        self._most, self._seeds = max_batch_size or sys.maxsize, itertools.count(seed)
+        self._most, self._seed, self._numbers = max_batch_size or sys.maxsize, seed, itertools.count()
         self._text, self._ends = self._encoder.tokenizer, self._encoder.end_tokens
         self._bos = self._encoder.bos
         for note in model_notes(self._executor.weights, self._arithmetic):
@@ -275,7 +274,7 @@ class JaxrefLM(TemplateLM):
         def kind(index: int) -> str:
             return json.dumps(requests[index].args[1], sort_keys=True, default=str)
 
-        answers, seeds = [""] * len(requests), [next(self._seeds) for _ in requests]
+        answers, numbers = [""] * len(requests), [next(self._numbers) for _ in requests]
         prompts = [self.tok_encode(request.args[0]) or [self.prefix_token_id] for request in requests]
         order = sorted(range(len(requests)), key=lambda index: (kind(index), -len(prompts[index])))
         with (
@@ -284,25 +283,12 @@ class JaxrefLM(TemplateLM):
             tqdm(total=len(requests), disable=disable_tqdm, desc="generating") as bar,
         ):
             for _, alike in itertools.groupby(order, kind):
-                waiting = list(alike)
-                asked = dict(normalize_gen_kwargs(requests[waiting[0]].args[1], DEFAULT_NEW_TOKENS))
-                stops, most = list(filter(None, asked.pop("until"))), asked.pop("max_gen_toks")
-                if (room := self.max_length - most) < 1:
-                    raise InputError(f"max_gen_toks leaves no room for a prompt in max_length {self.max_length}")
-                settings = GenerationSettings.of(self._stored_settings, asked)
-                # The harness gives transformers a max_length, which the file's max_new_tokens overrules.
-                most = settings.max_new_tokens or most
-                while waiting:
-                    longest = min(len(prompts[waiting[0]]), room) + most
-                    fitting = min(rows_that_fit(self._executor.spec, 1, 2 * longest), DECODED_AT_ONCE, self._most)
-                    size = 1 if self._watch else (self._batch or fitting) * size_of(self._executor.mesh)
-                    batch, waiting = waiting[:size], waiting[size:]
-                    rows = [as_sequence(prompts[index][-room:], self._executor.spec.vocab) for index in batch]
-                    texts = self._continue(rows, [seeds[index] for index in batch], settings, stops, most)
-                    for index, text in zip(batch, texts, strict=True):
-                        answers[index] = text
-                        self.cache_hook.add_partial("generate_until", requests[index].args, text)
-                    bar.update(len(batch))
+                indices = {numbers[index]: index for index in alike}
+                asked = requests[next(iter(indices.values()))].args[1]
+                for number, text in self._continued({number: prompts[at] for number, at in indices.items()}, asked):
+                    answers[indices[number]] = text
+                    self.cache_hook.add_partial("generate_until", requests[indices[number]].args, text)
+                    bar.update()
         return answers
 
     @functools.cached_property
@@ -350,31 +336,41 @@ class JaxrefLM(TemplateLM):
         tokens = [*(context or [self.prefix_token_id]), *continuation][-self.max_length - 1 :]
         return Window(as_sequence(tokens, self._executor.spec.vocab), len(tokens) - len(continuation))
 
-    def _continue(
-        self, rows: list[np.ndarray], seeds: list[int], settings: GenerationSettings, stops: list[str], most: int
-    ) -> list[str]:
-        samplers = [settings.sampler(seed) for seed in seeds]
+    def _continued(self, prompts: Mapping[int, list[int]], asked: Mapping[str, Any]) -> Iterator[tuple[int, str]]:
+        """The text after each numbered prompt, as it is finished."""
+        spec, asked = self._executor.spec, dict(normalize_gen_kwargs(asked, DEFAULT_NEW_TOKENS))
+        stops, most = list(filter(None, asked.pop("until"))), asked.pop("max_gen_toks")
+        if (room := self.max_length - most) < 1:
+            raise InputError(f"max_gen_toks leaves no room for a prompt in max_length {self.max_length}")
+        settings = GenerationSettings.of(self._stored_settings, asked)
+        # The harness gives transformers a max_length, which the file's max_new_tokens overrules.
+        most = settings.max_new_tokens or most
         ends = {self._eos, *(self._ends if settings.eos_token_id is None else np.ravel(settings.eos_token_id))}
-        spec, prompts, made = self._executor.spec, list(rows), [list[int]() for _ in rows]
-        reader, options = Reader(self._executor, list(map(len, rows))), self._options(self.max_length)
-        for count in range(most):
-            # As in transformers, a row that outgrows LongRope's short factors is read again with the long ones.
-            if count and any(len(prompt) + count - 1 == spec.short_context for prompt in prompts):
-                rows = [np.append(prompts[at], made[at]) if len(row) else row for at, row in enumerate(rows)]
-                reader = Reader(self._executor, list(map(len, rows)))
-            for index, logits in enumerate(reader.next_logits(rows, options)):
-                if len(rows[index]):
-                    token = samplers[index].choose(settings.penalised(logits, prompts[index], made[index])).token
-                    made[index].append(token)
-                    text = self._text.decode(made[index])
-                    ended = token in ends or any(stop in text for stop in stops)
-                    rows[index] = np.array([] if ended else [token], np.int32)
-            if not any(map(len, rows)):
-                break
-        texts = [self._text.backend.decode(tokens, skip_special_tokens=True) for tokens in made]
-        for stop in stops:
-            texts = [text.partition(stop)[0] for text in texts]
-        return texts
+        chooser = settings.chooser(ends - {None}, spec.vocab)
+        scheduler = Scheduler(self._executor, self._options(self.max_length), chooser, self._batch, self._most)
+        # Each token has a byte or more. A few further ones settle how the first of them is spelt.
+        reach = max((len(stop.encode()) for stop in stops), default=0) + 4
+
+        def continuation(number: int, prompt: list[int], made: list[int]) -> Continuation:
+            def ends_text(tokens: list[int]) -> bool:
+                tail = self._text.backend.decode([*made[-reach:], *tokens[-reach:]], skip_special_tokens=False)
+                return any(stop in tail for stop in stops)
+
+            tokens, name = as_sequence(prompt + made, spec.vocab), f"request {number}"
+            return Continuation(tokens, most - len(made), number, self._seed, None, name, len(made), ends_text)
+
+        waiting = [continuation(number, prompt[-room:], []) for number, prompt in prompts.items()]
+        while waiting:
+            finished, waiting = (each for grown in scheduler.advances(waiting) for each in grown if each.stop), []
+            for each in finished:
+                prompt = prompts[each.number][-room:]
+                made = [*each.prompt[len(prompt) :].tolist(), *each.tokens]
+                # As in transformers, a row that outgrows LongRope's short factors is read again with the long ones.
+                if each.stop == "context":
+                    waiting.append(continuation(each.number, prompt, made))
+                    continue
+                text = self._text.backend.decode(made, skip_special_tokens=True)
+                yield each.number, functools.reduce(lambda text, stop: text.partition(stop)[0], stops, text)
 
 
 def _by_context(windows: Mapping[int, Window], short_context: int | None) -> Iterator[list[int]]:

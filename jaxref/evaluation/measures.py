@@ -1,6 +1,7 @@
 """What `eval` can measure in each window: the loss alone, the cost of each rounding, or the loss and a base file."""
 
 import contextlib
+import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -16,7 +17,7 @@ from jaxref.evaluation.base_file import BaseWriter
 from jaxref.evaluation.distributions import Computed, measure
 from jaxref.evaluation.estimates import Mean
 from jaxref.evaluation.scoring import group_scores, perplexity, with_followers
-from jaxref.evaluation.tally import NLL
+from jaxref.evaluation.tally import LIKELIEST, NLL
 from jaxref.hooks.modes import EXACT, Arithmetic
 from jaxref.running.executor import Executor
 from jaxref.running.options import Options
@@ -31,15 +32,16 @@ class Scorers:
     batch: int | None = None
 
     def losses(self, windows: Iterable[Window]) -> Iterator[dict[str, np.ndarray]]:
-        for _, losses, _ in group_scores(self.executor, with_followers(windows), self.options, self.batch):
-            yield {NLL: losses}
+        for _, losses, likeliest in group_scores(self.executor, with_followers(windows), self.options, self.batch):
+            yield {NLL: losses, LIKELIEST: likeliest}
 
     def breakdown(self, windows: Iterable[Window]) -> Iterator[dict[str, np.ndarray]]:
         named = variants(self.options.arithmetic)
         distinct = list(dict.fromkeys(named.values()))
         sides = [Computed(self.executor, replace(self.options, arithmetic=each)) for each in distinct]
-        for found in measure(sides, windows, self.batch):
-            measures = {NLL: found.loss[distinct.index(self.options.arithmetic)]}
+        own, (windows, taken) = distinct.index(self.options.arithmetic), itertools.tee(windows)
+        for found, window in zip(measure(sides, windows, self.batch), taken, strict=True):
+            measures = {NLL: found.loss[own], LIKELIEST: found.top[own] == window.tokens[window.first_scored :]}
             for name, arithmetic in named.items():
                 side = distinct.index(arithmetic)
                 measures |= {f"{name} nll": found.loss[side], f"{name} kl": found.kl[side]}

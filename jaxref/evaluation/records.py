@@ -1,18 +1,20 @@
-"""The folder of `eval --out`: what was asked, a record for each document, how far the run has come, and its summary.
+"""The folder of `eval` or `generate`: what was asked, a line for each document, its progress, and a summary.
 
 Records are appended first. `progress.json` is then replaced whole, and says how many bytes of them count, so a run that
 is killed at any point leaves a folder that agrees with itself.
 """
 
+import contextlib
 import dataclasses
+import datetime
 import functools
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -21,7 +23,7 @@ from jaxref.boundary.writing import as_json, atomically, locked, writing
 from jaxref.corpus.encoder import Encoder
 from jaxref.corpus.windows import Window
 from jaxref.errors import InputError
-from jaxref.evaluation.tally import Tally
+from jaxref.evaluation import hosts
 from jaxref.loading.checkpoint import Checkpoint
 from jaxref.loading.opening import spec_at
 from jaxref.loading.skill import Fingerprint
@@ -29,11 +31,21 @@ from jaxref.running.options import Options
 from jaxref.running.provenance import asks_of
 from jaxref.spec import identity
 
-FORMAT_VERSION = 2
 RUN, PROGRESS, SUMMARY = "run.json", "progress.json", "summary.json"
-DOCUMENTS, TOKENS = "documents.jsonl", "tokens.jsonl"
-FILES = RUN, DOCUMENTS, TOKENS, PROGRESS, SUMMARY
-SIZE_KEYS = {DOCUMENTS: "documents_bytes", TOKENS: "tokens_bytes"}
+DOCUMENTS, TOKENS, GENERATIONS = "documents.jsonl", "tokens.jsonl", "generations.jsonl"
+FILES = RUN, DOCUMENTS, TOKENS, GENERATIONS, PROGRESS, SUMMARY
+SIZE_KEYS = {name: name.replace(".jsonl", "_bytes") for name in (DOCUMENTS, TOKENS, GENERATIONS)}
+Sums = TypeVar("Sums")
+
+
+class Kind(NamedTuple):
+    """A folder's command, and the version of its format. A `run.json` that names no command is `eval`'s."""
+
+    command: str
+    version: int
+
+
+EVALUATION, GENERATION = Kind("eval", 2), Kind("generate", 1)
 
 
 class ModelIdentity:
@@ -69,17 +81,24 @@ class ModelIdentity:
 
 
 class Records:
-    def __init__(self, folder: Path, *, per_token: bool = False) -> None:
-        self.folder = folder.expanduser()
-        self._waiting: dict[str, list[Mapping[str, Any]]] = {name: [] for name in [DOCUMENTS] + [TOKENS] * per_token}
+    def __init__(self, folder: Path, kind: Kind, files: Iterable[str] = ()) -> None:
+        self.folder, self._kind = folder.expanduser(), kind
+        self._waiting: dict[str, list[Mapping[str, Any]]] = {name: [] for name in files}
         self._counted: dict[str, int] = {}  # files are cut to these sizes at the first save, so a refusal changes none
 
     def begun(self) -> dict[str, Any]:
         """The settings of a run that is under way here, or nothing."""
         return self._read(RUN) if all(os.path.isfile(self.folder / name) for name in (RUN, PROGRESS)) else {}
 
-    def resume(self, stack: ExitStack, settings: Mapping[str, Any], model: ModelIdentity, **kept: Any) -> Tally | None:
-        """What an earlier run with these settings left, if one scored anything. A new run also records `kept`.
+    def resume(
+        self,
+        stack: ExitStack,
+        settings: Mapping[str, Any],
+        sums_of: Callable[[dict[str, Any]], Sums],
+        upgraded: Callable[[Mapping[str, Any]], dict[str, Any]] = dict,
+        **kept: Any,
+    ) -> Sums | None:
+        """What an earlier run with these settings left, if one finished anything. A new run also records `kept`.
 
         The folder stays locked until `stack` is left.
         """
@@ -87,12 +106,12 @@ class Records:
         names = {name for name in os.listdir(self.folder) if not name.startswith(".")}
         if names and RUN not in names:
             raise InputError(f"{self.folder} holds other files: give --out a new or empty folder")
-        earlier = migrations.run_settings(self._read(RUN), settings, model.is_that_of) if names else {}
+        earlier = upgraded(self._read(RUN)) if names else {}
         if PROGRESS not in names:
             # Nothing was scored, so a run that failed on a wrong flag does not spoil the folder.
             if SUMMARY in names:
                 raise InputError(f"{self.folder} is damaged: {PROGRESS} is missing")
-            self._write(RUN, {**settings, **kept})
+            self._write(RUN, {"command": self._kind.command, **settings, **kept})
             for name in self._waiting:
                 with writing(self.folder / name):
                     (self.folder / name).write_bytes(b"")
@@ -105,7 +124,7 @@ class Records:
             )
         progress = self._read(PROGRESS)
         try:
-            tally = Tally.from_json(migrations.UNSTATED_IN_TALLY | progress["tally"])
+            tally = sums_of(progress["tally"])
             sizes = {name: int(progress[SIZE_KEYS[name]]) for name in self._waiting}
         except (KeyError, TypeError, ValueError, AttributeError):
             raise InputError(f"{self.folder / PROGRESS} is damaged") from None
@@ -128,8 +147,8 @@ class Records:
             except (RuntimeError, ValueError, KeyError, TypeError, AttributeError):
                 raise InputError(f"{self.folder / DOCUMENTS} is damaged") from None
 
-    def keep_document(self, record: Mapping[str, Any]) -> None:
-        self._waiting[DOCUMENTS].append(record)
+    def keep(self, file: str, record: Mapping[str, Any]) -> None:
+        self._waiting[file].append(record)
 
     def keep_tokens(self, number: int, id: Any, window: Window, losses: np.ndarray) -> None:
         """A window's tokens with their log-probabilities, if those were asked for."""
@@ -139,14 +158,14 @@ class Records:
             record |= {"tokens": window.tokens[window.places].tolist(), "log_probs": (-window.kept(losses)).tolist()}
             self._waiting[TOKENS].append(record)
 
-    def save(self, tally: Tally) -> None:
+    def save(self, tally: Any) -> None:
         sizes = {}
         for name, waiting in self._waiting.items():
             with writing(self.folder / name), open(self.folder / name, "ab") as file:
                 if name in self._counted:
                     file.seek(file.truncate(self._counted.pop(name)))
                 if waiting:
-                    file.writelines(json.dumps(record).encode() + b"\n" for record in waiting)
+                    file.writelines(as_json(record, None).encode() + b"\n" for record in waiting)
                     file.flush()
                     os.fsync(file.fileno())
                 sizes[SIZE_KEYS[name]] = file.tell()
@@ -162,17 +181,27 @@ class Records:
             version = stored["format_version"]
         except (ValueError, KeyError, TypeError):
             raise InputError(f"{self.folder / name} is damaged, or was not written by jaxref") from None
-        if version not in range(1, FORMAT_VERSION + 1):
-            raise InputError(f"{self.folder / name} has format {version}, and this jaxref reads up to {FORMAT_VERSION}")
+        if name == RUN and (command := stored.get("command", EVALUATION.command)) != self._kind.command:
+            raise InputError(f"{self.folder} holds a run of `jaxref {command}`: give --out another folder")
+        if version not in range(1, (latest := self._kind.version) + 1):
+            raise InputError(f"{self.folder / name} has format {version}, and this jaxref reads up to {latest}")
         return stored
 
     def _write(self, name: str, content: Mapping[str, Any]) -> None:
         with atomically(self.folder / name) as partial:
-            stored = {"format_version": FORMAT_VERSION, **content}
+            stored = {"format_version": self._kind.version, **content}
             partial.write_text(as_json(stored, None if name == PROGRESS else 2) + "\n")
 
 
+def begun_on(out: Path | None, kind: Kind, encoder: Encoder) -> dict[str, Any]:
+    """The settings of a run that is under way. The chat template is told the date on which that began, or today's."""
+    begun, today = hosts.from_first(lambda: (Records(out, kind).begun() if out else {}, str(datetime.date.today())))
+    with contextlib.suppress(TypeError, ValueError):
+        encoder.today = datetime.date.fromisoformat(begun.get("today", today))
+    return begun
+
+
 def _difference(name: str, earlier: Any, now: Any) -> str:
-    if name in ("model", "tokenizer", "inputs", "asked_roundings"):
+    if name in ("model", "tokenizer", "inputs", "asked_roundings", "prompt_tokens"):
         return f"not the same {name}"
     return f"{name} was {json.dumps(earlier)}, and is now {json.dumps(now)}"

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from jaxref.corpus.windows import Window
+from jaxref.evaluation.answers import share
 from jaxref.evaluation.audit import Sample
 from jaxref.evaluation.documents import DocumentTokens
 from jaxref.evaluation.estimates import Mean
 from jaxref.evaluation.scoring import perplexity
 from jaxref.text.contents import Question
 
-NLL = "nll"
+NLL, LIKELIEST = "nll", "likeliest"
 
 
 @dataclass
@@ -40,9 +41,7 @@ class Accuracy:
     def summary(self) -> dict[str, Any]:
         result: dict[str, Any] = {"questions": self.questions, "labelled": self.labelled}
         for name, count in (("accuracy", self.correct), ("accuracy_norm", self.correct_by_length)):
-            share = count / self.labelled if self.labelled else math.nan
-            stderr = math.sqrt(share * (1 - share) / (self.labelled - 1)) if self.labelled > 1 else math.nan
-            result |= {name: share, f"{name}_stderr": stderr}
+            result |= share(name, count, self.labelled)
         return result if self.questions else {}
 
 
@@ -53,6 +52,17 @@ class OpenDocument:
     scored_bytes: int = 0
     loss: float = 0.0
     scores: list[float] = field(default_factory=list)  # of a question's choices
+    answer_tokens: int = 0
+    likeliest: int = 0  # of those
+
+
+@dataclass
+class Matches:
+    """How far the greedy replies have come."""
+
+    documents: int = 0  # up to the last that was answered
+    replies: int = 0
+    exact: int = 0
 
 
 @dataclass
@@ -73,6 +83,8 @@ class Tally:
     accuracy: Accuracy = field(default_factory=Accuracy)
     truncated: int = 0
     records_digest: str | None = ""  # of the windows of the records that were begun, if that is known
+    token_accuracy: Mean | None = field(default_factory=Mean)  # if that is known
+    matches: Matches = field(default_factory=Matches)
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Tally":
@@ -82,14 +94,20 @@ class Tally:
             "per_byte": Mean(**stored["per_byte"]),
             "open_document": OpenDocument(**stored["open_document"]),
             "accuracy": Accuracy(**stored["accuracy"]),
+            "token_accuracy": stored.get("token_accuracy") and Mean(**stored["token_accuracy"]),
+            "matches": Matches(**stored.get("matches", {})),
         }
         return cls(**{**stored, **parts})
 
-    def add(self, window: Window, measures: Mapping[str, np.ndarray]) -> None:
+    def add(self, window: Window, measures: Mapping[str, np.ndarray], is_answer: bool) -> None:
         assert window.sizes is not None
         losses, sizes = window.kept(measures[NLL]), window.kept(window.sizes)
-        for name, values in measures.items():
-            self.means.setdefault(name, Mean()).add(window.kept(values))
+        for name in [name for name in measures if name != LIKELIEST]:
+            self.means.setdefault(name, Mean()).add(window.kept(measures[name]))
+        if is_answer and self.token_accuracy:
+            self.token_accuracy.add(likeliest := window.kept(measures[LIKELIEST]))
+            self.open_document.answer_tokens += len(likeliest)
+            self.open_document.likeliest += int(likeliest.sum())
         self.per_byte.add(losses, sizes)
         self.sample.offer(self.windows, window, measures[NLL])
         self.windows += 1
@@ -124,11 +142,14 @@ class Tally:
             "bytes": size,
             "words": words,
             "scored_bytes": None if reading.bytes is None else ended.scored_bytes,
+            **({"token_accuracy": ended.likeliest / ended.answer_tokens} if ended.answer_tokens else {}),
             **verdict,
         }
 
     def summary(self) -> dict[str, Any]:
         nll, per_byte = self.means[NLL], self.per_byte if self.all_text else Mean()
+        known = self.token_accuracy or Mean()
+        tokens_right = {"token_accuracy": known.value, "token_accuracy_stderr": known.stderr}
         return {
             "tokens": nll.weight,
             "nll": nll.value,
@@ -145,4 +166,5 @@ class Tally:
             "normalised": self.normalised,
             "truncated": self.truncated,
             **self.accuracy.summary(),
+            **(tokens_right if known.weight or not self.token_accuracy else {}),
         }

@@ -51,7 +51,7 @@ class Chooser(struct.PyTreeNode):
     ) -> "Chooser":
         temperature, top_p = _number("temperature", temperature), _number("top_p", top_p)
         if not isinstance(temperature, Tracer) and not 0 <= temperature <= HOTTEST:
-            raise InputError(f"the temperature must be from 0 to {HOTTEST}, not {temperature}")
+            raise InputError(f"temperature must be from 0 to {HOTTEST}, not {temperature}")
         if not isinstance(top_p, Tracer) and not 0 < top_p <= 1:
             raise InputError(f"top_p must be above 0 and at most 1, not {top_p}")
         top_k, greedy = None if top_k is None else positive("top_k", top_k), cls(np.array(sorted(ends), np.int32))

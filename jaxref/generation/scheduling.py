@@ -21,12 +21,14 @@ from jaxref.generation.continuation import LONGEST, Continuation, require_within
 from jaxref.generation.loop import Progress, Rows, generated
 from jaxref.kernels.span import Span
 from jaxref.kernels.tiles import bucket, tiles
+from jaxref.model import Model
 from jaxref.running import programs
 from jaxref.running.advancing import advanced, empty_state, grown
 from jaxref.running.batching import chunk_length
-from jaxref.running.budget import rows_that_fit
+from jaxref.running.budget import model_bytes, room_for_rows, state_elements, usable_memory
 from jaxref.running.compiling import compiled_with
 from jaxref.running.executor import Executor
+from jaxref.running.memory import accelerator_memory
 from jaxref.running.mesh import by_rows, on_host, size_of, split_by_rows
 from jaxref.running.options import Options
 from jaxref.running.stacking import Stacked
@@ -36,7 +38,18 @@ from jaxref.state import State
 STEPS_AT_ONCE = 16  # on an accelerator: few enough that text still streams
 MOST_ROWS = 256  # on each device, unless more are asked for
 BATCHES_SORTED = 4  # so many batches of prompts are read ahead, and put in order of length
+LOGIT_COPIES = 8  # that a choice may hold
 FIRST_ROOM = 1024  # new tokens that a cache has room for before it must grow
+
+
+def rows_that_fit(executor: Executor, capacity: int, dtype: np.dtype) -> int:
+    """On one device. It goes by sizes and not by what is free, so that every host reaches the same number."""
+    spec, weights, room = executor.spec, executor.weights, room_for_rows()
+    if accelerator_memory():
+        in_memory = isinstance(weights, Model) and sum(leaf.nbytes for leaf in jax.tree.leaves(weights))
+        room = max(room, (usable_memory() - (in_memory or model_bytes(weights.layout, weights.source))) // 2)  # type: ignore[union-attr]
+    elements = 5 * state_elements(spec, capacity) // 4 + LOGIT_COPIES * spec.vocab  # a quarter more are being read
+    return max(1, room // (elements * dtype.itemsize))
 
 
 class Scheduler:
@@ -54,11 +67,11 @@ class Scheduler:
         most_rows: int = MOST_ROWS,
     ) -> None:
         self._executor, self._options, self._chooser = executor, options, chooser
-        self._batch, self._most_rows = 1 if options.watch else batch, most_rows
+        self._batch, self._most_rows = 1 if options.watch else batch, min(most_rows, MOST_ROWS)
         self._last: tuple[Continuation, State] | None = None
 
-    def finished(self, wanted: Iterable[Continuation]) -> Iterator[Continuation]:
-        """Each when it is whole, in the order given."""
+    def finished(self, wanted: Iterable[Continuation]) -> Iterator[list[Continuation]]:
+        """Those that are whole, in the order given, a few at a time."""
         taken = deque[Continuation]()
 
         def noted() -> Iterator[Continuation]:
@@ -67,17 +80,17 @@ class Scheduler:
                 yield each
 
         for _ in self.advances(noted()):
-            while taken and taken[0].stop:
-                yield taken.popleft()
+            if whole := list(itertools.takewhile(lambda each: each.stop, taken)):
+                yield [taken.popleft() for _ in whole]
 
     def advances(self, wanted: Iterable[Continuation]) -> Iterator[list[Continuation]]:
         """After every few steps, those that have grown."""
         devices, remaining, waiting = size_of(self._executor.mesh), iter(wanted), deque[Continuation]()
-        ahead = BATCHES_SORTED * (self._batch or self._most_rows) * devices
 
         def look_ahead() -> None:
-            if not waiting:
-                waiting.extend(sorted(itertools.islice(remaining, ahead), key=lambda each: -len(each.prompt)))
+            if taken := list(itertools.islice(remaining, 1)):
+                taken += itertools.islice(remaining, min(BATCHES_SORTED * self._rows_for(taken) * devices, LONGEST) - 1)
+                waiting.extend(sorted(taken, key=lambda each: -len(each.prompt)))
 
         look_ahead()
         while waiting:
@@ -105,8 +118,7 @@ class Scheduler:
     def _rows_for(self, waiting: Iterable[Continuation]) -> int:
         spec = self._executor.spec
         longest = max(len(each.prompt) + each.most(spec) for each in waiting)
-        # A quarter as many again are being read.
-        return self._batch or min(self._most_rows, max(1, 4 * rows_that_fit(spec, 1, bucket(longest)) // 5))
+        return self._batch or min(self._most_rows, rows_that_fit(self._executor, bucket(longest), self._options.dtype))
 
 
 class _Batch:

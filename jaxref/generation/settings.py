@@ -1,6 +1,6 @@
 """transformers' settings for `generate`, from a request and the model's files. Each is applied, harmless or refused."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,12 +9,11 @@ import numpy as np
 from jaxref.checkpoint.files import read_json
 from jaxref.checkpoint.folders import Folder
 from jaxref.errors import InputError, UnsupportedError
-from jaxref.generation.sampling import Sampler
+from jaxref.generation.choosing import Chooser
 
 GENERATION_FILE = "generation_config.json"
 DEFAULT_TOP_K = 50  # transformers' own, when it samples
 QUANTISED_CACHE = "cache_implementation", "quantized"
-NEVER = -1e30  # a sampler refuses logits that are not finite
 
 # With the types of their values. A list holds token ids.
 APPLIED: dict[str, Any] = {
@@ -85,16 +84,12 @@ class GenerationSettings:
         no_top_k: dict[str, Any] = {"top_k": 0} if "top_k" in asked else {}
         return cls(**no_top_k | {key: value for key, value in given.items() if key in APPLIED})
 
-    def sampler(self, seed: int) -> Sampler:
-        if not self.do_sample:
-            return Sampler(seed=seed)
-        return Sampler(self.temperature, self.top_k or None, self.top_p, seed)
-
-    def penalised(self, logits: np.ndarray, prompt: np.ndarray, made: Sequence[int]) -> np.ndarray:
-        logits = logits.copy()
-        if (penalty := self.repetition_penalty) != 1:
-            seen = np.append(prompt, made).astype(int)
-            logits[seen] *= np.where(logits[seen] < 0, penalty, 1 / penalty)
-        suppressed = [*self.suppress_tokens, *(() if made else self.begin_suppress_tokens)]
-        logits[[token for token in suppressed if 0 <= token < len(logits)]] = NEVER
-        return logits
+    def chooser(self, ends: Collection[Any], vocab: int) -> Chooser:
+        rule = (self.temperature, self.top_k or None, self.top_p) if self.do_sample else (0, None, 1)
+        chooser = Chooser.of(*rule, ends)
+        if self.repetition_penalty != 1:
+            chooser = chooser.replace(repetition_penalty=float(self.repetition_penalty))
+        if banned := [*self.suppress_tokens, *self.begin_suppress_tokens]:
+            masks = [np.isin(np.arange(vocab), tokens) for tokens in (banned, self.suppress_tokens)]
+            chooser = chooser.replace(suppressed=np.array(masks))
+        return chooser

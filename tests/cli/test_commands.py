@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 from safetensors import safe_open
 
-from jaxref.generation.sampling import Sampler
 from jaxref.kernels import tiles as tuning
 from jaxref.loading.opening import open_checkpoint
 from jaxref.running.executor import Executor
@@ -73,14 +72,6 @@ def test_a_seed_decides_a_sample_and_its_control_characters_print_as_text(model)
     assert first == result(*sample(1)) and first["tokens"] != result(*sample(2))["tokens"]
     assert not first["text"].isprintable()
     assert tiny.run(*sample(1)).out.replace("\n", "").replace("\t", "").isprintable()
-
-
-def test_samples_follow_the_tempered_and_truncated_softmax():
-    sampler, logits = Sampler(2.0, top_k=3), 2 * np.log([0.1, 0.4, 0.2, 0.3])
-    shares = np.bincount([sampler.choose(logits).token for _ in range(4000)]) / 4000
-    np.testing.assert_allclose(shares, [0, 4 / 9, 2 / 9, 3 / 9], atol=0.03)
-    sampler = Sampler(2.0, top_p=0.6)
-    assert {sampler.choose(logits).token for _ in range(200)} == {1, 3}
 
 
 def test_rows_of_different_lengths_decode_side_by_side_past_a_chunk(x64, monkeypatch):

@@ -81,7 +81,7 @@ def test_rows_that_take_over_finished_places_and_outgrow_the_cache_make_the_same
     expected = jaxref.generate(load("qwen3_5"), prompts[::-1], key=keys[::-1], **asked)
     for name in ("CPU", "ACCELERATOR"):
         monkeypatch.setattr(tuning, name, dataclasses.replace(getattr(tuning, name), stacks=stacks, chunk=16))
-    monkeypatch.setattr(scheduling, "rows_that_fit", lambda *_: 3)
+    monkeypatch.setattr(scheduling, "rows_that_fit", lambda *_: 2)
     monkeypatch.setattr(scheduling, "FIRST_ROOM", 0)
     monkeypatch.setattr(scheduling, "bucket", lambda length: -(-length // 22) * 22)
     out = jaxref.generate(checkpoint("qwen3_5"), prompts, key=keys, **asked)

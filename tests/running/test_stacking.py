@@ -8,13 +8,7 @@ import pytest
 
 import jaxref
 from jaxref.architectures.registry import spec_from_config
-from jaxref.generation import rereading
-from jaxref.generation.rereading import Rereading
-from jaxref.generation.sampling import Sampler
 from jaxref.kernels import tiles as tuning
-from jaxref.loading.opening import open_checkpoint
-from jaxref.running.executor import Executor
-from jaxref.running.options import Options
 from jaxref.running.stacking import stretches_of
 from tests.cases import assert_close, checkpoint, random_tokens
 from tests.tiny import config_of, opened, random_tensors
@@ -67,25 +61,3 @@ def test_the_weights_are_held_once_and_the_cache_grows(stacking):
     assert sum(each.nbytes for each in jax.live_arrays() if id(each) not in before and each.itemsize == 2) == size
     stacking(False)
     assert_close(np.concatenate(found), jaxref.Reference.load(checkpoint("llama")).step_every(tokens))
-
-
-@pytest.mark.usefixtures("x64")
-@pytest.mark.parametrize(
-    ("name", "rule"), [("llama", ()), pytest.param("qwen3_next", (1.5, 40, 0.9), marks=pytest.mark.thorough)]
-)
-def test_the_loop_on_the_device_generates_what_the_host_does(stacking, monkeypatch, name, rule):
-    calls, loop = [], rereading.choices_after
-    monkeypatch.setattr(rereading, "choices_after", lambda *given: calls.append(loop(*given)) or calls[-1])
-
-    def two_turns(on, ends):
-        stacking(on)
-        sequence, sampler = Rereading(Executor(open_checkpoint(checkpoint(name)))), Sampler(*rule)
-        choices, prompt = [], random_tokens(5)
-        for most in (20, 3):
-            choices += (turn := list(sequence.continuation(prompt, Options(64), sampler, most, ends)))
-            prompt = np.array([*prompt, *(choice.token for choice in turn), 7])
-        return np.array([dataclasses.astuple(choice) for choice in choices], float)
-
-    ends = {int(two_turns(False, ())[18, 0])}
-    assert_close(two_turns(True, ends), two_turns(False, ends))
-    assert max(map(len, calls)) > 1

@@ -1,0 +1,1 @@
+from tests.evaluation.fixtures import python  # noqa: F401
