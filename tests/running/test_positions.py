@@ -99,6 +99,11 @@ def test_long_rope_follows_each_sequences_own_length():
         forward(model, TOKENS[:30], first.state)
 
 
+def test_a_cache_that_only_decoding_reads_counts_from_each_sequences_start():
+    reference = jaxref.Reference.load(checkpoint("llama")).with_kv_storage("f16+from:9")
+    assert_close(forward(reference, TOKENS, position_ids=IDS).logits[0, 22:], forward(reference, TOKENS[22:]).logits[0])
+
+
 def test_a_declared_context_limits_each_sequence():
     reference = jaxref.Reference.load(checkpoint("llama")).with_context(26)
     loss = jax.jit(lambda ids: jaxref.loss(reference, TOKENS, position_ids=ids))

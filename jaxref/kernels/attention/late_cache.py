@@ -41,7 +41,8 @@ def through_cache(form: Callable[[Operands, Watcher], Heads], given: Operands, a
     """Attends by `form`, to the rows that each query is to read."""
     if (late := at.late_cache) is None:
         return form(given, at)
-    decodes = (at.span.slots >= late.position)[..., None, None]
+    depths = at.span.slots if at.span.depths is None else at.span.depths
+    decodes = (depths >= late.position)[..., None, None]
     doubled = given.replace(
         queries=jnp.concatenate([jnp.where(decodes, 0, given.queries), jnp.where(decodes, given.queries, 0)], axis=-1),
         rows=as_read(given.rows, at, given.value_dim),
