@@ -37,6 +37,7 @@ from .pure import (
     unembed as unembed,
 )
 from .reference import Reference as Reference, load as load, load_tokenizer as load_tokenizer
+from .running.sharding import shardings as shardings
 from .saving import save as save
 from .spec import Spec as Spec
 from .state import State as State

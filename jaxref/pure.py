@@ -1,4 +1,4 @@
-"""The pure functions over a whole model. They are safe under jit, vmap, grad and pmap.
+"""The pure functions over a whole model. They are safe under jit, vmap, grad, pmap and shard_map, and on a mesh.
 
 In float64 they raise if x64 mode is off. A float64 JAX array that is used outside that mode computes in float32 without
 a word, so take results to NumPy before leaving it.
@@ -17,6 +17,7 @@ from jaxtyping import Float, Int
 
 from jaxref import state as states
 from jaxref.boundary.arrays import as_numpy
+from jaxref.boundary.meshes import on_callers_mesh
 from jaxref.boundary.tokens import whole_numbers
 from jaxref.errors import CapacityError, InputError
 from jaxref.hooks.calls import TABLE_COLUMNS, Call, FlipTable, table_of
@@ -33,6 +34,7 @@ from jaxref.running.executor import Executor
 from jaxref.running.flips import check_flip
 from jaxref.running.options import Options
 from jaxref.running.rows import CallerRows, for_loss, in_context, with_shares
+from jaxref.running.sharding import require_whole
 from jaxref.running.watching import Capture, Hooks, all_sites, named_sites
 from jaxref.spec import Spec
 from jaxref.state import State, check_state, require_room
@@ -59,6 +61,7 @@ class Output(struct.PyTreeNode):
     captured: Captures = struct.field(default_factory=Captures)
 
 
+@on_callers_mesh("tokens", Output(0, 0, residuals=1, margins=0, captured=0))  # type: ignore[arg-type]
 def forward(
     model: AnyModel,
     state: State,
@@ -162,6 +165,7 @@ def forward(
     )
 
 
+@on_callers_mesh("tokens")
 def loss(
     model: AnyModel,
     tokens: Int[Array, "*batch time"] | Any,
@@ -200,6 +204,7 @@ def loss(
     return (_losses(setup, rows, batch, hooks) * batch.shares).sum()
 
 
+@on_callers_mesh("tokens")
 def log_probs(
     model: AnyModel,
     tokens: Int[Array, "*batch time"] | Any,
@@ -236,6 +241,7 @@ def log_probs(
     return by_token[0] if np.ndim(tokens) == 1 else by_token
 
 
+@on_callers_mesh("stream")
 def unembed(
     model: AnyModel, stream: Float[Array, "*shape width"] | Any, *, dtype: Any = np.float64
 ) -> Float[Array, "*shape vocab"]:
@@ -264,8 +270,10 @@ def unembed(
 
 
 def _guarded(setup: Setup, dtype: np.dtype) -> Executor:
-    model = setup.executor.weights
-    return Executor(refusing_rounded_gradients(model, dtype)) if isinstance(model, Model) else setup.executor
+    if not isinstance(model := setup.executor.weights, Model):
+        return setup.executor
+    require_whole(model)
+    return Executor(refusing_rounded_gradients(model, dtype))
 
 
 def _batch(

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool
 
+from jaxref.boundary.meshes import as_the_callers
 from jaxref.errors import InputError
 from jaxref.hooks.patches import MASK, Edit, Look
 
@@ -41,6 +42,7 @@ def as_edit(function: Callable[..., Any], name: str, layer: int | None, full_nam
     """The function, held to giving an array that can stand in its argument's place."""
     second = _second_parameter(function, name)
 
+    @as_the_callers
     def edit(value: Array, look: Look) -> Array:
         at = HookContext(name, layer, look, full_name)
         if second is None:

@@ -5,6 +5,7 @@ hook's data, and only its operations are static: a sweep over positions, strengt
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,11 +15,11 @@ from flax import struct
 from jax import Array
 from jax.extend.core import Jaxpr, Literal, Var
 
+from jaxref.boundary.meshes import Look as Look, current_caller
 from jaxref.hooks.scope import Hook, Scope
 from jaxref.hooks.sites import Site, site
 
 Patch = Callable[[Array], Any]
-Look = Callable[[str], Array]  # gives an earlier site's value, by its full name
 Edit = Callable[[Array, Look], Array]
 MASK = site("mask of tokens", "which columns are not padding")  # no layer has it, but hooks read it like a site
 
@@ -38,7 +39,8 @@ class Traced(struct.PyTreeNode):
     @classmethod
     def of(cls, function: Callable[..., Any], *values: jax.ShapeDtypeStruct) -> "Traced":
         def with_constants_folded(*arrays: Array) -> Array:
-            with jax.ensure_compile_time_eval():
+            # Under a `shard_map`, a constant must be cast to vary as the arrays do, which cannot be done ahead.
+            with nullcontext() if (caller := current_caller()) and caller.varying else jax.ensure_compile_time_eval():
                 return function(*arrays)
 
         closed = jax.make_jaxpr(with_constants_folded)(*values)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jax import Array, lax
 from jaxtyping import Float, Int
 
@@ -78,8 +79,31 @@ def _by_tile(expert: Expert, operands: tuple[Inputs, Any], routes: Routes, fused
     return jnp.where(routes[..., None] < 0, 0, results[places.reshape(routes.shape)])
 
 
-def weighted_sum(expert: Expert, x: Inputs, stacks: Any, routes: Routes, shares: Shares) -> Sums:
+class OwnExperts(struct.PyTreeNode):
+    """Under `shard_map`, one device's part of a stack, whose experts are dealt out along some axes of the mesh."""
+
+    stack: Any
+    axes: tuple[str, ...] = struct.field(pytree_node=False)
+
+
+def with_all_experts(stack: Any) -> Any:
+    return lax.all_gather(stack.stack, stack.axes, tiled=True) if isinstance(stack, OwnExperts) else stack
+
+
+def _across_devices(expert: Expert, x: Inputs, parts: dict[str, OwnExperts], routes: Routes, shares: Shares) -> Sums:
+    """The experts stay where they are. Each device takes all the tokens, and adds up the visits to its own."""
+    stacks, axes = {role: part.stack for role, part in parts.items()}, next(iter(parts.values())).axes
+    count = len(jax.tree.leaves(stacks)[0])
+    x, routes, shares = lax.all_gather((x, routes, shares), axes, tiled=True)
+    routes -= count * lax.axis_index(axes)
+    sums = weighted_sum(expert, x, stacks, jnp.where((routes >= 0) & (routes < count), routes, -1), shares)
+    return lax.psum_scatter(sums, axes, tiled=True)
+
+
+def weighted_sum(expert: Expert, x: Inputs, stacks: dict[str, Any], routes: Routes, shares: Shares) -> Sums:
     """Σ share * result over each token's visits. A CPU adds them as they come, since all would overflow its caches."""
+    if any(isinstance(stack, OwnExperts) for stack in stacks.values()):
+        return _across_devices(expert, x, stacks, routes, shares)
     tokens, chosen = routes.size // routes.shape[-1], routes.shape[-1]
     if tokens == 1 or _at_once(stacks):
         return (shares[..., None] * dispatch(expert, x, stacks, routes)).sum(axis=-2)

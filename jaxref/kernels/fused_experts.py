@@ -4,12 +4,11 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from jaxref.kernels.fusing import device_has_kernels, triton_settings
+from jaxref.kernels.fusing import device_has_kernels, result_like, triton_settings
 from jaxref.kernels.product import by_residues
 from jaxref.kernels.warps import HEIGHT, Threads, Tile
 from jaxref.weights.matrix import Matrix
@@ -69,7 +68,7 @@ def product(
 
     return pallas.pallas_call(
         functools.partial(_kernel, tiling),
-        jax.ShapeDtypeStruct((tiles, height, rows), x.dtype),
+        result_like((tiles, height, rows), x.dtype),
         grid=(tiles * blocks,),
         in_specs=[
             pallas.BlockSpec((1,), lambda index: (tile(index),)),

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxref.kernels.fusing import device_has_kernels, triton_settings
+from jaxref.kernels.fusing import device_has_kernels, result_like, triton_settings
 
 SIDES = (16, 32, 64, 128)  # that Triton multiplies, and its shared memory holds
 CHUNK, COLUMNS, WARPS = 32, 16, 4  # with more, the registers overflow
@@ -36,7 +36,7 @@ def scan(step: Callable[..., Any], memory: Array, chunks: Any, *, interpret: boo
         return pallas.BlockSpec(shape, lambda tile, head, row: (0, row, head, 0, tile if width else 0))
 
     memories = pallas.BlockSpec((None, None, key_dim, COLUMNS), lambda tile, head, row: (row, head, 0, tile))
-    values, like = of_head(chunks.values, COLUMNS), functools.partial(jax.ShapeDtypeStruct, dtype=memory.dtype)
+    values, like = of_head(chunks.values, COLUMNS), functools.partial(result_like, dtype=memory.dtype)
     return pallas.pallas_call(
         kernel,
         (like(memory.shape), like(chunks.values.shape)),

@@ -35,6 +35,11 @@ def triton_settings(warps: int, stages: int) -> Any:
     return import_module("jax.experimental.pallas.triton").CompilerParams(num_warps=warps, num_stages=stages)
 
 
+def result_like(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
+    """Under a `shard_map`, Pallas asks along which axes a result varies. In jaxref's own types, nothing does."""
+    return jax.ShapeDtypeStruct(shape, dtype, manual_axis_type=jax.sharding.ManualAxisType())
+
+
 def on_gpu(fused: Callable[..., Result], general: Callable[..., Result], operands: Any, *integers: Any) -> Result:
     """`fused(operands, *integers)` where the program runs on a GPU. Derivatives are always those of `general`."""
 

@@ -11,7 +11,7 @@ from jaxtyping import Float
 
 from jaxref.hooks.calls import EXPERT_HIDDEN
 from jaxref.hooks.sites import Holds, Site, site
-from jaxref.kernels.dispatch import Routed, Routes, Shares, weighted_sum
+from jaxref.kernels.dispatch import Routed, Routes, Shares, weighted_sum, with_all_experts
 from jaxref.kernels.ranking import among_best, best, nan_if_unranked
 from jaxref.layers.declaration import Declarations, Layer, Scope, Use, Vectors, Weight, prefixed, weight
 from jaxref.layers.feed_forward import FeedForward
@@ -137,7 +137,7 @@ def _over_routes(
     if at.watched():
         weights = {
             role: Routed(stack, routes, factors) if isinstance(stack, Matrix) else stack[routes]
-            for role, stack in at.weights.items()
+            for role, stack in zip(at.weights, map(with_all_experts, at.weights.values()), strict=True)
         }
         return (shares[..., None] * expert.apply(x, None, replace(at, weights=weights))[0]).sum(axis=-2)
     inputs = x if factors is None else x[:, :, None] * factors[..., None]

@@ -13,8 +13,9 @@ from jax.sharding import Mesh
 from jaxref.kernels.cache import append_rows
 from jaxref.layers.block import BlockState
 from jaxref.running.executor import Executor, Pass
-from jaxref.running.mesh import by_rows, size_of
+from jaxref.running.mesh import Split, by_rows, size_of
 from jaxref.running.programs import program
+from jaxref.running.sharding import callers_split
 from jaxref.running.stacking import Stacked
 from jaxref.state import State, init_state
 
@@ -45,7 +46,8 @@ def advanced(finished: Pass, mesh: Mesh | None = None, *, in_place: bool = False
     if isinstance(state.blocks, Stacked) and not isinstance(updates, Stacked):
         updates = _stacked(state.blocks.stretches, updates)
     append = _append_in_place if in_place else _append_to_copy
-    caches, position = append(mesh, caches_of(state.blocks), (caches_of(updates), finished.span, finished.stream))
+    caches, call = caches_of(state.blocks), (caches_of(updates), finished.span, finished.stream)
+    caches, position = append(mesh or callers_split(None, call), caches, call)
     if (span := finished.span).segment_starts is not None:
         offsets = span.positions - span.slots
         state = state.replace(sequence_start=jnp.asarray(span.segment_starts[:, -1]), position_offset=offsets[:, -1])
@@ -80,7 +82,7 @@ def _stacked(stretches: tuple, blocks: Any) -> Stacked:
     )
 
 
-def _append(mesh: Mesh | None, caches: Any, call: Any) -> tuple[Any, Array]:
+def _append(mesh: Mesh | Split | None, caches: Any, call: Any) -> tuple[Any, Array]:
     def append(_: None, own: Any) -> tuple[Any, Array]:
         caches, (rows, span, stream) = own
         # Inside a caller's jit, XLA writes in place only if it can see that the writes follow the reads. So they are

@@ -5,7 +5,7 @@ the attention's conditions would span the devices. Every host makes the same cal
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -13,9 +13,12 @@ from flax import struct
 from jax import Array, lax
 from jax.core import Tracer
 from jax.experimental import multihost_utils
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
+from jaxref.boundary.meshes import Axes
+from jaxref.kernels.dispatch import OwnExperts
 from jaxref.kernels.tiles import round_up
+from jaxref.weights.matrix import Matrix
 
 AXIS = "devices"
 SPLIT, WHOLE = PartitionSpec(AXIS), PartitionSpec()
@@ -23,10 +26,48 @@ Tree = TypeVar("Tree")
 
 
 class Spread(struct.PyTreeNode):
-    """An array whose first axis, of `length` entries, is padded and dealt out to the devices."""
+    """An array whose axes are each dealt out `along` some of the mesh's. With a `length`, its first is padded."""
 
     data: Array
-    length: int = struct.field(pytree_node=False)
+    length: int | None = struct.field(pytree_node=False)
+    along: tuple[Axes, ...] = struct.field(pytree_node=False, default=((AXIS,),))
+
+    def gathered(self) -> Array:
+        data = self.data
+        for axis, names in enumerate(self.along):
+            if names:
+                data = lax.all_gather(data, names, axis=axis, tiled=True)
+        return data[: self.length]
+
+
+class Held(NamedTuple):
+    """How a caller's devices hold the weights of one role and shape."""
+
+    role: str
+    shape: tuple[int, ...]
+    experts: Axes  # along which a stack's members are dealt out. They stay there
+    along: tuple[Axes, ...]  # as for a `Spread`
+
+
+class Split(NamedTuple):
+    """How the devices of a mesh share a program's work."""
+
+    mesh: Mesh | AbstractMesh
+    rows: Axes = (AXIS,)
+    weights: frozenset[Held] = frozenset()
+
+    def marked(self, path: tuple, weight: Any) -> Any:
+        """A leaf of what the rows have in common, with how it is held."""
+        key = getattr(path[-1], "key", None), stored(weight).shape
+        for held in (held for held in self.weights if held[:2] == key):
+            if any(held.along) and isinstance(weight, Matrix):
+                weight = weight.replace(data=Spread(weight.data, None, held.along))
+            return OwnExperts(weight, held.experts) if held.experts else weight
+        return weight
+
+
+def stored(weight: Matrix | Array) -> Array:
+    return weight.data if isinstance(weight, Matrix) else weight
 
 
 def mesh_of(devices: Sequence[Any]) -> Mesh | None:
@@ -37,20 +78,39 @@ def size_of(mesh: Mesh | None) -> int:
     return mesh.size if mesh else 1
 
 
-def by_rows(mesh: Mesh | None, function: Callable[..., Any], common: Any, rows: Any) -> Any:
-    """`function(common, rows)`, with each device taking its own rows, and gathering what is spread of `common`."""
+def by_rows(mesh: Mesh | Split | None, function: Callable[..., Any], common: Any, rows: Any) -> Any:
+    """`function(common, rows)`, with each device taking its own rows, and gathering what is shared out of `common`."""
     if mesh is None:
         return function(common, rows)
+    split = mesh if isinstance(mesh, Split) else Split(mesh)
 
-    def each(choose: Callable[[Any], Any], tree: Any) -> Any:
-        return jax.tree.map(choose, tree, is_leaf=lambda leaf: isinstance(leaf, Spread))
+    if split.weights:
+        common = jax.tree.map_with_path(split.marked, common, is_leaf=_is(Matrix))
+    own = PartitionSpec(split.rows)
 
-    def gathered(leaf: Spread | Array) -> Array:
-        return lax.all_gather(leaf.data, AXIS, tiled=True)[: leaf.length] if isinstance(leaf, Spread) else leaf
+    @jax.shard_map(mesh=split.mesh, in_specs=(_partitions(common), own), out_specs=own, check_vma=False)
+    def on_each(common: Any, rows: Any) -> Any:
+        whole = jax.tree.map(
+            lambda leaf: leaf.gathered() if isinstance(leaf, Spread) else leaf, common, is_leaf=_is(Spread)
+        )
+        return function(whole, rows)
 
-    partitions = each(lambda leaf: SPLIT if isinstance(leaf, Spread) else WHOLE, common), SPLIT
-    on_each = jax.shard_map(mesh=mesh, in_specs=partitions, out_specs=SPLIT, check_vma=False)
-    return on_each(lambda common, rows: function(each(gathered, common), rows))(common, rows)
+    # A backward pass gathers the weights again, or it would hold those of all the blocks together.
+    return (jax.checkpoint(on_each) if any(any(held.along) for held in split.weights) else on_each)(common, rows)
+
+
+def _partitions(tree: Any, experts: Axes = ()) -> Any:
+    def of(leaf: Any) -> Any:
+        if isinstance(leaf, OwnExperts):
+            return leaf.replace(stack=_partitions(leaf.stack, leaf.axes))
+        first, *rest = leaf.along if isinstance(leaf, Spread) else [()]
+        return PartitionSpec(experts or first, *rest) if experts or first or rest else WHOLE
+
+    return jax.tree.map(of, tree, is_leaf=_is(Spread, OwnExperts))
+
+
+def _is(*kinds: type) -> Callable[[Any], bool]:
+    return lambda node: isinstance(node, kinds)
 
 
 def on_every_device(tree: Tree, mesh: Mesh | None) -> Tree:

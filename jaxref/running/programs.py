@@ -17,7 +17,8 @@ from jaxref.kernels.span import Span
 from jaxref.layers.block import Block, BlockState
 from jaxref.layers.head import Ends
 from jaxref.running.compiling import compiled
-from jaxref.running.mesh import by_rows
+from jaxref.running.mesh import Split, by_rows
+from jaxref.running.sharding import callers_split
 from jaxref.running.stacking import Stacked
 from jaxref.spec import declared
 from jaxref.weights.matrix import Weights
@@ -44,13 +45,14 @@ class PartOperands(NamedTuple):
 
 
 def program(function: Callable[[Any, Any, Any], Any]) -> Callable[[Any, Mesh | None, Any, Any], Any]:
-    def on_mesh(part: Any, mesh: Mesh | None, common: Any, rows: Any) -> Any:
+    def on_mesh(part: Any, mesh: Mesh | Split | None, common: Any, rows: Any) -> Any:
         if mesh is None:
             return function(part, common, rows)
         return by_rows(mesh, functools.partial(function, part), common, rows)
 
     on_mesh.__name__ = function.__name__
-    return compiled(on_mesh, "part", "mesh")
+    run = compiled(on_mesh, "part", "mesh")
+    return lambda part, mesh, common, rows: run(part, mesh or callers_split(common, rows), common, rows)
 
 
 def scope_of(

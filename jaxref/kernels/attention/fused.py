@@ -3,14 +3,13 @@
 import functools
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
 from jaxref.kernels.attention.formula import softcap
 from jaxref.kernels.attention.operands import Operands, Visibility
-from jaxref.kernels.fusing import device_has_kernels, triton_settings
+from jaxref.kernels.fusing import device_has_kernels, result_like, triton_settings
 from jaxref.kernels.precision import HIGHEST
 from jaxref.kernels.span import pad_time
 from jaxref.kernels.tiles import round_up
@@ -79,7 +78,7 @@ def attend(
     shapes = [queries.shape, (batch, heads, queries.shape[1])][: 1 + with_totals]
     out, *log_total = pallas.pallas_call(
         functools.partial(_kernel, tiling.keys, cap),
-        [jax.ShapeDtypeStruct(shape, queries.dtype) for shape in shapes],
+        [result_like(shape, queries.dtype) for shape in shapes],
         grid=(heads, batch, tiles),
         in_specs=[own, cached, cached, bounds, bounds, pallas.BlockSpec((1,), lambda head, row, tile: (head,))],
         out_specs=[own, totals][: len(shapes)],

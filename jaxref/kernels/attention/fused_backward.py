@@ -11,7 +11,6 @@ threads add to one place, and every run gives the same.
 import functools
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
@@ -19,7 +18,7 @@ from jaxtyping import Float, Int
 from jaxref.kernels.attention.formula import softcap
 from jaxref.kernels.attention.fused import Attended, padded
 from jaxref.kernels.attention.operands import Heads, Operands, Visibility
-from jaxref.kernels.fusing import triton_settings
+from jaxref.kernels.fusing import result_like, triton_settings
 from jaxref.kernels.precision import HIGHEST
 from jaxref.kernels.span import pad_time
 
@@ -75,7 +74,7 @@ def gradients(
         shape = None, None, size, width
         return pallas.BlockSpec(shape, lambda head, row, tile: (row, lax.div(head, jnp.int32(group)), place(tile), 0))
 
-    like, settings = functools.partial(jax.ShapeDtypeStruct, dtype=queries.dtype), triton_settings(WARPS, stages=2)
+    like, settings = functools.partial(result_like, dtype=queries.dtype), triton_settings(WARPS, stages=2)
     own, widths = of_keys(TILE, lambda tile: tile, group), (dim, dim, steps)
     own_range = pallas.BlockSpec((None, None, 2), lambda head, row, tile: (row, tile, 0))
     *of_rows, slopes = pallas.pallas_call(
