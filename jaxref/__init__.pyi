@@ -5,6 +5,13 @@ from .diagnosis.check import check as check
 from .diagnosis.functions.check import check_function as check_function
 from .diagnosis.reports.arrays import FunctionReport as FunctionReport, GradientReport as GradientReport
 from .diagnosis.reports.forward import Report as Report
+from .drafting import (
+    DraftOutput as DraftOutput,
+    DraftState as DraftState,
+    draft as draft,
+    draft_step as draft_step,
+    init_draft_state as init_draft_state,
+)
 from .errors import (
     CapacityError as CapacityError,
     CheckpointError as CheckpointError,

@@ -136,6 +136,7 @@ class Reference:
         ignore_keys: Iterable[str] = (),
         skill: ModelName | None = None,
         adapter: ModelName | None = None,
+        drafter: bool | ModelName = False,
     ) -> "Reference":
         """Gives a Reference at position 0.
 
@@ -145,10 +146,10 @@ class Reference:
             ignore_keys: Keys of the config to leave out.
             skill: The `skill` folder that a bake wrote, to lay over the model.
             adapter: A PEFT LoRA, as a folder or a hub id.
+            drafter: As in `jaxref.load`.
         """
-        setup = resolve(
-            model, "Reference.load", overrides=overrides, ignore_keys=ignore_keys, skill=skill, adapter=adapter
-        )
+        added = {"skill": skill, "adapter": adapter, "drafter": drafter}
+        setup = resolve(model, "Reference.load", overrides=overrides, ignore_keys=ignore_keys, **added)
         return object.__new__(cls)._begin(setup)
 
     def __repr__(self) -> str:
@@ -532,6 +533,7 @@ def load(
     ignore_keys: Iterable[str] = (),
     skill: ModelName | None = None,
     adapter: ModelName | None = None,
+    drafter: bool | ModelName = False,
 ) -> Model:
     """Reads a whole checkpoint into memory. For one that does not fit, use `Reference.load`.
 
@@ -541,6 +543,8 @@ def load(
         ignore_keys: Keys of the config to leave out.
         skill: The `skill` folder that a bake wrote, to lay over the model.
         adapter: A PEFT LoRA, as a folder or a hub id.
+        drafter: For `jaxref.draft`. True also reads the checkpoint's own multi-token-prediction layers. A folder, a
+            GGUF or a hub id names an EAGLE-3 drafter or a Gemma 4 assistant.
 
     Returns:
         The model, as `forward`, `loss`, `grads` and `check` take it.
@@ -550,7 +554,8 @@ def load(
         >>> model.spec.layers
         30
     """
-    setup = resolve(model, "load", (), overrides=overrides, ignore_keys=ignore_keys, skill=skill, adapter=adapter)
+    added = {"skill": skill, "adapter": adapter, "drafter": drafter}
+    setup = resolve(model, "load", (), overrides=overrides, ignore_keys=ignore_keys, **added)
     return setup.executor.in_memory()
 
 

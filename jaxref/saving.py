@@ -6,10 +6,12 @@ from jaxref.architectures.registry import OTHER_MODALITIES
 from jaxref.boundary.writing import FileName, new_folder
 from jaxref.checkpoint.source import MemorySource, Source
 from jaxref.checkpoint.writing import write_gguf
-from jaxref.errors import CheckpointError, InputError, JaxrefError
+from jaxref.drafter import drafters_of, without_drafters
+from jaxref.errors import CheckpointError, InputError, JaxrefError, UnsupportedError
 from jaxref.kernels.precision import in_x64
 from jaxref.loading.checkpoint import Checkpoint
 from jaxref.loading.constants import with_constants
+from jaxref.loading.drafters import is_apart
 from jaxref.loading.exporting import write_for_transformers
 from jaxref.loading.opening import open_checkpoint, reopened
 from jaxref.loading.skill import described
@@ -44,9 +46,11 @@ def save(model: AnyModel, folder: FileName, *, dtype: str | None = None) -> None
         origin = model.origin
         if not origin.settings:
             raise InputError("save needs a model that has a config, from jaxref.load or jaxref.init")
+        if any(map(is_apart, drafters_of(model.spec))):
+            raise UnsupportedError("save writes one checkpoint, and this model has a separate drafter: load it without")
         source = ModelSource(model, _not_run(model), KINDS.get(dtype or ""))
         stated = described(Checkpoint(model.spec, model.layout, source, origin), origin.settings)
-        if with_mlx_gains(with_constants(stated, source)[0], source) != model.spec:
+        if with_mlx_gains(with_constants(stated, source)[0], source) != without_drafters(model.spec):
             raise InputError("this model's spec is not the one that its config describes: load it with overrides")
         if origin.location.is_gguf:
             write_gguf(partial, origin.settings, source, origin.location)
@@ -60,7 +64,7 @@ def _not_run(model: Model) -> Source:
     if model.spec.draft_layers or any(map(OTHER_MODALITIES.fullmatch, model.origin.settings)):
         try:
             spec, source = reopened(model.origin)
-            if with_constants(spec, source)[0] != model.spec:
+            if with_constants(spec, source)[0] != without_drafters(model.spec):
                 raise CheckpointError("they now hold another model")
             return source
         except JaxrefError as error:

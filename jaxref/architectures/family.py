@@ -65,6 +65,16 @@ class Frame:
 
 
 @dataclass(frozen=True)
+class DraftLayers:
+    """A family's own multi-token-prediction layers."""
+
+    block: Callable[[Settings, int], Block]  # by its number, which counts on from the last layer's
+    module: str | None = None  # that holds them in safetensors, where they do not just follow the last layer
+    declared: Callable[[Settings], int] = lambda settings: settings.draft_layers  # how many a release has
+    first_step_only: tuple[str, ...] = ()  # flags that change the later steps in a way that jaxref does not compute
+
+
+@dataclass(frozen=True)
 class Family:
     name: str
     describe: Callable[[Settings], Spec]
@@ -87,6 +97,7 @@ class Family:
     peft_swaps_experts: bool = False  # it does not know that their stacks are stored transposed
     # Changes to a config, with whatever else must change for a width in them to be taken as it is.
     with_exact_widths: Callable[[Mapping[str, Any]], Mapping[str, Any]] = lambda changes: changes
+    drafts: DraftLayers | None = None
     text_type: str | None = None  # under which engines run its text model alone, if some of its own will not do
     # What a new checkpoint of this config must have for its constants, by layer and role. Any others are random.
     new_constants: Callable[[Mapping[str, Any], Spec], Constants] = lambda config, spec: {}

@@ -40,6 +40,12 @@ def _family_by(settings: Settings, key: str) -> Family:
 
 
 def spec_from_config(config: Mapping[str, Any], origin: str = "config.json", reading: Reading | None = None) -> Spec:
+    return _described(*settings_of_config(config, origin, reading))
+
+
+def settings_of_config(
+    config: Mapping[str, Any], origin: str, reading: Reading | None = None
+) -> tuple[Family, Settings]:
     outer = Settings(config, origin, reading=reading)
     family = _family_by(outer, "model_type")
     if outer.given("text_config"):
@@ -50,7 +56,7 @@ def spec_from_config(config: Mapping[str, Any], origin: str = "config.json", rea
     for section in (outer, settings):
         section.ignore(*CONFIG_KEYS)  # the source has dealt with them
         section.expect("is_causal", True)
-    return _described(family, settings)
+    return family, settings
 
 
 def _wrapped_family(outer: Settings, usual: Family) -> Family:
@@ -73,6 +79,12 @@ def _text_settings(outer: Settings, family: Family) -> Settings:
 def spec_from_gguf(
     metadata: Mapping[str, Any], tensors: Mapping[str, TensorInfo], origin: str, reading: Reading | None = None
 ) -> Spec:
+    return _described(*settings_of_gguf(metadata, tensors, origin, reading))
+
+
+def settings_of_gguf(
+    metadata: Mapping[str, Any], tensors: Mapping[str, TensorInfo], origin: str, reading: Reading | None = None
+) -> tuple[Family, Settings]:
     identity = {key: metadata.get(key) for key in ("general.type", "general.architecture")}
     general = Settings(identity, origin, gguf_tensors=tensors, reading=reading)
     general.expect("general.type", "model")
@@ -80,7 +92,7 @@ def spec_from_gguf(
     # The converter files Granite 4 under the older architectures if it has no Mamba layer, and keeps its other keys.
     if family.name in ("granite", "granitemoe") and f"{identity['general.architecture']}.ssm.conv_kernel" in metadata:
         family = FAMILIES["granitemoehybrid"]
-    return _described(family, architecture_settings(metadata, tensors, origin, general.reading))
+    return family, architecture_settings(metadata, tensors, origin, general.reading)
 
 
 def _described(family: Family, settings: Settings) -> Spec:

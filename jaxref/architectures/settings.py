@@ -1,5 +1,6 @@
 """A config or GGUF metadata, read with checks. Whatever is left unread at the end is an error."""
 
+import copy
 import functools
 import math
 import re
@@ -33,6 +34,10 @@ HARMLESS = re.compile(
     re.VERBOSE,
 )
 ONLY_IF_EMPTY = ("is_encoder_decoder", "add_cross_attention", "pruned_heads")
+REMEDY = (
+    "leave it out with --ignore-key KEY; --set KEY=VALUE changes a value. "
+    "In Python, these are ignore_keys= and overrides="
+)
 
 # transformers' key, and the same setting in GGUF, after "<architecture>.".
 GGUF_KEYS = {
@@ -110,15 +115,14 @@ class Reading:
         """For a setting that transformers does not apply. If this returns, the family goes on as transformers does."""
         raise error
 
-    def refuse_unknown(self, origin: str) -> None:
+    def refuse_unknown(self, origin: str, remedy: str = REMEDY) -> None:
         unknown = [key for key in dict.fromkeys(self.given) if key not in self.used and key not in self.ignored]
         if not unknown:
             return
         more = f" and {len(unknown) - MOST_KEYS_LISTED} more" if len(unknown) > MOST_KEYS_LISTED else ""
         raise UnsupportedError(
             f"{origin} has {', '.join(map(repr, unknown[:MOST_KEYS_LISTED]))}{more}, which jaxref does not handle for "
-            "this family. An unknown key could change the result. If you know that it does not, leave it out with "
-            "--ignore-key KEY; --set KEY=VALUE changes a value. In Python, these are ignore_keys= and overrides="
+            f"this family. An unknown key could change the result. If you know that it does not, {remedy}"
         )
 
 
@@ -258,7 +262,7 @@ class Settings:
             tensor = self.tensors.get(f"blk.{layer}.{gguf_tensor}")
             return self.whole(key, tensor.shape[-1] if tensor else None)
         sizes = self.wholes(key) or []
-        if len(sizes) < len(self.layers) or not 0 < sizes[layer] <= LARGEST_SIZE:
+        if len(sizes) < max(len(self.layers), layer + 1) or not 0 < sizes[layer] <= LARGEST_SIZE:
             raise self.invalid(key, "a size, or one for each layer")
         return sizes[layer]
 
@@ -290,6 +294,12 @@ class Settings:
         """A section, whose keys must be accounted for too."""
         prefix = f"{self.name(key)}."
         return Settings(self.section(key), self.origin, prefix=prefix, defaults=defaults, reading=self.reading)
+
+    def without(self, key: str) -> "Settings":
+        """The same settings, as if they lacked one."""
+        rest = copy.copy(self)
+        rest._values = {name: value for name, value in self._values.items() if name != key}
+        return rest
 
     def repeat_of(self, key: str, *repeats: str) -> None:
         """The `repeats` are other names for `key`, which transformers does not read."""

@@ -13,6 +13,9 @@ def command(
     model: Annotated[str, Argument(metavar="MODEL", help="A config.json, a folder or owner/repo.")],
     out: options.NewFolderOption,
     seed: Annotated[int, Option("--seed", min=0, help="Another seed gives other weights.")] = 0,
+    drafter: Annotated[
+        str | None, Option("--drafter", metavar="NAME", help="Also write this separate drafter's twin, to DIR/drafter.")
+    ] = None,
     tokenizer: options.TokenizerOption = None,
     assignments: options.SetOption = None,
     ignore_keys: options.IgnoreKeyOption = None,
@@ -31,6 +34,7 @@ def command(
         from jaxref.boundary.writing import new_folder
         from jaxref.checkpoint.locate import locate
         from jaxref.loading.byte_tokenizer import byte_vocabulary
+        from jaxref.loading.drafters import read_drafters_config
         from jaxref.loading.implied import config_at
         from jaxref.loading.overrides import Overrides
         from jaxref.loading.tokenizer_files import Vocabulary
@@ -40,7 +44,7 @@ def command(
         changes = Overrides.of(options.overrides_of(assignments), ignore_keys or ())
         with new_folder(out) as folder:
             config = config_at(locate(model), changes)
-            spec = write_twin(
-                folder, config, Vocabulary.of(load_tokenizer(tokenizer)) if tokenizer else byte_vocabulary(), seed
-            )
+            vocabulary = Vocabulary.of(load_tokenizer(tokenizer)) if tokenizer else byte_vocabulary()
+            own = None if drafter is None else read_drafters_config(locate(drafter))
+            spec = write_twin(folder, config, vocabulary, seed, own)
         print_written(out, spec, as_json)

@@ -34,6 +34,7 @@ class Span(struct.PyTreeNode):
     embeddings: GivenEmbeddings | None = None
     # The position of slot 0. Layers that group their keys need it to be a multiple of a group's size.
     origin: Int[Array, " batch"] | None = None
+    visible: Bool[Array, "batch time slots"] | None = None  # where guesses branch: the only slots that each token sees
 
     @classmethod
     def of(cls, rows: Sequence[np.ndarray], time: int, start: Any = 0, context: Any = None) -> "Span":

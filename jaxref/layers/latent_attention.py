@@ -77,7 +77,7 @@ class LatentAttention(Layer):
         if self.choice == "leaves":
             at.shared[CHOSEN] = chosen
 
-        visibility = Visibility.of(at.span).replace(groups=chosen)
+        visibility = Visibility.of(at.span).among(chosen)
         latents = attend(Operands(queries * self.scale, rows, cache, visibility, value_dim=self.latent_rank), at)
         heads = at("heads", linear(latents, "value_up", at, product_by_head))
         return linear(heads.reshape(*x.shape[:2], -1), "output", at), rows

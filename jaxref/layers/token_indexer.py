@@ -5,6 +5,7 @@ A key scores Σ_heads weight relu(q · k) / √(heads dim). A query sees the `bu
 
 from dataclasses import dataclass
 
+import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
@@ -49,6 +50,8 @@ class TokenIndexer(IndexQueries):
         scores = self.scores(
             x, latent, by_position(cache.index_keys if cache else None, rows, at.span)[:, 0], angle, at
         )
+        if at.span.visible is not None:
+            scores = jnp.where(at.span.visible, scores, -jnp.inf)
         return Choice(*best_between(scores, at.span.segment_starts, at.span.slots, self.budget), rows)
 
     def declare(self, width: int, query_rank: int) -> Declarations:

@@ -38,7 +38,8 @@ def with_constants(
     def blocks_of(tower: str | None) -> tuple[Any, ...]:
         return tuple(with_each(spec.part(place), functools.partial(filled, place)) for place in spec.places(tower))
 
-    towers = tuple(replace(tower, blocks=blocks_of(tower.name)) for tower in spec.towers)
+    # A tower that is stored in its own way got its constants from its own tensors.
+    towers = tuple(tower if tower.stored_as else replace(tower, blocks=blocks_of(tower.name)) for tower in spec.towers)
     return replace(spec, blocks=blocks_of(None), towers=towers), found
 
 

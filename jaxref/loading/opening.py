@@ -19,6 +19,7 @@ from jaxref.checkpoint.source import Source
 from jaxref.errors import CheckpointError, UnsupportedError
 from jaxref.loading.adapter import with_adapter
 from jaxref.loading.checkpoint import Checkpoint
+from jaxref.loading.drafters import with_drafter
 from jaxref.loading.first_layers import Selection, before, first_layers, shortened
 from jaxref.loading.origin import Origin
 from jaxref.loading.overrides import Overrides
@@ -37,8 +38,12 @@ def open_checkpoint(
     skill: ModelName | None = None,
     adapter: ModelName | None = None,
     layers: int | None = None,
+    drafter: bool | ModelName | None = None,
 ) -> Checkpoint:
     """With `layers`, it is of the first so many. Without a skill or an adapter, the others' shards stay shut."""
+    if drafter is not None and drafter is not False:
+        target = open_checkpoint(model, overrides=overrides, ignore_keys=ignore_keys, skill=skill, adapter=adapter)
+        return with_drafter(target, drafter)
     changes = Overrides.of(overrides, ignore_keys)
     location, lora = _base_and_adapter(model, adapter, headers_only)
     if layers and (location.is_gguf or lora or skill is not None):

@@ -48,7 +48,7 @@ class Described:
     def entries(self) -> Iterator[tuple[str, str, Any]]:
         """The whole name, the last word and the value of each key, and of each size that was left to a default."""
         defaults = {name: size for name, size in self.reading.sizes.items() if size}
-        for name, value in (defaults | dict(_flattened(self.settings))).items():
+        for name, value in (defaults | dict(flattened(self.settings))).items():
             if not NOT_OF_THE_TEXT_MODEL.search(name):
                 yield name, name.rpartition(".")[2], defaults.get(name) if value is None else value
 
@@ -62,18 +62,18 @@ class Described:
         return Overrides(dict(changes)).applied(settings, "the config", nested=self.nested)
 
 
-def _flattened(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+def flattened(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     for key, value in settings.items():
         yield key, value
         if isinstance(value, dict):
-            yield from ((f"{key}.{inner}", each) for inner, each in _flattened(value))
+            yield from ((f"{key}.{inner}", each) for inner, each in flattened(value))
 
 
-def with_layers(model: Described, kept: Sequence[int]) -> Described:
-    """Only the `kept` layers, and no draft layer. It is refused unless each of them computes what it did."""
+def with_layers(model: Described, kept: Sequence[int], *, drafts: bool = False) -> Described:
+    """Only the `kept` layers, and perhaps the `drafts`. It is refused unless each computes what it did."""
     layers, changes = model.spec.layers, dict[str, Any]()
     for name, key, value in model.entries():
-        if (new := _for_layers(name, key, value, kept, layers)) != value:
+        if (new := _for_layers(name, key, value, kept, layers)) != value and not (drafts and DRAFTS.fullmatch(key)):
             changes[name] = new
     cut = model.changed(changes)
     if cut.spec.layers != len(kept):

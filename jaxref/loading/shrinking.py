@@ -11,7 +11,7 @@ from jaxref.loading.resizing import Described, with_layers
 from jaxref.loading.text_model import text_model
 
 WIDTH, HEADS, NEURONS = 256, 4, 384
-USUAL_DEPTH = 2, 8  # the fewest layers, and the most that are kept for the sake of their order
+USUAL_DEPTH = 8  # the most layers that are kept for the sake of their order
 # What a key may be at most. Every width is a multiple of 128, as quantised kernels need, unless the release's is less.
 MOST = {
     r"moe_intermediate_size|moe_latent_size|[qo]_lora_rank|hc_lowrank|hidden_size_per_layer_input": 128,
@@ -39,21 +39,22 @@ DAMPING = r"(key|\w+_in|\w+_out|ssm|mlp)_multipliers?"
 TOKEN_KEYS = re.compile(r"\w+_token_(ids?|index)")
 
 
-def shrunk(config: Mapping[str, Any], vocab: int, tokens: Mapping[str, int | None]) -> Described:
+def shrunk(config: Mapping[str, Any], vocab: int, tokens: Mapping[str, int | None], fewest: int = 2) -> Described:
     """A small text model with each kind of layer. `tokens` are the ids of its BOS and the like, by their keys."""
     text = text_model(config, "bfloat16")
     own_tokens = {key: None for key in text.settings if TOKEN_KEYS.fullmatch(key)} | dict(tokens)
     small = text.changed(dict(_sizes(text, vocab)) | own_tokens)
-    *preferred, last = _choices_of_layers(small)
+    *preferred, last = _choices_of_layers(small, fewest)
+    drafts = family_named(small.spec.family).drafts is not None
     for kept in preferred:
         with contextlib.suppress(JaxrefError):
-            if set((cut := with_layers(small, kept)).spec.blocks) >= set(small.spec.blocks):
+            if set((cut := with_layers(small, kept, drafts=drafts)).spec.blocks) >= set(small.spec.blocks):
                 return cut
-    return with_layers(small, last)
+    return with_layers(small, last, drafts=drafts)
 
 
 def _sizes(model: Described, vocab: int) -> Iterator[tuple[str, Any]]:
-    rules = _rules(model, vocab)
+    rules = size_rules(model, vocab)
     for name, _, value in model.entries():
         rule = next((rule for keys, rule in rules.items() if re.search(rf"(^|\.)({keys})$", name)), None)
         numbers = value if isinstance(value, list) else [value]
@@ -72,7 +73,7 @@ def _is_idle(model: Described, name: str) -> bool:
     return name == "sliding_window" and model.reading.sizes.get(name, 0) > (model.spec.trained_context or 1 << 31)
 
 
-def _rules(model: Described, vocab: int) -> dict[str, Callable[[Any], Any]]:
+def size_rules(model: Described, vocab: int) -> dict[str, Callable[[Any], Any]]:
     """For the names of keys, the new value from the old. The first that fits applies."""
     before, width = model.spec.width, _width(model)
 
@@ -115,9 +116,9 @@ def _width(model: Described) -> int:
     return min(spec.width, WIDTH)
 
 
-def _choices_of_layers(model: Described) -> list[list[int]]:
+def _choices_of_layers(model: Described, fewest: int) -> list[list[int]]:
     """The first layers are best, since engines assume some patterns. Then come one of each kind, and longer runs."""
-    blocks, (fewest, usual) = model.spec.blocks, USUAL_DEPTH
+    blocks = model.spec.blocks
     firsts = [blocks.index(block) for block in dict.fromkeys(blocks)]
     runs = [list(range(count)) for count in range(min(max(firsts[-1] + 1, fewest), len(blocks)), len(blocks) + 1)]
-    return [*(run for run in runs if len(run) <= usual), firsts, *runs]
+    return [*(run for run in runs if len(run) <= USUAL_DEPTH), *[firsts] * (len(firsts) >= fewest), *runs]

@@ -1,19 +1,25 @@
 """A model's twin: a small random checkpoint with the same kinds of layer, in which every tensor moves the logits."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import ml_dtypes
+import numpy as np
 
+from jaxref.architectures.registry import family_named
 from jaxref.checkpoint.source import MemorySource
 from jaxref.checkpoint.writing import write_files, write_safetensors
 from jaxref.errors import UnsupportedError
 from jaxref.layers.declaration import Initial, Use, Weight
-from jaxref.loading.fresh import random_tensors, varied
+from jaxref.loading.drafters import APART, apart, kind_of, own_drafters, separate_drafter
+from jaxref.loading.fresh import NO_TENSORS, random_tensors, varied
 from jaxref.loading.shrinking import shrunk
+from jaxref.loading.text_model import text_model
 from jaxref.loading.tokenizer_files import Vocabulary
-from jaxref.spec import Place, Spec
+from jaxref.loading.twin_drafter import shrunk_drafter
+from jaxref.spec import Place, Spec, tower_places
 
 SHARPNESS = 2.0  # the deviation of attention's scores
 BIAS = 0.2
@@ -22,18 +28,43 @@ SELECTION_BIAS = 0.1  # enough to decide more than near ties, while a short prom
 MOST_PARAMETERS = 1 << 29
 
 
-def write_twin(folder: Path, config: Mapping[str, Any], vocabulary: Vocabulary, seed: int = 0) -> Spec:
-    twin = shrunk(config, vocabulary.size, vocabulary.tokens)
+def write_twin(
+    folder: Path,
+    config: Mapping[str, Any],
+    vocabulary: Vocabulary,
+    seed: int = 0,
+    drafter: Mapping[str, Any] | None = None,
+) -> Spec:
+    """It keeps the draft layers that jaxref can run. The twin of a separate `drafter` goes in a folder within."""
+    streams = 0
+    if drafter is not None:
+        release = text_model(config, "bfloat16")
+        streams = len(separate_drafter(dict(drafter), "the drafter's config", release.spec, NO_TENSORS).reads)
+    twin = shrunk(config, vocabulary.size, vocabulary.tokens, max(2, streams + 1))
     spec = twin.spec
-    size = sum(weight.size for place in (None, *range(spec.layers)) for weight in spec.weights_of(place).values())
-    if size > MOST_PARAMETERS:
-        raise UnsupportedError(
-            f"this model's twin would have {size:,} parameters, and the limit is {MOST_PARAMETERS:,}"
-        )
-    tensors = random_tensors(spec, seed, ml_dtypes.bfloat16, telling, twin.settings)
+    if family_named(spec.family).drafts:
+        spec = replace(spec, towers=(*spec.towers, *own_drafters(twin.settings, spec, NO_TENSORS, "the config")))
+    tensors = _tensors(spec, twin.settings, seed)
+    if drafter is not None:
+        small = shrunk_drafter(drafter, release, twin)
+        own = separate_drafter(small, "the drafter's config", twin.spec, NO_TENSORS)
+        both = _tensors(replace(twin.spec, towers=(apart(own),)), twin.settings, seed)
+        stored = {name.removeprefix(APART): each for name, each in both.items() if name.startswith(APART)}
+        (folder / APART).mkdir()
+        write_safetensors(folder / APART, small, MemorySource(stored | kind_of(small, "").tables_of(own)))
+        write_files(folder / APART, vocabulary.files)
     write_safetensors(folder, twin.settings, MemorySource(tensors))
     write_files(folder, vocabulary.files)
     return spec
+
+
+def _tensors(spec: Spec, config: Mapping[str, Any], seed: int) -> dict[str, np.ndarray]:
+    places = None, *range(spec.layers), *tower_places(spec)
+    if (size := sum(each.size for place in places for each in spec.weights_of(place).values())) > MOST_PARAMETERS:
+        raise UnsupportedError(
+            f"this model's twin would have {size:,} parameters, and the limit is {MOST_PARAMETERS:,}"
+        )
+    return random_tensors(spec, seed, ml_dtypes.bfloat16, telling, config)
 
 
 def telling(spec: Spec, place: Place, weight: Weight) -> Initial:

@@ -19,10 +19,11 @@ from jaxref.hooks.context import as_edit
 from jaxref.hooks.patches import MASK, Capturer, Earlier, Edit, Look, Patch, Patcher, Traced
 from jaxref.hooks.sites import Holds, Site
 from jaxref.running.budget import usable_memory
-from jaxref.spec import MainPlace, Place, Spec, tower_places
+from jaxref.spec import ENDS, MainPlace, Place, Spec, tower_places
 
 Hooks = Mapping[str, Callable[..., Any]]
 Capture = str | Iterable[str]
+Towers = str | tuple[str, ...] | None  # those that are run. None is the model's own stack
 WHOLE_COPIES = 3  # that the plain form of a core holds of its largest value
 
 
@@ -41,11 +42,12 @@ def all_sites(spec: Spec) -> dict[str, tuple[Place, Site]]:
     return {**named_sites(spec), **towers}
 
 
-def matching(spec: Spec, pattern: Any, tower: str | None = None) -> list[str]:
+def matching(spec: Spec, pattern: Any, tower: Towers = None) -> list[str]:
     """Among the sites of the stack that is run."""
     if not isinstance(pattern, str):
         raise InputError(f"a site is named by text, such as '0.mixer.query' or '*.out', not by {pattern!r}")
-    names = [name for name, (place, _) in all_sites(spec).items() if getattr(place, "tower", None) == tower]
+    towers = tower if isinstance(tower, tuple) else (tower,)
+    names = [name for name, (place, _) in all_sites(spec).items() if getattr(place, "tower", None) in towers]
     if found := [name for name in names if fnmatch.fnmatchcase(name, pattern)]:
         return found
     nearest = difflib.get_close_matches(pattern.replace("*", "0", 1) if pattern[:2] == "*." else pattern, names, 4, 0)
@@ -54,7 +56,7 @@ def matching(spec: Spec, pattern: Any, tower: str | None = None) -> list[str]:
     )
 
 
-def _earlier(spec: Spec, hooked: str, tower: str | None, asked: Any) -> str:
+def _earlier(spec: Spec, hooked: str, tower: Towers, asked: Any) -> str:
     """The full name of a site that the hook on another asks for. One in the same layer needs no number."""
     sites = all_sites(spec)
     name = own if (own := f"{sites[hooked][0]}.{asked}") in sites else asked
@@ -80,7 +82,7 @@ class Watch:
 
     @classmethod
     def of(
-        cls, spec: Spec, hooks: Hooks | None = None, capture: Capture | None = None, tower: str | None = None
+        cls, spec: Spec, hooks: Hooks | None = None, capture: Capture | None = None, tower: Towers = None
     ) -> "Watch":
         """Hooks that match the same site are applied in the order in which they are given."""
         if not isinstance(hooks := {} if hooks is None else hooks, Mapping) or not all(map(callable, hooks.values())):
@@ -88,7 +90,7 @@ class Watch:
 
         def edit(name: str, function: Callable[..., Any]) -> Edit:
             place: Any = all_sites(spec)[name][0]
-            layer = getattr(place, "layer", place)
+            layer = None if (number := getattr(place, "layer", place)) == ENDS else number
             return as_edit(function, name, layer, functools.partial(_earlier, spec, name, tower))
 
         watch = cls()

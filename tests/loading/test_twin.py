@@ -11,10 +11,12 @@ from jaxref.layers.declaration import with_each
 from jaxref.loading.byte_tokenizer import byte_vocabulary
 from jaxref.loading.shrinking import shrunk
 from jaxref.loading.twin import write_twin
+from jaxref.spec import tower_places
 from tests.architectures.variants import family_config
 from tests.cases import random_tokens
 from tests.checkpoint.tiny import LLAMA_GGUF
 from tests.evaluation.tiny import refusal, result
+from tests.test_drafting import STORED, drafter_in
 
 BYTES = byte_vocabulary()
 HUGE = {"vocab_size": 150_000, "hidden_size": 8192, "num_attention_heads": 64, "intermediate_size": 28672}
@@ -84,8 +86,20 @@ def test_every_tensor_moves_the_logits(family, tmp_path):
     model, tokens = jaxref.load(tmp_path), random_tokens(40)
     gradients, (_, source) = jaxref.grads(model, tokens), jaxref.open(tmp_path)
     choosing = {name for _, role, at in model.layout if role == "selection_bias" for name in at.names}
-    for name in source.tensors.keys() - choosing:  # a choice has no gradient
+    drafting = {name for name in source.tensors if name.startswith("mtp.")}
+    for name in source.tensors.keys() - choosing - drafting:  # a choice has no gradient
         assert np.linalg.norm(np.asarray(gradients[name]) * source.values(name)) > 1e-5, name
+
+
+@pytest.mark.parametrize("name", ["glm4_moe-two", "qwen3_next", "eagle3", "eagle3-speculators", "gemma4-clusters"])
+def test_a_twin_keeps_the_drafter(name, tmp_path):
+    def features(folder):
+        spec = jaxref.Reference.load(folder, drafter=drafter_in(folder)).spec
+        return [(str(place), *spec.sites_of(place)) for place in tower_places(spec)]
+
+    separate = drafter_in(release := STORED / name)
+    result("tiny", release, "--out", tmp_path / "twin", *["--drafter", separate] * (separate is not True))
+    assert features(tmp_path / "twin") == features(release)
 
 
 def test_the_command_writes_a_model_that_reads_text_and_follows_its_seed(tmp_path):

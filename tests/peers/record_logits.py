@@ -1,7 +1,8 @@
 """Writes tests/data/families: a tiny checkpoint of each family, and its logits from transformers in true float64.
 
 `python -m tests.peers.record_logits` records the families that have no folder yet. Each is recorded from its first
-case in `tests/peers/test_families.py`, so a new family needs only a case there.
+case in `tests/peers/test_families.py`, so a new family needs only a case there. It does the same for the drafters
+of `tests/peers/drafters.py`, in tests/data/drafters.
 """
 
 import shutil
@@ -11,7 +12,7 @@ import numpy as np
 
 from jaxref.architectures.registry import FAMILIES
 from tests.cases import DATA
-from tests.peers import true_float64
+from tests.peers import drafters, true_float64
 from tests.peers.test_families import CASES, TOKENS, save_random_model
 
 STORED = DATA / "families"
@@ -29,7 +30,17 @@ def record(family, folder: Path):
     np.savez(folder / "expected.npz", tokens=TOKENS, logits=logits)
 
 
+def record_drafter(name, folder: Path):
+    shutil.rmtree(folder, ignore_errors=True)
+    drafters.write(name, folder)
+    by_depth = {f"depth_{depth}": logits for depth, logits in drafters.expected(folder, TOKENS).items()}
+    np.savez_compressed(folder / "expected.npz", tokens=TOKENS, **by_depth)
+
+
 if __name__ == "__main__":
     for name in [name for name in FAMILIES if not (STORED / name / "expected.npz").exists()]:
         record(name, STORED / name)
         print("recorded", name, flush=True)
+    for name in [name for name in drafters.NAMES if not (DATA / "drafters" / name / "expected.npz").exists()]:
+        record_drafter(name, DATA / "drafters" / name)
+        print("recorded the drafter", name, flush=True)

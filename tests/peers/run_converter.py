@@ -1,10 +1,10 @@
-"""Runs llama.cpp's converter on checkpoints without their tokenizers, and without draft layers.
+"""Runs llama.cpp's converter on checkpoints without their tokenizers, and by default without draft layers.
 
     python run_converter.py LLAMA_CPP_SOURCE '[["folder", "--outfile", "model.gguf"], ...]'
 
 It needs a process of its own, since it brings its own version of the gguf package. With the flag --as-written, the
 converter reads config.json itself, as it does when transformers does not know the model. With --with-tokenizer, it
-converts the tokenizer too.
+converts the tokenizer too, and with --with-drafts the draft layers.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
-OWN_FLAGS = ("--as-written", "--with-tokenizer")
+OWN_FLAGS = ("--as-written", "--with-tokenizer", "--with-drafts")
 
 
 def keeping_rotary_pct(load_hparams):
@@ -38,9 +38,9 @@ def main(source, commands):
         writer_class = getattr(model_class, "Ministral3Model", model_class)  # to which Mistral 3's class hands over
         no_vocabulary = mock.patch.object(writer_class, "set_vocab", lambda self: self._set_vocab_none())
         # It cannot read MiMo's config as transformers completes it, so it gets the file as it is.
-        as_written = config if config["model_type"] == "mimo_v2_flash" else None
+        as_written = config if config.get("model_type") == "mimo_v2_flash" else None
         converter["ModelBase"].load_hparams_guess = lambda folder, found=as_written: found
-        no_drafts = ["--no-mtp"] if model_class.supports_mtp_export else []
+        no_drafts = ["--no-mtp"] if model_class.supports_mtp_export and "--with-drafts" not in arguments else []
         sys.argv = ["convert_hf_to_gguf.py", *(each for each in arguments if each not in OWN_FLAGS), *no_drafts]
         unknown = mock.patch("transformers.AutoConfig.from_pretrained", side_effect=ValueError)
         # One architecture's own tensor names would otherwise stay in this table, and hide those of the next.

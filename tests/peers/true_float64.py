@@ -76,6 +76,9 @@ def load(folder, config=None):
     stored, problems = model_class.from_pretrained(
         folder, config=copy.deepcopy(config), dtype=torch.float64, output_loading_info=True
     )
+    # transformers knows a release's draft layer by its number, which a smaller model's has not.
+    drafts = f"model.layers.{config.get_text_config().num_hidden_layers}."
+    problems["unexpected_keys"] = [key for key in problems["unexpected_keys"] if not key.startswith((drafts, "mtp."))]
     assert not any(problems.values()), problems
     return build(model_class, config, stored.state_dict())
 

@@ -1,9 +1,10 @@
 """DeepSeek-V3: latent attention, and sigmoid routing with groups and a selection bias. In GGUF, V2 is here too."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from jaxref.architectures import Family, Frame, Settings, parts
+from jaxref.architectures import DraftLayers, Family, Frame, Settings, parts
 from jaxref.architectures.rope_settings import Pairing, read_rope, rope_parameters, yarn_gain
 from jaxref.layers.declaration import Layer
 from jaxref.spec import Block, Experts, LatentAttention, Norm, Rope, Spec, YarnScaling
@@ -91,15 +92,32 @@ def blocks(settings: Settings, mixer: Layer, experts: parts.OfLayer) -> list[Blo
     return [Block(mixer, feed_forward, norm) for feed_forward in (*dense, *routed[leading:])]
 
 
+def attention(settings: Settings) -> LatentAttention:
+    return latent_attention(settings, "neighbours" if settings.flag("rope_interleave", True) else "halves")
+
+
+def _unstated_scoring(settings: Settings) -> int:
+    if "exp_probs_b.bias" not in settings.block_tensors or settings.given("expert_gating_func"):
+        return GGUF_SOFTMAX
+    settings.note(
+        "the file has no expert_gating_func; it is the sigmoid, as in every release with a selection bias. "
+        "llama.cpp assumes that only at the size of GLM-4.7-Flash"
+    )
+    return GGUF_SIGMOID
+
+
+def draft_layers(mixer: Callable[[Settings], Layer], gguf_scoring: int | None = GGUF_SIGMOID) -> DraftLayers:
+    """They always have experts."""
+
+    def block(settings: Settings, layer: int) -> Block:
+        experts = biased_experts(settings, layer, gguf_scoring or _unstated_scoring(settings))
+        return Block(mixer(settings), experts, parts.norm(settings))
+
+    return DraftLayers(block)
+
+
 def describe(settings: Settings) -> Spec:
-    mixer = latent_attention(settings, "neighbours" if settings.flag("rope_interleave", True) else "halves")
-    unstated = GGUF_SOFTMAX
-    if "exp_probs_b.bias" in settings.block_tensors and not settings.given("expert_gating_func"):
-        unstated = GGUF_SIGMOID
-        settings.note(
-            "the file has no expert_gating_func; it is the sigmoid, as in every release with a selection bias. "
-            "llama.cpp assumes that only at the size of GLM-4.7-Flash"
-        )
+    mixer, unstated = attention(settings), _unstated_scoring(settings)
     version_2 = settings.gguf and settings.choice("expert_gating_func", GGUF_SCORINGS, unstated) != GGUF_SIGMOID
     described = blocks(settings, mixer, partial(biased_experts, gguf_scoring=unstated))
     return parts.decoder(settings, "deepseek_v2" if version_2 else "deepseek_v3", described)
@@ -134,5 +152,6 @@ FAMILY = Family(
     DEFAULTS,
     wrapper_ties_head=True,
     frame=FRAME,
+    drafts=draft_layers(attention, None),
     text_type="deepseek_v3",
 )

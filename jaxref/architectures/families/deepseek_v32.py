@@ -66,4 +66,7 @@ DEFAULTS = deepseek_v3.DEFAULTS | {
     "index_head_dim": 128,
     "index_topk": 2048,
 }
-FAMILY = Family("deepseek_v32", describe, ("deepseek_v32",), ("deepseek32",), DEFAULTS, tensor_names, gguf_names)
+DRAFTS = deepseek_v3.draft_layers(lambda settings: indexed_attention(settings, "halves"))
+FAMILY = Family(
+    "deepseek_v32", describe, ("deepseek_v32",), ("deepseek32",), DEFAULTS, tensor_names, gguf_names, drafts=DRAFTS
+)

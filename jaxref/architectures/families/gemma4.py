@@ -16,7 +16,7 @@ ROPES = {
 }
 
 
-def _layer_types(settings: Settings) -> list[str]:
+def layer_types(settings: Settings) -> list[str]:
     types = [SLIDING if window else FULL for window in parts.alternating_windows(settings, 6)]
     if types[-1] == SLIDING and not settings.gguf:
         if settings.given("layer_types"):
@@ -79,6 +79,11 @@ def _mixer(settings: Settings, layer: int, kind: str) -> Attention:
     return replace(plain, qkv_bias=bias, output_bias=bias, values_from_keys=one_projection)
 
 
+def taking(settings: Settings, layer: int, kind: str) -> Attention:
+    """A layer that makes no keys or values, and reads those that were left for its type."""
+    return replace(_mixer(settings, layer, kind), takes=kind, values_from_keys=False)
+
+
 def _sharing_keys(settings: Settings, types: list[str]) -> list[Attention]:
     """Each of the last few layers takes the keys and values of the last earlier layer of its type."""
     mixers = [_mixer(settings, layer, kind) for layer, kind in enumerate(types)]
@@ -89,7 +94,7 @@ def _sharing_keys(settings: Settings, types: list[str]) -> list[Attention]:
         if kind not in makers or (maker.key_heads, maker.head_dim) != (mixers[layer].key_heads, mixers[layer].head_dim):
             raise settings.invalid("num_kv_shared_layers", f"such that an earlier layer has the keys of layer {layer}")
         mixers[makers[kind]] = replace(maker, leaves=kind)
-        mixers[layer] = replace(mixers[layer], takes=kind, values_from_keys=False)
+        mixers[layer] = taking(settings, layer, kind)
     return mixers
 
 
@@ -106,7 +111,7 @@ def _feed_forward(settings: Settings, layer: int, mixer: Attention) -> FeedForwa
     return ExpertsBesideDense(count, chosen, expert, dense=dense)
 
 
-def describe(settings: Settings) -> Spec:
+def blocks_of(settings: Settings, mixers: list[Attention]) -> list[Block]:
     settings.expect("use_bidirectional_attention", "vision")  # only an image's tokens see ahead
     settings.ignore("global_head_dim", "num_global_key_value_heads", "vocab_size_per_layer_input")
     settings.ignore(
@@ -114,20 +119,25 @@ def describe(settings: Settings) -> Spec:
     )
     norm, dim, blocks = parts.norm(settings), settings.optional_whole("hidden_size_per_layer_input"), []
     gated = GatedInput(dim, parts.activation(settings, "hidden_activation", "gelu_pytorch_tanh")) if dim else None
-    for layer, mixer in enumerate(_sharing_keys(settings, _layer_types(settings))):
+    for layer, mixer in enumerate(mixers):
         scaled = not settings.gguf or f"blk.{layer}.layer_output_scale.weight" in settings.tensors
         block = Block(mixer, _feed_forward(settings, layer, mixer), norm, output_norm=norm)
         if gated:
             last = Sublayer.of("layer_input", gated, norm, join=Residual(None), output_norm=norm)
             block = Block(sublayers=(*block.sublayers, last))
         blocks.append(block.changed(block.sublayers[-1].name, rescales=scaled))
+    return blocks
+
+
+def describe(settings: Settings) -> Spec:
+    blocks = blocks_of(settings, _sharing_keys(settings, layer_types(settings)))
     softcap = settings.optional_number("final_logit_softcapping")
     spec = parts.decoder(settings, "gemma4", blocks, settings.whole("hidden_size") ** 0.5, softcap=softcap)
-    if not dim:
+    if not (dim := settings.optional_whole("hidden_size_per_layer_input")):
         return spec
     table = settings.tensors.get("per_layer_token_embd.weight")
     rows = settings.whole("vocab_size_per_layer_input", table.shape[0] if table else spec.vocab, least=spec.vocab)
-    return replace(spec, layer_inputs=LayerInputs(spec.layers, dim, rows, norm))
+    return replace(spec, layer_inputs=LayerInputs(spec.layers, dim, rows, parts.norm(settings)))
 
 
 def tensor_names(block: Block) -> Names:

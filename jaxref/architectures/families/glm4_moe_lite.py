@@ -15,7 +15,7 @@ def describe(settings: Settings) -> Spec:
     leading = [*types, SPARSE].index(SPARSE)
     name = "the number of leading dense layers in mlp_layer_types"
     settings.yields_to("first_k_dense_replace", name, leading, by_default=not settings.given("mlp_layer_types"))
-    mixer = deepseek_v3.latent_attention(settings, "neighbours" if settings.flag("rope_interleave", True) else "halves")
+    mixer = deepseek_v3.attention(settings)
     routed, norm = [deepseek_v3.biased_experts(settings, layer) for layer in settings.layers], parts.norm(settings)
     feed_forwards = (routed[at] if kind == SPARSE else parts.dense(settings, at) for at, kind in enumerate(types))
     return parts.decoder(settings, "glm4_moe_lite", (Block(mixer, each, norm) for each in feed_forwards))
@@ -33,4 +33,4 @@ DEFAULTS = deepseek_v3.COMMON_DEFAULTS | {
     "routed_scaling_factor": 1.8,
     "num_nextn_predict_layers": 1,
 }
-FAMILY = Family("glm4_moe_lite", describe, ("glm4_moe_lite",), defaults=DEFAULTS)
+FAMILY = Family("glm4_moe_lite", describe, ("glm4_moe_lite",), defaults=DEFAULTS, drafts=deepseek_v3.FAMILY.drafts)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from jaxref.architectures import Family, Settings
-from jaxref.architectures.families import deepseek_v32
+from jaxref.architectures.families import deepseek_v3, deepseek_v32
 from jaxref.spec import Block, Spec
 
 OWN, REUSED = "full", "shared"
@@ -56,4 +56,10 @@ DEFAULTS = deepseek_v32.DEFAULTS | {
     "index_n_heads": 32,
 }
 NAMES = deepseek_v32.tensor_names, deepseek_v32.gguf_names
-FAMILY = Family("glm_moe_dsa", describe, ("glm_moe_dsa",), ("glm-dsa",), DEFAULTS, *NAMES, leftovers=leftovers)
+DRAFTS = replace(
+    deepseek_v3.draft_layers(lambda settings: deepseek_v32.indexed_attention(settings, "neighbours")),
+    first_step_only=("index_share_for_mtp_iteration",),
+)
+FAMILY = Family(
+    "glm_moe_dsa", describe, ("glm_moe_dsa",), ("glm-dsa",), DEFAULTS, *NAMES, leftovers=leftovers, drafts=DRAFTS
+)

@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
-from jaxref.architectures import Family, Settings, parts, read_rope
-from jaxref.spec import Attention, GatedDelta, Spec
+from jaxref.architectures import DraftLayers, Family, Settings, parts, read_rope
+from jaxref.architectures.settings import MOST_LAYERS
+from jaxref.spec import Attention, Block, GatedDelta, Spec
 
 LINEAR = "linear_attention"
 MOST_TAPS = 64
@@ -27,16 +28,35 @@ def gated_delta(settings: Settings, *, tiled_in_gguf: bool = True) -> GatedDelta
     return replace(delta, head_order="tiled" if tiled else "grouped", log_decay_rate=not settings.gguf)
 
 
+def gated_attention(settings: Settings, fraction: float = 0.25) -> Attention:
+    rope = read_rope(settings, parts.head_dim(settings), fraction=fraction)
+    return parts.attention(settings, rope, qk_norm="head", gate="channel")
+
+
+def draft_layers(feed_forward: parts.OfLayer, unstated: int = 0) -> DraftLayers:
+    """They have full attention. A config's lists of layers count them from 0, and a GGUF's tensors do not."""
+
+    def block(settings: Settings, layer: int) -> Block:
+        settings.expect("mtp_use_dedicated_embeddings", False)
+        settings.expect("mtp_layer_types", [parts.FULL] * max(declared(settings), 1))
+        own = feed_forward(settings, layer if settings.gguf else layer - len(settings.layers))
+        return Block(gated_attention(settings), own, parts.norm(settings, zero_centred=True))
+
+    def declared(settings: Settings) -> int:
+        return settings.whole("mtp_num_hidden_layers", settings.draft_layers or unstated, least=0, most=MOST_LAYERS)
+
+    return DraftLayers(block, "mtp", declared)
+
+
 def mixers(
     settings: Settings, delta: GatedDelta, attention_types: tuple[str, ...] = (parts.FULL,), fraction: float = 0.25
 ) -> list[GatedDelta | Attention]:
     """`fraction` is the default part of a head that rope turns."""
     settings.ignore("mamba_ssm_dtype", "mtp", "mtp_num_hidden_layers", "mtp_use_dedicated_embeddings")
+    settings.ignore("mtp_layer_types")
     settings.expect("attn_output_gate", True)
     settings.expect("use_sliding_window", False)
-    rope = read_rope(settings, parts.head_dim(settings), fraction=fraction)
-    attention = parts.attention(settings, rope, qk_norm="head", gate="channel")
-    interval = settings.whole("full_attention_interval", 4)
+    attention, interval = gated_attention(settings, fraction), settings.whole("full_attention_interval", 4)
     if recurrent := settings.layer_flags("attention.recurrent_layers"):
         return [delta if flag else attention for flag in recurrent]
     types = settings.layer_types(
@@ -64,4 +84,11 @@ DEFAULTS = {
     "linear_num_key_heads": 16,
     "linear_num_value_heads": 32,
 }
-FAMILY = Family("qwen3_5", describe, ("qwen3_5_text", "qwen3_5"), ("qwen35",), DEFAULTS | {"num_key_value_heads": 4})
+FAMILY = Family(
+    "qwen3_5",
+    describe,
+    ("qwen3_5_text", "qwen3_5"),
+    ("qwen35",),
+    DEFAULTS | {"num_key_value_heads": 4},
+    drafts=draft_layers(parts.dense),
+)

@@ -17,4 +17,5 @@ def describe(settings: Settings) -> Spec:
 
 
 DEFAULTS = qwen3_5.DEFAULTS | {"num_experts_per_tok": 8}
-FAMILY = Family("qwen3_5_moe", describe, ("qwen3_5_moe_text", "qwen3_5_moe"), ("qwen35moe",), DEFAULTS)
+DRAFTS = qwen3_5.draft_layers(qwen2_moe.feed_forward)
+FAMILY = Family("qwen3_5_moe", describe, ("qwen3_5_moe_text", "qwen3_5_moe"), ("qwen35moe",), DEFAULTS, drafts=DRAFTS)

@@ -12,4 +12,7 @@ def describe(settings: Settings) -> Spec:
 
 
 DEFAULTS = qwen3_5.DEFAULTS | {"num_experts_per_tok": 10}
-FAMILY = Family("qwen3_next", describe, ("qwen3_next",), ("qwen3next",), DEFAULTS, names.fused_into_memory)
+DRAFTS = qwen3_5.draft_layers(qwen2_moe.feed_forward, unstated=1)  # releases have one, and do not say so
+FAMILY = Family(
+    "qwen3_next", describe, ("qwen3_next",), ("qwen3next",), DEFAULTS, names.fused_into_memory, drafts=DRAFTS
+)

@@ -34,10 +34,13 @@ class Visibility(struct.PyTreeNode):
             # Chunks are counted by position, and keys by slot.
             starts = (span.slots - span.positions % chunk).clip(span.segment_starts)
             return cls(span.slots, starts=starts).with_window(window)
-        return cls(span.slots, chunk=chunk, starts=span.segment_starts).with_window(window)
+        return cls(span.slots, chunk=chunk, groups=span.visible, starts=span.segment_starts).with_window(window)
 
     def with_window(self, window: int | Array) -> "Visibility":
         return self.replace(window=window) if isinstance(window, int) else self.replace(windows=window)
+
+    def among(self, keys: Bool[Array, "batch time keys"] | None) -> "Visibility":
+        return self if keys is None else self.replace(groups=keys if self.groups is None else keys & self.groups)
 
     @property
     def earliest(self) -> Int[Array, "batch time"]:
