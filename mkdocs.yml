@@ -73,6 +73,8 @@ nav:
       - guides/take-gradients.md
       - guides/evaluate.md
       - guides/bake.md
+      - guides/train.md
+      - guides/train-a-lora.md
       - guides/many-devices.md
   - Notebooks:
       - notebooks/1-look-inside.md

@@ -113,7 +113,8 @@ class Model(struct.PyTreeNode):
         dtype = compute_dtype(dtype)
         model, (chosen, wanted) = refusing_rounded_gradients(self, dtype), self._chosen(pattern, as_stored)
         if not as_stored:
-            return {_label((layer, role)): merged(model.weights_of(layer)[role], dtype) for layer, role in chosen}
+            # Copies, so that a training step can donate them, and the model keep its own.
+            return {_label((at, role)): merged(model.weights_of(at)[role], dtype).copy() for at, role in chosen}
         tensors: dict[str, np.ndarray] = {}
         for layer, role in chosen:
             self.layout.of(layer)[role].write(np.asarray(merged(model.weights_of(layer)[role], dtype)), tensors)

@@ -178,6 +178,7 @@ def reader_in(folder):
         stack.enter_context(mock.patch.object(BakeSettings, "of", short))
         stack.enter_context(mock.patch.dict(os.environ, HF_HUB_OFFLINE="1", MPLBACKEND="Agg"))
         stack.enter_context(mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True))
+        stack.enter_context(jax.set_mesh(None))  # on leaving, it undoes a page's own
         stack.callback(jax.config.update, "jax_enable_x64", jax.config.jax_enable_x64)
         yield
 

@@ -76,3 +76,10 @@ def test_gradients_have_the_type_that_was_asked_for(tmp_path):
     assert types(loss, model.widen()) == {"float64"}
     assert types(of_parameters, model.parameters("1.*"), model) == {"float64"}
     assert types(of_parameters, model.parameters("1.*", np.float32), model) == {"float32"}
+
+
+def test_donating_the_parameters_leaves_the_model_whole():
+    model = jaxref.load(LLAMA).widen()
+    expected = {name: np.array(each) for name, each in model.parameters().items()}
+    jax.jit(lambda arrays: jax.tree.map(lambda each: -each, arrays), donate_argnums=0)(model.parameters())
+    assert_same(model.parameters(), expected)

@@ -70,6 +70,7 @@ def test_windows_that_do_not_fit_together_still_share_one_reading(monkeypatch):
     spec, source = jaxref.open(checkpoint("llama"))
     counting, options, rows = Counting(source), Options(16), list(random_tokens(5, 17))
     streamed, resident = Executor(Checkpoint.of(spec, counting), budget=0), Executor(Checkpoint.of(spec, source))
+    monkeypatch.setattr(budgets, "accelerator_memory", lambda: None)  # or a GPU's size would decide the batch
     monkeypatch.setattr(budgets, "HOST_BATCH_BYTES", 8 * budgets.activation_elements(spec, 40))
     assert default_batch(streamed, 16) == 2 < len(rows) <= default_batch(streamed, 16, options)
     with jax.enable_x64(True):
