@@ -283,7 +283,12 @@ def _replaced(weight: Matrix | Array, values: Array) -> Matrix | Array:
 
 def widened(weight: Matrix | Array, dtype: np.dtype) -> Array:
     """A weight's stored values, without what an adapter adds. `with_values` puts them back, and keeps the adapter."""
-    return weight.values(dtype) if isinstance(weight, Matrix) else jnp.asarray(weight, dtype)
+    if not isinstance(weight, Matrix):
+        return jnp.asarray(weight, dtype)
+    if weight.packed and any((sharding := jax.typeof(weight.data).sharding).spec):
+        # A decoder's look-ups do not say how their results lie on a caller's mesh.
+        return jax.sharding.auto_axes(lambda own: own.values(dtype), out_sharding=sharding)(weight)
+    return weight.values(dtype)
 
 
 def with_values(weight: Matrix | Array, values: Array) -> Matrix | Array:

@@ -92,6 +92,12 @@ def test_a_backward_pass_keeps_no_gathered_weight_and_no_expert_moves():
     assert "f64[2,8,16] = all_gather" in program and "f64[4,8,16] = all_gather" not in program
 
 
+def test_a_packed_weight_that_is_split_can_be_decoded():
+    packed = small()._with_weights({(0, "query"): Matrix(np.zeros((16, 17), np.uint8), "MXFP4", 32)})
+    decoded = traced(lambda model: model.parameters("0.query"), outline(packed, weights="data")).out_info
+    assert decoded["0.query"].sharding.spec == P("data", None)
+
+
 def test_shardings_follow_the_declared_axes():
     def specs(model=None, **axes):
         found = jaxref.shardings(model or small(), MESH, **axes).blocks[0]
