@@ -64,6 +64,7 @@ nav:
       - guides/bring-up-a-model.md
       - guides/check-a-server.md
       - guides/check-rollouts.md
+      - guides/check-a-drafter.md
       - guides/check-a-kernel.md
       - guides/check-gradients.md
       - guides/round-like-an-engine.md

@@ -16,6 +16,11 @@ from jaxref.errors import InputError
 from jaxref.hooks.modes import EXACT, Arithmetic
 
 AUDITED_WINDOWS = 2
+ACCEPTANCE_ROWS = {
+    "accepted, greedy": "acceptance_greedy",
+    "accepted, sampled": "acceptance_sampled",
+    "  with greedy guesses": "acceptance_mixed",
+}
 
 
 def command(
@@ -41,6 +46,10 @@ def command(
     generate: Annotated[
         bool, Option("--generate", help="Also answer each record greedily, and count the exact matches.")
     ] = False,
+    draft: Annotated[
+        bool, Option("--draft", help="Also give the acceptance rate of the model's own draft layers, or of --drafter.")
+    ] = False,
+    drafter: options.DrafterOption = None,
     *,
     data: DataFlags,
     dtype: options.DtypeOption = None,
@@ -85,7 +94,7 @@ def command(
         with corpus, where.joined():
             declared = getattr(invocation.get_parameter_source("window"), "name", None) != "DEFAULT"
             run = Options(window, choose_dtype(dtype), arithmetic, declared=declared)
-            executor, encoder = named.open(devices=where.chosen())
+            executor, encoder = named.open(devices=where.chosen(), drafter=draft if drafter is None else drafter)
             windowing = Windowing(protocol, window, stride, max_windows, encoder.bos)
             with reports.window_progress(windowing, corpus.plain_bytes()) as advance:
                 result = evaluate(
@@ -101,6 +110,7 @@ def command(
                     out=out,
                     per_token=per_token,
                     generate=generate,
+                    draft=draft or drafter is not None,
                     advance=advance,
                 )
         (print_json if as_json else _print)(result)
@@ -116,6 +126,7 @@ def _print(result: dict[str, Any]) -> None:
         ("questions", asked and f"{asked}, {result['labelled']} with a label"),
         ("exact match", "exact_match" in result and reports.with_error(result, "exact_match")),
         ("token accuracy", "token_accuracy" in result and reports.with_error(result, "token_accuracy")),
+        *((label, key in result and reports.with_error(result, key)) for label, key in ACCEPTANCE_ROWS.items()),
         ("perplexity", reports.with_error(result, "perplexity")),
         ("nll", f"{reports.with_error(result, 'nll')} nats a token (the mean loss)"),
         ("bits per byte", reports.with_error(result, "bits_per_byte")),

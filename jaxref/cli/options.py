@@ -47,6 +47,9 @@ SkillOption = Annotated[Path | None, Option("--skill", metavar="DIR", help="Add 
 AdapterOption = Annotated[
     str | None, Option("--adapter", metavar="NAME", help="Add a PEFT LoRA: a folder or a hub id.")
 ]
+DrafterOption = Annotated[
+    str | None, Option("--drafter", metavar="NAME", help="A separate drafter: EAGLE-3, or a Gemma 4 assistant.")
+]
 SetOption = Annotated[
     list[str] | None,
     Option("--set", metavar="KEY=VALUE", help="Change a key of the model's config or GGUF metadata. May be repeated."),

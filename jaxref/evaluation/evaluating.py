@@ -49,11 +49,14 @@ def evaluate(
     out: Path | None = None,
     per_token: bool = False,
     generate: bool = False,
+    draft: bool = False,
     advance: Callable[[Window], None] = lambda window: None,
 ) -> dict[str, Any]:
     """The summary. `out` is a folder to keep records in, and to resume from."""
     described, scorers = describe(executor, options.arithmetic, options.dtype), Scorers(executor, options, batch)
-    scorer: Scorer = scorers.breakdown if breakdown else scorers.losses
+    scorer: Scorer = scorers.breakdown if breakdown else scorers.drafts if draft else scorers.losses
+    if draft and (breakdown or base_file or options.watch):
+        raise InputError("--draft is a run of its own, without --breakdown, --kl-divergence-base or hooks")
     if base_file is not None:
         scorer = functools.partial(scorers.recording, base_file)
     if audited:
@@ -63,7 +66,7 @@ def evaluate(
     windowing = _as_begun(out, corpus, encoder, windowing)
     settings = windowing.describe() | vars(options.arithmetic) | {"dtype": options.dtype.name}
     settings |= {"breakdown": breakdown, "audit": audited, "per_token": per_token} | encoder.origin.changes()
-    settings["generate"] = generate or None  # which a folder need not state
+    settings |= {"generate": generate or None, "draft": draft or None}  # which a folder need not state
     if generate:
         corpus.copy_pipes()
         if not next(_with_answers(corpus, encoder), None):

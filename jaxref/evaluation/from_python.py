@@ -36,6 +36,7 @@ def evaluate(
     batch: int | None = None,
     product: Product | None = None,
     generate: bool = False,
+    draft: bool = False,
 ) -> dict[str, Any]:
     """Scores a corpus, as `jaxref eval` does. It also takes an edited model, and hooks.
 
@@ -54,6 +55,7 @@ def evaluate(
         batch: Windows at once on each device. The default is what fits.
         product: "auto", "native" or "residues", as in `jaxref.products`.
         generate: Also answer each record greedily, and give the share of exact matches as `exact_match`.
+        draft: Also give the acceptance rates of the model's drafter. A model that is named brings its own.
 
     Returns:
         What `jaxref eval --json` prints, such as `perplexity`, `nll` and `tokens`, and the hooked sites as `hooks`.
@@ -70,7 +72,8 @@ def evaluate(
         if not all(isinstance(each, str | os.PathLike) for each in inputs):
             raise InputError("data must be paths, or records such as {'text': 'Some words.'}")
         inputs = list(map(os.fspath, inputs))
-    setup = resolve(model, "evaluate", ("roundings", "context", "hooks", "budget"))
+    own_drafter = draft and isinstance(model, str | os.PathLike)
+    setup = resolve(model, "evaluate", ("roundings", "context", "hooks", "budget"), drafter=own_drafter)
     executor, encoder, context = setup.executor, Encoder(setup.executor.weights, tokenizer, bos), setup.context
     size = min(DEFAULT_WINDOW, context or DEFAULT_WINDOW) if window is None else positive("window", window)
     if context and size > context:
@@ -81,5 +84,7 @@ def evaluate(
     with products(product), Corpus(inputs) as corpus:
         rounding = setup.rounding(arithmetic)
         options = Options(context or size, choose_dtype(dtype), rounding, watch=watch, declared=declared)
-        result = evaluating.evaluate(corpus, executor, encoder, windowing, options, batch=batch, generate=generate)
+        result = evaluating.evaluate(
+            corpus, executor, encoder, windowing, options, batch=batch, generate=generate, draft=draft
+        )
         return result | {"hooks": list(watch.patches)}

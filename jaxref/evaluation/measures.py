@@ -1,4 +1,4 @@
-"""What `eval` can measure in each window: the loss alone, the cost of each rounding, or the loss and a base file."""
+"""What `eval` can measure in each window: the loss, and perhaps acceptance, each rounding's cost or a base file."""
 
 import contextlib
 import itertools
@@ -13,6 +13,7 @@ import numpy as np
 from jaxref.boundary.writing import atomically
 from jaxref.corpus.windows import Window
 from jaxref.evaluation import hosts
+from jaxref.evaluation.acceptance import acceptances
 from jaxref.evaluation.base_file import BaseWriter
 from jaxref.evaluation.distributions import Computed, measure
 from jaxref.evaluation.estimates import Mean
@@ -34,6 +35,9 @@ class Scorers:
     def losses(self, windows: Iterable[Window]) -> Iterator[dict[str, np.ndarray]]:
         for _, losses, likeliest in group_scores(self.executor, with_followers(windows), self.options, self.batch):
             yield {NLL: losses, LIKELIEST: likeliest}
+
+    def drafts(self, windows: Iterable[Window]) -> Iterator[dict[str, np.ndarray]]:
+        return acceptances(self.executor, windows, self.options, self.batch)
 
     def breakdown(self, windows: Iterable[Window]) -> Iterator[dict[str, np.ndarray]]:
         named = variants(self.options.arithmetic)

@@ -15,7 +15,9 @@ from jaxref.evaluation.estimates import Mean
 from jaxref.evaluation.scoring import perplexity
 from jaxref.text.contents import Question
 
-NLL, LIKELIEST = "nll", "likeliest"
+NLL, LIKELIEST, DRAFTED = "nll", "likeliest", "drafted"
+# Both models choose greedily; both sample; the drafter chooses greedily, and the target samples.
+ACCEPTANCES = "acceptance_greedy", "acceptance_sampled", "acceptance_mixed"
 
 
 @dataclass
@@ -102,8 +104,9 @@ class Tally:
     def add(self, window: Window, measures: Mapping[str, np.ndarray], is_answer: bool) -> None:
         assert window.sizes is not None
         losses, sizes = window.kept(measures[NLL]), window.kept(window.sizes)
-        for name in [name for name in measures if name != LIKELIEST]:
-            self.means.setdefault(name, Mean()).add(window.kept(measures[name]))
+        for name in [name for name in measures if name not in (LIKELIEST, DRAFTED)]:
+            weights = window.kept(measures[DRAFTED]) if name in ACCEPTANCES else None
+            self.means.setdefault(name, Mean()).add(window.kept(measures[name]), weights)
         if is_answer and self.token_accuracy:
             self.token_accuracy.add(likeliest := window.kept(measures[LIKELIEST]))
             self.open_document.answer_tokens += len(likeliest)
@@ -166,5 +169,13 @@ class Tally:
             "normalised": self.normalised,
             "truncated": self.truncated,
             **self.accuracy.summary(),
+            **self._acceptances(),
             **(tokens_right if known.weight or not self.token_accuracy else {}),
         }
+
+    def _acceptances(self) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for name, mean in self.means.items():
+            if name in ACCEPTANCES:
+                found |= {name: mean.value, f"{name}_stderr": mean.stderr, DRAFTED: mean.weight}
+        return found

@@ -52,6 +52,7 @@ class DraftExecutor(Executor):
             super().__init__(drafter_alone(whole, drafter), budget=least_budget(whole.layout, whole.source))
         else:
             super().__init__(drafter_alone(target.placed, drafter), target.mesh)
+            self.shard = target.shard
 
     def step(self, span: Span, state: State | None, shared: dict[str, Any], options: Options) -> Pass:
         batch, time = span.tokens.shape
