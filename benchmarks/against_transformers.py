@@ -3,6 +3,7 @@
 import argparse
 import functools
 import importlib.metadata
+import itertools
 import json
 import math
 import os
@@ -18,6 +19,7 @@ import numpy as np
 import jaxref
 from benchmarks.figures import markdown, record
 from benchmarks.four_bits import write_four_bits
+from benchmarks.generating import sampled, through_the_harness
 from benchmarks.measuring import ROOT, Contestant, GaveUp, in_turns, whole_process
 from benchmarks.models import CONFIGS, active_weights, forward_operations, weight_count, write_checkpoint
 
@@ -199,7 +201,9 @@ def against_ourselves(folder: Path, size: tuple[int, int], rounds: int) -> Itera
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=[*RACES, "process", "ourselves"], help="some of the work")
+    parser.add_argument(
+        "--only", nargs="+", choices=[*RACES, "generation", "process", "ourselves"], help="some of the work"
+    )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--compile-limit", type=float, default=600, help="seconds for torch.compile; 0 leaves it out")
     parser.add_argument("--out", type=Path, default=ROOT / "build" / "bench.json")
@@ -210,14 +214,23 @@ def main() -> None:
     if missing := set(arguments.only or ()) & set(RACES) - set(races):
         parser.error(f"{', '.join(missing)} is not measured on this kind of device")
 
-    rows = []
+    rows, generation = [], []
     arguments.out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         checkpoint = functools.cache(lambda name: write_checkpoint(Path(scratch, name), CONFIGS[name]))
-        for part in arguments.only or [*races, "process", "ourselves"]:
+        for part in arguments.only or [*races, "generation", "process", "ourselves"]:
             print(f"measuring {part}", file=sys.stderr, flush=True)
             if part == "process":
                 rows += first_result(checkpoint("135M"), rounds)
+            elif part == "generation":
+                on_cpu = machine["platform"] == "cpu"
+                found = (
+                    [through_the_harness(rounds)]
+                    if on_cpu
+                    else [sampled(each, checkpoint(each), rounds) for each in ("135M", "1B")]
+                )
+                generation = [row(*each) for each in itertools.chain(*found)]
+                rows += generation
             elif part == "ourselves":
                 rows += against_ourselves(checkpoint("135M"), size_of(RACES["135M"], machine), rounds)
             else:
@@ -242,6 +255,10 @@ def main() -> None:
     print(markdown(table), end="\n\n")
     if raced := [figures_of(each) for each in rows if "compiled" in each]:
         record("speed", [COLUMNS, *raced], machine["device"])
+    if generated := [
+        [each["work"], f"{each['jaxref']:.3g} {each['unit']}", against_eager(each)] for each in generation
+    ]:
+        record("generation", [["work", "time", "against transformers"], *generated], machine["device"])
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ import time
 
 import numpy as np
 
+from benchmarks.generating import NEW_TOKENS, SAMPLING, mixed_lengths
 from jaxref.running.allocator import allow_tuning
 
 
@@ -49,6 +50,17 @@ class Jaxref:
     def generate(self, tokens: np.ndarray) -> float:
         """As `jaxref generate` does: as many greedy tokens as the prompt has."""
         return int(self.jaxref.generate(self.reference, tokens, tokens.size, stop=()).tokens[0, -1])
+
+    def sample_float64(self, tokens: np.ndarray, dtype: str = "float64") -> float:
+        """How many tokens it makes."""
+        key = self.jax.random.key(0)
+        with self.jax.enable_x64(dtype == "float64"):
+            out = self.jaxref.generate(
+                self.reference, mixed_lengths(tokens), NEW_TOKENS, **SAMPLING, key=key, stop=(), dtype=dtype
+            )
+            return int(out.lengths.sum())
+
+    sample_float32 = functools.partialmethod(sample_float64, dtype="float32")
 
     def evaluate(self, tokens: np.ndarray, *modes: str) -> float:
         """As `jaxref eval` does."""
@@ -159,6 +171,19 @@ class Transformers:
         for _ in range(tokens.size - 1):
             self._step(self.logits_on_host.argmax().reshape(1, 1))
         return int(self.logits_on_host.argmax())
+
+    def sample_float64(self, tokens: np.ndarray, dtype: str = "float64") -> float:
+        """By its own `generate`, with padding on the left."""
+        mask = np.arange(tokens.shape[1])[::-1] < np.array([[len(row)] for row in mixed_lengths(tokens)])
+        padded = np.zeros_like(tokens)
+        padded[mask] = np.concatenate(mixed_lengths(tokens))
+        asked = SAMPLING | {"do_sample": True, "top_k": 0, "max_new_tokens": NEW_TOKENS, "eos_token_id": None}
+        model = self.model.to(getattr(self.torch, dtype))
+        return (
+            model.generate(self._ids(padded), attention_mask=self._ids(mask), **asked)[:, mask.shape[1] :].cpu().numel()
+        )
+
+    sample_float32 = functools.partialmethod(sample_float64, dtype="float32")
 
     def steps(self, tokens: np.ndarray) -> float:
         return [self._step(tokens[:, index : index + 1]) for index in range(tokens.shape[1])][-1]

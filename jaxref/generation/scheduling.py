@@ -8,13 +8,15 @@ import functools
 import itertools
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 
 from jaxref.generation.choosing import Choice, Chooser
 from jaxref.generation.continuation import LONGEST, Continuation, require_within_limit
@@ -39,6 +41,7 @@ STEPS_AT_ONCE = 16  # on an accelerator: few enough that text still streams
 MOST_ROWS = 256  # on each device, unless more are asked for
 BATCHES_SORTED = 4  # so many batches of prompts are read ahead, and put in order of length
 LOGIT_COPIES = 8  # that a choice may hold
+WORTH_COMPILING = 20  # steps of a smaller batch
 FIRST_ROOM = 1024  # new tokens that a cache has room for before it must grow
 
 
@@ -137,7 +140,9 @@ class _Batch:
         self._make_room(first)
         longest, tokens = max(len(each.prompt) for each in first), chunk_length(executor)
         self._read_at_once = max(1, min(-(-size // 4), tokens // max(16, longest // 8)))
-        self._piece = min(bucket(longest), 1 << (tokens // self._read_at_once).bit_length() - 1)
+        most = tokens // self._read_at_once
+        piece = min(most, max(16, longest // 4, most // 4)) if size > 1 else most
+        self._piece = min(bucket(longest), 1 << piece.bit_length() - 1)
 
     @property
     def busy(self) -> bool:
@@ -175,7 +180,7 @@ class _Batch:
             finished = executor.run(span, state, options)
             state = advanced(finished, executor.mesh, in_place=True)
             if (ending := (offset < lengths) & (lengths <= offset + piece)).any():
-                new = executor.last_logits(finished)
+                new = executor.last_logits(replace(finished, span=finished.span.replace(lengths=span.lengths)))
                 logits = new if logits is None else _either(None, executor.mesh, None, self._split(ending, new, logits))
         seen = None
         if self._chooser.repetition_penalty is not None:
@@ -184,6 +189,8 @@ class _Batch:
 
     def advance(self, refills: bool) -> list[Continuation]:
         self._place()
+        if not (refills or self._unplaced):
+            self._shrink()
         running = [each for each in self.slots if each]
         steps = STEPS_AT_ONCE if tiles().stacks and not self._executor.streams else 1
         needed = max(len(each.prompt) + min(len(each.tokens) + steps, each.most(self._spec) - 1) for each in running)
@@ -220,7 +227,18 @@ class _Batch:
         if len(self.slots) == 1:
             self._rows, self._ready = self._ready, None
         else:
-            self._rows = _moved(self._size, self._executor.mesh, self._split(self._ready, targets), self._rows)
+            put = functools.partial(_put, self._size, self._executor.mesh, *self._split(targets))
+            self._rows = _each_array(put, *filter(None, (self._ready, self._rows)))
+
+    def _shrink(self) -> None:
+        """To the rows that are left, if they are few and may have far to go. A CPU pays for each idle one."""
+        running = [slot for slot, each in enumerate(self.slots) if each]
+        if tiles().stacks or self._devices > 1 or not len(running) <= self._read_at_once < self._size:
+            return
+        if _progress(self._spec, self.slots).left.max() >= WORTH_COMPILING:
+            self._size, self._ready = self._read_at_once, None
+            self._rows = _each_array(functools.partial(_taken, np.resize(running, self._size)), cast(Rows, self._rows))
+            self.slots = [self.slots[slot] for slot in running] + [None] * (self._size - len(running))
 
     def _make_room(self, wanted: Iterable[Continuation]) -> None:
         needed = max(len(each.prompt) + min(each.most(self._spec) - 1, FIRST_ROOM) for each in wanted)
@@ -266,19 +284,27 @@ def _either(_: None, __: None, given: tuple[Array, Array, Array]) -> Array:
     return jnp.where(given[0][:, None, None], *given[1:])
 
 
-@compiled_with("size", "mesh", donated="rows")
-def _moved(size: int, mesh: Any, given: tuple[Rows, Array], rows: Rows | None) -> Rows:
-    """Each device's ready rows go to their targets among its `size`, or nowhere. Without `rows`, the others are 0."""
+def _each_array(function: Callable[..., Array], *rows: Rows) -> Rows:
+    """`function(the batch's axis, an array of each)`. So equal layers share a program, which a CPU compiles slowly."""
 
-    def on_device(_: None, own: tuple) -> Rows:
-        (ready, targets), rows = own
+    def of_part(*parts: Any) -> Any:
+        return jax.tree.map(functools.partial(function, int(isinstance(parts[0], Stacked))), *parts)
 
-        def put(new: Any, kept: Any = None, axis: int = 0) -> Any:
-            if isinstance(new, Stacked):  # whose arrays count the layers first
-                return jax.tree.map(functools.partial(put, axis=1), new, *[kept] * (kept is not None))
-            kept = jnp.zeros((*new.shape[:axis], size, *new.shape[axis + 1 :]), new.dtype) if kept is None else kept
-            return kept.at[(slice(None),) * axis + (targets,)].set(new, mode="drop")
+    return jax.tree.map(of_part, *rows, is_leaf=lambda node: isinstance(node, Stacked))
 
-        return jax.tree.map(put, ready, *[rows] * (rows is not None), is_leaf=lambda node: isinstance(node, Stacked))
 
-    return by_rows(mesh, on_device, None, (given, rows))
+@compiled_with("size", "mesh", "axis", donated="kept")
+def _put(size: int, mesh: Mesh | None, targets: Array, axis: int, new: Array, kept: Array | None = None) -> Array:
+    """Each device's new rows go to their targets among its `size`, or nowhere. The others are `kept`, or else 0."""
+
+    def on_device(_: None, own: tuple) -> Array:
+        targets, new, kept = own
+        kept = jnp.zeros((*new.shape[:axis], size, *new.shape[axis + 1 :]), new.dtype) if kept is None else kept
+        return kept.at[(slice(None),) * axis + (targets,)].set(new, mode="drop")
+
+    return by_rows(mesh, on_device, None, (targets, new, kept))
+
+
+@compiled_with("axis")
+def _taken(sources: Array, axis: int, array: Array) -> Array:
+    return jnp.take(array, sources, axis, mode="clip")

@@ -68,7 +68,8 @@ class Span(struct.PyTreeNode):
     @property
     def known_end(self) -> int | None:
         """One more than the highest position of any token, if the host can tell."""
-        if any(isinstance(part, Tracer) for part in (self.start, self.lengths, self.position_ids)):
+        parts = self.start, self.lengths, self.position_ids
+        if any(isinstance(part, Tracer) or not getattr(part, "is_fully_addressable", True) for part in parts):
             return None
         if self.position_ids is None:
             return int(np.max(np.asarray(self.start) + np.asarray(self.lengths)))

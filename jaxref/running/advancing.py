@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.core import Tracer
 from jax.sharding import Mesh
 
 from jaxref.kernels.cache import append_rows
+from jaxref.kernels.tiles import tiles
 from jaxref.layers.block import BlockState
 from jaxref.running.executor import Executor, Pass
 from jaxref.running.mesh import Split, by_rows, size_of
@@ -45,9 +47,15 @@ def advanced(finished: Pass, mesh: Mesh | None = None, *, in_place: bool = False
     assert state is not None
     if isinstance(state.blocks, Stacked) and not isinstance(updates, Stacked):
         updates = _stacked(state.blocks.stretches, updates)
-    append = _append_in_place if in_place else _append_to_copy
+    append: Any = _append_in_place if in_place else _append_to_copy
     caches, call = caches_of(state.blocks), (caches_of(updates), finished.span, finished.stream)
-    caches, position = append(mesh or callers_split(None, call), caches, call)
+    append = functools.partial(append, mesh or callers_split(None, call))
+    if tiles().stacks or isinstance(caches, Stacked) or isinstance(finished.stream, Tracer):
+        caches, position = append(caches, call)
+    else:  # a CPU compiles each write anew, so equal blocks share one program
+        caches, (position, *_) = zip(
+            *(append(old, (new, *call[1:])) for old, new in zip(caches, call[0], strict=True)), strict=True
+        )
     if (span := finished.span).segment_starts is not None:
         offsets = span.positions - span.slots
         state = state.replace(sequence_start=jnp.asarray(span.segment_starts[:, -1]), position_offset=offsets[:, -1])
