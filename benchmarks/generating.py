@@ -20,7 +20,7 @@ from benchmarks.figures import ROOT
 from benchmarks.measuring import Contestant, in_turns
 
 MODEL, ITEMS = "HuggingFaceTB/SmolLM2-135M-Instruct", 40
-ASKED = {"until": ["\n\n", "Question:"], "max_gen_toks": 32, "do_sample": False}
+ASKED = {"until": ["Question:", "."], "max_gen_toks": 32, "do_sample": False}
 QUESTIONS = [
     "What is the capital of {}?",
     "Which language do most people speak in {}?",

@@ -13,7 +13,6 @@ from jax.core import Tracer
 from jaxtyping import Bool, Float, Int, UInt32
 
 from jaxref.boundary.meshes import on_callers_mesh
-from jaxref.boundary.meshes import on_callers_mesh
 from jaxref.boundary.tokens import as_sequence, positive
 from jaxref.corpus.encoder import Encoder
 from jaxref.corpus.files import Text
@@ -52,7 +51,6 @@ class Generated(struct.PyTreeNode):
     out_of_room: Bool[Array, " batch"]
 
 
-@on_callers_mesh("prompts")
 @on_callers_mesh("prompts")
 def generate(
     model: AnyModel,

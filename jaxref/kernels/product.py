@@ -1,5 +1,6 @@
 """y = x Wᵀ. Both fast forms take W a tile at a time: one widens it from its stored type, and one takes its residues."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -8,7 +9,8 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxref.kernels.precision import einsum, matmul
+from jaxref.kernels.fusing import device_has_kernels, on_gpu
+from jaxref.kernels.precision import HIGHEST, einsum, matmul
 from jaxref.kernels.residues import primitive as residues
 from jaxref.kernels.residues.arithmetic import Plan
 from jaxref.kernels.residues.choice import asked, takes_residues
@@ -18,6 +20,8 @@ from jaxref.weights.packing import has_few_bits
 
 # XLA's CPU backend widens a matrix as it reads it only if the vector is under 16 KiB.
 FUSED_COLUMNS = 2040
+# For a float32 product in pieces. With fewer vectors or weights, it saves less than its launches cost.
+SUMMED_AT_ONCE, FEWEST_VECTORS, FEWEST_WEIGHTS = 512, 64, 1 << 21
 
 
 def plain(x: Float[Array, "*shape columns"], matrix: Float[Array, "rows columns"]) -> Float[Array, "*shape rows"]:
@@ -43,7 +47,29 @@ def by_residues(tokens: int, weight: Matrix, dtype: np.dtype) -> bool:
 def _of_tile(vectors: Array, tile: Matrix) -> Array:
     if by_residues(len(vectors), tile, vectors.dtype):
         return residues.product(vectors, tile.values(vectors.dtype), _bits(tile))
+    if _by_pieces(vectors, tile):
+        return on_gpu(
+            lambda both: in_pieces(*both), lambda both: plain(both[0], both[1].astype(np.float32)), (vectors, tile.data)
+        )
     return plain(vectors, tile.values(vectors.dtype))
+
+
+def _by_pieces(vectors: Array, tile: Matrix) -> bool:
+    fits = vectors.dtype == jnp.float32 and tile.data.dtype == jnp.bfloat16 and tile.columns % SUMMED_AT_ONCE == 0
+    return fits and len(vectors) >= FEWEST_VECTORS and tile.data.size >= FEWEST_WEIGHTS and device_has_kernels()
+
+
+def in_pieces(x: Float[Array, "tokens columns"], matrix: Float[Array, "rows columns"]) -> Float[Array, "tokens rows"]:
+    """A float32 is exactly the sum of three bfloat16, whose products with a bfloat16 matrix a GPU makes far faster.
+
+    Its sums of them are cut short and not rounded, so those of the largest piece are kept to a few columns each.
+    """
+    high = jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)
+    middle = jax.lax.reduce_precision(x - high, exponent_bits=8, mantissa_bits=7)
+    small = jnp.stack([middle, x - high - middle]).astype(jnp.bfloat16)
+    parts = (each.reshape(len(each), -1, SUMMED_AT_ONCE) for each in (high.astype(jnp.bfloat16), matrix))
+    exact = functools.partial(jnp.einsum, precision=HIGHEST, preferred_element_type=np.float32)
+    return exact("tpc,rpc->ptr", *parts).sum(axis=0) + exact("ptc,rc->ptr", small, matrix).sum(axis=0)
 
 
 def _bits(weight: Matrix) -> tuple[int, int]:

@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 from jaxref.kernels.cache import append_rows
 from jaxref.kernels.tiles import tiles
 from jaxref.layers.block import BlockState
+from jaxref.running.compiling import compiled
 from jaxref.running.executor import Executor, Pass
 from jaxref.running.mesh import Split, by_rows, size_of
 from jaxref.running.programs import program
@@ -102,8 +103,8 @@ def _append(mesh: Mesh | Split | None, caches: Any, call: Any) -> tuple[Any, Arr
     return by_rows(mesh, append, None, (caches, call))
 
 
-_append_to_copy = jax.jit(_append, static_argnums=0)
-_append_in_place = jax.jit(_append, static_argnums=0, donate_argnums=1)
+_append_to_copy = compiled(_append, "mesh")
+_append_in_place = compiled(_append, "mesh", donated="caches")
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -24,6 +24,7 @@ from jaxref.spec import declared
 from jaxref.weights.matrix import Weights
 
 PERIODS_FOR_ONE_TOKEN = 3  # in each turn of a scan: one alone takes no longer than its launch
+MANY_ROWS = 32  # whose caches cost more to copy, as a turn of several periods does, than the launches saved
 
 
 class Flow(NamedTuple):
@@ -88,7 +89,7 @@ blocks = program(through_blocks)
 def scanned_blocks(periods: tuple[tuple[Block, ...], ...], common: Any, rows: Any) -> tuple[Flow, Stacked]:
     """Every block, by one scan for each stretch of equal periods."""
     (weights, hooks), (flow, span, states), updates = common, rows, []
-    unroll = PERIODS_FOR_ONE_TOKEN if flow.stream.shape[1] == 1 else 1
+    unroll = PERIODS_FOR_ONE_TOKEN if flow.stream.shape[1] == 1 and len(flow.stream) < MANY_ROWS else 1
     for number, stretch in enumerate(weights.stretches):
 
         def period(flow: Flow, own: Any, number: int = number) -> tuple[Flow, tuple[BlockState, ...]]:

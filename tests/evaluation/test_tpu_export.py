@@ -86,6 +86,15 @@ def test_scoring_and_decoding_lower_without_float64(case, as_on_a_tpu):
     assert_lowers_in_float32(decode, stacked.placed, span_of(1), state)
 
 
+def test_generation_lowers_without_float64(as_on_a_tpu):
+    def sample(model, tokens, lengths, key):
+        asked = {"lengths": lengths, "dtype": np.float32, "hooks": {"0.out": lambda x: 2 * x}}
+        return jaxref.generate(model, tokens, 4, 0.7, 1, 0.9, key, **asked)
+
+    tokens = np.ones((2, 5), np.int32)
+    assert_lowers_in_float32(sample, jaxref.load(CONFORMANCE / "qwen3_5"), tokens, tokens[:, 0], jax.random.key(0))
+
+
 def test_a_block_with_sharded_weights_lowers_without_float64(as_on_a_tpu):
     store, mesh = open_checkpoint(CONFORMANCE / "qwen3_moe"), Mesh(np.array(jax.devices()[:1]), (AXIS,))
     weights = Executor(store, mesh, shard=True).placed.blocks[0]

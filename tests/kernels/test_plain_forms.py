@@ -119,6 +119,13 @@ def test_the_product(tokens):
     assert_same(fast, lambda x, weight, down, up: product.plain(x, weight + up @ down), *operands)
 
 
+def test_a_float32_product_in_pieces_loses_no_bits():
+    x, weight = np.float32(normal(3, 1024)), np.asarray(normal(5, 1024)).astype(jax.numpy.bfloat16)
+    expected = np.float64(x) @ np.float64(weight).T
+    np.testing.assert_allclose(jax.jit(product.in_pieces)(x, weight), expected, rtol=0, atol=1e-6 * abs(expected).max())
+    assert (jax.jit(product.in_pieces)(x, np.eye(1024, dtype=weight.dtype)) == x).all()
+
+
 @pytest.mark.parametrize("rows", [(2, 9, 6), (2, 9, 2, 6)], ids=["for each token", "for each visit"])
 @pytest.mark.parametrize("side_by_side", [False, True])
 def test_the_dispatch_to_experts(rows, side_by_side, monkeypatch):

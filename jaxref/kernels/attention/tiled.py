@@ -14,6 +14,8 @@ from jaxref.kernels.cache import KVCache
 from jaxref.kernels.precision import einsum, largest
 from jaxref.kernels.tiles import round_up, tiles
 
+MANY_HEADS = 256  # of all the rows of a batch, which keep a GPU's products busy however few queries each has
+
 
 class RunningSoftmax(NamedTuple):
     """The keys seen so far: the attention output is `weighted / total`, and both are scaled by exp(-peak)."""
@@ -109,14 +111,19 @@ def attend(given: Operands, at: Callable[..., Array]) -> Heads:
     return mixed.reshape(batch, key_heads, time, -1).swapaxes(1, 2).reshape(batch, time, heads, value_width)
 
 
+def _is_summed_plainly(rows: Array) -> bool:
+    batch, key_heads, count, _ = rows.shape
+    return count <= tiles().rows_summed_plainly and batch * key_heads < MANY_HEADS
+
+
 def _dots(rows: Array, keys: Array) -> Float[Array, "batch key_heads rows keys"]:
-    if rows.shape[2] <= tiles().rows_summed_plainly:
+    if _is_summed_plainly(rows):
         return (rows[:, :, :, None] * keys[:, :, None]).sum(axis=-1)
     return einsum("bhrd,bhkd->bhrk", rows, keys)
 
 
 def _weighted(weights: Array, values: Array) -> Float[Array, "batch key_heads rows value_dim"]:
-    if weights.shape[2] <= tiles().rows_summed_plainly:
+    if _is_summed_plainly(weights):
         return (weights[..., None] * values[:, :, None]).sum(axis=-2)
     return einsum("bhrk,bhkd->bhrd", weights, values)
 
