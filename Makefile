@@ -43,6 +43,7 @@ docs: .venv/docs
 
 bench: .venv/peers
 	$(BIN)/python -m benchmarks.against_transformers
+	$(BIN)/python -m benchmarks.circuits
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -54,8 +55,10 @@ lint: .venv/dev
 	$(BIN)/python -m pip install -q -e '.[dev,plots]'
 	touch $@
 
+# TransformerLens asks for an older transformers than the other peers need, but reads GPT-2 with this one.
 .venv/peers: .venv/dev
 	$(BIN)/python -m pip install -q -e '.[peers,lm-eval]'
+	$(BIN)/python -m pip install -q --no-deps transformer-lens==4.5.0 beartype einops fancy-einsum typeguard
 	touch $@
 
 .venv/notebooks: .venv/dev

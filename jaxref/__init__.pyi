@@ -1,5 +1,7 @@
 from . import lora as lora, ops as ops, plots as plots, testing as testing
 from .checkpoint.source import MemorySource as MemorySource, Source as Source
+from .circuits.attribution import attribute as attribute
+from .circuits.patching import patch as patch
 from .diagnosis.backward.check import check_grads as check_grads
 from .diagnosis.check import check as check
 from .diagnosis.functions.check import check_function as check_function

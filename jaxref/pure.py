@@ -123,7 +123,7 @@ def forward(
         ...     out = jaxref.forward(model, state, [[5, 6, 7], [8, 9, 0]], lengths=[3, 2])
     """
     setup, dtype = resolve(model, "forward"), compute_dtype(state.dtype)
-    executor, spec, watch = _guarded(setup, dtype), setup.executor.spec, setup.watching(hooks, capture)
+    executor, spec, watch = guarded_executor(setup, dtype), setup.executor.spec, setup.watching(hooks, capture)
     check_state(spec, state)
     if not isinstance(logits, str) or logits not in ("all", "last"):
         raise InputError(f'logits must be "all" or "last", not {logits!r}')
@@ -265,11 +265,11 @@ def unembed(
         raise InputError(f"the stream must be [..., {width}] and not empty, but has the shape {stream.shape}")
     vectors = stream.reshape(1, -1, width)
     span = jax.device_put(Span.of([], vectors.shape[1]))  # nothing in the head depends on the tokens
-    logits = _guarded(setup, dtype).logits(vectors, span, Options(0, dtype, setup.arithmetic))
+    logits = guarded_executor(setup, dtype).logits(vectors, span, Options(0, dtype, setup.arithmetic))
     return logits.reshape(*stream.shape[:-1], -1)
 
 
-def _guarded(setup: Setup, dtype: np.dtype) -> Executor:
+def guarded_executor(setup: Setup, dtype: np.dtype) -> Executor:
     if not isinstance(model := setup.executor.weights, Model):
         return setup.executor
     require_whole(model)
@@ -294,7 +294,7 @@ def _batch(
 
 
 def _losses(setup: Setup, rows: CallerRows, batch: Batch, hooks: Hooks | None) -> Array:
-    executor, dtype = _guarded(setup, batch.shares.dtype), batch.shares.dtype
+    executor, dtype = guarded_executor(setup, batch.shares.dtype), batch.shares.dtype
     options = Options(rows.time, dtype, setup.arithmetic, watch=setup.watching(hooks).through(executor.spec, rows.view))
     return executor.likelihood(executor.run(batch.span, None, options), batch.targets).loss
 

@@ -41,7 +41,7 @@ class CallerRows(NamedTuple):
         exact: bool = False,
     ) -> "CallerRows":
         """Checks what the host can see. Unless the length must stay `exact`, it is padded to one of a few."""
-        tokens, start = _whole("tokens", tokens), None if state is None else state.position
+        tokens, start = as_whole("tokens", tokens), None if state is None else state.position
         if tokens.ndim != 2 or not tokens.size or (start is not None and len(tokens) != len(start)):
             batch = "batch" if start is None else len(start)
             raise InputError(
@@ -115,7 +115,7 @@ def for_loss(
     exact: bool = False,
 ) -> tuple[CallerRows, Batch]:
     """One sequence counts as a batch of one. No sequence's first token is a target."""
-    tokens = _whole("tokens", tokens)
+    tokens = as_whole("tokens", tokens)
     if tokens.ndim == 0 or tokens.shape[-1] < 2:
         raise InputError(
             f"a next-token loss needs at least 2 tokens, not {tokens.size and np.atleast_1d(tokens).shape[-1]}"
@@ -160,7 +160,7 @@ def with_shares(batch: Batch) -> Batch:
     return batch._replace(shares=batch.shares / batch.shares.sum())
 
 
-def _whole(name: str, values: Any) -> Any:
+def as_whole(name: str, values: Any) -> Any:
     if isinstance(values, Tracer) and values.dtype.kind not in "iu":
         raise InputError(f"{name} must be whole numbers, not {values.dtype}")
     return values if isinstance(values, Tracer) else whole_numbers(name, values)
@@ -168,7 +168,7 @@ def _whole(name: str, values: Any) -> Any:
 
 def _for_each_row(position_ids: Any, shape: tuple[int, int]) -> Any:
     """As in transformers, one row of them may stand for all."""
-    ids = _whole("position_ids", position_ids)
+    ids = as_whole("position_ids", position_ids)
     if ids.shape not in (shape, shape[1:], (1, shape[1])):
         raise InputError(f"position_ids has the shape {ids.shape}, but should have one for each token: {shape}")
     return (jnp if isinstance(ids, Tracer) else np).broadcast_to(ids, shape)
@@ -187,7 +187,7 @@ def _real(shape: tuple[int, int], lengths: Any, attention_mask: Any) -> tuple[An
         if not isinstance(sound, Tracer) and not sound.all():
             raise InputError("attention_mask must hold 1 for a token and 0 for padding")
         return given != 0, sound
-    lengths = np.full(batch, time) if lengths is None else _whole("lengths", lengths)
+    lengths = np.full(batch, time) if lengths is None else as_whole("lengths", lengths)
     if lengths.shape != (batch,):
         raise InputError(f"lengths must be whole numbers of shape {(batch,)}, not {lengths.dtype} {lengths.shape}")
     sound = ((lengths >= 0) & (lengths <= time))[:, None]
