@@ -37,8 +37,13 @@ class Caller(NamedTuple):
     memo: dict[str, Any]  # for what is worked out from those
 
     @property
+    def explicit(self) -> Axes:
+        """Inside a `shard_map`, JAX cannot take explicit axes off the types. But there nothing is split along them."""
+        return () if self.mesh.manual_axes else self.mesh.explicit_axes
+
+    @property
     def auto_mesh(self) -> AbstractMesh:
-        return self.mesh.update_axis_types(dict.fromkeys(self.mesh.explicit_axes, AxisType.Auto))
+        return self.mesh.update_axis_types(dict.fromkeys(self.explicit, AxisType.Auto))
 
     def taken_in(self, array: Any) -> Any:
         if not (isinstance(array, Tracer) or (isinstance(array, Array) and _mesh_of(array).explicit_axes)):
@@ -47,7 +52,7 @@ class Caller(NamedTuple):
             # Its transpose sums over the devices, as the gradient of a weight that they share must.
             array = lax.pcast(array, tuple(self.varying - _varying(array)), to="varying")
             array = _retyped.bind(array, before=self.varying, after=frozenset())
-        if self.mesh.explicit_axes:
+        if self.explicit:
             with jax.sharding.use_abstract_mesh(self.auto_mesh):
                 array = jax.reshard(array, PartitionSpec())  # which moves nothing, as no axis there is explicit
         return array
@@ -55,7 +60,7 @@ class Caller(NamedTuple):
     def given_out(self, array: Any, batch_axis: int = 0) -> Any:
         if not isinstance(array, Array):
             return array
-        if self.mesh.explicit_axes:
+        if self.explicit:
             split = [*[None] * batch_axis, self.rows] if self.rows and array.ndim else []
             array = jax.reshard(array, PartitionSpec(*split))
         return _retyped.bind(array, before=frozenset(), after=self.varying) if self.varying else array
@@ -91,17 +96,11 @@ def on_callers_mesh(
             caller = None if current_caller() else _caller_of(signature, batch, args, kwargs)
             if caller is None:
                 return function(*args, **kwargs)
-
-            def run() -> Result:
-                inner = _map(caller.taken_in, (args, kwargs))
-                with _working_on(caller.auto_mesh, caller):
-                    results = function(*inner[0], **inner[1])
-                axes = jax.tree.broadcast(out_axes, results)
-                return jax.tree.map(caller.given_out, results, axes)
-
             with _working_on(caller.mesh, None):
-                # A `shard_map` of only some axes spoils the types of what is kept for a gradient, so nothing is kept.
-                return jax.checkpoint(run)() if caller.mesh.manual_axes and caller.mesh.explicit_axes else run()
+                by_place, by_name = _map(caller.taken_in, (args, kwargs))
+                with _working_on(caller.auto_mesh, caller):
+                    results = function(*by_place, **by_name)
+                return jax.tree.map(caller.given_out, results, jax.tree.broadcast(out_axes, results))
 
         return call
 
@@ -132,6 +131,11 @@ def as_the_callers(hook: Callable[[Array, Look], Array]) -> Callable[[Array, Loo
     return call
 
 
+def is_split(array: Any) -> bool:
+    """Along any explicit axis."""
+    return isinstance(array, Array) and any(jax.typeof(array).sharding.spec)
+
+
 def split_along(array: Any, axis: int = 0) -> Axes:
     """The explicit axes of the mesh along which one axis of an array is split."""
     names = jax.typeof(array).sharding.spec[axis] if isinstance(array, Array) else None
@@ -144,6 +148,11 @@ def _caller_of(signature: inspect.Signature, batch: str, args: tuple, kwargs: di
         mesh = next((each for each in map(_mesh_of, arrays) if each.explicit_axes), mesh)
     if not (mesh.explicit_axes or mesh.manual_axes):
         return None
+    if mesh.manual_axes and any(map(is_split, arrays)):
+        raise InputError(
+            f"under a shard_map of only some axes, no argument may be split along the others, {mesh.explicit_axes}: "
+            "map them all, or call jaxref outside the shard_map"
+        )
     varying = frozenset().union(*map(_varying, arrays))
     rows = signature.bind(*args, **kwargs).arguments[batch]
     split = split_along(rows) if getattr(rows, "ndim", 0) > 1 else ()

@@ -78,10 +78,11 @@ def test_a_gpus_kernels_and_their_gradients_take_a_shard_map(kernels):  # noqa: 
     assert {"attention", "key_gradients", "experts"} <= kernels
 
 
-def test_a_shard_map_may_leave_some_axes_explicit():
-    model = outline(small(), weights="experts")
-    gradient, _ = traced(with_gradient(mapped(scored, axis_names={"data"})), model, rows(4, 9), rows(4)).out_info
-    assert gradient.blocks[0]["query"].data.sharding.spec == P("experts", None)
+def test_a_shard_map_may_leave_axes_explicit_if_nothing_is_split_along_them():
+    partly, batch = mapped(scored, axis_names={"data"}), (rows(4, 9), rows(4))
+    assert traced(partly, outline(small()), *batch).out_info[1].sharding.spec == P("data", None)
+    with pytest.raises(InputError, match="only some axes"):
+        traced(partly, outline(small(), weights="experts"), *batch)
 
 
 def test_a_backward_pass_keeps_no_gathered_weight_and_no_expert_moves():
