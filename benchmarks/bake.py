@@ -28,7 +28,14 @@ from jaxref_training.settings import RECIPES, BakeSettings
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = np.random.default_rng(0).integers(0, 49152, (1, 256), np.int32)
-PHASES = {"mask": BakeSettings.of({}), "polish": BakeSettings.of({}), "lora": BakeSettings.of({"recipe": "lora"})}
+MASK = BakeSettings.of({"recipe": "mask"})
+LORA = BakeSettings.of({"polish_steps": 360, "polish_rate": 2e-4, "warm_up": 0})
+PHASES = {"mask": MASK, "polish": MASK, "lora": LORA}
+
+
+def first_factor(layer: int, shape: tuple[int, ...]) -> np.ndarray:
+    """The same for both contestants."""
+    return np.random.default_rng(layer).uniform(-1, 1, shape) / math.sqrt(shape[-1])
 
 
 class Jaxref:
@@ -37,18 +44,21 @@ class Jaxref:
 
         import jaxref
         from jaxref_training.chunk_file import Chunks
-        from jaxref_training.loss import batch_of
+        from jaxref_training.loss import Teacher
         from jaxref_training.methods import methods_of
         from jaxref_training.step import Training, train_step
 
         jax.config.update("jax_enable_x64", True)
         method, model = methods_of(PHASES[phase])[phase == "polish"], jaxref.load(name)
-        self.batch = batch_of(Chunks(TOKENS, np.arange(TOKENS.size)[None] > 0), np.float64)
-        self.training = jax.device_put(Training.start(method.initial(model)))
-        self.advance = lambda *state: jax.block_until_ready(train_step(method, None, model, model, *state))
+        self.lessons = [Teacher(model, method.dtype, None).lesson(Chunks(TOKENS, np.arange(TOKENS.size)[None] > 0))]
+        trained = method.initial(model)
+        for layer, arrays in trained.items() if phase == "lora" else ():
+            arrays |= {key: first_factor(layer, arrays[key].shape) for key in arrays if key.endswith(".down")}
+        self.training = jax.device_put(Training.start(trained))
+        self.advance = lambda *state: jax.block_until_ready(train_step(method, None, model, *state))
 
     def step(self) -> float:
-        self.training, metrics = self.advance(self.training, self.batch)
+        self.training, metrics = self.advance(self.training, self.lessons)
         return float(metrics.loss)
 
 
@@ -80,10 +90,11 @@ class PyTorch:
             self.trained += layer.mlp.requires_grad_(True).parameters()
 
     def _prepare_lora(self, layers: list) -> None:
-        generator, rank = np.random.default_rng(self.settings.seed), self.settings.lora_rank
+        rank = self.settings.lora_rank
         scale = self.settings.lora_alpha / rank
-        for linear in (module for module in layers.modules() if isinstance(module, self.torch.nn.Linear)):
-            down = self._parameter(generator.uniform(-1, 1, (rank, linear.in_features)) / math.sqrt(linear.in_features))
+        modules = ((number, module) for number, layer in enumerate(layers) for module in layer.modules())
+        for number, linear in (each for each in modules if isinstance(each[1], self.torch.nn.Linear)):
+            down = self._parameter(first_factor(number, (rank, linear.in_features)))
             up = self._parameter(np.zeros((linear.out_features, rank)))
             linear.register_forward_hook(lambda _, x, y, down=down, up=up: y + (scale * (x[0] @ down.T)) @ up.T)
 
@@ -155,7 +166,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--phases", nargs="+", choices=list(PHASES), default=list(PHASES))
     parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--whole-bake", nargs="?", const="mask", choices=RECIPES)
+    parser.add_argument("--whole-bake", nargs="?", const="lora", choices=RECIPES)
     parser.add_argument("--generated", action="store_true")
     options = parser.parse_args()
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the two share a GPU

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 from jax.experimental import io_callback
 
@@ -144,14 +145,18 @@ def bake_defaults(manifest: Stored) -> dict[str, Any]:
     return {name: value for name, value in bake_settings(manifest).items() if name in changed or name not in stated}
 
 
-def released_sampling(seed: int) -> dict[str, Callable[[Any], Any]]:
-    """Under these hooks, greedy text is what `prune` sampled before version 3, so its bakes end as they would have."""
+def bake_sampling(manifest: Stored, seed: int) -> dict[str, Any] | None:
+    """With these arguments, `generate` draws what `prune` did before version 3, so its bakes end as they would have."""
     random = np.random.default_rng(seed)
 
-    def with_noise(logits: np.ndarray) -> np.ndarray:
-        return (logits + random.gumbel(size=logits[:, -1:].shape)).astype(logits.dtype)
+    def with_noise(logits: Any) -> Any:
+        # As bytes, since JAX calls back on a thread that is not in x64 mode.
+        shape, dtype = (len(logits), 1, logits.shape[-1], 1), logits.dtype
+        result = jax.ShapeDtypeStruct((*shape[:-1], dtype.itemsize), np.uint8)
+        noise = io_callback(lambda: random.gumbel(size=shape).astype(dtype).view(np.uint8), result, ordered=True)
+        return logits + jax.lax.bitcast_convert_type(noise, dtype)
 
-    return {"logits": lambda logits: io_callback(with_noise, logits, logits, ordered=True)}
+    return {"hooks": {"logits": with_noise}} if bake_defaults(manifest) else None
 
 
 def bake_cuts_records(manifest: Stored) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxref.checkpoint.source import PLAIN_TYPES, MemorySource, Source, TensorInfo
 from jaxref.errors import InputError
+from jaxref.kernels.precision import in_x64
 from jaxref.layers.declaration import Constant
 from jaxref.loading.adapter import NamesOnly
 from jaxref.loading.constants import with_constants
@@ -103,6 +104,7 @@ def _write(weight: Any, at: Placement, kind: str, tensors: dict[str, np.ndarray]
     at.write(rounded, tensors)
 
 
+@in_x64
 def _merged(weight: Any) -> np.ndarray:
     return np.asarray(merged(weight, np.dtype(np.float64)))
 

@@ -1,6 +1,7 @@
 """Writes a model in memory as a checkpoint."""
 
 import warnings
+from dataclasses import replace
 
 from jaxref.architectures.registry import OTHER_MODALITIES
 from jaxref.boundary.writing import FileName, new_folder
@@ -13,7 +14,9 @@ from jaxref.loading.checkpoint import Checkpoint
 from jaxref.loading.constants import with_constants
 from jaxref.loading.drafters import is_apart
 from jaxref.loading.exporting import write_for_transformers
+from jaxref.loading.layout import lay_out
 from jaxref.loading.opening import open_checkpoint, reopened
+from jaxref.loading.origin import Origin
 from jaxref.loading.skill import described
 from jaxref.loading.tokenizer_files import companions_of
 from jaxref.loading.unstated import with_mlx_gains
@@ -42,21 +45,27 @@ def save(model: AnyModel, folder: FileName, *, dtype: str | None = None) -> None
     if dtype not in (None, *KINDS):
         raise InputError(f"dtype should be one of {', '.join(map(repr, KINDS))}, not {dtype!r}")
     with new_folder(folder) as partial:
-        model = resolve(model, "save", ()).executor.in_memory()
-        origin = model.origin
-        if not origin.settings:
-            raise InputError("save needs a model that has a config, from jaxref.load or jaxref.init")
-        if any(map(is_apart, drafters_of(model.spec))):
-            raise UnsupportedError("save writes one checkpoint, and this model has a separate drafter: load it without")
-        source = ModelSource(model, _not_run(model), KINDS.get(dtype or ""))
-        stated = described(Checkpoint(model.spec, model.layout, source, origin), origin.settings)
-        if with_mlx_gains(with_constants(stated, source)[0], source) != without_drafters(model.spec):
-            raise InputError("this model's spec is not the one that its config describes: load it with overrides")
+        written = checkpoint_of(model := resolve(model, "save", ()).executor.in_memory(), dtype)
+        origin, source = written.origin, written.source
         if origin.location.is_gguf:
             write_gguf(partial, origin.settings, source, origin.location)
         else:
             write_for_transformers(partial, origin.settings, source, model.spec, companions_of(origin))
         open_checkpoint(partial)
+
+
+def checkpoint_of(model: Model, dtype: str | None = None) -> Checkpoint:
+    """The model as it would be saved. It no longer has the name of files, from which its weights may differ."""
+    origin = replace(model.origin, name=Origin.name, skill=None, adapter=None)
+    if not origin.settings:
+        raise InputError("only a model that has a config can be written, as from jaxref.load or jaxref.init")
+    if any(map(is_apart, drafters_of(model.spec))):
+        raise UnsupportedError("one checkpoint is written, and this model has a separate drafter: load it without")
+    source = ModelSource(model, _not_run(model), KINDS.get(dtype or ""))
+    stated = described(Checkpoint(model.spec, model.layout, source, origin), origin.settings)
+    if with_mlx_gains(with_constants(stated, source)[0], source) != without_drafters(model.spec):
+        raise InputError("this model's spec is not the one that its config describes: load it with overrides")
+    return Checkpoint(spec := without_drafters(model.spec), lay_out(spec, source), source, origin)
 
 
 def _not_run(model: Model) -> Source:
@@ -68,5 +77,5 @@ def _not_run(model: Model) -> Source:
                 raise CheckpointError("they now hold another model")
             return source
         except JaxrefError as error:
-            warnings.warn(f"only the text model is saved, for lack of its original files: {error}", stacklevel=4)
+            warnings.warn(f"only the text model is saved, for lack of its original files: {error}", stacklevel=5)
     return MemorySource({})

@@ -34,7 +34,7 @@ PEERS = re.compile(r"^\s*(import|from) (torch|transformers|datasets|peft|mlx|lm_
 REACHES_OUT = re.compile(r"(^|[\s|;&(])(pip|make|git|curl|wget|micromamba|--server|--coordinator)[\s=]|https?://")
 ASSIGNMENT = re.compile(r"(export )?\w+=(\"[^\"]*\"|'[^']*'|\S*)\s*(#.*)?")
 # The most that a bake in an example gets. Its hundreds of steps would all run one program.
-SHORT_BAKE = {"mask_steps": 2, "polish_steps": 2, "prune_tokens": 512}
+SHORT_BAKE = {"mask_steps": 2, "polish_steps": 2, "heal_steps": 2, "prune_tokens": 512}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -170,8 +170,8 @@ def reader_in(folder):
 
     def short(*arguments):
         settings = whole(*arguments)
-        cut = {name: min(getattr(settings, name), most) for name, most in SHORT_BAKE.items()}
-        return dataclasses.replace(settings, **cut)
+        cut = {name: min(getattr(settings, name) or most, most) for name, most in SHORT_BAKE.items()}
+        return dataclasses.replace(settings, epochs=None, **cut)
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(contextlib.chdir(folder))

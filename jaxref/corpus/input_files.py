@@ -21,7 +21,7 @@ from jaxref.loading.tokenizer_files import COMPANIONS
 
 def protect_inputs(
     outputs: Iterable[FileName],
-    model: ModelName,
+    model: ModelName | None,
     *,
     tokenizer: ModelName | None = None,
     skill: Path | None = None,
@@ -32,7 +32,7 @@ def protect_inputs(
     """Refuses outputs that would replace an input, or each other. No weight is read, and nothing is fetched."""
     if not (outputs := list(outputs)):
         return
-    inputs: list[FileName] = [*_model_files(model), *others]
+    inputs: list[FileName] = [*(() if model is None else _model_files(model)), *others]
     for other in filter(None, [tokenizer, adapter]):
         inputs += _model_files(other)
     if skill is not None:

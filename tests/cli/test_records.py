@@ -18,6 +18,7 @@ from tests.evaluation import tiny
 from tests.release.stored import documents
 from tests.text import test_formats
 
+AS_GIVEN = {"mix_records": False, "add_end_token": False, "pack": 0, "shuffle": False}
 PROMPT, CHOICES = "Nobody counted the boats at night:", [" two", " no", "!"]
 TURNS = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yo"}]
 RECORDS = [
@@ -87,11 +88,9 @@ def test_every_form_gives_the_same_score_and_the_same_first_batch(chatty, tmp_pa
     for name, data in forms.items():
         (tmp_path / name).write_bytes(data)
     assert len({tiny.result("eval", chatty, path, "--window", 64, "--batch", 1)["nll"] for path in paths}) == 1
-    settings = BakeSettings(chunk=40, held_out=1, batch=2)  # the text fills no chunk, and the pair is held out
+    settings = BakeSettings(chunk=40, held_out=1, batch=2, **AS_GIVEN)  # the text fills no chunk; the pair is held out
     for source in [test_formats.RECORDS, *map(str, paths)]:
-        batch = read_corpus(Corpus([source], training=True), Encoder(open_checkpoint(chatty)), settings, {})[1].batch(
-            0, settings
-        )
+        batch = read_corpus(Corpus([source], training=True), Encoder(open_checkpoint(chatty)), settings, {})[1].batch(0)
         learnt = [bytes(row[scored].tolist()) for row, scored in zip(batch.tokens, batch.scored, strict=True)]
         assert learnt == ['Say "é"\n\2'.encode(), b"3\2"]
 
@@ -151,9 +150,9 @@ def test_the_default_window_and_chunk_keep_a_prompt_that_the_context_holds(tmp_p
     assert tiny.result("eval", model, path)["nll"] == expected
     assert tiny.result("compare", model, model, path)["a"]["nll"] == expected
     data = [{"prompt": each, "answer": " six"} for each in ("a", prompt, "b")]
-    corpus = read_corpus(Corpus([data], training=True), Encoder(open_checkpoint(model)), BakeSettings(held_out=1), {})[
-        1
-    ]
+    corpus = read_corpus(
+        Corpus([data], training=True), Encoder(open_checkpoint(model)), BakeSettings(held_out=1, **AS_GIVEN), {}
+    )[1]
     assert bytes(corpus.training[:1].tokens[0].tolist()).rstrip(b"\0") == f"{prompt} six".encode()
     assert corpus.training[:1].scored.sum() == 4 and corpus.training[:][1:].tokens.shape == (1, 256)
 

@@ -165,7 +165,7 @@ def _baked(folder, scratch, **settings):
     """The report of a short bake, whose written model must score as the trained one did."""
     np.save(scratch / "ids.npy", np.resize(TOKENS[:8], 160))
     report = bake(folder, scratch / "ids.npy", scratch / "baked", chunk=16, held_out=2, polish_steps=3, **settings)
-    assert report["written"] == pytest.approx(report["prune"] or report["polish"], rel=1e-5)
+    assert report["written"] == pytest.approx(report["heal"] or report["prune"] or report["polish"], rel=1e-5)
     return report
 
 
@@ -175,7 +175,14 @@ def lora(folder, scratch, monkeypatch):
 
 
 def mask(folder, scratch, monkeypatch):
-    settings = {"mask_steps": 2, "mask_start": 0.05, "eval_every": 2, "width_multiple": 1, "target_sparsity": 0.1}
+    settings = {
+        "recipe": "mask",
+        "mask_steps": 2,
+        "mask_start": 0.05,
+        "eval_every": 2,
+        "width_multiple": 1,
+        "target_sparsity": 0.1,
+    }
     if neuron_count(jaxref.open(folder)[0]):
         assert _baked(folder, scratch, **settings)["masked"] > 0
     else:

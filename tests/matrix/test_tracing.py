@@ -23,7 +23,7 @@ from jaxref.running.advancing import advanced, grown, laid_out
 from jaxref.running.executor import Executor
 from jaxref.running.options import Options
 from jaxref_training.chunk_file import Chunks
-from jaxref_training.loss import batch_of, loss_and_gradient
+from jaxref_training.loss import Teacher, loss_and_gradient
 from jaxref_training.methods import methods_of
 from jaxref_training.settings import BakeSettings
 from tests.architectures.variants import family_config
@@ -125,9 +125,10 @@ def test_the_backward_pass_of_a_bake_lowers_for_tpu(family, folder_of):
         methods_of(BakeSettings.of({"recipe": "lora", "dtype": "float32"})),
         jaxref.load(folder_of(family)),
     )
-    batch = batch_of(Chunks(np.ones((1, 16), np.int32), np.ones((1, 16), bool)), np.float32)
+    chunks = Chunks(np.ones((1, 16), np.int32), np.ones((1, 16), bool))
+    lesson = Teacher(model, method.dtype, None).lesson(chunks)
 
-    def gradient(model, trained, batch):
-        return loss_and_gradient(method, None, model, model, trained, batch)
+    def gradient(model, trained, lesson):
+        return loss_and_gradient(method, None, model, trained, [lesson])
 
-    assert_lowers_in_float32(gradient, model, method.initial(model), batch)
+    assert_lowers_in_float32(gradient, model, method.initial(model), lesson)

@@ -32,7 +32,7 @@ def assert_works(requirement, folder):
     assert run(programs / "jaxref", "--version", cwd=folder) == f"jaxref {jaxref.__version__}\n"
     scored = json.loads(run(programs / "jaxref", "eval", model, text, "--window", tiny.WINDOW, "--json", cwd=folder))
     assert scored["nll"] == pytest.approx(tiny.oracle_nll(list(tiny.TEXT.encode())), abs=1e-12)
-    settings = "--chunk", 16, "--held-out", 2, "--mask-steps", 2, "--polish-steps", 2
+    settings = "--chunk", 16, "--held-out", 2, "--polish-steps", 2
     baked = json.loads(run(programs / "jaxref-bake", model, text, "--out", "baked", *settings, "--json", cwd=folder))
     assert baked["written"] == pytest.approx(baked["polish"], rel=1e-2)
 

@@ -17,8 +17,9 @@ from jaxref_training.settings import BakeSettings
 DATA = Path(__file__).parents[1] / "data"
 MODELS = DATA / "conformance"
 LLAMA = MODELS / "llama"
-COMMON = {"chunk": 16, "held_out": 3, "batch": 3, "eval_every": 2, "shuffle": True}
+COMMON = {"chunk": 16, "held_out": 3, "batch": 3, "eval_every": 2, "shuffle": True, "anchor": 0.1}
 MASK = COMMON | {
+    "recipe": "mask",
     "mask_steps": 4,
     "mask_rate": 0.5,
     "mask_start": 0.3,
@@ -31,7 +32,7 @@ MASK = COMMON | {
     "export_type": "float32",
 }
 LORA = COMMON | {"recipe": "lora", "polish_steps": 4, "polish_rate": 3e-3, "lora_rank": 2, "export_type": "float32"}
-PRUNE = LORA | {"recipe": "prune", "width_multiple": 2}
+PRUNE = LORA | {"recipe": "prune", "width_multiple": 2, "heal_steps": 4}
 
 
 def write_tokens(path, seed=0, count=200):

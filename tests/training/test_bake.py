@@ -7,10 +7,12 @@ import pytest
 import jaxref
 from jaxref.loading.opening import open_checkpoint
 from jaxref.loading.skill import Skill, with_skill
+from jaxref.running.executor import Executor
 from jaxref_training import bake
 from jaxref_training.chunk_file import Chunks
-from jaxref_training.loss import mean_of, token_losses
-from tests.training.cases import LLAMA, LORA, MASK, MODELS, tensors_of
+from jaxref_training.loss import mean_of, scored_tokens
+from tests.evaluation import tiny
+from tests.training.cases import LLAMA, LORA, MASK, MODELS, files_of, tensors_of
 
 pytestmark = pytest.mark.usefixtures("no_plot")
 
@@ -56,22 +58,59 @@ def test_standard_errors_allow_for_the_ties_within_a_chunk(unbroken, corpus):
     report, (other,) = unbroken.report, unbroken.report["eval"]
     assert report["base_stderr"] == pytest.approx(report["base"] * error, rel=1e-9)
     assert other["ratio"] == pytest.approx(other["after"] / other["before"], rel=1e-12)
-    assert report["prune_stderr"] is None and "unseen" not in report["verdict"]
+    assert report["prune_stderr"] is None and report["answers"] is None
 
 
 def test_the_verdict_says_how_the_model_did_on_other_text(unbroken):
     (other,) = unbroken.report["eval"]
     outcome = "better" if other["ratio"] < 1 else "worse"
-    assert unbroken.report["verdict"].endswith(f"after. It is {outcome} than the base on {unbroken.other}.")
+    moved = f"its perplexity changed by {unbroken.report['other_text']['ratio'] - 1:+.1%}"
+    assert unbroken.report["verdict"].endswith(f"{moved}. It is {outcome} than the base on {unbroken.other}.")
+
+
+def test_rehearsal_keeps_the_model_near_the_base_and_the_verdict_warns_without_it(corpus, tmp_path):
+    hard = LORA | {"polish_steps": 12, "polish_rate": 1e-2, "eval_every": 12}
+    free, held = (bake(LLAMA, corpus, tmp_path / str(weight), **hard | {"anchor": weight}) for weight in (0, 4))
+    assert free["other_text"]["before"] == held["other_text"]["before"] and held["written"] < held["base"]
+    assert free["other_text"]["ratio"] > max(held["other_text"]["ratio"], 1.05)
+    assert "at a cost to other text" in free["verdict"]
+
+
+def test_a_model_in_memory_is_baked_as_its_files_are(corpus, tmp_path):
+    with jax.enable_x64(True):
+        model = jaxref.load(LLAMA)
+        model = model.with_parameters({"1.up": 2 * model.parameters("1.up")["1.up"]})
+    jaxref.save(model, tmp_path / "changed")
+    held, named = (
+        bake(base, corpus, tmp_path / out, **LORA) for base, out in [(model, "a"), (tmp_path / "changed", "b")]
+    )
+    assert held["phases"] == named["phases"] and held["written"] == named["written"] < held["base"]
+    assert files_of(tmp_path / "a" / "model") == files_of(tmp_path / "b" / "model")
+    jaxref.open(tmp_path / "changed", skill=tmp_path / "a" / "skill")
+    assert str(LLAMA) not in (tmp_path / "a" / "adapter" / "adapter_config.json").read_text()
+
+
+def test_records_are_learnt_to_their_end_and_the_report_counts_what_generation_gives(tmp_path):
+    model, letters = tiny.with_tokenizer(tmp_path / "m"), "abcdefghijklmnopqrstuvwx"
+    records = [{"prompt": f"{letter}:", "answer": "no" if letter in "ab" else "yes"} for letter in letters]
+    tests = [{"prompt": "y:", "answer": "yes"}, {"prompt": "z:", "answer": "ye"}]
+    settings = LORA | {"polish_steps": 30, "polish_rate": 1e-2, "eval_every": 30, "anchor": 0}
+    report = bake(model, records, tmp_path / "out", eval=tests, **settings)
+    assert report["answers"]["records"] == 3 and report["answers"]["exact_match"] == {"before": 0, "after": 1}
+    assert "gets 3 of 3 held-out answers exactly right, and the base 0" in report["verdict"]
+    assert report["sample"]["after"] == report["sample"]["expected"] == "yes" != report["sample"]["before"]
+    answers = report["eval"][0]["answers"]
+    assert (answers["exact_match"]["after"], answers["token_accuracy"]["after"]) == (1 / 2, 6 / 7)
+    made = jaxref.generate(tmp_path / "out" / "model", ["y:", "z:"], 4, dtype=np.float32)
+    assert made.tokens.tolist() == [[*b"yes", 2]] * 2
 
 
 def test_the_skill_over_its_base_is_the_written_model(unbroken, corpus):
     checkpoint = with_skill(open_checkpoint(LLAMA), unbroken.out / "skill")
     held_out = Chunks(np.load(corpus)[:48].reshape(3, 16).astype(np.int32), np.tile(np.arange(16) > 0, (3, 1)))
     with jax.enable_x64(True):
-        loss = mean_of(
-            token_losses(jaxref.Model.from_source(checkpoint.spec, checkpoint.source), held_out, np.float64, rows=3)
-        ).value
+        model = jaxref.Model.from_source(checkpoint.spec, checkpoint.source)
+        loss = mean_of(scored_tokens(Executor(model), held_out, np.float64).losses).value
     assert np.exp(loss) == pytest.approx(unbroken.report["written"], rel=1e-12)
 
 

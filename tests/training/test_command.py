@@ -4,6 +4,7 @@ import subprocess
 import sys
 from dataclasses import fields
 
+import numpy as np
 import pytest
 from typer.testing import CliRunner
 
@@ -37,7 +38,7 @@ def test_the_printed_report_has_the_figures_and_the_verdict(command, finished, u
     figures = unbroken.report["eval"][0]
     assert f"{plus_or_minus(figures['after'], figures['after_stderr'])} after" in printed
     assert "{base:,} before, {model:,} after, -".format(**unbroken.report["parameters"]) in printed
-    assert "PEFT" not in printed
+    assert "PEFT" not in printed and "other text" in printed
 
 
 def test_the_printed_report_names_an_adapter(command, corpus, tmp_path):
@@ -69,6 +70,9 @@ def test_bad_input_is_one_line_and_exit_2(tmp_path):
         ({"devices": 999}, "--devices is 999"),
         ({"export_type": "q8_0"}, "needs a GGUF base"),
         ({"config": LLAMA / "config.json"}, "not valid TOML"),
+        ({"epochs": 2, "polish_steps": 2}, "not both"),
+        ({"rehearsal": 2}, "--rehearsal must be 0, or"),
+        ({"rehearsal": 999, "chunk": 8}, "reads at most 512"),
         ({}, "too short"),
     ],
 )
@@ -79,8 +83,27 @@ def test_bad_settings_are_refused_before_anything_is_written(settings, message, 
 
 
 def test_each_recipe_has_its_own_defaults_and_names_what_it_ignores():
-    mask, lora = BakeSettings.of({}), BakeSettings.of({"recipe": "lora", "mask_steps": 5})
-    assert (mask.polish_steps, mask.polish_rate, lora.polish_steps, lora.polish_rate) == (120, 1e-5, 360, 2e-4)
+    mask, lora = BakeSettings.of({"recipe": "mask"}), BakeSettings.of({"mask_steps": 5})
+    assert (mask.polish_steps, mask.polish_rate, mask.warm_up, lora.recipe) == (120, 1e-5, 0, "lora")
     assert (mask.unread(), lora.unread()) == ([], ["--mask-steps"])
-    prune = BakeSettings.of({"recipe": "prune"})
-    assert (prune.target_sparsity, prune.polish_steps, prune.unread(), mask.target_sparsity) == (0.1, 360, [], 0)
+    prune = BakeSettings.of({"recipe": "prune"}).for_rows(100, packed=False)
+    assert (prune.target_sparsity, prune.heal_steps, prune.unread(), mask.target_sparsity) == (0.1, 100, [], 0)
+
+
+@pytest.mark.parametrize(
+    ("given", "rows", "packed", "steps"),
+    [
+        ({}, 20, False, 40),
+        ({}, 44, True, 160),
+        ({}, 5, True, 40),
+        ({"batch": 4}, 8000, True, 2000),
+        ({"epochs": 1.5, "batch": 2}, 20, True, 15),
+        ({"epochs": 1, "recipe": "mask"}, 20, False, 20),
+    ],
+)
+def test_the_length_follows_the_corpus_and_the_rate_the_length(given, rows, packed, steps):
+    settled = BakeSettings.of(given).for_rows(rows, packed)
+    assert settled.polish_steps == steps and settled.for_rows(rows, packed) == settled
+    assert settled.polish_rate == (
+        1e-5 if "recipe" in given else pytest.approx(np.clip(0.08 * (1 + packed) / steps, 1e-4, 1e-3))
+    )

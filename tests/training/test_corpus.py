@@ -60,7 +60,7 @@ def test_only_an_answer_is_scored(encoder, tmp_path):
         [67], [200, 89], [86, 87], [88],
     ]  # fmt: skip
     assert "1 records are longer" in reader.notes[0]
-    batch = batch_of(chunks[:2], np.float32, rows=3)
+    batch = batch_of(encoder.spec, chunks[:2], np.float32, rows=3)
     shares = np.asarray(batch.shares)
     assert np.asarray(batch.targets)[shares > 0].tolist() == [67, 200, 89]
     assert shares.sum(axis=1) == pytest.approx([1 / 3, 2 / 3, 0])
@@ -92,6 +92,34 @@ def test_a_token_out_of_range_is_named_with_its_file(encoder, tmp_path):
         Chunker(encoder, 4).read(documents([tmp_path / "ids.npy"]))
 
 
+def learnt(chunks):
+    return [row[scored].tolist() for row, scored in zip(chunks.tokens, chunks.scored, strict=True)]
+
+
+def test_an_answer_gets_an_end_token_unless_it_has_one_or_is_given_as_ids(encoder):
+    answers = [{"prompt": "A", "answer": answer} for answer in ("B", "B\2", "B\2\n")]
+    given = Corpus([[*answers, {"input_ids": [5, 6], "labels": [-100, 6]}]], training=True)
+    chunks = Chunker(encoder, 8, add_end_token=True).read(given)
+    assert learnt(chunks[:]) == [[66, EOS], [66, EOS], [66, EOS, 10], [6]]
+
+
+def test_records_are_held_out_from_all_over_and_packed_whatever_their_order(encoder):
+    pairs = [{"prompt": "P" * (number % 5 + 1), "answer": chr(20 + number)} for number in range(60)]
+    settings = BakeSettings(chunk=16, held_out=10)
+    ours, others = (
+        SplitCorpus.split(Chunker(encoder, 16).read(Corpus([[{"text": "T" * 90}], each], training=True)), settings)
+        for each in (pairs, pairs[::-1])
+    )
+    held = [row[0] - 20 for row in learnt(ours.held_out[:]) if len(row) == 1]
+    assert ours.sha256() == others.sha256() and len(held) == 9 and min(held) < 20 and max(held) > 40
+    rows = [ours.batch(step) for step in range(len(ours.starts) - 1)]
+    answers = [token - 20 for row in rows for token in learnt(row)[0] if token != ord("T")]
+    assert sorted(answers + held) == list(range(60)) and len(rows) < 30
+    for row in (row for row in rows if row.position_ids is not None):
+        end = np.flatnonzero(row.scored[0])[-1]
+        assert ((row.position_ids == 0) == (row.tokens == BOS))[0, :end].all()
+
+
 def numbered(count):
     chunks = ChunkFile(1)
     for number in range(count):
@@ -106,9 +134,9 @@ def test_a_short_corpus_is_refused_with_what_it_needs():
 
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_each_pass_trains_on_every_chunk_once_and_never_on_a_held_out_one(shuffle):
-    settings = BakeSettings(held_out=3, train_chunks=10, batch=4, shuffle=shuffle)
+    settings = BakeSettings(held_out=3, train_chunks=10, batch=4, shuffle=shuffle, pack=0)
     corpus = SplitCorpus.split(numbered(20), settings)
-    first, second = np.reshape([corpus.batch(step, settings).tokens for step in range(5)], (2, 10)).tolist()
-    assert corpus.held_out.tokens.ravel().tolist() == [0, 1, 2]
+    first, second = np.reshape([corpus.batch(step).tokens for step in range(5)], (2, 10)).tolist()
+    assert corpus.held_out[:].tokens.ravel().tolist() == [0, 1, 2]
     assert sorted(first) == sorted(second) == list(range(3, 13))
     assert (first != second) == shuffle

@@ -5,11 +5,14 @@ import numpy as np
 import pytest
 
 import jaxref
+from jaxref.kernels.likelihood import divergence
 from jaxref.loading.opening import open_checkpoint
 from jaxref.loading.skill import Skill
 from jaxref_training import bake, phases, surgery
+from jaxref_training.checkpoints import Checkpoints
 from jaxref_training.chunk_file import Chunks
-from jaxref_training.pruning import moments_by_layer, texts_to_fit
+from jaxref_training.folder import BakeFolder
+from jaxref_training.pruning import moments_by_layer, texts_to_fit, with_changes
 from jaxref_training.settings import BakeSettings
 from jaxref_training.widths import neurons_to_remove
 from tests.training.cases import LLAMA, MODELS, PRUNE, files_of
@@ -62,10 +65,11 @@ def test_an_expert_that_is_never_visited_is_still_measured():
 def test_the_wider_texts_bring_tokens_that_the_corpus_lacks():
     corpus = Chunks(np.full((9, 16), 7, np.int32), np.ones((9, 16), bool))
     with jax.enable_x64(True):
-        own, scrambled, sampled = texts_to_fit(
-            jaxref.load(LLAMA), corpus, BakeSettings.of(PRUNE | {"prune_tokens": 128})
+        own, scrambled, sampled, rehearsed = texts_to_fit(
+            jaxref.load(LLAMA), corpus, TOKENS, BakeSettings.of(PRUNE | {"prune_tokens": 128})
         )
-    assert (len(own), len(scrambled), len(sampled)) == (8, 2, 2) and 0 < (scrambled.tokens != 7).mean() < 0.5
+    assert (len(own), len(scrambled), len(sampled), len(rehearsed)) == (8, 2, 2, 2)
+    assert 0 < (scrambled.tokens != 7).mean() < 0.5
     assert (sampled.tokens[:, :8] == 7).all() and (sampled.tokens[0] != sampled.tokens[1]).any()
 
 
@@ -78,34 +82,57 @@ def pruned(tmp_path_factory, corpus):
 def test_the_written_model_is_smaller_and_better_and_is_what_the_skill_gives(pruned):
     out, report = pruned
     assert report["pruned"] == pytest.approx(0.1) == report["masked"]
-    assert report["written"] == pytest.approx(report["prune"], rel=1e-6) and report["improved"]
+    assert report["written"] == pytest.approx(report["heal"], rel=1e-6) and report["improved"]
     assert report["parameters"]["base"] - report["parameters"]["model"] == 2 * 3 * 8 * jaxref.load(LLAMA).spec.width
-    assert report["verdict"].endswith("Nothing unseen was scored.") and report["sample"] is None
+    assert report["phases"]["heal"]["chosen_step"] > 0 and report["sample"] is None
     with jax.enable_x64(True):
         models = jaxref.load(out / "model"), jaxref.load(LLAMA, skill=out / "skill")
         np.testing.assert_allclose(*(jaxref.log_probs(model, TOKENS) for model in models), atol=1e-10)
 
 
+def test_healing_brings_the_pruned_model_nearer_to_the_unpruned_one(corpus, tmp_path):
+    def log_probs(model):
+        return jax.nn.log_softmax(jaxref.forward(model, jaxref.init_state(model.spec, 3, 16), seen).logits)
+
+    settings, seen = PRUNE | {"polish_steps": 0, "target_sparsity": 0.5}, np.load(corpus)[48:96].reshape(3, 16)
+    bake(LLAMA, corpus, tmp_path / "out", **settings | {"heal_steps": 12, "heal_rate": 1e-3, "eval_every": 12})
+    phases = Checkpoints(BakeFolder(tmp_path / "out")).load().phases
+    with jax.enable_x64(True):
+        theirs = log_probs(base := jaxref.load(LLAMA))
+        models = with_changes(base, phases["prune"].best, FLOAT64), jaxref.load(tmp_path / "out" / "model")
+        before, after = (float(divergence(theirs, log_probs(model)).mean()) for model in models)
+    assert after < 0.9 * before
+
+
 def test_the_adapters_are_those_of_lora_at_their_share(pruned, corpus, tmp_path):
     bake(LLAMA, corpus, tmp_path, **PRUNE | {"adapter_share": BakeSettings.adapter_share / 2})
     usual, halved = (Skill.read(out / "skill").tensors for out in (pruned[0], tmp_path))
-    assert usual["0.query.up"].any()
-    np.testing.assert_array_equal(usual["0.query.up"], 2 * halved["0.query.up"])
-    np.testing.assert_array_equal(usual["0.query.down"], halved["0.query.down"])
+    assert usual["0.query.up"][:, :2].any() and usual["0.query.up"].shape[1] == 4  # healing adds two more
+    np.testing.assert_array_equal(usual["0.query.up"][:, :2], 2 * halved["0.query.up"][:, :2])
+    np.testing.assert_array_equal(usual["0.query.down"][:2], halved["0.query.down"][:2])
 
 
-def test_a_bake_stopped_while_it_prunes_resumes_to_the_same_bytes(pruned, corpus, tmp_path, monkeypatch):
+def test_a_bake_stopped_while_it_prunes_or_heals_resumes_to_the_same_bytes(pruned, corpus, tmp_path, monkeypatch):
     def stop(*_):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(phases, "pruned", stop)
         bake(LLAMA, corpus, tmp_path, **PRUNE)
-    monkeypatch.setattr(phases, "train_step", stop)
+    train_step = phases.train_step
+
+    def stop_in_mid_healing(method, mesh, model, training, lessons):
+        assert method.phase == "heal"
+        return stop() if training.step == 3 else train_step(method, mesh, model, training, lessons)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(phases, "train_step", stop_in_mid_healing)
+        bake(LLAMA, corpus, tmp_path, **PRUNE)
     assert bake(LLAMA, corpus, tmp_path, **PRUNE) == pruned[1]
     assert files_of(tmp_path / "model") == files_of(pruned[0] / "model")
 
     monkeypatch.setattr(phases, "pruned", stop)
+    monkeypatch.setattr(phases, "train_step", stop)
     shutil.rmtree(tmp_path / "model")
     assert bake(LLAMA, corpus, tmp_path, **PRUNE) == pruned[1]
     with pytest.raises(jaxref.InputError, match="--width-multiple was 2, not 4"):
@@ -114,6 +141,6 @@ def test_a_bake_stopped_while_it_prunes_resumes_to_the_same_bytes(pruned, corpus
 
 @pytest.mark.thorough
 def test_experts_and_a_shared_expert_are_pruned_with_no_training(corpus, tmp_path):
-    report = bake(MODELS / "deepseek_v3", corpus, tmp_path, **PRUNE | {"polish_steps": 0})
+    report = bake(MODELS / "deepseek_v3", corpus, tmp_path, **PRUNE | {"polish_steps": 0, "heal_steps": 0})
     assert report["masked"] == pytest.approx(report["pruned"]) and report["pruned"] >= 0.1
     assert report["written"] == pytest.approx(report["prune"], rel=1e-6)

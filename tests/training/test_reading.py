@@ -14,6 +14,7 @@ from jaxref import JaxrefError
 from jaxref.loading.opening import open_checkpoint
 from jaxref.text.tokenizer import load_end_tokens, load_tokenizer
 from jaxref_training import bake
+from jaxref_training.loss import Scored
 from jaxref_training.phases import Trainer
 from tests.checkpoint.tiny import altered_gguf
 from tests.evaluation import tiny
@@ -61,6 +62,7 @@ def test_the_sample_is_each_models_greedy_text(corpus, tmp_path):
     sample = bake(model, corpus, tmp_path / "out", bos=False, **MASK)["sample"]
     tokenizer, ends = load_tokenizer(model), load_end_tokens(model)
     assert sample["prompt"] == tokenizer.decode(prompt) and sample["before"] != sample["after"]
+    assert sample["expected"] == tokenizer.decode(np.load(corpus)[8:16])
     for name, folder in (("before", model), ("after", tmp_path / "out" / "model")):
         tokens, reference = prompt, jaxref.load(folder)
         with jax.enable_x64(True):
@@ -72,7 +74,7 @@ def test_the_sample_is_each_models_greedy_text(corpus, tmp_path):
 
 
 def test_a_written_model_that_gives_nan_is_no_improvement(finished, unbroken, corpus, monkeypatch):
-    monkeypatch.setattr(Trainer, "losses", lambda *_: [np.full(3, math.nan)])
+    monkeypatch.setattr(Trainer, "scored", lambda *_: Scored([np.full(3, math.nan)], []))
     report = bake(LLAMA, corpus, finished, eval=unbroken.other, **MASK)
     assert unbroken.report["improved"] and not report["improved"]
     assert "held-out loss is not finite" in report["verdict"] and f"not finite on {unbroken.other}" in report["verdict"]

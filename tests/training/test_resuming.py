@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from jaxref import JaxrefError
 from jaxref_training import bake, phases
 from jaxref_training.checkpoints import Checkpoints
 from jaxref_training.folder import BakeFolder
+from tests.evaluation import tiny
 from tests.training.cases import DATA, LLAMA, MASK, files_of, tensors_of, write_tokens
 
 pytestmark = pytest.mark.usefixtures("no_plot")
@@ -130,9 +132,9 @@ def test_two_bakes_cannot_share_a_folder(corpus, tmp_path):
 def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_checkpoint(unbroken, corpus, tmp_path, monkeypatch):
     train_step = phases.train_step
 
-    def spoilt_at_the_third(method, mesh, model, base, training, batch):
-        batch = batch._replace(shares=batch.shares * np.nan) if int(training.step) == 2 else batch
-        return train_step(method, mesh, model, base, training, batch)
+    def spoilt_at_the_third(method, mesh, model, training, lessons):
+        spoilt = [(batch._replace(shares=batch.shares * np.nan), aim) for batch, aim in lessons]
+        return train_step(method, mesh, model, training, spoilt if int(training.step) == 2 else lessons)
 
     with monkeypatch.context() as patch, pytest.raises(JaxrefError, match=r"not finite at step 3 .*step-2"):
         patch.setattr(phases, "train_step", spoilt_at_the_third)
@@ -163,8 +165,32 @@ def test_a_damaged_checkpoint_is_named(finished, corpus):
 
 
 @pytest.mark.parametrize("sample", ["bake-1", "bake-2"])
-def test_a_kept_checkpoint_resumes(sample, unbroken, corpus, tmp_path):
-    out = shutil.copytree(DATA / "formats" / sample, tmp_path / "out")
+def test_a_checkpoint_from_before_rehearsal_resumes_without_it(sample, corpus, tmp_path):
+    out, fresh = shutil.copytree(DATA / "formats" / sample, tmp_path / "out"), tmp_path / "fresh"
+    assert Checkpoints(BakeFolder(out)).load().steps == 2
+    as_begun = {name: value for name, value in MASK.items() if name not in ("recipe", "anchor")}
+    with pytest.raises(JaxrefError, match="--rehearsal was 0, not 8"):
+        bake(LLAMA, corpus, out, **as_begun, rehearsal=8)
+    bake(LLAMA, corpus, out, **as_begun)
+    report = bake(LLAMA, corpus, fresh, **MASK | {"anchor": 0})
+    assert_same_result(out, SimpleNamespace(out=fresh, report=report), 1e-11)
+
+
+@pytest.mark.thorough
+def test_an_anchored_bake_of_records_from_before_packing_ends_as_it_would_have(tmp_path):
+    """The sample was begun by 0.2.0, which went on to the figures below."""
+    out = shutil.copytree(DATA / "formats" / "bake-1-records", tmp_path / "out")
+    records = [{"prompt": f"{number} is", "answer": " odd" if number % 2 else " even"} for number in range(12)]
+    settings = {"chunk": 16, "held_out": 3, "batch": 3, "eval_every": 2, "polish_steps": 4, "lora_rank": 2}
+    report = bake(tiny.with_tokenizer(tmp_path / "m"), records, out, recipe="lora", anchor=0.5, **settings)
+    assert report["phases"]["polish"]["losses"] == pytest.approx(
+        [6.817619142434134, 6.545315588532757, 6.971526969115309, 6.593425138085031], rel=1e-10
+    )
+    assert report["polish"] == pytest.approx(584.9358236239108, rel=1e-10)
+
+
+def test_a_kept_checkpoint_resumes(unbroken, corpus, tmp_path):
+    out = shutil.copytree(DATA / "formats" / "bake-3", tmp_path / "out")
     assert Checkpoints(BakeFolder(out)).load().steps == 2
     bake(LLAMA, corpus, out, **MASK)
     assert_same_result(out, unbroken, 1e-11)
@@ -172,8 +198,8 @@ def test_a_kept_checkpoint_resumes(sample, unbroken, corpus, tmp_path):
 
 def test_a_later_format_is_refused(finished, corpus):
     manifest = json.loads((finished / "bake.json").read_text())
-    (finished / "bake.json").write_text(json.dumps(manifest | {"format_version": 3}))
-    with pytest.raises(JaxrefError, match="format version 3"):
+    (finished / "bake.json").write_text(json.dumps(manifest | {"format_version": 4}))
+    with pytest.raises(JaxrefError, match="format version 4"):
         bake(LLAMA, corpus, finished, **MASK)
 
 

@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
+from jaxref import lora, migrations
 from jaxref.boundary.writing import FileName, writing
 from jaxref.checkpoint.locate import ModelName
 from jaxref.checkpoint.source import Source, can_decode
@@ -21,23 +23,25 @@ from jaxref.corpus.formats import ReadOptions
 from jaxref.corpus.input_files import protect_inputs
 from jaxref.corpus.protocols import Format
 from jaxref.errors import InputError, UnsupportedError
+from jaxref.evaluation.documents import context_of
 from jaxref.hooks.modes import EXACT
 from jaxref.loading.adapter import takes_adapters
 from jaxref.loading.checkpoint import Checkpoint
 from jaxref.loading.opening import open_checkpoint
-from jaxref.loading.peft_writing import write_adapter
 from jaxref.loading.skill import Fingerprint, Skill
 from jaxref.loading.tokenizer_files import companions_of
-from jaxref.model import read_model
+from jaxref.model import Model, read_model
+from jaxref.reference import resolve
 from jaxref.running.allocator import release_free_pages
 from jaxref.running.executor import Executor
 from jaxref.running.provenance import describe, model_notes
+from jaxref.saving import checkpoint_of
 from jaxref_training.checkpoints import Checkpoints, History
-from jaxref_training.chunk_file import Chunks
+from jaxref_training.chunk_file import ChunkFile
 from jaxref_training.corpus import Chunker, Data, inputs_of, read_corpus
 from jaxref_training.export import Export
 from jaxref_training.folder import ADAPTER, MODEL, PLOT, REPORT, SKILL, WRITTEN, BakeFolder, files_in
-from jaxref_training.loss import Losses, mesh_for
+from jaxref_training.loss import mesh_for
 from jaxref_training.methods import methods_of, neuron_count
 from jaxref_training.phases import Trainer
 from jaxref_training.progress import Display
@@ -51,7 +55,7 @@ PROVENANCE = ("model", "overrides", "ignored_keys", "family", "device", "dtype",
 
 
 def bake(
-    model: ModelName,
+    model: ModelName | Model,
     corpus: Data,
     out: FileName,
     *,
@@ -73,7 +77,7 @@ def bake(
     """Specialises a model on a corpus, and writes it for other engines, as `jaxref-bake` does.
 
     Args:
-        model: The base model: a folder, a file or a hub id.
+        model: The base model: a folder, a file or a hub id, or a `Model`, which is copied.
         corpus: A path, a list of paths, or records, such as a list of dicts or a `datasets.Dataset`.
         out: The bake's folder. The same call resumes in it.
         eval: Other data, given as `corpus` is, to score before and after.
@@ -89,17 +93,18 @@ def bake(
         ignore_keys: Keys of the config to leave out.
         bos: Whether to open text with the BOS token. By default, the tokenizer decides.
         progress: Show progress while it runs.
-        **settings: The command's other flags, with `_` for `-`, such as `recipe="lora"` or `polish_steps=100`.
+        **settings: The command's other flags, with `_` for `-`, such as `recipe="prune"` or `epochs=3`.
 
     Returns:
         The report, which is also written to `report.json` in `out`.
 
     Examples:
-        >>> report = bake("HuggingFaceTB/SmolLM2-135M-Instruct", "plays.txt", "baked", recipe="prune", eval="other.txt")
+        >>> report = bake("HuggingFaceTB/SmolLM2-135M-Instruct", "plays.txt", "baked", epochs=3, eval="other.txt")
         >>> report["written"] < report["base"]
         True
     """
-    chosen, place = BakeSettings.of(settings, config), Path(os.path.expanduser(out))
+    begun = BakeFolder(place := Path(os.path.expanduser(out))).begun()
+    chosen = BakeSettings.of(settings, config, migrations.bake_defaults(begun))
     if format not in list(Format):
         raise InputError(f"--format must be one of {', '.join(Format)}, not {format!r}")
     reading = ReadOptions(Format(format), Columns(field, prompt_field, answer_field, messages_field), encoding)
@@ -111,8 +116,10 @@ def bake(
     read = [documents, *unseen.values()]
     paths = [path for each in read for path in each.paths]
     outputs = [Path(out) / name for name in WRITTEN]
-    protect_inputs(outputs, model, tokenizer=tokenizer, texts=paths, others=filter(None, [config]))
-    base = open_checkpoint(model, overrides=overrides, ignore_keys=ignore_keys)
+    named = None if isinstance(model, Model) else model
+    protect_inputs(outputs, named, tokenizer=tokenizer, texts=paths, others=filter(None, [config]))
+    base = resolve(model, "bake", (), overrides=overrides, ignore_keys=ignore_keys).executor.weights
+    base = checkpoint_of(base) if isinstance(base, Model) else base
     encoder, mesh = Encoder(base, tokenizer, bos), mesh_for(chosen.devices, chosen.batch)
     if base.origin.adapter:
         raise UnsupportedError(f"{model} has a PEFT adapter, and a bake needs a whole base: merge the two first")
@@ -127,7 +134,9 @@ def bake(
     if chosen.export_type == "q8_0" and not base.origin.location.is_gguf:
         raise InputError("--export-type q8_0 needs a GGUF base: safetensors has no such type")
     with documents:
-        reader, chunks = read_corpus(documents, encoder, chosen, BakeFolder(place).begun())
+        reader, chunks = read_corpus(documents, encoder, chosen, begun)
+    if (chosen := chunks.settings).rehearsal > context_of(encoder):
+        raise InputError(f"--rehearsal is {chosen.rehearsal}, and the model reads at most {context_of(encoder)} tokens")
     texts = {name: _eval_chunks(reader, each) for name, each in unseen.items()}
     own_tokenizer = {} if tokenizer is None else tokenizer_files(encoder, tokenizer)
     companions = {} if base.origin.location.is_gguf else companions_of(base.origin, own_tokenizer)
@@ -139,31 +148,35 @@ def bake(
     with BakeFolder.locked(out) as folder, jax.enable_x64(x64), Display(progress) as show:
         stated = encoder.origin.changes() | {"bos": reader.bos}
         folder.claim(base, fingerprint, chunks.sha256(), chosen.binding(), stated, bos, reader.encoder.date_in_use())
-        trainer = Trainer(chosen, chunks, mesh, Checkpoints(folder), show)
-        prompt = Prompt(reader.encoder, chunks.held_out, chosen)
-        record, before, first_sample = _train(trainer, base, texts, prompt)
-        release_free_pages()
+        checkpoints, prompt = Checkpoints(folder), Prompt(reader.encoder, chunks.held_out[:], chosen)
+        trainer = Trainer(chosen, chunks, reader.encoder, mesh, checkpoints, record := checkpoints.load(), show)
+        loaded = _trained(trainer, base, migrations.bake_sampling(begun, chosen.seed))
+        scored = [("held-out", chunks.held_out), ("other text", trainer.other_text), *texts.items()]
+        before, first_sample = [trainer.measured(loaded, each) for _, each in scored], prompt.continuation(loaded)
 
         skill = _skill_of(record, chosen, fingerprint)
         export = Export(base, skill, chosen)
-        with writing(f"the results in {folder.path}", trainer.checkpoints.whereabouts()), folder.scratch() as scratch:
+        with writing(f"the results in {folder.path}", checkpoints.whereabouts()), folder.scratch() as scratch:
             show("writing the model")
             skill.write(scratch / SKILL)
             write_files(scratch / SKILL, own_tokenizer)
             if chosen.recipe == "lora" and skill.tensors and takes_adapters(base.spec):
-                write_adapter(scratch / ADAPTER, base, skill.tensors, encoder.name)
+                lora.save(lora.apply(loaded, skill.tensors), scratch / ADAPTER)
                 write_files(scratch / ADAPTER, own_tokenizer)
+            del loaded  # before the written model takes its place
+            release_free_pages()
             (scratch / MODEL).mkdir()
             export.write(scratch / MODEL, companions, metadata)
 
             show("scoring the written model")
             written = read_model(open_checkpoint(scratch / MODEL))
-            evaluations = [
-                Evaluation(name, of, before[name], trainer.losses(written, of)) for name, of in texts.items()
-            ]
+            evaluations = (
+                Evaluation(name, each, first, trainer.measured(written, each))
+                for (name, each), first in zip(scored, before, strict=True)
+            )
             neurons = neuron_count(base.spec)
             pruned = (neurons - neuron_count(written.spec)) / max(neurons, 1)
-            report = report_of(chosen, chunks, record, trainer.score(written), pruned, evaluations)
+            report = report_of(chosen, chunks, record, pruned, *evaluations)
             report |= {
                 "parameters": {"base": _parameters(base.source), "model": _parameters(export)},
                 "bytes": _sizes(base, export, scratch),
@@ -195,34 +208,33 @@ def _bos_notes(reader: Chunker) -> list[str]:
     return [f"The model was trained {way} BOS, which is not its tokenizer's default. Prompt it {way} BOS too."]
 
 
-def _eval_chunks(reader: Chunker, documents: Corpus) -> Chunks:
+def _eval_chunks(reader: Chunker, documents: Corpus) -> ChunkFile:
     with documents:
         if not len(chunks := reader.read(documents, keep_short=True)):
             raise InputError(f"{documents.name} is too short: it has no token to score")
-    return chunks[:]
+    return chunks
 
 
-def _train(
-    trainer: Trainer, checkpoint: Checkpoint, texts: dict[str, Chunks], prompt: Prompt
-) -> tuple[History, dict[str, Losses], str | None]:
-    """Also gives the base's losses and its sample. The base leaves memory on return, before the export is loaded."""
+def _trained(trainer: Trainer, checkpoint: Checkpoint, sampling: dict[str, Any] | None) -> Model:
+    """Gives the base."""
     settings, removed = trainer.settings, {}
     if settings.recipe == "prune":
         removed = neurons_to_remove(checkpoint, settings.target_sparsity, settings.width_multiple)
     base = trainer.prepared(read_model(checkpoint))
-    record = trainer.train(base, removed)
-    return record, {name: trainer.losses(base, chunks) for name, chunks in texts.items()}, prompt.continuation(base)
+    trainer.train(base, removed, None if trainer.mesh else sampling)  # a mesh cannot call the host in order
+    return base
 
 
 def _skill_of(record: History, settings: BakeSettings, base: Fingerprint) -> Skill:
-    tensors = {
-        f"{layer}.{name}": tensor
-        for method in methods_of(settings)
-        for layer, trained in record.phases[method.phase].best.items()
-        for name, tensor in method.for_skill(trained).items()
-    }
-    for layer, arrays in record.phases["prune"].best.items() if "prune" in record.phases else ():
-        tensors |= {f"{layer}.{name}": tensor for name, tensor in arrays.items()}
+    """Pruning's arrays include the adapters before it. Those that heal it extend its factors."""
+    tensors: dict[str, np.ndarray] = {}
+    as_skill = {method.phase: method.for_skill for method in methods_of(settings)}
+    for phase, found in record.phases.items():
+        for layer, arrays in found.best.items():
+            for name, tensor in as_skill.get(phase, dict)(arrays).items():
+                if phase == "heal" and (earlier := tensors.get(f"{layer}.{name}")) is not None:
+                    tensor = np.concatenate([earlier, tensor], -1 if name.endswith(".up") else -2)
+                tensors[f"{layer}.{name}"] = tensor
     return Skill(base, tensors)
 
 

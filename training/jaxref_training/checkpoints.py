@@ -38,6 +38,7 @@ class Score(NamedTuple):
     loss: float
     masked: float
     stderr: float | None = None  # of the loss, if that is known
+    other: float = 0.0  # the loss on the base's own held-out text, if it rehearses
 
 
 @dataclass
@@ -56,6 +57,7 @@ class History:
 
     phases: dict[str, Phase] = field(default_factory=dict)  # in the order that they began
     training: Training | None = None  # of the last phase, while it has steps to go
+    texts: np.ndarray | None = None  # that the base wrote
 
     @property
     def steps(self) -> int:
@@ -86,6 +88,7 @@ class Checkpoints:
             for layer, of_layer in trained.items()
             for name, values in of_layer.items()
         }
+        arrays |= {} if record.texts is None else {"texts": record.texts}
         history = {
             name: {"scores": phase.scores, "chosen": phase.chosen, "losses": phase.losses}
             for name, phase in record.phases.items()
@@ -134,12 +137,11 @@ def _restored(path: Path) -> History:
         for name, entry in {entry.name: entry for entry in entries}.items():
             (links / name).symlink_to(entry.absolute())
         arrays = checkpointer.restore(links)
-    (steps,) = arrays.pop("steps")
+    (steps,), record = arrays.pop("steps"), History(texts=arrays.pop("texts", None))
     groups: dict[str, Trained] = {}
     for key, values in arrays.items():
         group, layer, name = key.split(":")
         groups.setdefault(group, {}).setdefault(int(layer), {})[name] = values
-    record = History()
     for name, saved in json.loads((path / HISTORY).read_text()).items():
         scores, best = [Score(*score) for score in saved["scores"]], groups.get(f"best_{name}", {})
         record.phases[name] = phase = Phase(scores, Score(*saved["chosen"]), best, saved["losses"])

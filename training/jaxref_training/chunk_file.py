@@ -5,7 +5,7 @@ import copy
 import os
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,15 +25,20 @@ class Chunks:
     tokens: np.ndarray
     scored: np.ndarray
     least: int = 0
+    position_ids: np.ndarray | None = None  # if records are packed
 
     def __len__(self) -> int:
         return len(self.tokens)
 
+    @property
+    def is_record(self) -> np.ndarray:
+        return np.zeros(len(self), bool)
+
     def __getitem__(self, rows: slice | np.ndarray) -> "Chunks":
-        tokens, scored = self.tokens[rows], self.scored[rows]
-        needed = np.flatnonzero(scored.any(axis=0)).max(initial=0) + 1
-        time = _width(needed, self.least or tokens.shape[1], tokens.shape[1])
-        return Chunks(tokens[:, :time], scored[:, :time], self.least)
+        needed = np.flatnonzero(self.scored[rows].any(axis=0)).max(initial=0) + 1
+        part = rows, slice(_width(needed, self.least or self.tokens.shape[1], self.tokens.shape[1]))
+        positions = None if self.position_ids is None else self.position_ids[part]
+        return Chunks(self.tokens[part], self.scored[part], self.least, positions)
 
     def blocks(self) -> Iterator["Chunks"]:
         yield self
@@ -49,7 +54,7 @@ class Chunks:
 
 
 def _width(needed: int, least: int, most: int) -> int:
-    """`least`, doubled as often as it takes, so that few programs are compiled."""
+    """`least`, doubled as often as it takes."""
     return min(most, least << (max(int(needed) - 1, 0) // least).bit_length())
 
 
@@ -58,7 +63,8 @@ class ChunkFile:
 
     def __init__(self, time: int, longest: int = 0) -> None:
         self._longest, self._widest = max(time, longest), time
-        self._time, self._ends, self._rows = time, array.array("q", [0]), range(0)
+        self._time, self._ends, self._is_record = time, array.array("q", [0]), array.array("b")
+        self._rows: Sequence[int] | np.ndarray = range(0)
         self._place = f"the corpus's tokens in {tempfile.gettempdir()} (TMPDIR names another folder)"
         with writing(self._place):
             self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
@@ -67,29 +73,47 @@ class ChunkFile:
     def __len__(self) -> int:
         return len(self._rows)
 
-    def append(self, tokens: np.ndarray, scored: np.ndarray) -> None:
+    @property
+    def is_record(self) -> np.ndarray:
+        return np.array(self._is_record, bool)[self._rows]
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.diff(self._ends)[self._rows] // 4
+
+    def append(self, tokens: np.ndarray, scored: np.ndarray, is_record: bool = False) -> None:
         data = np.where(scored, tokens, ~tokens).astype(np.int32).tobytes()
         self._widest = max(self._widest, len(tokens))
         self._ends.append(self._ends[-1] + len(data))
+        self._is_record.append(is_record)
         with writing(self._place):
             while data:
                 data = data[self._file.write(data) :]
         self._rows = range(len(self._ends) - 1)
 
-    def part(self, rows: slice) -> "ChunkFile":
+    def part(self, rows: slice | np.ndarray) -> "ChunkFile":
         """Some of the chunks, left in the file."""
         part = copy.copy(self)
-        part._rows = self._rows[rows]
+        part._rows = np.asarray(self._rows, np.int64)[rows]
         return part
 
+    def stored(self, row: int) -> np.ndarray:
+        start, end = self._ends[self._rows[row] : self._rows[row] + 2]
+        return np.frombuffer(os.pread(self._file.fileno(), end - start, start), np.int32)
+
     def __getitem__(self, rows: slice | np.ndarray) -> Chunks:
-        numbers = self._rows[rows] if isinstance(rows, slice) else [self._rows[row] for row in rows]
-        needed = max((self._ends[number + 1] - self._ends[number] for number in numbers), default=0) // 4
-        stored = np.full((len(numbers), _width(needed, self._time, self._longest)), ~0, np.int32)
-        for row, number in zip(stored, numbers, strict=True):
-            start, end = self._ends[number : number + 2]
-            row[: (end - start) // 4] = np.frombuffer(os.pread(self._file.fileno(), end - start, start), np.int32)
-        return Chunks(np.where(stored < 0, ~stored, stored), stored >= 0, self._time)
+        return self.packed([[row] for row in (range(len(self))[rows] if isinstance(rows, slice) else rows)])
+
+    def packed(self, groups: Sequence[Sequence[int]]) -> Chunks:
+        """A row for each group of chunks."""
+        rows = [list(map(self.stored, group)) for group in groups]
+        shape = len(rows), _width(max((sum(map(len, row)) for row in rows), default=0), self._time, self._longest)
+        stored, positions = np.full(shape, ~0, np.int32), np.zeros(shape, np.int32)
+        for number, row in enumerate(rows):
+            part = number, slice(sum(map(len, row)))
+            stored[part], positions[part] = np.concatenate(row), np.concatenate([range(len(each)) for each in row])
+        is_packed = any(len(row) > 1 for row in rows)
+        return Chunks(np.where(stored < 0, ~stored, stored), stored >= 0, self._time, positions if is_packed else None)
 
     def blocks(self) -> Iterator[Chunks]:
         step = max(1, TOKENS_AT_ONCE // self._widest)

@@ -1,7 +1,7 @@
 """`jaxref-bake`: parsing and printing only."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import Field, fields
 from pathlib import Path
 from typing import Annotated, Any
@@ -42,12 +42,12 @@ def command(
 ) -> None:
     """Specialise a model on a corpus, and write it for other engines.
 
-    Choose --recipe prune for a smaller model, or --recipe lora for the best one of the base's size. Training
-    weights or adapters is called the polish, so --polish-steps sets how long either recipe trains.
+    By default it trains adapters, while it rehearses text that the base wrote, so that it forgets little. Choose
+    --recipe prune for a smaller model. Training weights or adapters is called the polish.
 
     \b
     Example:
-      jaxref-bake HuggingFaceTB/SmolLM2-135M-Instruct corpus.txt --out baked --recipe prune --eval other.txt
+      jaxref-bake HuggingFaceTB/SmolLM2-135M-Instruct corpus.txt --out baked --dtype float32 --eval other.txt
     """
     BakeSettings.of(settings, config)  # a mistake is named before JAX is imported
     with computing():
@@ -71,13 +71,20 @@ def _print_report(report: dict[str, Any], out: str) -> None:
             return f"{shown(before)}, unchanged"
         return f"{shown(before)} before, {shown(after)} after, {after / before - 1:+.1%}"
 
+    def answers(name: str, found: dict[str, Any] | None) -> Iterator[tuple[str, str]]:
+        for key in ("exact_match", "token_accuracy") if found else ():
+            shares = (f"{share:.1%} {when}" for when, share in (found or {})[key].items() if share is not None)
+            yield f"{name}, {key.replace('_', ' ')}", ", ".join(shares)
+
     sizes, counts, sample = report["bytes"], report["parameters"], report["sample"] or {}
     rows: list[tuple[Any, str]] = [*reports.files_of(report)]
     for name in ("base", *report["phases"], "written"):
         rows.append((f"held-out, {name}", f"perplexity {figure(report, name)}"))
-    for each in report["eval"]:
+    rows += answers("held-out", report["answers"])
+    for each in (report["other_text"], *report["eval"]):
         before, after, ratio = (figure(each, name) for name in ("before", "after", "ratio"))
         rows.append((each["text"], f"perplexity {before} before, {after} after, ratio {ratio}"))
+        rows += answers(each["text"], each["answers"])
     if report["masked"] or report["pruned"]:
         rows.append(("neurons", f"{report['masked']:.1%} masked, {report['pruned']:.1%} removed"))
     rows.append(("parameters", change(counts["base"], counts["model"], "{:,}".format)))
@@ -96,12 +103,12 @@ def _option(setting: Field) -> inspect.Parameter:
     """Its default is None, so that a flag that is absent leaves the setting to the TOML file."""
     name, kind, own = flag(setting.name), setting.metadata["rule"].type, setting.metadata["own"]
     others = (f"{recipe}: {'all' if value == LARGEST else value}" for recipe, value in own.items())
-    default = "; ".join([str(setting.default), *others])
+    default = "; ".join(["by the corpus" if setting.default is None else str(setting.default), *others])
+    described = f"{setting.metadata['help']}  [default: {default}]"
     if kind is bool:
-        option = Option(f"{name}/--no-{name[2:]}", help=setting.metadata["help"], show_default=False)
+        option = Option(f"{name}/--no-{name[2:]}", help=described, show_default=False)
     else:
-        metavar = {int: "N", float: "X", str: "NAME"}[kind]
-        option = Option(name, metavar=metavar, help=f"{setting.metadata['help']}  [default: {default}]")
+        option = Option(name, metavar={int: "N", float: "X", str: "NAME"}[kind], help=described)
     annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
     return inspect.Parameter(setting.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 

@@ -19,7 +19,7 @@ from jaxref.loading.checkpoint import Checkpoint
 from jaxref.loading.skill import Fingerprint, described
 from jaxref_training.settings import flag
 
-FORMAT, VERSION = "jaxref-bake", 2  # of bake.json and the checkpoints beside it
+FORMAT, VERSION = "jaxref-bake", 3  # of bake.json and the checkpoints beside it
 MANIFEST, CHECKPOINTS, SCRATCH = "bake.json", "checkpoints", ".unfinished"
 MODEL, SKILL, ADAPTER, PLOT, REPORT = OUTPUTS = "model", "skill", "adapter", "curves.png", "report.json"
 WRITTEN = (*OUTPUTS, MANIFEST, CHECKPOINTS, SCRATCH)
@@ -74,7 +74,7 @@ class BakeFolder:
             self._save_manifest(recipe=recipe, **reading, asked_bos=asked_bos, today=today, written={})
             return
         self._manifest = self._read_manifest()
-        began, advice = self._manifest["recipe"], "Use another --out"
+        began, advice = migrations.bake_settings(self._manifest), "Use another --out"
         stated = migrations.bake_manifest(self._manifest, reading, functools.partial(described, checkpoint))
         for name, now in reading.items():
             if (then := stated[name]) != now:

@@ -1,28 +1,41 @@
 """Chunks as a batch on some devices, and that batch's loss and gradient."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import optax
 from flax import struct
 from jax import Array
 from jax.sharding import Mesh
 
+from jaxref.corpus.windows import Window
 from jaxref.errors import InputError
 from jaxref.evaluation.estimates import Mean
-from jaxref.kernels.span import Span
+from jaxref.evaluation.scoring import window_scores
 from jaxref.kernels.tiles import round_up
 from jaxref.model import Model
 from jaxref.running.backward import Batch, Objective, backward
 from jaxref.running.executor import Executor
 from jaxref.running.mesh import mesh_of, size_of, split_by_rows
 from jaxref.running.options import Options
+from jaxref.running.rows import for_loss, with_shares
+from jaxref.spec import Spec
 from jaxref.weights.matrix import Weights
 from jaxref_training.chunk_file import Chunks
 from jaxref_training.methods import Arrays, Trained, TrainingMethod
 
-Losses = list[np.ndarray]  # of each chunk's scored tokens
+Lesson = tuple[Batch, Objective]
+KEPT_BYTES = 1 << 28  # of a teacher's streams, on the host
+
+
+class Scored(NamedTuple):
+    """For the scored tokens of each chunk: the cross-entropy in nats, and whether the token was the likeliest."""
+
+    losses: Sequence[np.ndarray]
+    hits: Sequence[np.ndarray]
+    exact_match: float | None = None  # of the records' greedy answers
 
 
 def mesh_for(devices: int, batch: int) -> Mesh | None:
@@ -32,16 +45,41 @@ def mesh_for(devices: int, batch: int) -> Mesh | None:
     return mesh_of(present[: devices or batch])
 
 
-def batch_of(chunks: Chunks, dtype: Any, mesh: Mesh | None = None, rows: int = 0) -> Batch:
+def _padded(length: int) -> int:
+    """One of two lengths in each doubling, so that few programs are compiled."""
+    return round_up(int(length), max(1 << int(length - 1).bit_length() >> 2, 16))
+
+
+def batch_of(spec: Spec, chunks: Chunks, dtype: Any, mesh: Mesh | None = None, rows: int = 0) -> Batch:
     """Filled up to `rows`, and to an equal number on each device, with copies that count for nothing."""
     rows = round_up(max(rows, len(chunks)), size_of(mesh))
     filled = chunks[np.arange(rows) % len(chunks)]
-    time = filled.tokens.shape[1]
-    lengths = time - filled.scored[:, ::-1].argmax(axis=1)
-    counted = np.roll(filled.scored, -1, axis=1) & (np.arange(rows) < len(chunks))[:, None]
-    span = Span.of([row[:length] for row, length in zip(filled.tokens, lengths, strict=True)], time, context=time)
-    batch = Batch(span, np.roll(filled.tokens, -1, axis=1), (counted / counted.sum()).astype(dtype))  # type: ignore[arg-type]
-    return split_by_rows(batch, mesh)
+    lengths = (width := filled.tokens.shape[1]) - filled.scored[:, ::-1].argmax(axis=1)
+    part, mask = np.s_[:, : _padded(lengths.max())], filled.scored & (np.arange(rows) < len(chunks))[:, None]
+    positions = None if filled.position_ids is None else filled.position_ids[part]
+    _, batch = for_loss(spec, filled.tokens[part], mask[part], lengths, None, dtype, position_ids=positions, exact=True)
+    if positions is None:
+        batch = batch._replace(span=batch.span.replace(context=np.full(rows, width, np.int32)))
+    return split_by_rows(with_shares(batch), mesh)
+
+
+class Teacher:
+    """Makes lessons, in which another model may learn to predict as this one does. It reads each batch only once."""
+
+    def __init__(self, model: Model, dtype: np.dtype, mesh: Mesh | None) -> None:
+        self._executor, self._dtype, self._streams = Executor(model, mesh), dtype, dict[bytes, np.ndarray]()
+
+    def lesson(self, chunks: Chunks, own: float = 1.0, anchor: float = 0.0) -> Lesson:
+        """The loss is `own` * cross-entropy + `anchor` * KL(teacher ‖ model)."""
+        executor, key = self._executor, chunks.tokens.tobytes() + chunks.scored.tobytes()
+        batch, stream = batch_of(executor.spec, chunks, self._dtype, executor.mesh), self._streams.get(key)
+        time = batch.shares.shape[1]
+        if anchor and stream is None:
+            stream = np.asarray(executor.run(batch.span, None, Options(time, self._dtype)).stream)
+            if stream.nbytes + sum(each.nbytes for each in self._streams.values()) <= KEPT_BYTES:
+                self._streams[key] = stream
+        most = min(_padded(chunks.scored.sum(axis=1).max()), time)
+        return batch, Objective(split_by_rows(stream, executor.mesh) if anchor else None, own, anchor, most)
 
 
 class _Learning(struct.PyTreeNode):
@@ -56,30 +94,31 @@ class _Learning(struct.PyTreeNode):
 
 
 def loss_and_gradient(
-    method: TrainingMethod, mesh: Mesh | None, model: Model, base: Model, trained: Trained, batch: Batch
+    method: TrainingMethod, mesh: Mesh | None, model: Model, trained: Trained, lessons: Sequence[Lesson]
 ) -> tuple[Array, Trained]:
-    """Cross-entropy + anchor * KL(base || model). Nothing below the first trained layer is differentiated."""
-    objective = None
-    if method.settings.anchor:
-        options = Options(batch.shares.shape[1], method.dtype)
-        objective = Objective(Executor(base, mesh).run(batch.span, None, options).stream, anchor=method.settings.anchor)
+    """Summed over the lessons. Nothing below the first trained layer is differentiated."""
     variables: dict = {layer: _Learning(method, values) for layer, values in trained.items()}
-    gradient: dict = {}
-    loss = backward(Executor(model, mesh), batch, variables, gradient.__setitem__, objective=objective)
-    return loss, gradient
+    executor, gradient = Executor(model, mesh), dict[Any, Arrays]()
+
+    def collect(layer: Any, part: Arrays) -> None:
+        gradient[layer] = _sum(gradient[layer], part) if layer in gradient else part
+
+    first, *others = (backward(executor, batch, variables, collect, objective=aim) for batch, aim in lessons)
+    return sum(others, first), gradient
 
 
-def token_losses(model: Model, chunks: Chunks, dtype: np.dtype, mesh: Mesh | None = None, rows: int = 1) -> Losses:
-    """The cross-entropy in nats of every scored token, `rows` chunks at a time."""
-    found, rows = Losses(), max(rows, size_of(mesh))
-    executor, options = Executor(model, mesh), Options(chunks.tokens.shape[1], np.dtype(dtype))
-    for start in range(0, len(chunks), rows):
-        part = chunks[start : start + rows]
-        span, targets, shares = batch_of(part, dtype, mesh, rows)
-        losses = executor.likelihood(executor.run(span, None, options), targets).loss
-        values, scored = np.asarray(losses, np.float64), np.asarray(shares) > 0
-        found += [values[row, scored[row]] for row in np.flatnonzero(scored.any(axis=1))]
-    return found
+_sum = jax.jit(optax.tree.add)
+
+
+def scored_tokens(executor: Executor, chunks: Chunks, dtype: Any) -> Scored:
+    places = map(np.flatnonzero, chunks.scored)
+    windows = (
+        Window(tokens[: at[-1] + 1], at[0], counted=scored[at[0] : at[-1] + 1])
+        for tokens, scored, at in zip(chunks.tokens, chunks.scored, places, strict=True)
+    )
+    scores = window_scores(executor, windows, Options(chunks.tokens.shape[1], np.dtype(dtype), declared=True))
+    losses, hits = zip(*((window.kept(loss), window.kept(hit)) for window, loss, hit in scores), strict=True)
+    return Scored(losses, hits)
 
 
 def mean_of(losses: Iterable[np.ndarray]) -> Mean:

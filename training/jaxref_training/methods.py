@@ -2,7 +2,6 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -11,21 +10,16 @@ import numpy as np
 import optax
 from jax import Array
 
+from jaxref import lora
 from jaxref.layers.declaration import Use, Weight
 from jaxref.model import Model, widened, with_values
 from jaxref.running.compiling import compiled_with
 from jaxref.spec import Spec
-from jaxref.weights.matrix import LowRank, Matrix, Weights
+from jaxref.weights.matrix import LowRank, Weights
 from jaxref_training.settings import BakeSettings
 
 Arrays = dict[str, Any]  # one layer's trained values
 Trained = dict[int, Arrays]
-
-# The order of the draws is part of what a seed means, so a bake that resumes depends on it.
-DRAWN_FIRST = (
-    *("query", "key", "value", "output", "output_gate", "query_down", "latent", "key_up", "value_up"),
-    *("query_key_value", "memory_gate", "beta", "step_size", "memory_output"),
-)
 
 
 def neuron_shapes(spec: Spec, layer: int) -> dict[str, tuple[int, ...]]:
@@ -125,7 +119,7 @@ def with_skill(weights: Weights, arrays: Arrays, dtype: np.dtype) -> Weights:
     """`arrays` are masks and factors under a skill's names."""
     changed = {scale_role(name): on.astype(dtype) for name, on in arrays.items() if name.endswith("mask")}
     for role in (role for role in weights if f"{role}.up" in arrays):
-        changed[role] = weights[role].replace(low_rank=LowRank(arrays[f"{role}.down"], arrays[f"{role}.up"]))
+        changed[role] = weights[role].plus(LowRank(arrays[f"{role}.down"], arrays[f"{role}.up"]))
     return weights | changed
 
 
@@ -135,14 +129,9 @@ class Polish(TrainingMethod):
     phase = "polish"
 
     def rate(self, step: Array) -> Any:
-        return optax.cosine_decay_schedule(self.settings.polish_rate, self.steps)(step.astype(self.dtype))
-
-    def chosen(self, model: Model, wanted: Callable[[Weight], bool]) -> dict[int, Weights]:
-        def of(layer: int) -> Weights:
-            roles = [role for role, weight in model.spec.weights_of(layer).items() if weight.trained and wanted(weight)]
-            return {role: model.blocks[layer][role] for role in (*filter(roles.__contains__, DRAWN_FIRST), *roles)}
-
-        return {layer: of(layer) for layer in range(model.spec.layers)[-self.settings.polish_layers :]}
+        highest, step = getattr(self.settings, f"{self.phase}_rate"), step.astype(self.dtype)
+        rising = jax.numpy.minimum((step + 1) / (self.settings.warm_up * self.steps + 1), 1)
+        return rising * optax.cosine_decay_schedule(highest, self.steps)(step)
 
     def initial(self, model: Model) -> Trained:
         def wanted(weight: Weight) -> bool:
@@ -150,7 +139,11 @@ class Polish(TrainingMethod):
                 return True
             return self.settings.train_attention and weight.use is not Use.BIAS
 
-        return {layer: _widen(weights, self.dtype) for layer, weights in self.chosen(model, wanted).items()}
+        def of(layer: int) -> Arrays:
+            roles = (role for role, weight in model.spec.weights_of(layer).items() if weight.trained and wanted(weight))
+            return _widen({role: model.blocks[layer][role] for role in roles}, self.dtype)
+
+        return {layer: of(layer) for layer in range(model.spec.layers)[-self.settings.polish_layers :]}
 
     def apply(self, weights: Weights, trained: Arrays) -> Weights:
         return weights | {role: with_values(weights[role], values) for role, values in trained.items()}
@@ -168,17 +161,9 @@ class Lora(Polish):
     """W + (alpha / rank) up @ down on every projection. `up` starts at zero, so the first model is the base."""
 
     def initial(self, model: Model) -> Trained:
-        generator, rank = np.random.default_rng(self.settings.seed), self.settings.lora_rank
-
-        def factors(role: str, weight: Matrix) -> Arrays:
-            *stack, rows, columns = weight.shape
-            down = generator.uniform(-1, 1, (*stack, rank, columns)) / math.sqrt(columns)
-            return {f"{role}.down": down.astype(self.dtype), f"{role}.up": np.zeros((*stack, rows, rank), self.dtype)}
-
-        return {
-            layer: {name: factor for role, weight in weights.items() for name, factor in factors(role, weight).items()}
-            for layer, weights in self.chosen(model, lambda weight: weight.is_matrix).items()
-        }
+        key, layers = jax.random.key(self.settings.seed + (self.phase == "heal")), range(model.spec.layers)
+        factors = by_layer(lora.init(model, key, rank=self.settings.lora_rank, dtype=self.dtype))
+        return {layer: factors[layer] for layer in layers[-self.settings.polish_layers :] if layer in factors}
 
     def _scaled(self, trained: Arrays) -> Arrays:
         scale = self.settings.lora_alpha / self.settings.lora_rank
@@ -191,6 +176,21 @@ class Lora(Polish):
         return super().for_skill(self._scaled(trained))
 
 
+class Heal(Lora):
+    """Further adapters, with which a pruned model learns to predict as it did before."""
+
+    phase = "heal"
+
+
+def by_layer(named: Arrays) -> Trained:
+    trained: Trained = {}
+    for key, values in named.items():
+        layer, name = key.split(".", 1)
+        trained.setdefault(int(layer), {})[name] = values
+    return trained
+
+
 def methods_of(settings: BakeSettings) -> list[TrainingMethod]:
     settings = BakeSettings(**settings.binding())  # so that the others compile nothing anew
-    return [Mask(settings), Polish(settings)] if settings.recipe == "mask" else [Lora(settings)]
+    kinds = {"mask": (Mask, Polish), "lora": (Lora,), "prune": (Lora, Heal)}[settings.recipe]
+    return [kind(settings) for kind in kinds]

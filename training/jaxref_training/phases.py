@@ -1,5 +1,6 @@
 """The training loop: steps, scorings, the choice of the best, and checkpoints."""
 
+import contextlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,17 +9,23 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxref.errors import CheckpointError, InputError
+from jaxref.corpus.encoder import Encoder
+from jaxref.errors import CheckpointError, InputError, JaxrefError
+from jaxref.evaluation.answers import exact_match
+from jaxref.evaluation.prompts import Expected
 from jaxref.model import Model
 from jaxref.running.allocator import release_free_pages
+from jaxref.running.executor import Executor
 from jaxref.running.mesh import on_every_device
+from jaxref.running.options import Options
 from jaxref_training.checkpoints import Checkpoints, History, Phase, Score
-from jaxref_training.chunk_file import Chunks
+from jaxref_training.chunk_file import ChunkFile, Chunks
 from jaxref_training.corpus import SplitCorpus
-from jaxref_training.loss import Losses, batch_of, mean_of, token_losses
-from jaxref_training.methods import Mask, TrainingMethod, methods_of, neuron_count
+from jaxref_training.loss import Lesson, Scored, Teacher, mean_of, scored_tokens
+from jaxref_training.methods import Heal, Mask, TrainingMethod, methods_of, neuron_count
 from jaxref_training.progress import Display
-from jaxref_training.pruning import pruned, texts_to_fit, weakened, with_changes
+from jaxref_training.pruning import Sampling, pruned, texts_to_fit, weakened, with_changes
+from jaxref_training.sampling import HELD_OUT_TEXTS, as_chunks, own_texts
 from jaxref_training.settings import BakeSettings
 from jaxref_training.step import Training, train_step
 from jaxref_training.widths import Part
@@ -28,17 +35,43 @@ from jaxref_training.widths import Part
 class Trainer:
     settings: BakeSettings
     corpus: SplitCorpus
+    encoder: Encoder
     mesh: Mesh | None
     checkpoints: Checkpoints
+    record: History
     show: Display
 
-    def losses(self, model: Model, chunks: Chunks) -> Losses:
-        model = on_every_device(model, self.mesh)
-        return token_losses(model, chunks, np.dtype(self.settings.dtype), self.mesh, self.settings.batch)
+    @property
+    def texts(self) -> np.ndarray:
+        assert self.record.texts is not None
+        return self.record.texts
+
+    @property
+    def other_text(self) -> Chunks:
+        return as_chunks(self.texts[:HELD_OUT_TEXTS])
+
+    def _executor(self, model: Model) -> Executor:
+        return Executor(on_every_device(model, self.mesh), self.mesh)
+
+    def scored(self, model: Model, chunks: Chunks) -> Scored:
+        return scored_tokens(self._executor(model), chunks, self.settings.dtype)
+
+    def measured(self, model: Model, chunks: Chunks | ChunkFile) -> Scored:
+        """Also with the exact match of any records, unless the logits are not finite."""
+        found, records = self.scored(model, chunks[:]), chunks[np.flatnonzero(chunks.is_record)]
+        if expected := list(filter(None, map(Expected.of_scored, records.tokens, records.scored))):
+            with contextlib.suppress(JaxrefError):
+                options = Options(records.tokens.shape[1], np.dtype(self.settings.dtype))
+                return found._replace(exact_match=exact_match(self._executor(model), self.encoder, expected, options))
+        return found
 
     def score(self, model: Model, step: int = 0, masked: float = 0.0) -> Score:
-        mean = mean_of(self.losses(model, self.corpus.held_out))
-        return Score(step, mean.value, masked, mean.stderr)
+        mean = mean_of(self.scored(model, self.corpus.held_out[:]).losses)
+        return Score(step, mean.value, masked, mean.stderr, self._other_loss(model))
+
+    def _other_loss(self, model: Model) -> float:
+        rehearses = self.settings.rehearsal and self.settings.anchor and self.record.texts is not None
+        return mean_of(self.scored(model, self.other_text).losses).value if rehearses else 0.0
 
     def prepared(self, base: Model) -> Model:
         """For the mask recipe, the base with every neuron on: it then shares the masked model's programs."""
@@ -46,35 +79,45 @@ class Trainer:
         masked = mask.settled(base, mask.filled(base.spec, math.inf)) if self.settings.recipe == "mask" else base
         return on_every_device(masked, self.mesh)
 
-    def train(self, base: Model, removed: Mapping[Part, int]) -> History:
-        """Takes each phase from wherever the last checkpoint left it to its end. `removed` is for pruning."""
-        record, model, latest = self.checkpoints.load(), base, None
-        for method in methods_of(self.settings):
-            if method.phase not in record.phases:
-                first = latest._replace(step=0) if latest else self._base_score(base)
-                record.phases[method.phase] = Phase([first], first)
-            self._finish(method, model, base, record)
+    def train(self, base: Model, removed: Mapping[Part, int], sampling: Sampling | None) -> None:
+        """Takes each phase from wherever the last checkpoint left it to its end. The last two are for pruning."""
+        settings, record, methods = self.settings, self.record, methods_of(self.settings)
+        latest = None if record.phases else self._base_score(base)
+        if record.texts is None:
+            self.show("writing the base's own text")
+            steps = sum(each.steps for each in methods if settings.rehearsal and self._anchor(each))
+            record.texts = own_texts(base, self.encoder.bos, settings, steps)
+        model, teacher, latest = base, base, latest and latest._replace(other=self._other_loss(base))
+        for method in methods:
+            if isinstance(method, Heal):
+                teacher, model = self._prune(base, removed, sampling)
+                if not (removed and method.steps):
+                    return
+                latest = record.phases["prune"].chosen
+            if latest and method.phase not in record.phases:
+                record.phases[method.phase] = Phase([first := latest._replace(step=0)], first)
+            self._finish(method, model, Teacher(teacher, method.dtype, self.mesh))
             phase = record.phases[method.phase]
             model, latest = on_every_device(method.settled(model, phase.best), self.mesh), phase.chosen
-        if self.settings.recipe == "prune" and "prune" not in record.phases:
-            self._prune(base, record, removed)
-        return record
 
-    def _prune(self, base: Model, record: History, removed: Mapping[Part, int]) -> None:
-        """It has no steps, and is saved only once it is whole."""
-        self.show("pruning")
-        found, dtype = weakened(record.phases["polish"].best, self.settings), np.dtype(self.settings.dtype)
-        if removed:
-            model = on_every_device(with_changes(base, found, dtype), self.mesh)
-            release_free_pages()
-            texts = texts_to_fit(base, self.corpus.training, self.settings)
-            release_free_pages()
-            for layer, arrays in pruned(model, texts, removed, dtype, self.show).items():
-                found[layer] = found.get(layer, {}) | arrays
-        off = sum(int((~on).sum()) for arrays in found.values() for on in arrays.values() if on.dtype == bool)
-        score = self.score(with_changes(base, found, dtype), masked=off / neuron_count(base.spec))
-        record.phases["prune"] = Phase([score], score, found)
-        self.checkpoints.save(record)
+    def _prune(self, base: Model, removed: Mapping[Part, int], sampling: Sampling | None) -> tuple[Model, Model]:
+        """Gives the model before and after. Pruning has no steps, and is saved only once it is whole."""
+        phases, dtype = self.record.phases, np.dtype(self.settings.dtype)
+        found = weakened(phases["polish"].best, self.settings)
+        whole = on_every_device(with_changes(base, found, dtype), self.mesh)
+        if "prune" not in phases:
+            self.show("pruning")
+            if removed:
+                release_free_pages()
+                texts = texts_to_fit(base, self.corpus.training, self.texts[HELD_OUT_TEXTS:], self.settings, sampling)
+                release_free_pages()
+                for layer, arrays in pruned(whole, texts, removed, dtype, self.show).items():
+                    found[layer] = found.get(layer, {}) | arrays
+            off = sum(int((~on).sum()) for arrays in found.values() for on in arrays.values() if on.dtype == bool)
+            score = self.score(with_changes(base, found, dtype), masked=off / neuron_count(base.spec))
+            phases["prune"] = Phase([score], score, found)
+            self.checkpoints.save(self.record)
+        return whole, on_every_device(with_changes(base, phases["prune"].best, dtype), self.mesh)
 
     def _base_score(self, base: Model) -> Score:
         self.show("scoring the base")
@@ -82,14 +125,26 @@ class Trainer:
             raise CheckpointError("the base model's held-out loss is not finite, so there is nothing to train from")
         return score
 
-    def _finish(self, method: TrainingMethod, model: Model, base: Model, record: History) -> None:
-        phase = record.phases[method.phase]
+    def _anchor(self, method: TrainingMethod) -> float:
+        return 1.0 if isinstance(method, Heal) else self.settings.anchor
+
+    def _lessons(self, method: TrainingMethod, teacher: Teacher) -> list[Lesson]:
+        """Rows of the corpus, and as many of the base's texts. Healing learns only from its teacher, on both."""
+        step, batch, anchor = self.record.steps, self.settings.batch, self._anchor(method)
+        own, texts = float(not isinstance(method, Heal)), self.texts[HELD_OUT_TEXTS:]
+        lessons = [teacher.lesson(self.corpus.batch(step), own, 0.0 if own and len(texts) else anchor)]
+        if anchor and len(texts):
+            rows = np.arange(step * batch, (step + 1) * batch) % len(texts)
+            lessons.append(teacher.lesson(as_chunks(texts[rows]), 0.0, anchor))
+        return lessons
+
+    def _finish(self, method: TrainingMethod, model: Model, teacher: Teacher) -> None:
+        record, phase = self.record, self.record.phases[method.phase]
         if len(phase.losses) >= method.steps:
             return
         training = on_every_device(record.training or Training.start(method.initial(model)), self.mesh)
         for step in range(len(phase.losses) + 1, method.steps + 1):
-            batch = batch_of(self.corpus.batch(record.steps, self.settings), method.dtype, self.mesh)
-            training, metrics = train_step(method, self.mesh, model, base, training, batch)
+            training, metrics = train_step(method, self.mesh, model, training, self._lessons(method, teacher))
             self._require_finite(metrics, "the loss or its gradient", method, step)
             phase.losses.append(float(metrics.loss))
             record.training = training if step < method.steps else None
@@ -106,14 +161,16 @@ class Trainer:
         trained = jax.device_get(training.trained)
         masked = method.fraction_off(trained) if isinstance(method, Mask) else phase.chosen.masked
         score = self.score(method.settled(model, trained), len(phase.losses), masked)
-        self._require_finite(score.loss, "the held-out loss", method, score.step)
+        self._require_finite((score.loss, score.other), "the held-out loss", method, score.step)
         phase.scores.append(score)
         if self._rank(score) < self._rank(phase.chosen):
             phase.chosen, phase.best = score, trained
 
-    def _rank(self, score: Score) -> tuple[float, float]:
-        """The lowest loss among the masks that reach the target; while none does, the nearest to it."""
-        return max(self.settings.target_sparsity - score.masked, 0.0), score.loss
+    def _rank(self, score: Score) -> tuple[float, bool, float]:
+        """Nearest to the target sparsity, then better than the base, then the least of what training minimises."""
+        base = next(iter(self.record.phases.values())).scores[0]
+        loss = score.loss + self.settings.anchor * max(score.other - base.other, 0.0)
+        return max(self.settings.target_sparsity - score.masked, 0.0), score.loss >= base.loss, loss
 
     def _require_finite(self, values: object, what: str, method: TrainingMethod, step: int) -> None:
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(jax.device_get(values))):

@@ -1,24 +1,26 @@
-"""The prune recipe's last phase: from a specialised model to its masks and its refitted down projections."""
+"""The prune recipe's middle phase: from a specialised model to its masks and its refitted down projections."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
+import jax
 import numpy as np
 
-from jaxref.generation.sampling import Sampler
 from jaxref.hooks.patches import Capturer
 from jaxref.hooks.sites import Holds
 from jaxref.kernels.tiles import round_up
 from jaxref.model import Model
 from jaxref.running.executor import Executor, Pass
 from jaxref.running.options import Options
+from jaxref.spec import Spec
 from jaxref.weights.matrix import LowRank, Matrix
 from jaxref_training.chunk_file import ChunkFile, Chunks
 from jaxref_training.loss import batch_of
 from jaxref_training.methods import Lora, Trained, with_skill
 from jaxref_training.progress import Display
-from jaxref_training.sampling import continued
+from jaxref_training.sampling import as_chunks, continued
 from jaxref_training.settings import BakeSettings
 from jaxref_training.surgery import refit
 from jaxref_training.widths import Part
@@ -30,6 +32,7 @@ SAMPLES_AT_ONCE = 32
 TOKENS_AT_ONCE = 1024
 UNROUTED = 0.1  # what a token counts for at an expert that the router did not send it to
 
+Sampling = Mapping[str, Any]  # arguments of `generate`
 Moments = dict[str, np.ndarray]  # by the role of a down projection: [*experts, neurons, neurons], in float64
 
 
@@ -39,11 +42,14 @@ def weakened(adapters: Trained, settings: BakeSettings) -> Trained:
     return {layer: weaker.for_skill(arrays) for layer, arrays in adapters.items()}
 
 
-def texts_to_fit(base: Model, training: ChunkFile, settings: BakeSettings) -> list[Chunks]:
+def texts_to_fit(
+    base: Model, training: ChunkFile, rehearsed: np.ndarray, settings: BakeSettings, sampling: Sampling | None = None
+) -> list[Chunks]:
     """Chunks from all over the corpus, and wider text, which wakes the neurons that the corpus happens not to need."""
     own = training[_spread(len(training), min(math.ceil(settings.prune_tokens / settings.chunk), len(training)))]
-    some = own[_spread(len(own), math.ceil(WIDER * len(own)))]
-    return [own, _scrambled(some, base.spec.vocab, settings.seed), _sampled(base, own, settings)]
+    some, size = own[_spread(len(own), math.ceil(WIDER * len(own)))], WIDER * len(own) * settings.chunk
+    texts = [own, _scrambled(some, base.spec.vocab, settings.seed), _sampled(base, own, size, settings, sampling)]
+    return texts + [as_chunks(rehearsed[: math.ceil(size / rehearsed.shape[1])])] * bool(len(rehearsed))
 
 
 def _spread(total: int, count: int) -> np.ndarray:
@@ -56,21 +62,22 @@ def _scrambled(chunks: Chunks, vocab: int, seed: int) -> Chunks:
     return replace(chunks, tokens=np.where(drawn, random.integers(0, vocab, shape, np.int32), chunks.tokens))
 
 
-def _sampled(base: Model, chunks: Chunks, settings: BakeSettings) -> Chunks:
+def _sampled(base: Model, chunks: Chunks, size: float, settings: BakeSettings, sampling: Sampling | None) -> Chunks:
     """What the base writes, at temperature 1, after the first few tokens of some chunks."""
-    length, sampler = min(SAMPLE, settings.chunk), Sampler(1.0, seed=settings.seed)
-    count = math.ceil(WIDER * len(chunks) * settings.chunk / length)
-    rows = min(count, SAMPLES_AT_ONCE)
+    count = math.ceil(size / (length := min(SAMPLE, settings.chunk)))
+    rows, texts = min(count, SAMPLES_AT_ONCE), []
     prompts = chunks.tokens[_spread(len(chunks), round_up(count, rows)), : min(PROMPT, length // 2)]
-    batches = prompts.reshape(-1, rows, prompts.shape[1])
-    tokens = np.concatenate([continued(base, each, length, np.dtype(settings.dtype), sampler) for each in batches])
-    return Chunks(tokens, np.ones(tokens.shape, bool))
+    for number, group in enumerate(prompts.reshape(-1, rows, prompts.shape[1])):
+        usual = {"temperature": 1.0, "key": jax.random.fold_in(jax.random.key(settings.seed), number)}
+        texts.append(continued(base, group, length, settings.dtype, **sampling or usual))
+    return Chunks(tokens := np.concatenate(texts), np.ones(tokens.shape, bool))
 
 
 def moments_by_layer(model: Model, texts: Sequence[Chunks], dtype: np.dtype) -> Iterator[Moments]:
     """Σ h hᵀ of what each down projection reads. Only the residual streams, and one layer's moments, are held."""
     executor = Executor(model)
-    passes = [executor.embed(span, None, options) for chunks in texts for span, options in _batches(chunks, dtype)]
+    batches = (each for chunks in texts for each in _batches(model.spec, chunks, dtype))
+    passes = [executor.embed(span, None, options) for span, options in batches]
     for layer in range(model.spec.layers):
         downs = (weight for weight in model.spec.weights_of(layer).values() if weight.by_column)
         moments = {down.name: np.zeros((*down.shape[:-2], down.shape[-1], down.shape[-1])) for down in downs}
@@ -81,12 +88,12 @@ def moments_by_layer(model: Model, texts: Sequence[Chunks], dtype: np.dtype) -> 
         yield moments
 
 
-def _batches(chunks: Chunks, dtype: np.dtype) -> Iterator[tuple]:
+def _batches(spec: Spec, chunks: Chunks, dtype: np.dtype) -> Iterator[tuple]:
     time = chunks.tokens.shape[1]
     rows = int(np.clip(TOKENS_AT_ONCE // time, 1, len(chunks)))
     for start in range(0, len(chunks), rows):
-        span = batch_of(part := chunks[start : start + rows], dtype, rows=rows).span
-        yield span.replace(lengths=span.lengths * (np.arange(rows) < len(part))), Options(time, dtype)
+        span = batch_of(spec, part := chunks[start : start + rows], dtype, rows=rows).span
+        yield span.replace(lengths=span.lengths * (np.arange(rows) < len(part))), Options(span.tokens.shape[1], dtype)
 
 
 def _in_turn(executor: Executor, current: Pass, layer: int, number: int) -> np.ndarray:

@@ -1,7 +1,7 @@
 """What a bake came to, in figures, in curves and in plain words."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,51 +9,71 @@ from typing import Any
 import numpy as np
 
 from jaxref.boundary.figures import to_within
+from jaxref.evaluation.estimates import Mean
 from jaxref.evaluation.scoring import perplexity
 from jaxref_training.checkpoints import History, Score
 from jaxref_training.chunk_file import ChunkFile, Chunks
 from jaxref_training.corpus import SplitCorpus
-from jaxref_training.loss import Losses, mean_of
+from jaxref_training.loss import Scored, mean_of
 from jaxref_training.settings import BakeSettings
 
 VERSION = 1
 SAME_LOSS = 1e-5  # a smaller difference is the rounding of two programs that compute the same
+FORGETTING = 1.05  # the ratio of perplexities on other text above which the verdict warns
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """The losses of the base and of the written model on a text that took no part in choosing."""
+    """How the base and the written model score on some chunks."""
 
     name: str
-    chunks: Chunks
-    before: Losses
-    after: Losses
+    chunks: ChunkFile | Chunks
+    before: Scored
+    after: Scored
+
+    @property
+    def change(self) -> Mean:
+        """It is taken token by token, so its error is far smaller than that of either loss."""
+        with np.errstate(invalid="ignore"):
+            return mean_of([new - old for old, new in zip(self.before.losses, self.after.losses, strict=True)])
 
     def figures(self) -> dict[str, Any]:
-        """The ratio is taken token by token, so its error is far smaller than that of either perplexity."""
-        with np.errstate(invalid="ignore"):
-            changes = [after - before for before, after in zip(self.before, self.after, strict=True)]
         figures: dict[str, Any] = {"text": self.name}
-        for name, losses in (("before", self.before), ("after", self.after), ("ratio", changes)):
-            figures |= _with_error(name, (mean := mean_of(losses)).value, mean.stderr)
-        return figures | _size(self.chunks)
+        means = {"before": mean_of(self.before.losses), "after": mean_of(self.after.losses), "ratio": self.change}
+        for name, mean in means.items():
+            figures |= _with_error(name, mean.value, mean.stderr)
+        return figures | _size(self.chunks) | {"answers": self.answers()}
+
+    def answers(self) -> dict[str, Any] | None:
+        if not len(records := np.flatnonzero(self.chunks.is_record)):
+            return None
+        sides = {"before": self.before, "after": self.after}
+        hits = {when: np.concatenate([each.hits[row] for row in records]) for when, each in sides.items()}
+        return {
+            "records": len(records),
+            "exact_match": {when: each.exact_match for when, each in sides.items()},
+            "token_accuracy": {when: float(each.mean()) for when, each in hits.items()},
+        }
 
 
 def report_of(
     settings: BakeSettings,
     corpus: SplitCorpus,
     record: History,
-    written: Score,
     pruned: float,
-    evaluations: list[Evaluation],
+    held_out: Evaluation,
+    other: Evaluation,
+    *evaluations: Evaluation,
 ) -> dict[str, Any]:
-    phases = list(record.phases.values())
+    phases, mean = list(record.phases.values()), mean_of(held_out.after.losses)
+    written = Score(0, mean.value, 0.0, mean.stderr)
     base, last = phases[0].scores[0], phases[-1].chosen
     scores = {"base": base} | {name: phase.chosen for name, phase in record.phases.items()} | {"written": written}
     figures: dict[str, Any] = {}
-    for name in ("base", "mask", "polish", "prune", "written"):
+    for name in ("base", "mask", "polish", "prune", "heal", "written"):
         score = scores.get(name, Score(0, math.nan, 0.0))
         figures |= _with_error(name, score.loss, score.stderr)
+    figures |= {"answers": held_out.answers(), "other_text": other.figures()}
     return {
         "format_version": VERSION,
         "recipe": settings.recipe,
@@ -80,7 +100,7 @@ def report_of(
 
 
 def cautions(
-    settings: BakeSettings, corpus: SplitCorpus, report: Mapping[str, Any], texts: Mapping[str, Chunks]
+    settings: BakeSettings, corpus: SplitCorpus, report: Mapping[str, Any], texts: Mapping[str, ChunkFile]
 ) -> list[str]:
     masked, removed, sizes = report["masked"], report["pruned"], report["bytes"]
     notes = [f"{flag} has no effect on the {settings.recipe} recipe." for flag in settings.unread()]
@@ -93,15 +113,15 @@ def cautions(
         notes.append(f"Only {removed:.1%} of the neurons were removed: this model's config cannot describe fewer.")
     if settings.recipe == "prune" and sizes["model_tensors"] > sizes["base_tensors"]:
         notes.append("The written model has more bytes than the base, as its types are wider. See --export-type.")
-    if repeats := corpus.held_out.count_among(corpus.training):
+    if repeats := corpus.held_out[:].count_among(corpus.training):
         notes.append(f"{repeats} held-out chunks occur again in the training text, which flatters their score.")
     for name, chunks in texts.items():
-        if repeats := chunks.count_among(corpus.training) + chunks.count_among(corpus.held_out):
+        if repeats := sum(map(chunks[:].count_among, (corpus.training, corpus.held_out))):
             notes.append(f"{repeats} chunks of {name} are in the corpus too, so it is not unseen text.")
     if not texts:
         notes.append(
             "The held-out chunks come from the corpus and chose the result, so they flatter it. "
-            "Score other text with --eval."
+            "Score unseen text of the same kind with --eval."
         )
     return notes
 
@@ -131,22 +151,28 @@ def plot_curves(path: Path, record: History) -> None:
 
 
 def _verdict(
-    base: float, trained: float, written: float, figures: Mapping[str, Any], evaluations: list[Evaluation]
+    base: float, trained: float, written: float, figures: Mapping[str, Any], evaluations: Sequence[Evaluation]
 ) -> str:
     first = to_within(perplexity(base), figures["base_stderr"])
     last = to_within(perplexity(written), figures["written_stderr"])
     change = f"held-out perplexity {first} before, {last} after"
+    answers, ratio = figures["answers"], figures["other_text"]["ratio"]
     if not math.isfinite(written):
         verdict = "The written model's held-out loss is not finite, so do not use it."
     elif trained >= base:
         verdict = f"Nothing beat the base: {change}."
+    elif written < base and not (ratio and ratio <= FORGETTING):
+        verdict = f"The written model gains on the corpus at a cost to other text: {change}."
     elif written < base:
         verdict = f"The written model beats the base: {change}."
     else:
         verdict = f"Nothing beat the base once written: {change}. Try --export-type float32."
-    if not evaluations:
-        verdict += " Nothing unseen was scored."
-    losses = [(each.name, mean_of(each.before).value, mean_of(each.after).value) for each in evaluations]
+    if answers and None not in answers["exact_match"].values():
+        then, now = (round(share * answers["records"]) for share in answers["exact_match"].values())
+        verdict += f" It gets {now} of {answers['records']} held-out answers exactly right, and the base {then}."
+    moved = f"changed by {ratio - 1:+.1%}" if ratio else "is not finite"
+    verdict += f" On other text, which the base wrote, its perplexity {moved}."
+    losses = [(each.name, *(mean_of(one.losses).value for one in (each.before, each.after))) for each in evaluations]
     if better := [name for name, before, after in losses if math.inf > before > after + SAME_LOSS]:
         verdict += f" It is better than the base on {', '.join(better)}."
     if worse := [name for name, before, after in losses if after > before + SAME_LOSS]:

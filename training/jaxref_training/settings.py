@@ -1,14 +1,16 @@
 """Every number of a bake. The flags, the keys of a TOML file and the arguments of `bake` all come from this table."""
 
 import difflib
+import math
 import numbers
 import os
 import tomllib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
+from jaxref.boundary.writing import FileName
 from jaxref.errors import InputError
 
 LARGEST = (1 << 31) - 1
@@ -39,10 +41,12 @@ FINITE = SettingRule(float, "a finite number", lambda value: abs(value) < 1e308)
 POSITIVE = SettingRule(float, "a number above 0", lambda value: 0 < value < 1e308)
 NOT_NEGATIVE = SettingRule(float, "a number from 0 up", lambda value: 0 <= value < 1e308)
 FRACTION = SettingRule(float, "a fraction from 0 to below 1", lambda value: 0 <= value < 1)
+TEXT_LENGTH = SettingRule(int, "0, or a whole number from 4 up", lambda value: value == 0 or 4 <= value <= LARGEST)
 SWITCH = SettingRule(bool, "true or false")
 
 
 RECIPES = ("prune", "lora", "mask")
+HELD_OUT = 12  # chunks, unless there are many records
 
 
 def _setting(default: Any, rule: SettingRule, help: str, *, only: str = "", free: bool = False, **own: Any) -> Any:
@@ -53,10 +57,12 @@ def _setting(default: Any, rule: SettingRule, help: str, *, only: str = "", free
 
 @dataclass(frozen=True)
 class BakeSettings:
+    """A default of None depends on the corpus. `for_chunks` and `for_rows` settle those."""
+
     recipe: str = _setting(
-        "mask",
+        "lora",
         _one_of(*RECIPES),
-        "prune: train adapters, then remove neurons. lora: adapters alone. mask: train a mask, then polish.",
+        "lora: train adapters. prune: then remove neurons, and heal. mask: train a mask, then polish.",
     )
     target_sparsity: float = _setting(
         0.0, FRACTION, "The fraction of neurons to remove, or for a mask to reach.", only="prune mask", prune=0.1
@@ -66,19 +72,23 @@ class BakeSettings:
     longest_record: int = _setting(
         0, _whole(0), "Cut a longer record with a prompt; 0 is --chunk if that is given, or else the model's context."
     )
-    held_out: int = _setting(12, _whole(1), "The first so many chunks never train.")
+    pack: int = _setting(128, _whole(0), "Short records share rows of so many tokens, up to --chunk; 0 packs none.")
+    add_end_token: bool = _setting(True, SWITCH, "End each answer with the model's end token, if it lacks one.")
+    mix_records: bool = _setting(True, SWITCH, "Put the records in a random order before any are held out.")
+    held_out: int = _setting(None, _whole(1), "The first so many chunks or records never train.")
     min_chunks: int = _setting(0, _whole(0), "Refuse a shorter corpus; 0 is twice --held-out.", free=True)
     train_chunks: int = _setting(0, _whole(0), "Train on at most so many chunks; 0 is all.")
-    batch: int = _setting(1, _whole(1), "Chunks in a step, over all devices.")
-    shuffle: bool = _setting(False, SWITCH, "Take the training chunks in a new order on each pass.")
-    seed: int = _setting(0, _whole(0), "For shuffling, the adapters' first values and the text that prune makes.")
+    batch: int = _setting(1, _whole(1), "Chunks or packed rows in a step, over all devices.")
+    shuffle: bool = _setting(True, SWITCH, "Take the training chunks in a new order on each pass.", mask=False)
+    seed: int = _setting(0, _whole(0), "For shuffling, the adapters' first values and the text that the base writes.")
 
     adam_beta1: float = _setting(0.9, FRACTION, "Adam's decay of the gradient's mean.")
     adam_beta2: float = _setting(0.999, FRACTION, "Adam's decay of the gradient's mean square.")
     adam_epsilon: float = _setting(1e-8, POSITIVE, "Added to Adam's denominator.")
     clip: float = _setting(1.0, POSITIVE, "The largest global norm of a gradient.")
-    anchor: float = _setting(0.0, NOT_NEGATIVE, "Add this times the KL from the base model to the loss.")
-    eval_every: int = _setting(30, _whole(1), "Steps between scorings of the held-out chunks.")
+    anchor: float = _setting(1.0, NOT_NEGATIVE, "The weight of the KL from the base on rehearsed text; 0 is none.")
+    rehearsal: int = _setting(None, TEXT_LENGTH, "Tokens of the base's own text for each row; 0 rehearses the corpus.")
+    eval_every: int = _setting(None, _whole(1), "Steps between scorings of the held-out chunks.", mask=30)
 
     mask_steps: int = _setting(240, _whole(0), "Steps that train the mask.", only="mask")
     mask_rate: float = _setting(0.1, POSITIVE, "The mask's learning rate.", only="mask")
@@ -87,16 +97,18 @@ class BakeSettings:
     penalty: float = _setting(0.01, NOT_NEGATIVE, "The first weight of the mask's mean in the loss.", only="mask")
     penalty_increase: float = _setting(0.005, NOT_NEGATIVE, "Added to that weight at each scoring.", only="mask")
 
-    polish_steps: int = _setting(120, _whole(0), "Steps that train weights or adapters.", prune=360, lora=360)
-    polish_rate: float = _setting(
-        1e-5, POSITIVE, "Their learning rate, which falls as a cosine.", prune=2e-4, lora=2e-4
-    )
+    epochs: float = _setting(None, POSITIVE, "Passes over the corpus, in place of --polish-steps.", free=True)
+    polish_steps: int = _setting(None, _whole(0), "Steps that train weights or adapters.", mask=120)
+    polish_rate: float = _setting(None, POSITIVE, "Their highest learning rate, which falls as a cosine.", mask=1e-5)
+    warm_up: float = _setting(0.05, FRACTION, "The fraction of those steps in which the rate rises.", mask=0.0)
     polish_layers: int = _setting(4, _whole(1), "Polish the last so many layers.", prune=LARGEST, lora=LARGEST)
     train_attention: bool = _setting(False, SWITCH, "Polish those layers' mixers and norms too.", only="mask")
     lora_rank: int = _setting(16, _whole(1), "The rank of each adapter.", only="prune lora")
     lora_alpha: float = _setting(32.0, POSITIVE, "Adapters are scaled by this over their rank.", only="prune lora")
 
     adapter_share: float = _setting(0.85, POSITIVE, "Scale the trained adapters by this before pruning.", only="prune")
+    heal_steps: int = _setting(None, _whole(0), "Steps that distil the unpruned model into the pruned.", only="prune")
+    heal_rate: float = _setting(3e-4, POSITIVE, "Their highest learning rate.", only="prune")
     prune_tokens: int = _setting(32768, _whole(1), "Choose neurons on at most so many corpus tokens.", only="prune")
 
     dtype: str = _setting("float64", _one_of("float64", "float32"), "Compute in float64 or float32.")
@@ -113,14 +125,35 @@ class BakeSettings:
     )
 
     @classmethod
-    def of(cls, given: Mapping[str, Any], file: str | os.PathLike[str] | None = None) -> "BakeSettings":
-        """What is `given` wins over the TOML `file`, and that over the recipe's defaults. None is not given."""
+    def of(
+        cls, given: Mapping[str, Any], file: FileName | None = None, defaults: Mapping[str, Any] | None = None
+    ) -> "BakeSettings":
+        """What is `given` wins over the TOML `file`, then come `defaults` and the recipe's. None is not given."""
         values = _checked(_read_toml(file), f"{file}: ") if file is not None else {}
         values |= _checked(given, "")
+        if "epochs" in values and "polish_steps" in values:
+            raise InputError("give --epochs or --polish-steps, not both")
         if "chunk" in values and not values.get("longest_record"):
             values["longest_record"] = values["chunk"]
+        values = _checked(defaults or {}, "") | values
         recipe = values.get("recipe", cls.recipe)
         return cls(**{each.name: each.metadata["own"].get(recipe, each.default) for each in fields(cls)} | values)
+
+    def for_chunks(self, records: int) -> "BakeSettings":
+        return replace(self, held_out=self.held_out or min(max(HELD_OUT, records // 20), 100))
+
+    def for_rows(self, rows: int, packed: bool) -> "BakeSettings":
+        """For so many `rows` to train on. A second pass still gains on text, and a third begins to memorise it."""
+        one_pass = rows / self.batch
+        usual = math.ceil(max(one_pass, min(2 * one_pass, 1000), min(8 * one_pass, 160) * packed))
+        steps = math.ceil(self.epochs * one_pass) if self.epochs else self.polish_steps
+        steps = _whole(0).checked("polish_steps", usual if steps is None else steps)
+        chosen = {
+            "polish_rate": min(max((0.16 if packed else 0.08) / max(steps, 1), 1e-4), 1e-3),
+            "eval_every": max(math.ceil(steps / 4), 10),
+            "rehearsal": max(min(self.pack if packed else self.chunk, self.chunk, 256) // 4, 4),
+        } | ({"heal_steps": math.ceil((steps or usual) / 2)} if self.recipe == "prune" else {})
+        return replace(self, polish_steps=steps, **{key: chosen[key] for key in chosen if getattr(self, key) is None})
 
     def binding(self) -> dict[str, Any]:
         """The settings that decide what training gives, and so cannot change within a bake."""
@@ -154,7 +187,7 @@ def _checked(values: Mapping[str, Any], origin: str) -> dict[str, Any]:
     return checked
 
 
-def _read_toml(file: str | os.PathLike[str]) -> dict[str, Any]:
+def _read_toml(file: FileName) -> dict[str, Any]:
     try:
         return tomllib.loads(Path(os.path.expanduser(file)).read_text("utf-8-sig"))
     except OSError as error:

@@ -1,5 +1,6 @@
 """One step of training, as a pure function."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -10,9 +11,8 @@ from jax import Array
 from jax.sharding import Mesh
 
 from jaxref.model import Model
-from jaxref.running.backward import Batch
 from jaxref.running.compiling import compiled_with
-from jaxref_training.loss import loss_and_gradient
+from jaxref_training.loss import Lesson, loss_and_gradient
 from jaxref_training.methods import Arrays, Trained, TrainingMethod, neuron_count
 
 
@@ -36,14 +36,14 @@ class Metrics(NamedTuple):
 
 
 def train_step(
-    method: TrainingMethod, mesh: Mesh | None, model: Model, base: Model, training: Training, batch: Batch
+    method: TrainingMethod, mesh: Mesh | None, model: Model, training: Training, lessons: Sequence[Lesson]
 ) -> tuple[Training, Metrics]:
-    """Adam on the clipped gradient. `base` is the model that the anchor holds to.
+    """Adam on the clipped gradient.
 
     Called as it is, it runs one jitted program a layer. Under `jax.jit`, with `method` and `mesh` static, it is one
     program, which takes far longer to compile.
     """
-    loss, gradient = loss_and_gradient(method, mesh, model, base, training.trained, batch)
+    loss, gradient = loss_and_gradient(method, mesh, model, training.trained, lessons)
     neurons, squares = neuron_count(model.spec), []
     for layer, values in training.trained.items():
         loss, gradient[layer], square = _with_cost(method, neurons, training.step, values, loss, gradient[layer])
