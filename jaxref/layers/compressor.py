@@ -59,7 +59,7 @@ class Compressor:
     def _by_group(self, history: Array, groups: Groups) -> tuple[Array, Array]:
         """The proposals and the gates, [batch, groups, members, dim]. Each `size` tokens complete one group at most."""
         size, (batch, time) = self.size, groups.span.tokens.shape
-        firsts, members = (jnp.arange(*each, dtype=jnp.int32) for each in ((0, time, size), (self.members,)))
+        firsts, members = jnp.arange(0, time, size, dtype=jnp.int32), jnp.arange(self.members, dtype=jnp.int32)
         ends = firsts + pad_time(groups.completes, len(firsts) * size).reshape(batch, -1, size).argmax(axis=2)
         found = history.at[jnp.arange(batch, dtype=jnp.int32)[:, None, None], ends[..., None] + members].get(
             mode="clip"

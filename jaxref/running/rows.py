@@ -58,9 +58,8 @@ class CallerRows(NamedTuple):
         lengths, time = real.sum(axis=1).astype(np.int32), tokens.shape[1]
         order = None if attention_mask is None else (~real).argsort(axis=1, stable=True)
         tokens = pad_time(_reordered(tokens.astype(np.int32), order, 1), time if exact else bucket(time))
-        rows = cls(
-            Span(tokens, np.zeros(len(tokens), np.int32) if start is None else start, lengths, lengths), time, order
-        )
+        slots: Any = np.zeros(len(tokens), np.int32) if start is None else start
+        rows = cls(Span(tokens, slots, lengths, lengths), time, order)
         position_ids = None if position_ids is None else rows.packed(_for_each_row(position_ids, real.shape))
         return rows._replace(span=positioned(rows.span, position_ids, state))
 

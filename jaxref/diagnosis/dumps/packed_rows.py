@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -33,7 +34,7 @@ def _between(spec: Spec, whole: Dump, start: int, stop: int) -> Dump:
         if values is None or (skipped := time - len(values.array)) >= stop:
             return None
         rows = slice((first := max(first, skipped)) - skipped, stop - skipped)
-        parts = {name: array[rows] for name in BY_ROW if (array := getattr(values, name)) is not None}
+        parts: dict[str, Any] = {name: array[rows] for name in BY_ROW if (array := getattr(values, name)) is not None}
         return replace(values, **parts | {"contexts": contexts[first - start :]})
 
     def of_site(name: str, site: Site) -> Values | None:
