@@ -25,7 +25,7 @@ test-all: .venv/dev
 
 # ARGS='-k gemma3' chooses some cells.
 test-matrix: .venv/dev
-	$(PYTEST) -m '' tests/matrix $(ARGS)
+	$(PYTEST) -m '' tests/matrix tests/circuits $(ARGS)
 
 test-peers: .venv/peers $(JAXREF_LLAMA_CPP) $(JAXREF_LLAMA_CPP_SOURCE) $(JAXREF_OLLAMA) $(JAXREF_LLAMA_CPP_PYTHON)
 	$(BIN)/pytest -q -rP tests/peers $(ARGS)

@@ -78,14 +78,15 @@ def attribute(
     of_kind = {block: _of_block(block.declare(spec.width)) for block in set(spec.blocks)}
     probes |= {layer: of_kind[block] for layer, block in enumerate(spec.blocks)}
 
-    last, shares, biases, logits = span.lengths[:, None] - 1, {}, 0.0, None
+    last, shares, biases, logits = span.lengths[:, None] - 1, dict[str, Array](), list[Array](), None
     for place, found in run.descend(run.ascend(span), probes, _chosen_logits, last, ids, jnp.asarray(signs)):
-        logits, biases = found.values.get(LOGITS, logits), biases + found.biases
+        logits = found.values.get(LOGITS, logits)
+        biases.append(found.biases)
         for name, slope in found.slopes.items():
             axes = sites[full_name(place, name)][1].axes
             summed = [number for number, (axis, _) in enumerate(axes) if axis not in ("batch", "heads")]
             shares[full_name(place, name)] = (found.values[name] * slope).sum(axis=summed)
-    shares = {name: shares[name] for name in sites if name in shares} | {"biases": biases}
+    shares = {name: shares[name] for name in sites if name in shares} | {"biases": jnp.stack(biases).sum(axis=0)}
     shares = _if_complete(shares, (logits * signs)[:, 0], spec.family)
     # Under jit, a plain dict would come back with layer 10 before layer 2.
     return OrderedDict((name, share[0] if np.ndim(tokens) == 1 else share) for name, share in shares.items())

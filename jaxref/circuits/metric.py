@@ -48,7 +48,7 @@ class Metric:
         if traced and not every_column:
             read = positions_read(traced, shape, dtype)
             columns, places = places[:, read], np.searchsorted(read, every).astype(np.int32)
-        return cls(function, traced, columns, jnp.where(rows.unpacked(rows.span.valid), places, -1))
+        return cls(function, traced, jnp.asarray(columns), jnp.where(rows.unpacked(rows.span.valid), places, -1))
 
     def of_each(self, logits: Float[Array, "runs batch some vocab"]) -> Array:
         if self.traced:

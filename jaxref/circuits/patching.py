@@ -233,7 +233,7 @@ class Rerun:
         rows = self.span, self.state, self.earlier, self.flows[first], self.metric.columns
         span, state, earlier, flow, columns = _repeated(rows, count)
         options = replace(self.run.options, watch=Watch({sweep.name: swapped}))
-        options = options.for_call(spec, *span.tokens.shape, self.run.rows.time)
+        options = options.for_call(spec, len(span.tokens), span.tokens.shape[1], self.run.rows.time)
         at_start = sweep.name == "embedding"
         current = executor.embed(span, state, options) if at_start else Pass(span, state, flow, options)
         executor.run_blocks(current, options, range(first, spec.layers))

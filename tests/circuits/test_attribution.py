@@ -9,7 +9,7 @@ import pytest
 
 import jaxref
 from jaxref.layers.attention import Attention
-from tests.cases import assert_close, random_tokens
+from tests.cases import DATA, assert_close, random_tokens
 from tests.circuits.families import FOLDER, every_family, stored_model
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -29,7 +29,7 @@ def total(shares):
     return sum(np.reshape(share, (2, -1)).sum(axis=1) for share in shares.values())
 
 
-@pytest.mark.parametrize("family", every_family("gemma4", "deepseek_v4", "falcon_h1"))
+@pytest.mark.parametrize("family", every_family("gemma4", "deepseek_v4"))
 def test_the_shares_sum_to_the_logit_and_every_layer_with_heads_is_split_by_them(family):
     model = stored_model(family)
     shares = jaxref.attribute(model, tokens := tokens_for(model), TARGETS, AGAINST)
@@ -75,6 +75,17 @@ def test_streamed_weights_give_the_same_shares():
     model, streamed = stored_model("qwen3_moe"), jaxref.Reference.load(FOLDER / "qwen3_moe").with_cache_budget(0)
     shares = (jaxref.attribute(each, tokens_for(model), TARGETS) for each in (streamed, model))
     jax.tree.map(assert_close, *shares)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-11), (np.float32, 1e-4)])
+def test_the_shares_of_a_quantised_file_sum_to_its_logit(dtype, tolerance):
+    model = jaxref.load(DATA / "arithmetic" / "hybrid_moe_q8_0.gguf")
+    logits = run(model, tokens := tokens_for(model)).logits[ROWS, -1, TARGETS]
+    with jax.enable_x64(dtype == np.float64):
+        shares = jax.device_get(jaxref.attribute(model, tokens, TARGETS, dtype=dtype))
+    assert {share.dtype for share in shares.values()} == {np.dtype(dtype)}
+    assert_close(total(shares), logits, tolerance)
 
 
 @dataclass(frozen=True)

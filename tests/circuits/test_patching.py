@@ -73,7 +73,7 @@ def test_the_first_heads_of_every_family(family, method):
     ("family", "metric", "sites", "over"),
     [
         ("gpt2", everywhere, ["embedding", "0.out"], "positions"),
-        pytest.param("gpt2", difference, ["0.mixer.pattern"], "keys", marks=pytest.mark.thorough),
+        pytest.param("gpt2", difference, ["0.mixer.pattern"], "keys", marks=pytest.mark.matrix),
         pytest.param("gpt2", difference, ["1.out", "head.in"], "positions", marks=pytest.mark.matrix),
         pytest.param("gemma4", difference, ["embedding", "0.mixer.in"], "positions", marks=pytest.mark.matrix),
         pytest.param("mamba2", difference, ["0.mixer.memory"], "positions", marks=pytest.mark.matrix),
@@ -105,7 +105,7 @@ def test_two_axes_in_uneven_passes_and_a_metric_that_jax_cannot_trace(monkeypatc
         assert_close(found[head, position], jaxref.forward(model, state, tokens, hooks=hooks).logits[:, -1, 3])
 
 
-@pytest.mark.thorough
+@pytest.mark.matrix
 def test_it_works_under_jit():
     model = stored_model("gpt2")
 

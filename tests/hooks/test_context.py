@@ -69,6 +69,14 @@ def test_a_reference_hands_values_on_even_where_blocks_share_a_program(monkeypat
     assert_close(reference.step(TOKENS[0, -1]), run(model_of("llama"), hooks=hooks).logits[0, -1])
 
 
+@pytest.mark.thorough
+def test_generation_hands_values_on_at_every_step():
+    model, hooks = model_of("llama"), {"1.ffn.out": lambda x, at: 3 * at["0.ffn.out"] * at.mask[..., None]}
+    out = jaxref.generate(model, [TOKENS[0], TOKENS[0, :4]], max_tokens=3, stop=(), hooks=hooks)
+    expected = jaxref.log_probs(model, np.r_[TOKENS[0, :4], out.tokens[1]], hooks=hooks)[-3:]
+    assert_close(out.log_probs[1], expected)
+
+
 def test_a_function_that_can_take_one_argument_is_given_only_that():
     def scaled(x, factor):
         return x * factor
