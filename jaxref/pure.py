@@ -341,6 +341,7 @@ def init_state(
     Returns:
         A state with every row at position 0.
     """
+    spec = spec.spec if isinstance(spec, Model) else spec  # whose weights may be split, and need not be gathered
     if not isinstance(spec, Spec):
         setup = resolve(spec, "init_state")
         if setup.context and context not in (None, setup.context):
@@ -363,6 +364,7 @@ def sites(spec: Spec | AnyModel) -> dict[str, SiteInfo]:
         >>> jaxref.sites(model.spec)["3.mixer.pattern"]
         [batch, heads=9, time, keys] the softmax. Column j is position j
     """
+    spec = spec.spec if isinstance(spec, Model) else spec
     spec = spec if isinstance(spec, Spec) else resolve(spec, "sites").executor.spec
     return {
         name: SiteInfo(tuple(axis for axis, _ in site.axes), tuple(size for _, size in site.axes), site.meaning)

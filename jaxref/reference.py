@@ -33,6 +33,7 @@ from jaxref.running.executor import Executor, Pass
 from jaxref.running.flips import check_flip
 from jaxref.running.options import Options
 from jaxref.running.reader import Reader
+from jaxref.running.sharding import unsplit
 from jaxref.running.watching import Capture, Hooks, Watch
 from jaxref.spec import Spec
 from jaxref.state import State, check_state, init_state, require_room
@@ -78,7 +79,7 @@ def resolve(model: "AnyModel", caller: str, takes: Iterable[str] = SETTINGS, **o
     if given := [name for name, value in opening.items() if value]:
         raise InputError(f"a {type(model).__name__} is already loaded, so it takes no {' or '.join(given)}")
     if isinstance(model, Model):
-        return Setup(Executor(model))
+        return Setup(Executor(unsplit(model)))
     setup = model._setup
     has = setup.arithmetic != EXACT, setup.context, setup.watch, setup.flips, setup.executor.budget is not None
     if unused := [name for name, is_set in zip(SETTINGS, has, strict=True) if is_set and name not in takes]:

@@ -83,7 +83,6 @@ def by_rows(mesh: Mesh | Split | None, function: Callable[..., Any], common: Any
     if mesh is None:
         return function(common, rows)
     split = mesh if isinstance(mesh, Split) else Split(mesh)
-
     if split.weights:
         common = jax.tree.map_with_path(split.marked, common, is_leaf=_is(Matrix))
     own = PartitionSpec(split.rows)

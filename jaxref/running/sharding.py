@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+from jax.core import Tracer
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from jaxref.boundary.meshes import Axes, current_caller, split_along
+from jaxref.boundary.meshes import Axes, current_caller, is_split, split_along
 from jaxref.errors import InputError
 from jaxref.hooks.patches import Capturer
 from jaxref.hooks.scope import Hook
@@ -77,6 +78,14 @@ def _is_stack(declared: Weight) -> bool:
 
 def _devices(mesh: Mesh | AbstractMesh, axes: Axes) -> int:
     return math.prod(mesh.shape[axis] for axis in axes)
+
+
+def unsplit(model: Model) -> Model:
+    """For work that takes no part in a caller's mesh, such as an evaluation."""
+    leaves = jax.tree.leaves(model)
+    if any(isinstance(leaf, Tracer) for leaf in leaves) or not any(map(is_split, leaves)):
+        return model
+    return jax.device_put(jax.device_get(model))
 
 
 def require_whole(model: Model) -> None:

@@ -99,6 +99,9 @@ def main(family=None):
         vectors = np.random.default_rng(0).normal(size=(5, 16))
         compare(steered, (model, factors, vectors[0]), [TOKENS, vectors[1:]])
         compare(sampled, model, [TOKENS, jax.random.split(jax.random.key(0), 4)], differentiated=False)
+        mesh = jax.make_mesh((4,), ("data",))
+        split = jax.device_put(model, jaxref.shardings(model, mesh, weights="data"))
+        assert all(len(leaf.devices()) == 1 for leaf in jax.tree.leaves(jaxref.load(split)))
 
 
 if __name__ == "__main__":
