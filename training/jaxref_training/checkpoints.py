@@ -38,7 +38,6 @@ class Score(NamedTuple):
     loss: float
     masked: float
     stderr: float | None = None  # of the loss, if that is known
-    other: float = 0.0  # the loss on the base's own held-out text, if it rehearses
 
 
 @dataclass

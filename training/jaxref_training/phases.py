@@ -67,11 +67,7 @@ class Trainer:
 
     def score(self, model: Model, step: int = 0, masked: float = 0.0) -> Score:
         mean = mean_of(self.scored(model, self.corpus.held_out[:]).losses)
-        return Score(step, mean.value, masked, mean.stderr, self._other_loss(model))
-
-    def _other_loss(self, model: Model) -> float:
-        rehearses = self.settings.rehearsal and self.settings.anchor and self.record.texts is not None
-        return mean_of(self.scored(model, self.other_text).losses).value if rehearses else 0.0
+        return Score(step, mean.value, masked, mean.stderr)
 
     def prepared(self, base: Model) -> Model:
         """For the mask recipe, the base with every neuron on: it then shares the masked model's programs."""
@@ -87,7 +83,7 @@ class Trainer:
             self.show("writing the base's own text")
             steps = sum(each.steps for each in methods if settings.rehearsal and self._anchor(each))
             record.texts = own_texts(base, self.encoder.bos, settings, steps)
-        model, teacher, latest = base, base, latest and latest._replace(other=self._other_loss(base))
+        model = teacher = base
         for method in methods:
             if isinstance(method, Heal):
                 teacher, model = self._prune(base, removed, sampling)
@@ -161,16 +157,14 @@ class Trainer:
         trained = jax.device_get(training.trained)
         masked = method.fraction_off(trained) if isinstance(method, Mask) else phase.chosen.masked
         score = self.score(method.settled(model, trained), len(phase.losses), masked)
-        self._require_finite((score.loss, score.other), "the held-out loss", method, score.step)
+        self._require_finite(score.loss, "the held-out loss", method, score.step)
         phase.scores.append(score)
         if self._rank(score) < self._rank(phase.chosen):
             phase.chosen, phase.best = score, trained
 
-    def _rank(self, score: Score) -> tuple[float, bool, float]:
-        """Nearest to the target sparsity, then better than the base, then the least of what training minimises."""
-        base = next(iter(self.record.phases.values())).scores[0]
-        loss = score.loss + self.settings.anchor * max(score.other - base.other, 0.0)
-        return max(self.settings.target_sparsity - score.masked, 0.0), score.loss >= base.loss, loss
+    def _rank(self, score: Score) -> tuple[float, float]:
+        """The lowest loss among the masks that reach the target; while none does, the nearest to it."""
+        return max(self.settings.target_sparsity - score.masked, 0.0), score.loss
 
     def _require_finite(self, values: object, what: str, method: TrainingMethod, step: int) -> None:
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(jax.device_get(values))):
