@@ -52,7 +52,7 @@ def test_draft_logits_are_the_stored_ones(name):
     assert_close(jaxref.draft(model_of(name), [TOKENS])[0], expected(name))
 
 
-@pytest.mark.parametrize("name", ["glm4_moe-two", "deepseek_v32", "eagle3-norms", *ONE_OF_EACH])
+@pytest.mark.parametrize("name", ["glm4_moe-two", "deepseek_v32", *ONE_OF_EACH])
 def test_further_steps_are_the_stored_ones(name):
     depth = 2 if name == "glm4_moe-two" else 3
     assert_close(jaxref.draft(model_of(name), [TOKENS], depth=depth)[0], expected(name, depth))

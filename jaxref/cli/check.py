@@ -70,6 +70,7 @@ def command(
     context: Annotated[
         int | None, Option("--context", min=1, help="The engine's context, for LongRope.  [default: the dump's length]")
     ] = None,
+    drafter: options.DrafterOption = None,
     no_cause: Annotated[bool, Option("--no-cause", help="Do not look for a fault's cause.")] = False,
     html: Annotated[Path | None, Option("--html", metavar="FILE", help="Also write the report as a page.")] = None,
     encoding: options.EncodingOption = None,
@@ -95,7 +96,7 @@ def command(
         from jaxref.cli.checker import Checker
         from jaxref.corpus.files import read_text
         from jaxref.diagnosis.dumps.json_lines import holds_rollouts
-        from jaxref.diagnosis.dumps.reading import dump_paths
+        from jaxref.diagnosis.dumps.reading import dump_paths, holds_drafts
         from jaxref.diagnosis.reports.page import as_html
         from jaxref.diagnosis.servers.connection import Connection
         from jaxref.diagnosis.servers.saved import is_reply
@@ -114,8 +115,12 @@ def command(
         if html is not None:
             require_suffix(html, ".html", ".htm")
         document = None if text is None else read_text(text, encoding, raw=raw)
-        may_stop_short = not (connection or replies) and sampling == SamplingFlags()
-        executor, encoder = named.open(layers=_depth_of_files(named, paths) if may_stop_short else None)
+        drafts = not (connection or replies) and any(map(holds_drafts, paths))
+        if drafter is not None and not drafts:
+            raise InputError("--drafter needs a dump that has draft_logits, or a drafter's sites")
+        may_stop_short = not (connection or replies or drafts) and sampling == SamplingFlags()
+        layers = _depth_of_files(named, paths) if may_stop_short else None
+        executor, encoder = named.open(layers=layers, drafter=drafts if drafter is None else drafter)
         checker = Checker(executor, encoder, document, precision, arithmetic, context, cause=not no_cause)
         if connection:
             judged = checker.of_server(connection, live.served_model)

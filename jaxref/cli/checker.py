@@ -12,9 +12,9 @@ from jaxref.cli.process import STATUS_OF_VERDICT
 from jaxref.corpus.encoder import Encoder
 from jaxref.corpus.files import Text
 from jaxref.diagnosis.backward.check import report_on, with_gradients
+from jaxref.diagnosis.drafts.check import CheckWithDrafts
 from jaxref.diagnosis.dumps.dump import Dump
 from jaxref.diagnosis.dumps.reading import read_dumps
-from jaxref.diagnosis.pooling.check import PooledCheck
 from jaxref.diagnosis.precisions import Precision
 from jaxref.diagnosis.reports.arrays import GradientReport
 from jaxref.diagnosis.reports.forward import Report
@@ -86,7 +86,7 @@ class Checker:
             self.stated["bos"] = encoder.bos
 
         def judged(number: int, together: list[Dump]) -> Judged:
-            check = PooledCheck(executor, together, precision, self._arithmetic, self._context)
+            check = CheckWithDrafts(executor, together, precision, self._arithmetic, self._context)
             report = check.verdict(advance)
             report = with_gradients(report, of_gradients) if gradients else report
             return Judged(

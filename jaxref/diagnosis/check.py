@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from jaxref.diagnosis.drafts.check import CheckWithDrafts
 from jaxref.diagnosis.dumps.batches import as_dumps
 from jaxref.diagnosis.dumps.depth import INNER, depth_of
-from jaxref.diagnosis.pooling.check import PooledCheck
+from jaxref.diagnosis.dumps.drafts import has_drafts
 from jaxref.diagnosis.precisions import Precision
 from jaxref.diagnosis.reports.forward import Report
 from jaxref.hooks.modes import Activations, KVStorage, StateStorage
@@ -27,6 +28,7 @@ def check(
     precision: Precision | str,
     top_ids: Any = None,
     sites: Mapping[str, Any] | None = None,
+    draft_logits: Any = None,
     attention_mask: Any = None,
     positions: Any = None,
     position_ids: Any = None,
@@ -60,6 +62,8 @@ def check(
             the likeliest tokens, and perhaps the one that came next.
         sites: Values inside the blocks, by the names and in the shapes of `jaxref.sites`. The report names the first
             one that is wrong.
+        draft_logits: Its drafter's, [time - 1, vocab] as from `jaxref.draft`, or the last rows of those. The model must
+            have been loaded with the drafter, unless it is named and has its own.
         attention_mask: [time]: 0 for padding at either end, which is left out.
         positions: [rows]: for each row of `logits`, the index of its token, if they are not the last ones.
         position_ids: [time]: the positions that the engine gave the tokens, if they start above 0 with nothing before
@@ -89,15 +93,16 @@ def check(
     layout = {"attention_mask": attention_mask, "positions": positions, "position_ids": position_ids, "mask": mask}
     sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "greedy_from": greedy_from}
     given = {name: value for name, value in (arrays | layout | sampling).items() if value is not None}
-    depth = _depth(model, given | {"tokens": tokens}) if given.keys() <= INNER else None
-    executor, arithmetic, context, *_ = _setup(model, depth)
+    drafts = has_drafts(given := given | ({} if draft_logits is None else {"draft_logits": draft_logits}))
+    depth = _depth(model, given | {"tokens": tokens}) if given.keys() <= INNER and not drafts else None
+    executor, arithmetic, context, *_ = _setup(model, depth, drafter=drafts)
     modes = {"activations": activations, "kv": kv, "state": state}
     arithmetic = replace(arithmetic, **{name: mode for name, mode in modes.items() if mode is not None})
     dumps = as_dumps(executor.spec, tokens, **given)
     if depth:
         notes = [f"Of the model: {note}." for note in assumptions(executor.spec)]
         dumps = [replace(each, notes=(*each.notes, *notes)) for each in dumps]
-    steps = PooledCheck(executor, dumps, precision, arithmetic, context)
+    steps = CheckWithDrafts(executor, dumps, precision, arithmetic, context)
     return steps.with_cause(steps.verdict()) if cause else steps.verdict()
 
 
@@ -111,10 +116,10 @@ def _depth(model: AnyModel, arrays: Mapping[str, Any]) -> int | None:
     return depth_of(spec, arrays, lambda layers: _setup(model, layers).executor)
 
 
-def _setup(model: AnyModel, layers: int | None) -> Setup:
+def _setup(model: AnyModel, layers: int | None, *, drafter: bool = False) -> Setup:
     """Of the model's first so many `layers`, or of all."""
     if isinstance(model, str | os.PathLike):
-        return resolve(model, "check", layers=layers)
+        return resolve(model, "check", layers=layers, drafter=drafter)
     setup = resolve(model, "check", ("roundings", "context", "budget"))
     whole = setup.executor
     return (

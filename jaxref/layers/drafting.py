@@ -32,12 +32,13 @@ class JoinedInput(Layer):
 
     target_width: int
     input_norm: Norm | None
+    hidden_first: bool = False
 
     def apply(self, e: Vectors, state: None, at: Scope) -> tuple[Vectors, None]:
         h = at("hidden", at.shared.get(HIDDEN, at.shared.get(FED_BACK)))
         if self.input_norm:
             e, h = self.input_norm(e, "embedding_norm", at), self.input_norm(h, "hidden_norm", at)
-        return linear(jnp.concatenate([e, h], axis=-1), "projection", at), None
+        return linear(jnp.concatenate([h, e] if self.hidden_first else [e, h], axis=-1), "projection", at), None
 
     def declare(self, width: int) -> Declarations:
         yield site("hidden", "the target's state, or the last step's", width=self.target_width)

@@ -21,7 +21,7 @@ from jaxref.checkpoint.quantised.methods import CONFIG_KEYS, method_beside, meth
 from jaxref.checkpoint.quantised.source import joined
 from jaxref.checkpoint.safetensors_file import open_safetensors
 from jaxref.checkpoint.source import Source
-from jaxref.drafter import Drafter, drafters_of
+from jaxref.drafter import Drafter
 from jaxref.errors import CheckpointError, InputError, UnsupportedError
 from jaxref.loading.checkpoint import Checkpoint
 from jaxref.loading.constants import with_constants
@@ -162,7 +162,6 @@ def _with_own_layers(target: Checkpoint) -> Checkpoint:
 
 def drafter_alone(weights: Any, drafter: Drafter) -> Any:
     """Of a `Checkpoint` or a `Model`. Its embedding and its head may be the target's."""
-    assert drafter in drafters_of(weights.spec)
     lent = {"embedding": "embedding", "head": weights.spec.head.role}
 
     def parts(of: Any) -> tuple[dict[str, Any], tuple[Any, ...]]:

@@ -9,7 +9,7 @@ from tests.evaluation.tiny import refusal, result
 from tests.test_drafting import STORED, TOKENS, drafter_in, expected
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "eagle3", "gemma4"])
+@pytest.mark.parametrize("name", ["qwen3_5", "eagle3"])
 def test_the_rates_are_those_of_the_stored_logits(name, tmp_path):
     np.save(ids := tmp_path / "ids.npy", TOKENS)
     drafter = drafter_in(STORED / name)

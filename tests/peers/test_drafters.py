@@ -9,11 +9,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tokenizers
+import torch
 
 import jaxref
+from tests.evaluation.tiny import result
 from tests.peers import drafters
 from tests.peers.test_families import TOKENS, TOLERANCE
-from tests.test_drafting import STORED, drafter_in
+from tests.test_drafting import STORED, drafter_in, model_of
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -92,3 +94,35 @@ def test_a_separate_drafter_means_the_same_in_gguf_whatever_its_targets_format(n
 
 def test_draft_layers_may_lie_in_a_gguf_of_their_own(converted):
     assert_same_drafts(jaxref.load(STORED / "qwen3_5", drafter=converted / "mtp.gguf"), "qwen3_5")
+
+
+def twin_of(name, folder):
+    separate = drafter_in(STORED / name)
+    result("tiny", STORED / name, "--out", folder, *["--drafter", separate] * (separate is not True))
+    return jaxref.load(folder, drafter=drafter_in(folder))
+
+
+@pytest.mark.parametrize("name", ["deepseek_v3", "glm_moe_dsa", "qwen3_next", "qwen3_5", "eagle3", "gemma4-clusters"])
+def test_a_twin_passes_in_bfloat16_and_a_fault_in_its_drafter_is_found_there(name, tmp_path, quick_compiling):
+    model, tokens = twin_of(name, tmp_path), np.random.default_rng(0).integers(0, 256, 48)
+    engine = drafters.Engine(tmp_path, torch.bfloat16)
+
+    def report(with_layers):
+        out, drafted = engine.run(tokens)
+        layers = out.hidden_states if with_layers else None
+        return jaxref.check(model, tokens, out.logits, layers, draft_logits=drafted, precision="bf16", cause=False)
+
+    # Without layers, the floor holds every near choice of an indexer's, and is too wide for a pass.
+    for with_layers in (True,) if name == "glm_moe_dsa" else (True, False):
+        assert ((found := report(with_layers)).verdict, found.draft_convention) == ("rounding", "plain"), str(found)
+    weights = getattr(engine.drafter, "weights", None) or engine.drafter.state_dict()
+    next(each for key, each in weights.items() if "o_proj" in key).mul_(-1 if "gemma" in name else 1.25)
+    assert ((found := report(True)).verdict, found.first_site) == ("fault", "drafter.logits"), str(found)
+
+
+def test_a_fault_in_the_drafters_block_gets_its_site_and_its_cause():
+    model, hooks = model_of("qwen3_5"), {"drafter.0.mixer.query": lambda query: 1.2 * query}
+    capture = ["drafter.0.joined", "drafter.0.mixer.key", "drafter.0.middle", "drafter.logits"]
+    out = jaxref.draft_step(model, jaxref.init_draft_state(model, capacity=16), [TOKENS], capture=capture, hooks=hooks)
+    report = jaxref.check(model, TOKENS, sites=out.captured, precision="f32")
+    assert (report.first_site, report.first_layer, report.cause) == ("drafter.0.middle", None, "attention_scale")

@@ -9,10 +9,11 @@ import numpy as np
 
 from jaxref.diagnosis.dumps.batches import SETTINGS
 from jaxref.diagnosis.dumps.depth import INNER
+from jaxref.diagnosis.dumps.drafts import DRAFT_LOGITS
 from jaxref.diagnosis.dumps.writing import DUMP_VERSION
 from jaxref.errors import InputError, UnsupportedError
 from jaxref.hooks.sites import Holds
-from jaxref.running.watching import named_sites
+from jaxref.running.watching import all_sites
 from jaxref.spec import Spec
 
 SPELLINGS = {
@@ -20,6 +21,7 @@ SPELLINGS = {
     "logits": ("logits", "log_probs", "logprobs"),
     "layers": ("layers", "hidden_states"),
     "top_ids": ("top_ids",),
+    DRAFT_LOGITS: (DRAFT_LOGITS,),
     "attention_mask": ("attention_mask",),
     "positions": ("positions",),
     "position_ids": ("position_ids",),
@@ -30,7 +32,7 @@ ROLES = {name: role for role, names in SPELLINGS.items() for name in names}
 GROUPS = {"site": "sites", "sites": "sites", "grad": "grads", "grads": "grads"}
 NUMBERED_LAYER = re.compile(r"(?:layer|hidden_state)s?[._/]([0-9]{1,6})")
 ORIGIN = ("format_version", "overrides", "ignored_keys")  # `jaxref logits` says with these how it made the file
-FORWARD = {"logits", "layers", "sites", "greedy_from"}
+FORWARD = {"logits", "layers", "sites", "greedy_from", DRAFT_LOGITS}
 LISTED = 8
 
 
@@ -44,7 +46,7 @@ def by_role(
     path: Path, spec: Spec, names: Iterable[str], read: Callable[[str], np.ndarray], *, greedy: bool
 ) -> dict[str, Any]:
     """The arguments of `as_dumps`, and any `grads`. Tokens are enough if they are known to be `greedy`."""
-    names, sites = list(names), named_sites(spec)
+    names, sites = list(names), all_sites(spec)
     if "format_version" in names:
         if not np.array_equal(version := read("format_version"), DUMP_VERSION):
             raise UnsupportedError(f"{path} has format version {version}: upgrade jaxref")
@@ -91,7 +93,7 @@ def _place_of(name: str, spec: Spec) -> tuple[str, str | int | None] | None:
         return GROUPS[group], member
     if found := NUMBERED_LAYER.fullmatch(name):
         return "numbered", int(found[1])
-    return ("sites", name) if name in named_sites(spec) else None
+    return ("sites", name) if name in all_sites(spec) else None
 
 
 def _listed(names: list[str]) -> str:

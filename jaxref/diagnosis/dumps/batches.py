@@ -9,12 +9,13 @@ import numpy as np
 
 from jaxref.boundary.arrays import as_numpy
 from jaxref.boundary.tokens import as_sequence, whole_numbers
+from jaxref.diagnosis.dumps.drafts import taken_out
 from jaxref.diagnosis.dumps.dump import Dump, as_dump
 from jaxref.diagnosis.dumps.logits import LOOSELY
 from jaxref.diagnosis.dumps.packed_rows import unpacked
 from jaxref.diagnosis.dumps.padding import Padding
 from jaxref.diagnosis.dumps.values import as_floats, without_batch
-from jaxref.errors import InputError
+from jaxref.errors import InputError, UnsupportedError
 from jaxref.generation.sampling import Rule
 from jaxref.spec import Spec
 
@@ -76,7 +77,7 @@ def _of_row(spec: Spec, row: int, tokens: Any, *, mask: Any = None, **arrays: An
     starts, position_ids = padding.sequences_in(arrays.get("position_ids"))
     if len(starts) > 1:
         arrays["position_ids"] = position_ids
-    named = "log_probs" in arrays
+    drafts, named = taken_out(spec, arrays, padding), "log_probs" in arrays
     if named and arrays.setdefault("logits", values := arrays.pop("log_probs")) is not values:
         raise InputError("give logits or log_probs, not both")
     if (chosen := _of_chosen_tokens(spec, len(tokens), arrays, named=named)) is not None:
@@ -84,7 +85,7 @@ def _of_row(spec: Spec, row: int, tokens: Any, *, mask: Any = None, **arrays: An
         rule = rule or Rule(1.0, None, 1.0)
     elif mask is not None:
         raise InputError("mask goes with gradients, or with one log-probability for each sampled token")
-    elif greedy_from is not None and arrays.keys() <= LAYOUT:
+    elif (greedy_from is not None or drafts) and arrays.keys() <= LAYOUT:
         _require_plain_positions(padding, arrays)
         dump = Dump(as_sequence(padding.removed("tokens", tokens), spec.vocab), None, padding=padding.start)
     else:
@@ -94,7 +95,9 @@ def _of_row(spec: Spec, row: int, tokens: Any, *, mask: Any = None, **arrays: An
             span = f"from {padding.start + 1} to {padding.stop - 1}"
             raise InputError(f"greedy_from must be the first generated token's index, {span}, not {greedy_from:g}")
         dump = replace(dump, greedy_from=int(greedy_from) - padding.start)
-    dump = _after(rule, dump) if rule else dump
+    if drafts and (len(starts) > 1 or dump.origin):
+        raise UnsupportedError("a draft is judged only for a whole sequence from position 0, and not in a packed row")
+    dump = replace(_after(rule, dump) if rule else dump, drafts=drafts)
     return [dump] if len(starts) == 1 else [*unpacked(spec, dump, starts, row)]
 
 

@@ -46,6 +46,7 @@ class Dump:
     greedy_from: int | None = None  # the first of the tokens that the engine chose greedily
     sampling: Rule | None = None  # after which its log-probabilities were taken
     packed: PackedRow | None = None
+    drafts: Mapping[str, Any] = field(default_factory=dict)  # the drafter's arrays, by their names in it alone
 
 
 @dataclass(frozen=True)

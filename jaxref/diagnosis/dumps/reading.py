@@ -18,6 +18,7 @@ from jaxref.checkpoint.safetensors_file import read_extents
 from jaxref.checkpoint.source import FileSource
 from jaxref.diagnosis.dumps.array_names import FORWARD, by_role, reaches_the_head
 from jaxref.diagnosis.dumps.batches import SETTINGS, as_dumps, with_settings
+from jaxref.diagnosis.dumps.drafts import is_of_a_drafter
 from jaxref.diagnosis.dumps.dump import Dump, GradientDump, as_dump
 from jaxref.diagnosis.dumps.json_lines import holds_rollouts, read_rollouts
 from jaxref.diagnosis.dumps.padding import Padding
@@ -112,20 +113,30 @@ def read_dump(
     return dumps, GradientDump.of(arrays["tokens"], grads, mask, arrays.get("attention_mask"), ids)
 
 
-def inner_arrays(name: str, spec: Callable[[], Spec]) -> dict[str, Any] | None:
-    """Those of a file that has only layers and sites. Of any other file, no array is read."""
+def names_in(name: str) -> list[str]:
+    """Of the arrays in an npz or safetensors file, none of which is read. Any other file has none."""
     path, tokens = dump_paths(name)
     file = LocalFile(path)
     head = b"" if tokens else file.read(0, min(file.size, 9)).tobytes()
     if head.startswith(b"PK"):
         with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:  # `read_dump` will say so
-            if not reaches_the_head(member.removesuffix(".npy") for member in archive.namelist()):
-                return _from_npz(path, spec(), greedy=False)
-    elif head[8:] == b"{" and not head.startswith((MAGIC, b"GGUF")):
-        source = FileSource(read_extents(file))
-        if not reaches_the_head(source.tensors):
-            return by_role(path, spec(), source.tensors, source.read, greedy=False)
-    return None
+            return [member.removesuffix(".npy") for member in archive.namelist()]
+    is_safetensors = head[8:] == b"{" and not head.startswith((b"PK", MAGIC, b"GGUF"))
+    return list(FileSource(read_extents(file)).tensors) if is_safetensors else []
+
+
+def holds_drafts(name: str) -> bool:
+    return any(is_of_a_drafter(each.rpartition("/")[2]) for each in names_in(name))
+
+
+def inner_arrays(name: str, spec: Callable[[], Spec]) -> dict[str, Any] | None:
+    """Those of a file that has only layers and sites. Of any other file, no array is read."""
+    if not (names := names_in(name)) or reaches_the_head(names):
+        return None
+    if (file := LocalFile(path := dump_paths(name)[0])).read(0, 2).tobytes() == b"PK":
+        return _from_npz(path, spec(), greedy=False)
+    source = FileSource(read_extents(file))
+    return by_role(path, spec(), source.tensors, source.read, greedy=False)
 
 
 def _from_npz(path: Path, spec: Spec, *, greedy: bool) -> dict[str, Any]:

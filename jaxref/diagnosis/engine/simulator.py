@@ -147,7 +147,7 @@ class Simulator:
         span, executor = self.span_of(stage.tokens, *stage.beside), self._executor
         shared = executor.embed(span, None, Options(self.context)).flow.shared if self.spec.ends.shares else {}
         types = [np.dtype(np.float32 if self.is_rough(stage, trial) else np.float64) for trial in trials]
-        left = [in_type(shared, dtype) for dtype in types]
+        left = [in_type(shared | own, dtype) for own, dtype in zip(self.left_for(span, trials), types, strict=True)]
         for each in (*stage.sharers, stage):
             passes = [
                 Pass(span, None, Flow(self._input(each, span, trial, dtype), own), self._options(each, trial, dtype))
@@ -168,6 +168,10 @@ class Simulator:
             self._executor.capture_in_head(current, with_product=Holds.PRODUCT in in_head)
         self.on_run(len(stage.places) / (self.spec.layers + 1))
         return Run(current, stream, jax.tree.map(lambda array: np.asarray(array)[0, : len(stage.tokens)], routings))
+
+    def left_for(self, span: Span, trials: Sequence[Trial]) -> list[dict[str, Any]]:
+        """What something outside the model, such as a drafter's target, leaves in `at.shared` in each trial."""
+        return [{}] * len(trials)
 
     def span_of(self, tokens: np.ndarray, *beside: np.ndarray) -> Span:
         span = Span.of([tokens, *beside], bucket(len(tokens)), context=self.context)

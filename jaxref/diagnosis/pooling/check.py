@@ -20,7 +20,7 @@ from jaxref.diagnosis.pooling.sampling import is_cut, sampling_mistake
 from jaxref.diagnosis.pooling.verdicts import with_pool
 from jaxref.diagnosis.reports.forward import Report
 from jaxref.diagnosis.reports.packed_rows import in_its_row, moved
-from jaxref.diagnosis.reports.parts import verdict_of
+from jaxref.diagnosis.reports.parts import TakenRoute, verdict_of
 from jaxref.hooks.modes import Arithmetic
 from jaxref.kernels.precision import in_x64
 from jaxref.running.executor import Executor
@@ -47,6 +47,7 @@ class PooledCheck:
         self._shown: tuple[int, Report, ForwardCheck] | None = None  # the worst of those that were judged alone
         self._lacks, self._notes = dict[int, tuple[str, ...]](), list[str]()
         self._idle = list[Idle]()
+        self.routing_calls: dict[int, tuple[TakenRoute, ...]] = {}  # in each sequence that was judged alone
         self.tokens = dumps[0].tokens  # of the row that the report's positions are of
         self._start = 0  # of the report's sequence, in that row
 
@@ -92,6 +93,7 @@ class PooledCheck:
             return report.verdict == "fault", 0 if report.verdict == "fault" else report.error_over_floor or 0
 
         report = (check := self._check_of(dump)).verdict(self._on_run)
+        self.routing_calls[number] = report.routing_calls
         if (pooled or report.verdict == "fault") and (self._shown is None or rank(report) > rank(self._shown[1])):
             self._shown = number, report, check
         if pooled:

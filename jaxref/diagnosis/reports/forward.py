@@ -76,6 +76,7 @@ class Report(ModelReport):
         pool: The verdict on all the positions together, for several sequences, rollouts or greedy tokens.
         sequence: Among several, the one that the positions and layers are of.
         packed_row: If that sequence was packed with others, the number of their row, in which the positions count.
+        draft_convention: For a dump with a draft, the name of the sound convention that its engine follows.
         gradients: The verdict on a dump's gradients.
         exercises: For a server, the verdict on each kind of request.
         first_exercise: The first of those with a fault.
@@ -109,6 +110,7 @@ class Report(ModelReport):
     pool: Pool | None = None
     sequence: int | None = None
     packed_row: int | None = None
+    draft_convention: str | None = None
     gradients: GradientReport | None = None
     exercises: tuple[Exercise, ...] = ()
     first_exercise: str | None = None
