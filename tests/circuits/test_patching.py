@@ -28,9 +28,9 @@ def everywhere(logits):
 
 
 def pair(model):
-    """The second differs at two tokens."""
+    """The second differs at three tokens. `difference` reads the last, since a window may hide the others."""
     tokens = random_tokens(2, TIME) % model.spec.vocab
-    return tokens, (tokens + np.isin(range(TIME), [5, 6])) % model.spec.vocab
+    return tokens, (tokens + np.isin(range(TIME), [5, 6, 7])) % model.spec.vocab
 
 
 def by_hooks(model, metric, site, over, method, **padding):
@@ -63,9 +63,8 @@ def assert_as_by_hooks(model, metric, sites, over, method, **padding):
 @pytest.mark.parametrize("family", every_family("gpt2"))
 def test_the_first_heads_of_every_family(family, method):
     model = stored_model(family)
-    assert_as_by_hooks(
-        model, difference, [next(filter(lambda name: name.endswith(".heads"), jaxref.sites(model)))], "heads", method
-    )
+    first = next(name for name in jaxref.sites(model) if name.endswith(".heads"))
+    assert_as_by_hooks(model, difference, [first], "heads", method)
 
 
 @pytest.mark.parametrize("method", ["exact", "gradient"])
