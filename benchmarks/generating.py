@@ -5,6 +5,7 @@
 runs one side of the first, and prints its texts and its processor's time as JSON.
 """
 
+import functools
 import json
 import os
 import subprocess
@@ -20,7 +21,7 @@ from benchmarks.figures import ROOT
 from benchmarks.measuring import Contestant, in_turns
 
 MODEL, ITEMS = "HuggingFaceTB/SmolLM2-135M-Instruct", 40
-ASKED = {"until": ["Question:", "."], "max_gen_toks": 32, "do_sample": False}
+ASKED = {"until": ["\n", "Question:"], "max_gen_toks": 32, "do_sample": False}
 QUESTIONS = [
     "What is the capital of {}?",
     "Which language do most people speak in {}?",
@@ -40,15 +41,17 @@ def mixed_lengths(tokens: np.ndarray) -> list[np.ndarray]:
 
 def sampled(shape: str, folder: Path, rounds: int) -> Iterator[tuple[str, float, float, str]]:
     """Each row makes every token, so neither side gains from rows that finish early."""
+
+    def timed(side: str, dtype: str) -> float:
+        """One side at a time, since a device may not hold both."""
+        with Contestant(side, folder) as contestant:
+            work = functools.partial(contestant.do, f"sample_{dtype}", PROMPTS, LONGEST)
+            if (made := work()["value"]) != PROMPTS * NEW_TOKENS:
+                raise SystemExit(f"{side} made {made} tokens")
+            return in_turns(rounds, lambda: work()["seconds"])[0]
+
     for dtype in ("float32", "float64"):
-        with Contestant("jaxref", folder) as ours, Contestant("transformers", folder) as theirs:
-            timers = [
-                lambda side=side, dtype=dtype: side.do(f"sample_{dtype}", PROMPTS, LONGEST) for side in (ours, theirs)
-            ]
-            if (made := [timer()["value"] for timer in timers]) != [PROMPTS * NEW_TOKENS] * 2:
-                raise SystemExit(f"the contestants made {made} tokens")
-            times = in_turns(rounds, *(lambda timer=timer: timer()["seconds"] for timer in timers))
-        yield f"{PROMPTS} sampled prompts, {shape}, {dtype}", *times, "s"
+        yield f"{PROMPTS} sampled prompts, {shape}, {dtype}", timed("jaxref", dtype), timed("transformers", dtype), "s"
 
 
 def through_the_harness(rounds: int) -> Iterator[tuple[str, float, float, str]]:
@@ -82,7 +85,9 @@ def main() -> None:
             allow_tuning()  # as the adapter's command does
             return JaxrefLM(MODEL, dtype="float32")
 
-    prompts = [f"Question: {question.format(country)}\nAnswer:" for country in COUNTRIES for question in QUESTIONS]
+    prompts = [
+        f"Question: {question.format(country)}\nAnswer: Well," for country in COUNTRIES for question in QUESTIONS
+    ]
     start = time.process_time()
     texts = opened().generate_until([SimpleNamespace(args=(prompt, ASKED)) for prompt in prompts], disable_tqdm=True)
     print(json.dumps({"seconds": time.process_time() - start, "texts": texts}))

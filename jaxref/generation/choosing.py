@@ -42,6 +42,7 @@ class Chooser(struct.PyTreeNode):
     top_p: Any = None
     top_k: int | None = struct.field(pytree_node=False, default=None)
     margins: bool = struct.field(pytree_node=False, default=False)
+    hooked: bool = struct.field(pytree_node=False, default=False)  # so that a logit of -inf is meant
     repetition_penalty: Any = None
     suppressed: Bool[Array, "2 vocab"] | Any = None  # as a row's first token, and as a later one
 
@@ -73,7 +74,7 @@ class Chooser(struct.PyTreeNode):
     def choose(
         self, logits: Logits, seeds: UInt32[Array, "batch 3"], made: Int[Array, " batch"], seen: Array | None
     ) -> Choice:
-        """`seen` marks the tokens that each row has had. A row whose logits make no softmax gets -1 and NaN."""
+        """`seen` marks the tokens that each row has had. A row whose logits are not finite gets -1 and NaN."""
         log_total, scores = jax.nn.logsumexp(logits, axis=1), self._penalised(logits, made, seen)
         is_allowed = None
         if self.temperature is not None:
@@ -82,6 +83,7 @@ class Chooser(struct.PyTreeNode):
             scores = kept + self.temperature * _gumbel(seeds, made, logits.shape[1], logits.dtype)
         token, scores = _best(scores, is_allowed)
         sound = jnp.isfinite(log_total) & jnp.isfinite(_at(scores, token))
+        sound &= self.hooked or (logits > -jnp.inf).all(axis=1)
         if self.temperature is not None:  # a number that was traced could not be refused
             sound &= (self.temperature >= 0) & (self.top_p is None or (self.top_p > 0) & (self.top_p <= 1))
         choice = Choice(jnp.where(sound, token, -1), jnp.where(sound, _at(logits, token) - log_total, jnp.nan))

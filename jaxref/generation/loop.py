@@ -52,7 +52,7 @@ def generated(
     """
     whole, real = (np.zeros((len(rows.logits), steps), kind) for kind in (np.int32, options.dtype))
     choices = Choice(whole, real, *((real, whole) if chooser.margins else ()))
-    chooser = on_every_device(chooser.for_logits(options.dtype), executor.mesh)
+    chooser = on_every_device(chooser.for_logits(options.dtype).replace(hooked=bool(options.watch)), executor.mesh)
     rows, progress, choices = split_by_rows((rows, progress, choices), executor.mesh)
     if operands := step_operands(executor, options):
         return _as_one_program(operands, chooser, rows, progress, choices, np.int32(fewest))

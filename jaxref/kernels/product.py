@@ -21,7 +21,7 @@ from jaxref.weights.packing import has_few_bits
 # XLA's CPU backend widens a matrix as it reads it only if the vector is under 16 KiB.
 FUSED_COLUMNS = 2040
 # For a float32 product in pieces. With fewer vectors or weights, it saves less than its launches cost.
-SUMMED_AT_ONCE, FEWEST_VECTORS, FEWEST_WEIGHTS = 512, 64, 1 << 21
+SUMMED_AT_ONCE, FEWEST_VECTORS, FEWEST_WEIGHTS = 256, 64, 1 << 21
 
 
 def plain(x: Float[Array, "*shape columns"], matrix: Float[Array, "rows columns"]) -> Float[Array, "*shape rows"]:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import jaxref
+from jaxref.generation import scheduling
 from jaxref.hooks.sites import Holds
 from jaxref.kernels import tiles
 from jaxref.running import reader
@@ -15,6 +16,7 @@ from jaxref_training import bake
 from jaxref_training.methods import neuron_count
 from tests.cases import assert_close, random_tokens
 from tests.diagnosis.engines import float32_dump, with_weight
+from tests.evaluation.tiny import log_softmax
 from tests.packed_rows import ids_of, logits_alone, logits_in_pieces, scores_of
 
 CONTEXT = 64
@@ -63,6 +65,22 @@ def padding(folder, scratch, monkeypatch):
             found[row] += list(np.asarray(out.logits)[row, :length])
     for tokens, logits in zip(rows, found, strict=True):
         assert_close(np.array(logits), _whole(folder, tokens)[: len(logits)])
+
+
+def generation(folder, scratch, monkeypatch):
+    """Three prompts take turns in two places, and then go together under jit. Each is held to its whole text."""
+    model, prompts, key = jaxref.load(folder), [TOKENS[:21], TOKENS[30:31], TOKENS[5:18]], jax.random.key(0)
+    asked = {"max_tokens": 12, "temperature": 3.0, "stop": range(24), "context": CONTEXT}
+    monkeypatch.setattr(scheduling, "rows_that_fit", lambda *_: 2)
+    out = jax.device_get(jaxref.generate(model, prompts, key=key, **asked))
+    for prompt, tokens, length, log_probs in zip(prompts, out.tokens, out.lengths, out.log_probs, strict=True):
+        logits = _whole(folder, np.r_[prompt, tokens, TOKENS][:42])[len(prompt) - 1 :]
+        assert_close(log_probs[:length], log_softmax(logits)[np.arange(length), tokens[:length]])
+    together = jax.jit(lambda model, prompts, key: jaxref.generate(model, prompts, key=key, **asked))(
+        model, prompts, key
+    )
+    assert_close(together.log_probs, out.log_probs)
+    assert out.lengths.max() > 4
 
 
 def streaming(folder, scratch, monkeypatch):
@@ -201,7 +219,7 @@ def prune(folder, scratch, monkeypatch):
 FEATURES = {
     each.__name__: each
     for each in (
-        *(steps, padding, packing, streaming, stacking, sites, roundings, late_cache),
+        *(steps, padding, generation, packing, streaming, stacking, sites, roundings, late_cache),
         *(gradients, packed_gradients, check, lora, mask, prune),
     )
 }
