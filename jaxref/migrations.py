@@ -48,7 +48,7 @@ RETIRED_NOTES = {
 MIMO_NOTE = re.compile(r"^(layer_types|mlp_layer_types|rms_norm_eps|rope_parameters|a setting of its own)(?= is )")
 MOST_NEW_NOTES = 4  # for one model, since its folder was written
 NO_CHANGES: dict[str, Any] = {"overrides": {}, "ignored_keys": []}
-UNSTATED_IN_TALLY: dict[str, Any] = {"records_digest": None, "accuracy": {}}
+UNSTATED_IN_TALLY: dict[str, Any] = {"records_digest": None, "accuracy": {}, "token_accuracy": None, "matches": {}}
 SKIPPED_UNSTATED = ("readme", "licen", "citation", "dataset_", "state.json", "cache-")  # by 0.2.0, in a folder
 JSON_LINES = re.compile(r".*\.(jsonl|ndjson|jsonlines|json)(\.gz)?", re.IGNORECASE)
 

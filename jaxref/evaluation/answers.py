@@ -1,6 +1,5 @@
-"""How well a model answers: its token accuracy, and whether what it writes is exactly the answer.
+"""Whether what a model writes is exactly the answer. The token accuracy comes from `scoring`.
 
-*Token accuracy* is the share of the answers' tokens than which no other is likelier, given the true ones before them.
 A greedy reply is an *exact match* if it is the answer, apart from white space around it. It ends at an end token. Where
 the answer has none, a line break beyond the answer's own lines ends it too.
 """
@@ -14,10 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxref.corpus.encoder import Encoder
-from jaxref.corpus.windows import Window
 from jaxref.evaluation.documents import context_of
 from jaxref.evaluation.prompts import Expected, ends_of
-from jaxref.evaluation.scoring import window_scores
 from jaxref.generation.choosing import Chooser
 from jaxref.generation.continuation import LONGEST, Continuation
 from jaxref.generation.scheduling import Scheduler
@@ -39,11 +36,6 @@ def share(name: str, count: int, total: int) -> dict[str, float]:
     """With its standard error."""
     value = count / total if total else math.nan
     return {name: value, f"{name}_stderr": math.sqrt(value * (1 - value) / (total - 1)) if total > 1 else math.nan}
-
-
-def token_accuracy(executor: Executor, windows: Iterable[Window], options: Options, batch: int | None = None) -> float:
-    scored = window_scores(executor, windows, options, batch)
-    return float(np.concatenate([window.kept(likeliest) for window, _, likeliest in scored]).mean())
 
 
 def replies(

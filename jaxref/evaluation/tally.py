@@ -96,8 +96,8 @@ class Tally:
             "per_byte": Mean(**stored["per_byte"]),
             "open_document": OpenDocument(**stored["open_document"]),
             "accuracy": Accuracy(**stored["accuracy"]),
-            "token_accuracy": stored.get("token_accuracy") and Mean(**stored["token_accuracy"]),
-            "matches": Matches(**stored.get("matches", {})),
+            "token_accuracy": stored["token_accuracy"] and Mean(**stored["token_accuracy"]),
+            "matches": Matches(**stored["matches"]),
         }
         return cls(**{**stored, **parts})
 

@@ -1,1 +1,1 @@
-"""Continues a prompt."""
+"""Continues prompts."""

@@ -37,7 +37,7 @@ class Choice(NamedTuple):
 class Chooser(struct.PyTreeNode):
     """How tokens are chosen, and which of them end a row. What is None is not applied."""
 
-    ends: Int[Array, " ends"] | Any
+    ends: Int[Array, " ends"] | Any  # with -1. An empty array in a loop on a mesh would crash JAX 0.11's compiler
     temperature: Any = None
     top_p: Any = None
     top_k: int | None = struct.field(pytree_node=False, default=None)
@@ -55,7 +55,10 @@ class Chooser(struct.PyTreeNode):
             raise InputError(f"temperature must be from 0 to {HOTTEST}, not {temperature}")
         if not isinstance(top_p, Tracer) and not 0 < top_p <= 1:
             raise InputError(f"top_p must be above 0 and at most 1, not {top_p}")
-        top_k, greedy = None if top_k is None else positive("top_k", top_k), cls(np.array(sorted(ends), np.int32))
+        top_k, greedy = (
+            None if top_k is None else positive("top_k", top_k),
+            cls(np.array([-1, *sorted(ends)], np.int32)),
+        )
         if not isinstance(temperature, Tracer) and not temperature:
             return greedy
         cuts = isinstance(top_p, Tracer) or top_p < 1
@@ -76,12 +79,12 @@ class Chooser(struct.PyTreeNode):
     ) -> Choice:
         """`seen` marks the tokens that each row has had. A row whose logits are not finite gets -1 and NaN."""
         log_total, scores = jax.nn.logsumexp(logits, axis=1), self._penalised(logits, made, seen)
-        is_allowed = None
+        nucleus = None
         if self.temperature is not None:
             kept = scores if self.top_k is None else _only_likeliest(scores, self.top_k)
-            is_allowed = None if self.top_p is None else _Nucleus.of(kept, self.temperature, self.top_p)
+            nucleus = None if self.top_p is None else _Nucleus.of(kept, self.temperature, self.top_p)
             scores = kept + self.temperature * _gumbel(seeds, made, logits.shape[1], logits.dtype)
-        token, scores = _best(scores, is_allowed)
+        token, scores = _best(scores, nucleus)
         sound = jnp.isfinite(log_total) & jnp.isfinite(_at(scores, token))
         sound &= self.hooked or (logits > -jnp.inf).all(axis=1)
         if self.temperature is not None:  # a number that was traced could not be refused
@@ -89,7 +92,7 @@ class Chooser(struct.PyTreeNode):
         choice = Choice(jnp.where(sound, token, -1), jnp.where(sound, _at(logits, token) - log_total, jnp.nan))
         if not self.margins:
             return choice
-        second, others = _best(jnp.where(is_token(token, logits.shape[1]), -jnp.inf, scores), is_allowed)
+        second, others = _best(jnp.where(is_token(token, logits.shape[1]), -jnp.inf, scores), nucleus)
         margin = _at(scores, token) - _at(others, second)
         return choice._replace(margin=margin, runner_up=jnp.where(margin < jnp.inf, second, -1))
 

@@ -137,7 +137,7 @@ def generate(
     begun, progress = Rows(laid_out(setup.executor, first.state), logits), Progress(most, 0 * most, contexts, seeds)
     _, progress, choices = generated(setup.executor, options, chooser, begun, progress, max_tokens)
     last = jnp.take_along_axis(choices.token, progress.made[:, None] - 1, axis=1)
-    out_of_room = (progress.made < max_tokens) & (last != np.append(chooser.ends, np.int32(-1))).all(axis=1)
+    out_of_room = (progress.made < max_tokens) & (last != chooser.ends).all(axis=1)
     if not isinstance(last, Tracer) and last.is_fully_addressable:
         for number, (token, total) in enumerate(
             zip(last[:, 0].tolist(), (starts + progress.made).tolist(), strict=True)

@@ -97,7 +97,7 @@ def _choose(_: None, common: tuple[Chooser, Array], given: tuple) -> tuple[Span,
     choice, chooses = chooser.choose(logits[:, 0], progress.seeds, progress.made, seen), progress.left > 0
     here = chooses[:, None] & (jnp.arange(choices.token.shape[1], dtype=jnp.int32) == number)
     choices = jax.tree.map(lambda kept, new: jnp.where(here, new[:, None], kept), choices, choice)
-    goes_on = chooses & (choice.token >= 0) & (choice.token[:, None] != chooser.ends).all(axis=1)
+    goes_on = chooses & (choice.token[:, None] != chooser.ends).all(axis=1)
     progress = progress.replace(left=jnp.where(goes_on, progress.left - 1, 0), made=progress.made + chooses)
     reads = (progress.left > 0).astype(jnp.int32)
     seen = None if seen is None else seen | is_token(choice.token, seen.shape[1])

@@ -206,7 +206,6 @@ AUDIENCES = {
     **{f"jaxref/{name}.py": [*TEXT_READERS, "check"] for name in ("corpus/encoder", "evaluation/documents")},
     "jaxref/generation/settings.py": [],  # it speaks of the harness's flags
     "jaxref/evaluation/generating.py": ["generate"],
-    "jaxref/generation/": ["generate"],
     "jaxref/cli/run_flags.py": ["eval", "generate"],
     **{f"jaxref/{name}.py": ["eval", "compare"] for name in ("corpus/corpus", "running/devices", "corpus/windows")},
     **{f"jaxref/evaluation/{name}.py": ["eval"] for name in ("evaluating", "same_tokens")},

@@ -127,7 +127,7 @@ def test_bad_prompts_and_flags_are_refused_before_anything_is_written(command, t
 
 
 @pytest.mark.thorough
-def test_two_hosts_of_two_devices_write_what_one_does(python, command, sampled, tmp_path, monkeypatch):
+def test_two_hosts_of_two_devices_write_what_one_does(python, command, sampled, tmp_path):
     def with_devices(*arguments):
         return python(*arguments, XLA_FLAGS="--xla_force_host_platform_device_count=2")
 
