@@ -16,7 +16,7 @@ from jaxref.diagnosis.dumps.packed_rows import unpacked
 from jaxref.diagnosis.dumps.padding import Padding
 from jaxref.diagnosis.dumps.values import as_floats, without_batch
 from jaxref.errors import InputError, UnsupportedError
-from jaxref.generation.sampling import Rule
+from jaxref.diagnosis.dumps.sampling_rule import Rule
 from jaxref.spec import Spec
 
 SETTINGS = ("greedy_from", "temperature", "top_k", "top_p")

@@ -14,7 +14,7 @@ from jaxref.diagnosis.dumps.sites import as_sites, stream_after
 from jaxref.diagnosis.dumps.values import Values, as_values, contexts_of, require_same, without_batch
 from jaxref.diagnosis.reports.parts import NonFinite
 from jaxref.errors import InputError
-from jaxref.generation.sampling import Rule
+from jaxref.diagnosis.dumps.sampling_rule import Rule
 from jaxref.running.watching import named_sites
 from jaxref.spec import Spec
 

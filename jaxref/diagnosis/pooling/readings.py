@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxref.diagnosis.pooling.side_by_side import Rows
-from jaxref.generation.sampling import Rule
+from jaxref.diagnosis.dumps.sampling_rule import Rule
 
 CANDIDATES = 8  # the likeliest tokens, among which rounding could choose
 NEAR_THE_CUT = 8.0  # times a logit's floor

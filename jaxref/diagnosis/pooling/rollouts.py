@@ -18,7 +18,7 @@ from jaxref.diagnosis.pooling.evidence import Choices, Errors
 from jaxref.diagnosis.pooling.readings import Chances, Leaders, chances, leaders
 from jaxref.diagnosis.pooling.side_by_side import Rows, rows_of
 from jaxref.diagnosis.precisions import BF16_UNIT, F16_UNIT, F32_UNIT
-from jaxref.generation.sampling import Rule
+from jaxref.diagnosis.dumps.sampling_rule import Rule
 from jaxref.spec import Spec
 
 PLAIN = Rule(1.0, None, 1.0)
