@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 
 
 def on_accelerator() -> bool:
@@ -14,7 +15,12 @@ def on_accelerator() -> bool:
 
 
 def placed(tree: Any) -> Any:
-    return jax.device_put(tree) if on_accelerator() else jax.tree.map(np.asarray, tree)
+    return jax.device_put(tree) if on_accelerator() else jax.tree.map(on_host, tree)
+
+
+def on_host(array: Any) -> Any:
+    """Unless it is being differentiated."""
+    return array if isinstance(array, Tracer) else np.asarray(array)
 
 
 def numpy_or_jax(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -68,7 +68,7 @@ class GatedDelta(Layer):
         inputs = DeltaInputs(self._shared(queries) * self.key_dim**-0.5, self._shared(keys), values, *gates)
         recalled, memory = recall(inputs, state.memory, at)
 
-        heads = Norm(self.norm.epsilon)(at("recalled", recalled), "memory_norm", at)
+        heads = Norm(self.norm.epsilon)(at("recalled", recalled, inputs=inputs), "memory_norm", at)
         heads *= ACTIVATIONS[self.gate_activation](self.gate(x, at)).reshape(heads.shape)
         return linear(at("heads", heads).reshape(*x.shape[:2], -1), "memory_output", at), DeltaState(memory, ring)
 

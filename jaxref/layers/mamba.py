@@ -82,7 +82,7 @@ class Mamba(Layer):
         step, log_decay = (jnp.where(at.span.valid[..., None], each, 0) for each in (step, log_decay))
         inputs = ScanInputs(queries, keys, step[..., None] * values, log_decay)
         recalled, memory = recall(inputs, state.memory, at)
-        y = at("recalled", recalled) + at.weights["skip"].astype(x.dtype)[:, None] * values
+        y = at("recalled", recalled, inputs=inputs) + at.weights["skip"].astype(x.dtype)[:, None] * values
 
         y = self._gated(split(y, self.groups), split(jax.nn.silu(gate), self.groups), at)
         return linear(at("heads", split(y, self.heads)).reshape(gate.shape), "output", at), MambaState(memory, ring)

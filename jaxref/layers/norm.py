@@ -55,7 +55,8 @@ BLOCKS_NORM = Norm(math.inf)  # stands for the norm of whichever block the layer
 
 
 def rms_norm(x: Array, epsilon: float, watch: Callable[[Array], Array] = lambda variance: variance) -> Array:
-    return x * lax.rsqrt(watch(jnp.mean(x * x, axis=-1))[..., None] + epsilon)
+    variance = watch(jnp.mean(x * x, axis=-1))  # a planted fault may give each channel one of its own
+    return x * lax.rsqrt((variance if variance.ndim == x.ndim else variance[..., None]) + epsilon)
 
 
 def l2_norm(x: Array, epsilon: float = 1e-6) -> Array:

@@ -37,6 +37,12 @@ def test_a_mean_over_the_wrong_count_is_named_with_its_factor():
     assert report.cause == "scale" and abs(report.factor - 0.8) < 1e-6 and "all 15 next tokens" in report.explanation
 
 
+def test_a_backward_pass_that_ignores_the_tokens_weights():
+    grads = jaxref.grads(model_of("llama"), TOKENS, [*ATTENTION, EMBEDDING])
+    report = checked({name: gradient.astype(np.float32) for name, gradient in grads.items()})
+    assert (report.cause, report.first_layer) == ("loss_weights", None) and "all alike" in report.explanation
+
+
 def test_a_command_judges_a_dumps_gradients_with_or_without_logits(tmp_path):
     arrays = {f"grad/{name}": x * np.float32(1 + ("layers.0" in name)) for name, x in sound().items()}
     logits = jaxref.Reference.load(checkpoint("llama")).step_every(TOKENS).astype(np.float32)

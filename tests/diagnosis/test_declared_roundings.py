@@ -32,7 +32,7 @@ def test_an_fp8_cache_that_truncates_is_a_fault_though_its_error_is_within_the_f
     model, hooks = model_of("llama"), {"*.mixer.key": cut_short, "*.mixer.value": cut_short}
     logits = jaxref.forward(model, jaxref.init_state(model.spec, capacity=48), [TOKENS], hooks=hooks).logits
     report = jaxref.check(model, TOKENS[:20], logits[0, :20], precision="bf16", kv="fp8")
-    assert (report.verdict, report.mismatch, report.cause) == ("fault", "cache_truncation", None)
+    assert (report.verdict, report.mismatch, report.cause) == ("fault", "cache_truncation", "precision")
 
 
 @pytest.mark.thorough

@@ -138,3 +138,55 @@ def overflowing(factor):
 def gains_in_bfloat16(engine, patch):
     """Gemma's gains are stored less 1."""
     weights("norm.weight", lambda gain: (1 + gain).bfloat16().float() - 1)(engine, patch)
+
+
+def norms_by_shard(shards):
+    """The norms of the queries and the keys span all the heads."""
+
+    def by_shard(module, inputs, output):
+        pieces = inputs[0].float().unflatten(-1, (shards, -1))
+        normed = pieces * (pieces.square().mean(-1, keepdim=True) + module.variance_epsilon).rsqrt()
+        return module.weight * normed.flatten(-2).to(output.dtype)
+
+    def plant(engine, patch):
+        for layer in engine.model.layers:
+            layer.self_attn.q_norm.register_forward_hook(by_shard)
+            layer.self_attn.k_norm.register_forward_hook(by_shard)
+
+    return plant
+
+
+def merged(start, shard_of_key, power):
+    """Queries from `start` on attend to each shard alone, and weigh the results by exp(power * log-sum-exp)."""
+
+    def plant(engine, patch):
+        source = sys.modules[type(engine).__module__]
+        sound = source.eager_attention_forward
+
+        def forward(module, queries, keys, values, mask, *more, **options):
+            heads, pattern = sound(module, queries, keys, values, mask, *more, **options)
+            keys, values = (source.repeat_kv(each, module.num_key_value_groups).float() for each in (keys, values))
+            scores = queries.float() @ keys.mT * module.scaling + mask
+            parts = torch.stack([scores.where(shard_of_key == each, -1e30) for each in shard_of_key.unique()])
+            weights = (power * parts.logsumexp(-1, keepdim=True)).softmax(0)
+            heads[:, start:] = (weights * (parts.softmax(-1) @ values)).sum(0).transpose(1, 2)[:, start:]
+            return heads, pattern
+
+        patch.setattr(source, "eager_attention_forward", forward)
+
+    return plant
+
+
+def interleaved_by_key_head(engine, patch):
+    """The engine takes a tensor of all the queries, keys and values for one that has each key head's together."""
+    for layer in engine.model.layers:
+        matrices = [getattr(layer.self_attn, f"{name}_proj").weight for name in "qkv"]
+        heads = engine.config.num_key_value_heads
+        pieces = torch.cat(matrices).unflatten(0, (heads, -1)).split([len(each) // heads for each in matrices], 1)
+        for matrix, piece in zip(matrices, pieces, strict=True):
+            matrix.data = piece.flatten(0, 1)
+
+
+def cut_to_fp8(rows):
+    fraction, exponent = rows.float().frexp()
+    return torch.ldexp((16 * fraction).trunc() / 16, exponent).to(rows.dtype)

@@ -33,6 +33,10 @@ FAULTS = {
     "gains": ("gemma2", "f32", planted.gains_in_bfloat16, "precision", "every norm is rounded to bfloat16"),
     "fp8 cache": ("llama", "f16", cached_as(0, lambda x: x.to(torch.float8_e4m3fn).half()), "precision", 'kv="fp8"'),
     "decoding": ("llama", "f32", cached_as(40, planted.int8_by_head), "precision", "int8_head+from:40"),
+    "truncation": ("llama", "bf16", cached_as(0, planted.cut_to_fp8), "precision", "truncated to float8_e4m3fn"),
+    "norm shards": ("minimax_m2", "bf16", planted.norms_by_shard(2), "shards", "each of 2 shards"),
+    "merge": ("llama", "bf16", planted.merged(24, KEYS // 4 % 2, 1.4427), "shards", "in base 2"),
+    "fused": ("llama", "bf16", planted.interleaved_by_key_head, "layout", "value are read as if interleaved"),
     # Each of these resembles a fault that has a name.
     "far offset": ("llama", "bf16", rope(lambda at, turns: (at + 23 * (at >= 32)) * turns), None, "None of"),
     "farther": ("llama", "bf16", rope(lambda at, turns: (at + 45 * (at >= 32)) * turns), None, "None of"),

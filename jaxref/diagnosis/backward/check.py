@@ -6,9 +6,9 @@ from typing import Any
 
 from jaxref.boundary.arrays import as_numpy
 from jaxref.boundary.tokens import as_sequence
+from jaxref.diagnosis.backward.causes import find_gradient_cause
 from jaxref.diagnosis.backward.targets import targets_of
 from jaxref.diagnosis.backward.verdicts import Gradients, judge_gradients
-from jaxref.diagnosis.causes.gradients import find_gradient_cause
 from jaxref.diagnosis.dumps.dump import GradientDump
 from jaxref.diagnosis.engine.simulator import OnRun, Simulator
 from jaxref.diagnosis.floors.judgement import Standard
@@ -111,6 +111,7 @@ def report_on(
     if not (cause and judged.faulty):
         return report
     found = find_gradient_cause(judged)
+    report = replace(report, first_layer=None) if found.only_in else report
     return replace(report, cause=found.name, factor=found.factor, explanation=found.sentence)
 
 

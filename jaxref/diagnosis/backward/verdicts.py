@@ -30,6 +30,7 @@ class Gradients:
 
     def __init__(self, standard: Standard, loss: Any, targets: Sequence[Target], forward: Judgement | None) -> None:
         self.standard, self.loss, self.targets, self.gauges = standard, loss, targets, dict[str, Gauge]()
+        self.forward = forward
         self.routings = forward.run(routes=standard.trial.routes).routings if forward else {}
         self._run(targets, standard.trial, self._open_gauge)
         spec, tokens = standard.simulator.spec, standard.simulator.context
@@ -47,10 +48,10 @@ class Gradients:
         tests = OF_WHOLE_TENSORS if self.standard.routes_free else None
         return self.gauges[name].finding(given, len(self.targets), axes, MARGIN, tests)
 
-    def run(self, targets: Sequence[Target], **changes: Any) -> dict[str, np.ndarray]:
-        """The exact run again, with these changes to its trial."""
-        found: dict[str, np.ndarray] = {}
-        self._run(targets, replace(self.standard.trial, **changes), lambda target, x: found.update({target.name: x}))
+    def run(self, targets: Sequence[Target], loss: Any = None, **changes: Any) -> dict[str, np.ndarray]:
+        """The exact run again, with these changes to its trial, or of another `loss`."""
+        found, trial = dict[str, np.ndarray](), replace(self.standard.trial, **changes)
+        self._run(targets, trial, lambda target, x: found.update({target.name: x}), loss)
         return found
 
     def _open_gauge(self, target: Target, exact: np.ndarray) -> None:
@@ -58,7 +59,9 @@ class Gradients:
             raise CheckpointError(f"the model's own gradient of {target.name} is not finite, so nothing can be judged")
         self.gauges[target.name] = Gauge(exact, self.standard.profile.unit, UNITS[target.given.dtype.name])
 
-    def _run(self, targets: Sequence[Target], trial: Trial, collect: Callable[[Target, np.ndarray], None]) -> None:
+    def _run(
+        self, targets: Sequence[Target], trial: Trial, collect: Callable[[Target, np.ndarray], None], loss: Any = None
+    ) -> None:
         roles: dict[MainPlace, set[str]] = {}
         for target in targets:
             roles.setdefault(target.place, set()).update(target.roles)
@@ -69,7 +72,7 @@ class Gradients:
                     collect(target, target.arranged(found))
 
         if targets:
-            self.standard.simulator.gradients(self.loss, roles, trial, arrange)
+            self.standard.simulator.gradients(loss or self.loss, roles, trial, arrange)
 
 
 def judge_gradients(

@@ -5,21 +5,26 @@ predicts the error: its size, the position from which it shows, and its directio
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from jaxref.diagnosis.causes.screen import Places, Screen
+from jaxref.diagnosis.causes.hypotheses import Estimate
+from jaxref.diagnosis.causes.screen import Places, Screen, at_floor
 from jaxref.diagnosis.engine.noise import among, error_at
+from jaxref.diagnosis.engine.simulator import Trial
+from jaxref.diagnosis.floors.judgement import Judgement
+from jaxref.diagnosis.floors.routes import judge
 from jaxref.diagnosis.floors.scores import NOTICEABLE, RUN
 from jaxref.diagnosis.precisions import Points, Precision, Profile
 from jaxref.errors import UnsupportedError
 from jaxref.hooks.sites import Holds
 
 NARROW_TYPES = {Precision.BF16: ml_dtypes.bfloat16, Precision.F16: np.float16}
+FP8_TYPES = ml_dtypes.float8_e5m2, ml_dtypes.float8_e4m3fn
 STRAY_CASTS: dict[str, Points] = {
     "the output of the mixer's norm is": ("mixer.in",),
     "the output of the feed-forward's norm is": ("ffn.in",),
@@ -54,21 +59,12 @@ MODES = {
 # All fitted.
 ALIGNED = 0.2  # the least cosine between two errors
 CHANCE = 5.0  # standard deviations of a cosine that chance is allowed
-COMMONER = 0.03  # added to the cosine of TF32, since casts to float16 at many sites are much like it, and rarer
+COMMONER = 0.97  # times the misfit of TF32, since casts to float16 at many sites are much like it, and rarer
+TRUNCATING = 3.0  # times the error of rounding: it is twice as large, and its sums do not cancel
 SOUND = 0.7  # the usual score of a sound engine
 SIZES = 0.55, 1.45  # of the error, over what is predicted
 RUN_SIZES = 0.25, 3.0  # the same in each stretch of positions
 AS_LARGE = 0.25, 2.0  # of the error, over a floor. The two types' ranges meet
-
-
-@dataclass(frozen=True)
-class UndeclaredRounding:
-    """What the engine does, and the arithmetic that it should then be judged by."""
-
-    words: str
-    profile: Profile
-    scope: Places = ()  # empty for the whole engine
-    cosine: float = 1.0
 
 
 def significant_bits(dtype: Any) -> int:
@@ -79,7 +75,7 @@ def sizes_against_types(screen: Screen) -> dict[Precision, float]:
     """The error, over what an engine of each narrower type would make."""
     profiles = (replace(screen.profile, precision=each) for each in NARROW_TYPES)
     narrower = [each for each in profiles if each.unit > screen.profile.unit]
-    return {each.precision: _size(screen, screen.response_to(profile=each, seed=1)) for each in narrower}
+    return {each.precision: _size(screen, screen.response_to({}, profile=each, seed=1)) for each in narrower}
 
 
 def as_large_as(sizes: dict[Precision, float]) -> str | None:
@@ -87,77 +83,72 @@ def as_large_as(sizes: dict[Precision, float]) -> str | None:
     return np.dtype(NARROW_TYPES[found[-1]]).name if found else None
 
 
-def to_narrower_types(
-    screen: Screen, scopes: Sequence[Places], sizes: dict[Precision, float]
-) -> Iterator[UndeclaredRounding]:
-    """Those that predict the error, the likeliest first."""
+def to_narrower_types(screen: Screen, scopes: Sequence[Places], sizes: dict[Precision, float]) -> Iterator[Estimate]:
+    """A whole engine's roundings have no direction that could be predicted, but they leave its values on a grid."""
+    declared, array = screen.profile, np.asarray(screen.stage.output.array)
     if not any(size < AS_LARGE[1] for size in sizes.values()):
         return
-    yield from _whole_engine(screen, sizes)
-    casts = [cast for scope in scopes for cast in _casts(screen, scope, list(sizes))]
-    yield from _best_first([*_tf32(screen), *casts])
-
-
-def by_modes(screen: Screen) -> Iterator[UndeclaredRounding]:
-    yield from _best_first(_modes(screen, screen.scope))
-
-
-def _best_first(roundings: Iterable[UndeclaredRounding]) -> list[UndeclaredRounding]:
-    return sorted(roundings, key=lambda rounding: -rounding.cosine)
-
-
-def _whole_engine(screen: Screen, sizes: dict[Precision, float]) -> Iterator[UndeclaredRounding]:
-    """Its many roundings have no direction that could be predicted, but they leave its values on their type's grid."""
-    declared, array = screen.profile, np.asarray(screen.stage.output.array)
     for precision, size in sizes.items():
-        dtype = NARROW_TYPES[precision]
         with np.errstate(over="ignore"):
-            on_grid = np.array_equal(array.astype(dtype).astype(array.dtype), array)
+            on_grid = np.array_equal(array.astype(dtype := NARROW_TYPES[precision]).astype(array.dtype), array)
         if on_grid and AS_LARGE[0] < size < AS_LARGE[1]:
-            words = f"the engine computes in {np.dtype(dtype).name}"
-            yield UndeclaredRounding(words, replace(declared, precision=precision))
-
-
-def _tf32(screen: Screen) -> Iterator[UndeclaredRounding]:
-    """It keeps as many bits as float16. Attention and a recurrence may or may not be among its products."""
-    declared, bits = screen.profile, significant_bits(np.float16)
-    if declared.precision == Precision.F32:
-        responses = (_cast(screen, screen.scope, points, bits) for points in TF32_PRODUCTS)
-        if cosine := max(_predicts(screen, response) for response in responses):
+            yield _judged_as(replace(declared, precision=precision), f"the engine computes in {np.dtype(dtype).name}")
+    for scope in scopes:
+        yield from _casts(screen, scope, [NARROW_TYPES[each] for each in sizes], truncates=False)
+    # TF32 keeps as many bits as float16. Attention and a recurrence may or may not be among its products.
+    for points in TF32_PRODUCTS * (declared.precision == Precision.F32):
+        if misfit := _predicts(screen, _cast(screen, screen.scope, points, significant_bits(np.float16))):
             words = 'what each product reads is rounded to 11 significant bits, as with precision="tf32"'
-            yield UndeclaredRounding(words, replace(declared, precision=Precision.TF32), (), cosine + COMMONER)
+            yield _judged_as(replace(declared, precision=Precision.TF32), words, misfit=misfit * COMMONER)
 
 
-def _casts(screen: Screen, scope: Places, types: Sequence[Precision]) -> Iterator[UndeclaredRounding]:
-    declared, casts = screen.profile, dict(STRAY_CASTS)
+def truncations(screen: Screen) -> Iterator[Estimate]:
+    types = [
+        each for each in (*FP8_TYPES, *NARROW_TYPES.values()) if 2.0 ** -significant_bits(each) >= screen.profile.unit
+    ]
+    return _casts(screen, screen.scope, types, truncates=True)
+
+
+def _judged_as(profile: Profile, words: str, scope: Places = (), misfit: float = 0.0) -> Estimate:
+    def fits(faulty: Judgement) -> bool:
+        standard = faulty.standard.afresh(profile=profile, trial=Trial(faulty.standard.trial.faults))
+        return at_floor(judge(standard, faulty.stage).scores, faulty.scores)
+
+    return Estimate("precision", words, scope, fits, misfit=misfit)
+
+
+def _casts(screen: Screen, scope: Places, types: Sequence[Any], truncates: bool) -> Iterator[Estimate]:
+    """The coarsest of the `types` comes first."""
+    casts = dict(STRAY_CASTS)
     if len(screen.stage.places) <= 2:
         sites = [site for part in screen.parts(scope) for site in part.sites if error_at(site) is not None]
         casts |= {f"the value at {site.name} is": (site.name,) for site in sites if (site.name,) not in casts.values()}
     for what, points in casts.items():
-        for precision in types:
-            dtype, unit = NARROW_TYPES[precision], replace(declared, precision=precision).unit
-            response = _cast(screen, scope, points, significant_bits(dtype))
-            if cosine := _predicts(screen, response):
-                words = f"{what} rounded to {np.dtype(dtype).name}"
-                yield UndeclaredRounding(words, replace(declared, extra=(points, unit)), scope, cosine)
+        for dtype in (each for each in types if each not in FP8_TYPES or points in ((Holds.CACHED,), (Holds.OPERAND,))):
+            response = _cast(screen, scope, points, bits := significant_bits(dtype), truncates)
+            if misfit := _predicts(screen, response):
+                words = f"{what} {'truncated' if truncates else 'rounded'} to {np.dtype(dtype).name}"
+                profile = replace(screen.profile, extra=(points, 2.0**-bits * (TRUNCATING if truncates else 1)))
+                places = tuple(part.place for part in screen.parts(scope) if among(part.sites, points).any())
+                yield _judged_as(profile, words, places, misfit)
             if _size(screen, response) > SIZES[0]:
-                break  # the finer type would make too little
+                break  # a finer type would make too little
 
 
-def _cast(screen: Screen, scope: Places, points: Points, bits: int) -> np.ndarray:
+def _cast(screen: Screen, scope: Places, points: Points, bits: int, truncates: bool = False) -> np.ndarray:
     """What a rounding at some sites does to the output, over the floor."""
     found = [(part, among(part.sites, points)) for part in screen.parts(scope)]
-    faults = {part.place: part.narrowed(site_bits=bits * sites) for part, sites in found if sites.any()}
+    faults = {part.place: part.narrowed(site_bits=bits * at, truncates=truncates) for part, at in found if at.any()}
     return screen.response(faults)
 
 
-def _modes(screen: Screen, scope: Places) -> Iterator[UndeclaredRounding]:
+def by_modes(screen: Screen) -> Iterator[Estimate]:
     """A cache whose error begins late may be one that only decoding reads."""
     for (setting, holds), modes in MODES.items():
         declared = getattr(screen.profile.roundings, setting) != "exact"
-        if declared or not screen.sites(scope, holds) or (screen.late and holds is not Holds.CACHED):
+        if declared or not screen.sites(screen.scope, holds) or (screen.late and holds is not Holds.CACHED):
             continue
-        usual = screen.squares(_cast(screen, scope, (holds,), significant_bits(ml_dtypes.bfloat16)))
+        usual = screen.squares(_cast(screen, screen.scope, (holds,), significant_bits(ml_dtypes.bfloat16)))
         size = math.sqrt(
             np.median(((screen.squares(screen.error) - SOUND**2).clip(0) / (usual + 1e-300))[screen.shown])
         )
@@ -166,12 +157,12 @@ def _modes(screen: Screen, scope: Places) -> Iterator[UndeclaredRounding]:
             roundings = replace(screen.profile.roundings, **{setting: mode})
             try:
                 # Only a noisy run makes the declared roundings, and float32's noise is too small to move them.
-                response = screen.response_to(profile=Profile(Precision.F32, roundings))
+                response = screen.response_to({}, profile=Profile(Precision.F32, roundings))
             except UnsupportedError:  # the model's rows do not divide into this mode's blocks
                 continue
-            if cosine := _predicts(screen, response):
+            if misfit := _predicts(screen, response):
                 words = f'the engine rounds as with {setting}="{mode}"'
-                yield UndeclaredRounding(words, replace(screen.profile, roundings=roundings), (), cosine)
+                yield _judged_as(replace(screen.profile, roundings=roundings), words, misfit=misfit)
 
 
 def _size(screen: Screen, response: np.ndarray) -> float:
@@ -181,7 +172,7 @@ def _size(screen: Screen, response: np.ndarray) -> float:
 
 
 def _predicts(screen: Screen, response: np.ndarray) -> float:
-    """The cosine between the error and a rounding's response, or 0 if that has another size, onset or direction."""
+    """The misfit that a rounding's response leaves, or 0 if that has another size, onset or direction."""
     own, predicted = screen.squares(screen.error), screen.squares(response)
     known = np.flatnonzero(screen.stage.output.counts())
     for rows in np.array_split(known, max(len(known) // RUN, 1)):
@@ -196,4 +187,4 @@ def _predicts(screen: Screen, response: np.ndarray) -> float:
     # A repeated token repeats its roundings, and logits have no more directions than the stream has.
     tokens = len(set(screen.stage.tokens[screen.positions[screen.shown]].tolist()))
     elements = tokens * min(np.median(screen.counts[screen.shown]), screen.simulator.spec.width)
-    return cosine * (cosine > max(ALIGNED, CHANCE / math.sqrt(elements)))
+    return screen.misfit(screen.error - response) * (cosine > max(ALIGNED, CHANCE / math.sqrt(elements)))

@@ -25,10 +25,11 @@ class Attempt:
     misfit: float
     median: float  # of the scores that it leaves, from where the fault begins
     twins: tuple[str, ...] = ()  # other things whose scaling has the same effect
+    dial: Dial | None = None  # whose number was fitted
 
     @property
     def rank(self) -> float:
-        return self.misfit * self.hypothesis.handicap
+        return self.misfit * self.hypothesis.handicap * (FITTED if self.dial else 1)
 
 
 @dataclass(frozen=True)
@@ -46,25 +47,24 @@ class Fitter:
     def attempts(self, proposals: Iterable[Proposal], scope: Places) -> Iterator[Attempt]:
         leads: list[_Lead] = []
         for proposal in proposals:
-            if isinstance(proposal, Dial):
-                if self._is_new(proposal.at(proposal.starts[0]), scope):
-                    leads.append(self._probe(proposal, scope))
+            first, *others = proposal.proposals if isinstance(proposal, Variants) else [proposal]
+            if not self._is_new(first.at(first.starts[0]) if isinstance(first, Dial) else first, scope):
                 continue
-            first, *others = proposal.hypotheses if isinstance(proposal, Variants) else [proposal]
-            if self._is_new(first, scope):
+            if isinstance(first, Dial):
+                leads.append(self._probe(first, scope))
+                promise = leads[-1].promise
+            else:
                 attempt, residual = self.tried(first, scope)
                 yield attempt
-                if others:
-                    leads.append(_Lead(self.screen.promise(residual), functools.partial(self._each, others, scope)))
+                promise = self.screen.promise(residual)
+            if others:
+                leads.append(_Lead(promise, functools.partial(self.attempts, others, scope)))
         yield from self._followed(leads)
 
     def tried(self, hypothesis: Hypothesis, scope: Places) -> tuple[Attempt, np.ndarray]:
         screen, faults = self.screen, self.screen.faults(hypothesis, scope)
         residual = screen.residual(faults) if faults else screen.error
         return Attempt(hypothesis, tuple(faults), screen.misfit(residual), screen.median(residual)), residual
-
-    def _each(self, hypotheses: Iterable[Hypothesis], scope: Places) -> Iterator[Attempt]:
-        return (self.tried(hypothesis, scope)[0] for hypothesis in hypotheses)
 
     def _is_new(self, hypothesis: Hypothesis, scope: Places) -> bool:
         """Two scopes may differ only in places that a hypothesis does not touch."""
@@ -125,7 +125,7 @@ class Fitter:
             if (rounder := self.tried(dial.at(value), scope)[0]).misfit <= AS_GOOD * least:
                 found = rounder
                 break
-        yield replace(found, hypothesis=found.hypothesis.handicapped(FITTED))
+        yield replace(found, dial=dial)
 
 
 def _within_reach(dial: Dial, here: float, value: float) -> float:

@@ -1,17 +1,20 @@
 """The forms in which a fault is proposed. Each comes down to a change of a block's or an end's `Faults`."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from jaxref.diagnosis.engine.costly_faults import Narrowing
 from jaxref.diagnosis.engine.faults import Faults
+from jaxref.diagnosis.floors.judgement import Judgement
 from jaxref.layers.declaration import Site, Weight
 from jaxref.spec import MainPlace, Spec
 
 # Handicaps, by which a misfit is multiplied. Both are fitted.
 FITTED = 1.05  # a hypothesis with a free number can imitate one without
 GENERAL = 1.02  # and a general one can be a particular one in other words
+
+Places = tuple[MainPlace, ...]
 
 
 @dataclass(frozen=True)
@@ -53,8 +56,17 @@ class Hypothesis:
     handicap: float = 1.0
     in_embedding: bool = False  # the head has the same place
 
-    def handicapped(self, factor: float) -> "Hypothesis":
-        return replace(self, handicap=self.handicap * factor)
+
+@dataclass(frozen=True)
+class Estimate:
+    """A fault that cannot be planted exactly. It has evidence of its own, and a test of whether a stage `fits` it."""
+
+    cause: str
+    words: str
+    scope: Places  # empty for the whole engine
+    fits: Callable[[Judgement], bool]
+    remark: str = ""
+    misfit: float = 0.0  # by which estimates of one kind are ranked
 
 
 @dataclass(frozen=True)
@@ -70,9 +82,9 @@ class Dial:
 
 @dataclass(frozen=True)
 class Variants:
-    """Hypotheses so alike that the others are worth trying only if the first points the right way."""
+    """Proposals so alike that the others are worth trying only if the first points the right way."""
 
-    hypotheses: Sequence[Hypothesis]
+    proposals: Sequence[Hypothesis | Dial]
 
 
 Proposal = Hypothesis | Dial | Variants

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -14,21 +14,13 @@ from jaxref.hooks.sites import Holds
 MEASURES = ("that has a value beyond", "whose length is over")
 RANGE = 2.0**-6, 2.0**26
 FINEST, HOPELESS = 2.0**-12, 2.0**-6  # of an octave: where the search ends, and where it does if nothing has helped
-GROSS = 0.01  # of the output's size. A lost row changes it by more than this
 
 
-def could_be(screen: Screen) -> bool:
-    error = np.sqrt(screen.squares(screen.error * screen.judgement.floor))
-    return bool((error > GROSS * np.asarray(screen.exact.values).std(axis=1)).any())
-
-
-def fitted(screens: Sequence[Screen], scope: Places) -> Iterator[Hypothesis]:
-    """One threshold must serve every faulty stage. `scope` is within the first."""
-    sites = screens[0].sites(scope, Holds.VARIANCE)
-    inner = any("heads" in dict(site.axes) for site in sites)
+def fitted(screen: Screen, scope: Places) -> Iterator[Hypothesis]:
+    inner = any("heads" in dict(site.axes) for site in screen.sites(scope, Holds.VARIANCE))
     for measure in range(len(MEASURES)):
         for of_heads in (True, False)[: 1 + inner]:
-            if limit := _threshold(screens, scope, measure, of_heads):
+            if limit := _threshold(screen, scope, measure, of_heads):
                 yield _overflow(measure, of_heads, limit)
 
 
@@ -43,14 +35,12 @@ def _overflow(measure: int, of_heads: bool, limit: float) -> Hypothesis:
     return Hypothesis("overflow", f"{words}, as when its squares overflow", change, FITTED)
 
 
-def _threshold(screens: Sequence[Screen], scope: Places, measure: int, of_heads: bool) -> float | None:
+def _threshold(screen: Screen, scope: Places, measure: int, of_heads: bool) -> float | None:
     """The misfit falls in steps towards the threshold from both sides, so the ends of the lowest step are bisected."""
 
     @functools.cache
     def misfit(limit: float) -> float:
-        hypothesis, scopes = _overflow(measure, of_heads, limit), [scope, *(each.scope for each in screens[1:])]
-        pairs = zip(screens, scopes, strict=True)
-        return sum(screen.misfit(screen.residual(screen.faults(hypothesis, own))) for screen, own in pairs)
+        return screen.misfit(screen.residual(screen.faults(_overflow(measure, of_heads, limit), scope)))
 
     tried = list(RANGE)
     while True:

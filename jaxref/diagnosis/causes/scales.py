@@ -81,7 +81,7 @@ def _named(name: str) -> Callable[[Site], bool]:
 def _at_sites(chosen: Callable[[Site], bool], factor: float) -> Change:
     def change(part: Part) -> Faults | None:
         found = [chosen(site) for site in part.sites]
-        return part.sound.replace(factors=np.where(found, factor, 1.0)) if any(found) else None
+        return part.sound.replace(factors=np.where(found, factor, 1.0) * part.sound.factors) if any(found) else None
 
     return change
 

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxref.diagnosis.causes.hypotheses import Hypothesis, Part
+from jaxref.diagnosis.causes.hypotheses import Hypothesis, Part, Places
 from jaxref.diagnosis.dumps.sites import stream_after
 from jaxref.diagnosis.engine.faults import Faults
 from jaxref.diagnosis.engine.simulator import Outcome, Stage, Trial
 from jaxref.diagnosis.floors.judgement import Judgement, routes_of
-from jaxref.diagnosis.floors.scores import RUN
+from jaxref.diagnosis.floors.routes import judge
+from jaxref.diagnosis.floors.scores import RUN, Scores
 from jaxref.hooks.sites import Holds, Site
 from jaxref.kernels.tiles import bucket
 from jaxref.spec import MainPlace
@@ -22,9 +23,10 @@ DEAR = 1e9
 POSITIONS, FEWEST_POSITIONS = 48, 12  # after the fault begins: in most stages, and in dear ones
 QUIET = 1.2  # the median score before a fault that begins late. This and the next are fitted
 SUDDEN = 8.0  # times the worst score before the onset
+GROSS = 0.01  # of the output's size. A lost row, or a wrong layout, changes it by more than this
+AT_FLOOR = 0.85  # of the limits: a hypothesis that only just passes has not explained the fault
+REMAINING = 0.7  # the share of the mean square error that it may leave
 EARLIEST = 6  # positions by which a weak fault may begin before it shows
-
-Places = tuple[MainPlace, ...]
 
 
 def own_places(stage: Stage) -> Places:
@@ -33,12 +35,39 @@ def own_places(stage: Stage) -> Places:
     return tuple(place for place in stage.places if place is None or place > max(fed, default=-1))
 
 
+def at_floor(after: Scores, before: Scores) -> bool:
+    return bool(after.excess < AT_FLOOR and np.mean(after.positions**2) < REMAINING * np.mean(before.positions**2))
+
+
+def can_show_rounding(faulty: Judgement) -> bool:
+    """One value at each position is too little to tell a rounding from another small fault."""
+    return bool(np.median(faulty.scores.terms[faulty.scores.judged]) > 1)
+
+
+def parts_of(faulty: Judgement, scope: Sequence[MainPlace]) -> list[Part]:
+    simulator, planted = faulty.standard.simulator, faulty.standard.trial.faults
+    return [Part.of(simulator.spec, place, planted.get(place, simulator.sound[place])) for place in scope]
+
+
+def faults_of(faulty: Judgement, hypothesis: Hypothesis, scope: Sequence[MainPlace]) -> dict[MainPlace, Faults]:
+    return {part.place: faults for part in parts_of(faulty, scope) if (faults := hypothesis.change(part))}
+
+
+def scores_with(faulty: Judgement, faults: Mapping[MainPlace, Faults]) -> Scores:
+    return faulty.scores_of(faulty.run(faults={**faulty.standard.trial.faults, **faults}, routes={}))
+
+
+def with_planted(faulty: Judgement, faults: Mapping[MainPlace, Faults]) -> Judgement:
+    return judge(faulty.standard.afresh(trial=Trial({**faulty.standard.trial.faults, **faults})), faulty.stage)
+
+
 class Screen:
     """A *residual* is the error over the floor that is left, as [positions, channels]."""
 
     def __init__(self, faulty: Judgement) -> None:
         self.faulty, self.profile, stage, scores = faulty, faulty.standard.profile, faulty.stage, faulty.scores
         self.simulator = simulator = faulty.standard.simulator
+        self.planted = dict(faulty.standard.trial.faults)  # those that were found before
         before = scores.positions[scores.judged[scores.judged < scores.onset]]
         after = scores.positions[scores.judged[scores.judged >= scores.onset][:RUN]].max()
         self.onset = stage.first_position + scores.onset
@@ -51,7 +80,7 @@ class Screen:
         if weights * len(stage.tokens) > CHEAP:
             stage = stage.until(bucket(self.begin + (FEWEST_POSITIONS if self.dear else POSITIONS)))
         self.scope = own_places(stage)
-        self.stage, self.exact = stage, simulator.run(stage, Trial())
+        self.stage, self.exact = stage, simulator.run(stage, Trial(self.planted))
         self.routes = routes_of(self.exact.routings)
         floor, counts = np.asarray(faulty.floor[: len(self.exact.values)]), stage.output.counts()
         self.judgement = replace(faulty, stage=stage, exact=self.exact, floor=floor)
@@ -62,6 +91,8 @@ class Screen:
         # The sound positions before a late fault count only if a hypothesis spoils them.
         self._earlier = np.log1p(self.squares(self.error)[self.positions < self.begin]).sum()
         self.unexplained = self.misfit(self.error)
+        sizes = np.sqrt(self.squares(self.error * floor))
+        self.gross = bool((sizes > GROSS * np.asarray(self.exact.values).std(axis=1)).any())
 
     @property
     def starts(self) -> list[int]:
@@ -70,24 +101,24 @@ class Screen:
         return [self.onset + shift for shift in shifts if self.onset + shift >= 0]
 
     def parts(self, scope: Sequence[MainPlace]) -> list[Part]:
-        return [Part.of(self.simulator.spec, place, self.simulator.sound[place]) for place in scope]
+        return parts_of(self.faulty, scope)
 
-    def sites(self, scope: Sequence[MainPlace], holds: Holds) -> list[Site]:
-        return [site for part in self.parts(scope) for site in part.sites if site.holds is holds]
+    def sites(self, scope: Sequence[MainPlace], *holds: Holds) -> list[Site]:
+        return [site for part in self.parts(scope) for site in part.sites if site.holds in holds]
 
     def faults(self, hypothesis: Hypothesis, scope: Sequence[MainPlace]) -> dict[MainPlace, Faults]:
-        changed = {part.place: hypothesis.change(part) for part in self.parts(scope)}
-        return {place: faults for place, faults in changed.items() if faults is not None}
+        return faults_of(self.faulty, hypothesis, scope)
 
     def residual(self, faults: Mapping[MainPlace, Faults]) -> np.ndarray:
-        return self.residual_of(self.simulator.run(self.stage, Trial(faults)))
+        return self.residual_of(self.simulator.run(self.stage, Trial({**self.planted, **faults})))
 
     def response(self, faults: Mapping[MainPlace, Faults]) -> np.ndarray:
         """What the faults do to the output. Routes are held, since a change of one would drown a small response."""
-        return self.response_to(faults=faults) if faults else np.zeros_like(self.error)
+        return self.response_to(faults) if faults else np.zeros_like(self.error)
 
-    def response_to(self, **trial: Any) -> np.ndarray:
-        return self.error - self.residual_of(self.simulator.run(self.stage, Trial(routes=self.routes, **trial)))
+    def response_to(self, faults: Mapping[MainPlace, Faults], **changes: Any) -> np.ndarray:
+        trial = Trial({**self.planted, **faults}, self.routes, **changes)
+        return self.error - self.residual_of(self.simulator.run(self.stage, trial))
 
     def residual_of(self, outcome: Outcome) -> np.ndarray:
         ratios = np.asarray(self.judgement.error(outcome), np.float64) / self.judgement.floor

@@ -1,115 +1,133 @@
-"""Searches for the fault that reproduces a dump, and names none that does not."""
+"""Searches for what explains the first faulty stage, and names nothing that does not."""
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
-import numpy as np
-
-from jaxref.diagnosis.causes import casts, masks, overflow, ropes, scales, settings, stale_rows, swaps
+from jaxref.diagnosis.causes import casts, masks, overflow, ropes, scales, settings, shards, stale_rows, swaps, unknowns
 from jaxref.diagnosis.causes.fitting import Attempt, Fitter
-from jaxref.diagnosis.causes.hypotheses import FITTED, Cause, Hypothesis, Proposal, joined
-from jaxref.diagnosis.causes.screen import Places, Screen, own_places
-from jaxref.diagnosis.engine.simulator import Stage, Trial
+from jaxref.diagnosis.causes.hypotheses import FITTED, Cause, Estimate, Hypothesis, Places, Proposal, joined
+from jaxref.diagnosis.causes.screen import (
+    Screen,
+    at_floor,
+    can_show_rounding,
+    faults_of,
+    own_places,
+    scores_with,
+    with_planted,
+)
 from jaxref.diagnosis.floors.judgement import Judgement
-from jaxref.diagnosis.floors.routes import judge
-from jaxref.diagnosis.floors.scores import Scores
 from jaxref.diagnosis.precisions import Precision
 from jaxref.hooks.sites import Holds
 from jaxref.spec import MainPlace
 
 MOST_LAYERS_TRIED_ALONE = 12  # in a dump without layers, where each trial runs the whole model
-MOST_SCREENS = 8  # of the faulty stages, for the causes that are fitted to more than the first
 FINALISTS = 3
 NOTHING_FITS = "None of the usual faults fits."
 # All fitted.
 HELPS = 0.95  # the share of the misfit that a finalist may leave
-AT_FLOOR = 0.85  # of the limits: a hypothesis that only just passes has not explained the fault
+TRUNCATION_LEAVES = 0.75  # and a truncation, whose direction is much like that of any loss
+AS_WELL = 1.1  # times the best misfit
 NEARLY = 0.9  # of the best promise
-REMAINING = 0.7  # the share of the mean square error that it may leave
 NEAR_FLOOR, MOSTLY_GONE = 2.5, 0.2  # what is left must be under the one score, or the other share of the fault
 # Times the limits. No second hypothesis fits so large a fault by chance, though one with a free number comes nearer.
 UNMISTAKABLE, UNMISTAKABLE_IF_FITTED = 3.0, 10.0
 
-
-def find_cause(faulty: Sequence[Judgement]) -> Cause:
-    """Hypotheses are fitted to the start of the first faulty stage, and must then explain all of every one."""
-    return next(filter(None, _Search(faulty).steps()))
+Family = Callable[[Places], Iterable[Attempt]]
+Named = Hypothesis | Estimate
 
 
-class _Search:
-    def __init__(self, faulty: Sequence[Judgement]) -> None:
+@dataclass(frozen=True)
+class Explanation:
+    cause: Cause
+    stages: Sequence[Judgement]  # that it explains
+    attempt: Attempt | None = None  # if it can be planted
+
+
+class Search:
+    """Hypotheses are fitted to the start of the first faulty stage. A weak fault must be explained in every stage."""
+
+    def __init__(self, stages: Sequence[Judgement], extent: str = "") -> None:
         # The first may be only a suspect, which is too weak to fit to, and may be sound.
-        self._suspects = [each for each in faulty if not each.faulty]
-        self._faulty = [each for each in faulty if each.faulty]
-        self._simulator, self._screen = faulty[0].standard.simulator, Screen(self._faulty[0])
-        self._fitter, self._located = Fitter(self._screen), dict[Places, tuple[masks.CacheRows, float]]()
-        self._attempts: list[Attempt] = []
-        self._verdicts: dict[tuple[str, Places], list[MainPlace]] = {}
+        self._stages, self._extent = sorted(stages, key=lambda each: not each.faulty), extent
+        self.screen = screen = Screen(self._stages[0])
+        self._simulator, self._fitter = screen.simulator, Fitter(screen)
+        self.attempts, self._located = list[Attempt](), dict[Places, tuple[masks.CacheRows, float]]()
+        self._verdicts: dict[tuple[str, Places, int], list[MainPlace]] = {}
+        self._faulty, excess = sum(each.faulty for each in stages), screen.faulty.scores.excess
+        self._is_large, self._is_huge = excess > UNMISTAKABLE, excess > UNMISTAKABLE_IF_FITTED
 
     @functools.cached_property
     def _scopes(self) -> list[Places]:
         """Where a fault may lie: everywhere in the stage, in the layers of one kind, or in one place."""
-        places, parts = self._screen.scope, self._simulator.sound
+        places, parts = self.screen.scope, self._simulator.sound
         kinds = [[other for other in places if parts[other].part == parts[place].part] for place in places]
-        if self._screen.dear:  # few faults tell the whole model from all of it but its head
+        if self.screen.dear:  # few faults tell the whole model from all of it but its head
             kinds = [kind for kind in kinds if len(kind) == 1 or [*kind, None] != list(places)]
         alone = [[place] for place in places] if len(places) <= MOST_LAYERS_TRIED_ALONE + 1 else []
         # With sites, the last operation is the likeliest, and the others may have no effect on the output.
-        last = [places[-1:]] if self._screen.stage.substitutes else []
+        last = [places[-1:]] if self.screen.stage.substitutes else []
         return list(dict.fromkeys(map(tuple, [*last, places, *kinds, *alone])))
 
     @functools.cached_property
-    def _later_screens(self) -> list[Screen]:
-        later = self._faulty[1:]
-        return list(map(Screen, later if len(later) < MOST_SCREENS else [*later[:2], later[-1]]))
-
-    @functools.cached_property
     def _sizes(self) -> dict[Precision, float]:
-        return casts.sizes_against_types(self._screen)
+        return casts.sizes_against_types(self.screen)
 
-    def steps(self) -> Iterator[Cause | None]:
+    def again(self, known: Iterable[Attempt]) -> Explanation | None:
+        """A fault that was found elsewhere, perhaps with another number."""
+        for scope in _ways_into(self.screen.faulty):
+            self.attempts += self._tried(scope, (each.dial or each.hypothesis for each in known))
+        return self._reproduced(in_part=True)
+
+    def afresh(self) -> Explanation | None:
+        return next(filter(None, self._steps()), None)
+
+    def failure(self) -> Cause:
+        words = "The error is about as large as computing in {} would make it, but size alone is no evidence."
+        return Cause(
+            None, f"{NOTHING_FITS} {words.format(name)}" if (name := casts.as_large_as(self._sizes)) else NOTHING_FITS
+        )
+
+    def _steps(self) -> Iterator[Explanation | None]:
         """The cheaper and likelier come first, and a large fault ends at the first that explains it."""
-        screen, widest, narrower = self._screen, self._scopes[:1], self._scopes[1:]
+        screen, widest, narrower = self.screen, self._scopes[:1], self._scopes[1:]
         if screen.late and (screen.sudden or screen.dear):
             # Most faults would have shown from the start.
             first, then = [self._positions, self._keys], [self._frequencies, self._experts, self._narrow_types]
         else:
             first = [self._frequencies, self._numbers, self._positions][:: -1 if screen.late else 1]
             then = [self._experts, self._conventions, self._narrow_types, self._keys]
+        narrowings = functools.partial(casts.to_narrower_types, screen, self._scopes)
         yield from (self._unmistakable(search, widest) for search in first)
-        if is_large := screen.faulty.scores.excess > UNMISTAKABLE:
-            yield self._cast()
-        yield from (self._unmistakable(search, widest) for search in then)
-        yield self._reproduced() if is_large else None
-        yield from (self._unmistakable(search, narrower) for search in (*first, *then))
+        yield self._estimated(narrowings(self._sizes)) if self._is_large else None
+        yield from (self._unmistakable(search, widest) for search in (*then, self._arrangements))
+        yield self._reproduced() if self._is_large else None
+        yield from (self._unmistakable(search, narrower) for search in (*first, *then, self._arrangements))
         yield self._reproduced()
-        yield self._stale_rows()
-        yield None if is_large else self._cast()
-        yield self._rounded(casts.by_modes(screen))
-        if name := casts.as_large_as(self._sizes):
-            words = f"The error is about as large as computing in {name} would make it, but size alone is no evidence."
-            yield Cause(None, f"{NOTHING_FITS} {words}")
-        yield Cause(None, NOTHING_FITS)
+        yield self._estimated(unknowns.channels(screen))
+        if best := max((promise for _, promise in self._located.values()), default=0):
+            # The widest scope comes first.
+            scope, rows = next((scope, rows) for scope, (rows, own) in self._located.items() if own > NEARLY * best)
+            yield self._estimated(stale_rows.estimates(screen, rows, scope))
+        yield None if self._is_large else self._estimated(narrowings(self._sizes))
+        yield self._truncated()
+        yield self._estimated(casts.by_modes(screen))
+        yield self._estimated(unknowns.states(screen, self._scopes[0]))
 
-    def _unmistakable(self, search: Callable[[Places], Iterable[Attempt]], scopes: Sequence[Places]) -> Cause | None:
-        self._attempts += [attempt for scope in scopes for attempt in search(scope)]
-        excess = self._screen.faulty.scores.excess
-        if excess < UNMISTAKABLE or not (found := self._best()):
-            return None
-        return self._cause(*found) if excess > UNMISTAKABLE_IF_FITTED or found[0].hypothesis.handicap < FITTED else None
-
-    def _reproduced(self) -> Cause | None:
-        return (found := self._best()) and self._cause(*found)
+    def _unmistakable(self, family: Family, scopes: Sequence[Places]) -> Explanation | None:
+        self.attempts += [attempt for scope in scopes for attempt in family(scope)]
+        return self._reproduced(early=not self._is_huge) if self._is_large else None
 
     def _tried(self, scope: Places, *proposals: Iterable[Proposal]) -> Iterator[Attempt]:
         return self._fitter.attempts(itertools.chain(*proposals), scope)
 
     def _frequencies(self, scope: Places) -> Iterator[Attempt]:
-        return self._tried(scope, ropes.frequencies(self._screen.parts(scope)))
+        return self._tried(scope, ropes.frequencies(self.screen.parts(scope)))
 
     def _numbers(self, scope: Places) -> Iterator[Attempt]:
-        screen, parts = self._screen, self._screen.parts(scope)
+        screen, parts = self.screen, self.screen.parts(scope)
         if screen.stage.input is None and scope == self._scopes[0]:
             (ends,) = screen.parts([None])
             yield from self._tried((None,), scales.of_embedding(self._simulator.spec, ends, None in scope))
@@ -117,8 +135,8 @@ class _Search:
         yield from self._tried(scope, *particular, scales.of_values(parts))
 
     def _positions(self, scope: Places) -> Iterator[Attempt]:
-        starts, parts = self._screen.starts, self._screen.parts(scope)
-        far = (self._screen.late or self._screen.sudden) and self._screen.onset > 1 and not self._screen.dear
+        starts, parts = self.screen.starts, self.screen.parts(scope)
+        far = (self.screen.late or self.screen.sudden) and self.screen.onset > 1 and not self.screen.dear
         return self._tried(
             scope,
             settings.windows(parts, starts),
@@ -127,130 +145,128 @@ class _Search:
         )
 
     def _experts(self, scope: Places) -> Iterator[Attempt]:
-        if ranked := swaps.suspects(self._screen, scope):
-            parts = self._screen.parts(scope)
+        if ranked := swaps.suspects(self.screen, scope):
+            parts = self.screen.parts(scope)
             yield from self._tried(scope, *(scales.of_expert(parts, expert) for expert in ranked[:2]))
-            yield from self._tried(scope, swaps.experts(parts, ranked, self._screen.dear))
+            yield from self._tried(scope, swaps.experts(parts, ranked, self.screen.dear))
 
     def _conventions(self, scope: Places) -> Iterator[Attempt]:
-        return self._tried(
-            scope, settings.conventions(self._simulator.spec.width), swaps.gates_and_ups(self._screen.parts(scope))
-        )
+        return self._tried(scope, settings.conventions(self._simulator.spec.width))
 
     def _narrow_types(self, scope: Places) -> Iterator[Attempt]:
         yield from self._tried(scope, ropes.narrow_angles())
-        if overflow.could_be(self._screen):
-            fitted = list(overflow.fitted([self._screen, *self._later_screens], scope))
+        if self.screen.gross:
+            fitted = list(overflow.fitted(self.screen, scope))
             # With many norms the misfit has false minima, so a threshold that fits a few is tried on all.
             for each in (scope, self._scopes[0]):
                 yield from self._tried(each, fitted)
-        if any(size < casts.AS_LARGE[1] for size in self._sizes.values()) or not self._screen.dear:
-            yield from self._tried(scope, scales.narrow_gains(self._screen.parts(scope)))
+        if any(size < casts.AS_LARGE[1] for size in self._sizes.values()) or not self.screen.dear:
+            yield from self._tried(scope, scales.narrow_gains(self.screen.parts(scope)))
 
     def _keys(self, scope: Places) -> Iterator[Attempt]:
-        scope = tuple(place for place in scope if self._screen.sites([place], Holds.SCORES))
-        if scope not in self._located and masks.can_be_tried(self._screen, scope):
-            yield from self._tried(scope, masks.shapes(self._screen, scope))
-            self._located[scope] = rows, promise = masks.locate(self._screen, scope)
+        scope = tuple(place for place in scope if self.screen.sites([place], Holds.SCORES))
+        if scope not in self._located and masks.can_be_tried(self.screen, scope):
+            yield from self._tried(scope, masks.shapes(self.screen, scope))
+            self._located[scope] = rows, promise = masks.locate(self.screen, scope)
             if promise:
                 yield from self._tried(scope, [rows.missed(), rows.zeroed()])
 
-    def _best(self) -> tuple[Attempt, list[MainPlace]] | None:
-        for attempt in sorted(self._attempts, key=lambda attempt: attempt.rank)[:FINALISTS]:
-            if places := self._places_explained(attempt):
-                return attempt, places
-        return None
+    def _arrangements(self, scope: Places) -> Iterator[Attempt]:
+        screen, affordable = self.screen, scope == self._scopes[0] or not self.screen.dear
+        layouts, scrambled = swaps.layouts(screen.parts(scope)), affordable and screen.gross and self._is_large
+        yield from self._tried(scope, (each for each in layouts if scrambled or each.cause == "swap"))
+        if affordable:
+            merges = shards.of_softmax(screen) if masks.can_be_tried(screen, scope) else ()
+            yield from self._tried(scope, shards.of_norms(screen, scope), merges)
 
-    def _places_explained(self, attempt: Attempt) -> list[MainPlace]:
-        if (key := (attempt.hypothesis.words, attempt.scope)) not in self._verdicts:
-            self._verdicts[key] = self._explained(attempt) if self._is_close(attempt) else []
+    def _reproduced(self, *, early: bool = False, in_part: bool = False) -> Explanation | None:
+        """A finalist that explains every stage is preferred. An `early` one must have no free number."""
+        ranked = sorted((each for each in self.attempts if self._can_name(each.hypothesis)), key=lambda each: each.rank)
+        finalists = [each for each in ranked[:FINALISTS] if self._places(each, 0)]
+        complete = (each for each in finalists if all(self._places(each, number) for number in range(self._faulty)))
+        best = next(complete, finalists[0] if finalists and (in_part or self._is_large) else None)
+        if not best or (early and (best.dial or best.hypothesis.handicap >= FITTED)):
+            return None
+        # On the whole, what is cut short shrinks.
+        if "scale" in best.hypothesis.cause and not self._is_huge and (truncated := self._truncated()):
+            return truncated
+        others = [each for each in ranked if _kind(each) != _kind(best) and each.misfit < AS_WELL * best.misfit]
+        rival = next((each.hypothesis for each in others[:FINALISTS] if self._places(each, 0)), None)
+        remark = f"That factor has the same effect on {joined(best.twins, 'or')}." if best.twins else ""
+        places = [self._places(best, number) for number in range(len(self._stages))]
+        return replace(self._explanation(best.hypothesis, places, remark, rival), attempt=best)
+
+    def _can_name(self, found: Named) -> bool:
+        return found.cause != "precision" or can_show_rounding(self.screen.faulty)
+
+    def _places(self, attempt: Attempt, number: int) -> list[MainPlace]:
+        """The places that the hypothesis changes, if that brings one of the stages to its floor."""
+        screen, before = self.screen, self._stages[number]
+        near = attempt.median < max(NEAR_FLOOR, MOSTLY_GONE * screen.median(screen.error))
+        if not (near and attempt.misfit < HELPS * screen.unexplained):
+            return []
+        if (key := (attempt.hypothesis.words, attempt.scope, number)) not in self._verdicts:
+            scopes = _ways_into(before) if number else [attempt.scope]
+            tries = (_brought_to_floor(before, attempt.hypothesis, scope) for scope in scopes)
+            self._verdicts[key] = next(filter(None, tries), [])
         return self._verdicts[key]
 
-    def _is_close(self, attempt: Attempt) -> bool:
-        screen = self._screen
-        near = attempt.median < max(NEAR_FLOOR, MOSTLY_GONE * screen.median(screen.error))
-        return near and attempt.misfit < HELPS * screen.unexplained
+    def _truncated(self) -> Explanation | None:
+        least = min([TRUNCATION_LEAVES * self.screen.unexplained, *(attempt.misfit for attempt in self.attempts)])
+        return self._estimated(each for each in casts.truncations(self.screen) if each.misfit < least)
 
-    def _explained(self, attempt: Attempt) -> list[MainPlace]:
-        """The places that the hypothesis changes, if that brings every faulty stage to its floor."""
-        places: list[MainPlace] = []
-        for before in (*self._faulty, *self._suspects):
-            scopes = _ways_into(before.stage) if places else [attempt.scope]
-            tries = (self._brought_to_floor(before, attempt.hypothesis, each) for each in dict.fromkeys(scopes))
-            if not (changed := next(filter(None, tries), [])) and before.faulty:
-                return []
-            places += changed
-        return places
-
-    def _brought_to_floor(
-        self, before: Judgement, hypothesis: Hypothesis, scope: Sequence[MainPlace]
-    ) -> list[MainPlace]:
-        if not (faults := self._screen.faults(hypothesis, scope)):
-            return []
-        after = before.scores_of(self._simulator.run(before.stage, Trial(faults)))
-        # A large fault changes the floor too, and any fault the near calls.
-        doubtful = before.merit_floors or after.excess < max(1, MOSTLY_GONE * before.scores.excess)
-        if doubtful and not _at_floor(after, before.scores):
-            after = judge(before.standard.afresh(trial=Trial(faults)), before.stage).scores
-        return list(faults) * _at_floor(after, before.scores)
-
-    def _cause(self, attempt: Attempt, places: list[MainPlace]) -> Cause:
-        hypothesis = attempt.hypothesis
-        where = "" if hypothesis.in_embedding else f", in {_in_words(places, self._simulator.spec.layers)}"
-        sentence = f"The dump fits if {hypothesis.words}{where}."
-        if attempt.twins:
-            sentence += f" That factor has the same effect on {joined(attempt.twins, 'or')}."
-        if hypothesis.in_embedding:
-            others = (each for each in self._attempts if not each.hypothesis.in_embedding)
-            if (rival := min(others, key=lambda each: each.rank, default=None)) and self._places_explained(rival):
-                sentence += f" It also fits if {rival.hypothesis.words}."
-            return Cause(hypothesis.cause, sentence, "embedding")
-        return Cause(hypothesis.cause, sentence, "head" if set(places) == {None} else None)
-
-    def _with_later_stages(self, scope: Places) -> list[MainPlace]:
-        return [*scope, *(place for each in self._faulty[1:] for place in own_places(each.stage))]
-
-    def _stale_rows(self) -> Cause | None:
-        if not (best := max((promise for _, promise in self._located.values()), default=0)):
-            return None
-        # The widest scope comes first.
-        scope, rows = next((scope, rows) for scope, (rows, promise) in self._located.items() if promise > NEARLY * best)
-        if not (words := stale_rows.explain(self._screen, rows, scope, self._later_screens)):
-            return None
-        layers = [place for place in self._with_later_stages(scope) if self._screen.sites([place], Holds.SCORES)]
-        opening = "The error has the size, the direction and the onset that it would have"
-        where = _in_words(layers, self._simulator.spec.layers)
-        return Cause("cache_rows", f"{opening} if {words}, in {where}. Which rows they are is an estimate.")
-
-    def _cast(self) -> Cause | None:
-        return self._rounded(casts.to_narrower_types(self._screen, self._scopes, self._sizes))
-
-    def _rounded(self, roundings: Iterable[casts.UndeclaredRounding]) -> Cause | None:
-        for rounding in itertools.islice(roundings, FINALISTS):
-            if all(_covers(rounding, each) for each in (self._screen, *self._later_screens)):
-                where = _in_words(self._with_later_stages(rounding.scope), self._simulator.spec.layers)
-                return Cause("precision", f"The dump fits if {rounding.words}{f', in {where}' * bool(rounding.scope)}.")
+    def _estimated(self, estimates: Iterable[Estimate]) -> Explanation | None:
+        ranked = sorted(filter(self._can_name, estimates), key=lambda each: each.misfit)[:FINALISTS]
+        fitting = (each for each in ranked if each.fits(self._stages[0]))
+        for best in fitting:
+            places = [list(best.scope) or [None]]
+            for later in self._stages[1:]:
+                blocks = [place for place in own_places(later.stage) if place is not None or None in best.scope]
+                places.append((blocks or [None]) if later.faulty and best.fits(later) else [])
+            if self._is_large or all(places[: self._faulty]):
+                rivals = (each for each in fitting if each.words != best.words and each.misfit < AS_WELL * best.misfit)
+                return self._explanation(best, places, best.remark, next(rivals, None))
         return None
 
-
-def _ways_into(stage: Stage) -> list[Places]:
-    """Where a fault of an earlier stage may lie in this one: in its last operation, everywhere, or in its blocks."""
-    scope = own_places(stage)
-    return [scope[-1:]] * bool(stage.substitutes) + [scope, tuple(place for place in scope if place is not None)]
-
-
-def _covers(rounding: casts.UndeclaredRounding, screen: Screen) -> bool:
-    return _at_floor(
-        judge(screen.faulty.standard.afresh(profile=rounding.profile), screen.stage).scores, screen.faulty.scores
-    )
-
-
-def _at_floor(after: Scores, before: Scores) -> bool:
-    return bool(after.excess < AT_FLOOR and np.mean(after.positions**2) < REMAINING * np.mean(before.positions**2))
+    def _explanation(
+        self, found: Named, by_stage: Sequence[list[MainPlace]], remark: str, rival: Named | None
+    ) -> Explanation:
+        places, planted = set(itertools.chain(*by_stage)), isinstance(found, Hypothesis)
+        in_embedding = isinstance(found, Hypothesis) and found.in_embedding
+        unplaced = in_embedding or (isinstance(found, Estimate) and not found.scope)
+        where = "" if unplaced else f", in {_in_words(places, self._simulator.spec.layers)}"
+        whole = all(by_stage[: self._faulty]) and not (self._extent or self.screen.planted)
+        opening = f"{'The dump' if whole else 'Part of the error'} fits if {found.words}{where}{self._extent}."
+        sentence = " ".join(filter(None, [opening, remark, rival and f"It also fits if {rival.words}."]))
+        cause = Cause(found.cause, sentence, "embedding" if in_embedding else None)
+        cause = replace(cause, only_in="head") if planted and not in_embedding and places == {None} else cause
+        return Explanation(cause, list(itertools.compress(self._stages, by_stage)))
 
 
-def _in_words(places: Sequence[MainPlace], layers: int) -> str:
-    numbers = sorted({place for place in places if place is not None})
+def _in_words(places: Collection[MainPlace], layers: int) -> str:
+    numbers = sorted(place for place in places if place is not None)
     listed = f"layer{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"
     blocks = ["every layer" if len(numbers) == layers else listed] if numbers else []
     return " and ".join(blocks + ["the head"] * (None in places))
+
+
+def _kind(attempt: Attempt) -> str:
+    return re.sub(r"-?\d[\d.e+-]*", "", attempt.hypothesis.words)
+
+
+def _brought_to_floor(before: Judgement, hypothesis: Hypothesis, scope: Sequence[MainPlace]) -> list[MainPlace]:
+    if not (faults := faults_of(before, hypothesis, scope)):
+        return []
+    after = scores_with(before, faults)
+    # A large fault changes the floor too, and any fault the near calls.
+    doubtful = before.merit_floors or after.excess < max(1, MOSTLY_GONE * before.scores.excess)
+    if doubtful and not at_floor(after, before.scores):
+        after = with_planted(before, faults).scores
+    return list(faults) * at_floor(after, before.scores)
+
+
+def _ways_into(faulty: Judgement) -> list[Places]:
+    """Where a fault of an earlier stage may lie in this one: in its last operation, everywhere, or in its blocks."""
+    scope = own_places(faulty.stage)
+    ways = [scope[-1:]] * bool(faulty.stage.substitutes) + [scope, tuple(place for place in scope if place is not None)]
+    return list(dict.fromkeys(ways))

@@ -10,9 +10,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from jaxref.diagnosis.causes import ropes
-from jaxref.diagnosis.causes.hypotheses import Hypothesis
+from jaxref.diagnosis.causes.hypotheses import Estimate, Hypothesis
 from jaxref.diagnosis.causes.masks import CacheRows, misread
 from jaxref.diagnosis.causes.screen import Places, Screen
+from jaxref.diagnosis.floors.judgement import Judgement
 from jaxref.diagnosis.floors.scores import NOTICEABLE
 
 OWN, DONATED = (1.0, 0.0), (0.0, 1.0)
@@ -20,29 +21,32 @@ STAND_INS, STAND_INS_IF_DEAR = 8, 4
 SEED_STRIDE = 104729
 OFFSETS = (17, 64), (65, 1024), (1025, 16384)  # the farther positions are off, the more channels of a key turn
 # All fitted, to stale rows and to other faults of attention that were planted in transformers.
-LIKENESS, LIKENESS_IN_LATER_STAGES = 0.75, 0.35  # of the stand-ins' cosine, and of their mean that the error holds
+LIKENESS, LATER_LIKENESS = 0.75, 0.35  # of the stand-ins' cosine, and of their mean that the error holds
 LEAST_COSINE = 0.4
 SIZES = 0.35, 3.0  # times theirs, at the median position
 STRAYS = 0.1  # the share of the positions beyond their reach that may be wrong, as by a route
 CLOSER = 0.03  # in a cosine
 
 
-def explain(screen: Screen, rows: CacheRows, scope: Places, later: Sequence[Screen]) -> str | None:
-    """What the engine does, if these rows account for the `screen`, and for those of `later` stages."""
+def estimates(screen: Screen, rows: CacheRows, scope: Places) -> Iterator[Estimate]:
+    def fits(faulty: Judgement) -> bool:
+        own = screen if faulty is screen.faulty else Screen(faulty)
+        return own is screen or _StandIns(own, own.scope, _readings(own, rows, DONATED)).are_like_the_error(
+            LATER_LIKENESS
+        )
+
     others = _StandIns(screen, scope, _readings(screen, rows, DONATED))
     cosine = others.cosine(screen.error, others.mean)
     if cosine < LEAST_COSINE or not others.are_like_the_error(LIKENESS):
-        return None
-    # CacheRows that are hidden, or whose keys alone are wrong, are missing from the output in the same way.
+        return
+    # Rows that are hidden, or whose keys alone are wrong, are missing from the output in the same way.
     if others.cosine(screen.error, screen.response(screen.faults(rows.missed(), scope))) > cosine + CLOSER:
-        return None
+        return
     rivals = (_StandIns(screen, scope, each) for each in _wrong_keys(screen, rows))
-    if any(rival.left(others.weights) < others.left(others.weights) for rival in rivals):
-        return None
-    in_later_stages = (_StandIns(each, each.scope, _readings(each, rows, DONATED)) for each in later)
-    if not all(each.are_like_the_error(LIKENESS_IN_LATER_STAGES) for each in in_later_stages):
-        return None
-    return misread("cache_rows", f"read other keys and values than those of {rows}", rows.read()).words
+    if all(rival.left(others.weights) >= others.left(others.weights) for rival in rivals):
+        words = misread("cache_rows", f"read other keys and values than those of {rows}", rows.read()).words
+        remark = "The error has the size, the direction and the onset of that. Which rows they are is an estimate."
+        yield Estimate("cache_rows", words, scope, fits, remark)
 
 
 def _count(screen: Screen) -> int:

@@ -7,7 +7,8 @@ import numpy as np
 from flax import struct
 from jax import Array
 
-from jaxref.diagnosis.engine.costly_faults import Misreading, Narrowing, renumbered
+from jaxref.diagnosis.engine.costly_faults import Misreading, Narrowing, relaid, renumbered, variance_by_shard
+from jaxref.diagnosis.engine.leftovers import Leftovers
 from jaxref.diagnosis.engine.noise import error_at
 from jaxref.hooks.scope import Hook, Scope
 from jaxref.hooks.sites import Holds, Site
@@ -54,7 +55,9 @@ class Faults(Hook):
     narrowing: Narrowing | None = None
     misreading: Misreading | None = None
     expert_orders: dict[str, np.ndarray] | None = None  # for each stack of weights, the member that an expert gets
-    exchanged: tuple[tuple[str, str], ...] = struct.field(pytree_node=False, default=())  # pairs of roles
+    row_orders: dict[tuple[str, ...], np.ndarray] | None = None  # for the products of matrices that are fused
+    norm_shards: dict[str, np.ndarray] | None = None  # for mean squares: how many shards, and a factor on each one's
+    leftovers: Leftovers | None = None
 
     @classmethod
     def none(cls, spec: Spec, place: MainPlace, context: int) -> "Faults":
@@ -86,8 +89,6 @@ class Faults(Hook):
         for number, each in enumerate(self.declared):
             values = weights[each.name].astype(self.vectors.dtype) * self.vectors[number, 0] + self.vectors[number, 1]
             weights[each.name] = self.narrowing.vector(number, each, values) if self.narrowing else values
-        for one, other in self.exchanged:
-            weights[one], weights[other] = weights[other], weights[one]
         for role, order in (self.expert_orders or {}).items():
             weights[role] = renumbered(weights[role], order)
         return self.part, weights
@@ -99,7 +100,11 @@ class Faults(Hook):
         value, number = self._made_anew(site, value, at, context), list(at.sites).index(site.name)
         if takes_a_factor(site):
             value *= self._factor(site, self.factors[number], at)
-        return self.narrowing.value(number, site, value, context) if self.narrowing else value
+        value = self.leftovers.added_to(site, value, at, context) if self.leftovers else value
+        value = self.narrowing.value(number, site, value, context) if self.narrowing else value
+        if self.norm_shards and site.name in self.norm_shards:
+            return variance_by_shard(value, context["inputs"], *self.norm_shards[site.name])
+        return value
 
     def _made_anew(self, site: Site, value: Array, at: Scope, context: dict[str, Any]) -> Array:
         slots = at.span.slots[..., None]
@@ -117,6 +122,8 @@ class Faults(Hook):
                 return softcap(context["uncapped"], self.softcap)
             case Holds.ATTENDED if self.misreading and "operands" in context:
                 return self.misreading.attended(value, at, context["operands"])
+            case Holds.PRODUCT if self.row_orders:
+                return relaid(site, value, at, self.row_orders)
             case Holds.LOG_DECAY:
                 return jnp.where(slots == self.memory_lost_at, FORGETTING, value)
             case Holds.CONVOLVED if self.ring_lost_at is not None:

@@ -130,7 +130,9 @@ class Noise(Hook):
                 value += self.jitter
         # The matrices that read one vector meet the same error in it.
         salt = zlib.crc32(site.name.rpartition(".")[2].encode())
-        return value + jnp.sqrt(variance).astype(value.dtype) * uniform(hashed, self.seed + np.uint32(salt))
+        return value + jnp.sqrt(lax.stop_gradient(variance)).astype(value.dtype) * uniform(
+            hashed, self.seed + np.uint32(salt)
+        )
 
     def _narrowing(self, size: Array, weight: Matrix | Routed) -> Array:
         kind = "F32" if weight.kind == "F64" else weight.kind if weight.kind in FLOAT_KINDS else "quantised"

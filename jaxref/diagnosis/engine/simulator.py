@@ -17,7 +17,7 @@ from jaxref.diagnosis.engine.noise import SUMMING, Noise
 from jaxref.diagnosis.engine.rough import float32_pays, in_type
 from jaxref.diagnosis.engine.substitution import Substitute, Substitution
 from jaxref.diagnosis.floors.scores import LARGEST
-from jaxref.diagnosis.numpy_or_jax import numpy_or_jax, placed, taken
+from jaxref.diagnosis.numpy_or_jax import numpy_or_jax, on_host, placed, taken
 from jaxref.diagnosis.precisions import F32_UNIT, Profile
 from jaxref.gradients import Widened
 from jaxref.hooks.modes import EXACT
@@ -114,6 +114,10 @@ class Simulator:
         self.sound = {place: Faults.none(self.spec, place, context) for place in (None, *range(self.spec.layers))}
         self._weight_count = sum(each.size for place in self.sound for each in self.spec.weights_of(place).values())
 
+    @property
+    def streams(self) -> bool:
+        return self._executor.streams
+
     def run(self, stage: Stage, trial: Trial) -> Outcome:
         return next(self.run_all(stage, [trial]))
 
@@ -167,7 +171,7 @@ class Simulator:
             self._executor.hold_head()
             self._executor.capture_in_head(current, with_product=Holds.PRODUCT in in_head)
         self.on_run(len(stage.places) / (self.spec.layers + 1))
-        return Run(current, stream, jax.tree.map(lambda array: np.asarray(array)[0, : len(stage.tokens)], routings))
+        return Run(current, stream, jax.tree.map(lambda array: on_host(array)[0, : len(stage.tokens)], routings))
 
     def left_for(self, span: Span, trials: Sequence[Trial]) -> list[dict[str, Any]]:
         """What something outside the model, such as a drafter's target, leaves in `at.shared` in each trial."""

@@ -6,7 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from jaxref.checkpoint.quantised.methods import ROUNDED
-from jaxref.diagnosis.causes.search import find_cause
+from jaxref.diagnosis.causes.hypotheses import Cause
+from jaxref.diagnosis.causes.in_turn import find_causes
+from jaxref.diagnosis.causes.screen import can_show_rounding
 from jaxref.diagnosis.dumps.dump import Dump, first_non_finite
 from jaxref.diagnosis.dumps.sites import normed_stream, stream_after
 from jaxref.diagnosis.engine.rescaling import allowing_for_rescaling
@@ -15,6 +17,7 @@ from jaxref.diagnosis.features import not_exercised, require_origin
 from jaxref.diagnosis.floors.judgement import Judgement
 from jaxref.diagnosis.forward import truncation
 from jaxref.diagnosis.forward.coverage import omissions_of, seen_in, unjudged_in
+from jaxref.diagnosis.forward.faulty_sites import faulty_sites, what_to_dump
 from jaxref.diagnosis.forward.figures import with_figures
 from jaxref.diagnosis.forward.mismatches import mismatch
 from jaxref.diagnosis.forward.stages import stretches_of
@@ -120,6 +123,7 @@ class ForwardCheck:
         calls = [call for call in report.routing_calls if call.position < position or call.layer < sound]
         report = replace(report, verdict="fault", first_position=position, first_layer=layer)
         report = replace(report, first_site=self._named(stage.site or "logits"), suspect=suspect_sublayer(first))
+        report = replace(report, faults=tuple(faulty_sites(self._faulty)))
         return replace(report, routing_calls=tuple(calls), mismatch=name, explanation=sentence)
 
     def _if_earned(self, report: Report, judgements: list[Judgement]) -> Report:
@@ -147,9 +151,18 @@ class ForwardCheck:
     @in_x64
     def with_cause(self, report: Report, on_run: OnRun = lambda share: None) -> Report:
         self.simulator.on_run = on_run
-        if not self._faulty or report.mismatch in ("shifted", "cache_truncation"):
+        if not self._faulty or report.mismatch == "shifted":
             return report
-        if (cause := find_cause(self._faulty)).name is None:
+        if report.mismatch == "cache_truncation":
+            cause = Cause("precision" if can_show_rounding(self._faulty[0]) else None, truncation.SENTENCE)
+            faults = faulty_sites(self._faulty, [(each, cause) for each in self._faulty if each.scores.truncation > 1])
+            return replace(report, cause=cause.name, faults=tuple(faults))
+        causes = [
+            (each, cause if cause.name else Cause(None, f"{cause.sentence} {what_to_dump(each)}"))
+            for each, cause in find_causes(self._faulty)
+        ]
+        report = replace(report, faults=tuple(faulty_sites(self._faulty, causes)))
+        if (cause := causes[0][1]).name is None:
             return replace(report, explanation=report.explanation or cause.sentence)
         # transformers' last hidden state has been through the final norm, which belongs to the head.
         # And an embedding that was not dumped has been judged with the first block.

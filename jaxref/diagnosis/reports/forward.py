@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from jaxref.diagnosis.reports.arrays import GradientReport
 from jaxref.diagnosis.reports.parts import (
     Exercise,
+    FaultySite,
     Labelled,
     ModelReport,
     NonFinite,
@@ -18,7 +19,7 @@ from jaxref.diagnosis.reports.parts import (
     times_the_floor,
 )
 
-LISTED_CALLS = 5
+LISTED_CALLS, LISTED_FAULTS, LISTED_SITES = 5, 12, 8
 EXERCISES = {
     "prefill": "prefill",
     "decoding": "decoding",
@@ -71,6 +72,7 @@ class Report(ModelReport):
             likeliest tokens lacks some. "temperature", "truncation" and "greedy" are faults of sampling.
         cause: The name of a known bug that explains the fault.
         explanation: A sentence about the cause.
+        faults: Every faulty site, with one expected and actual value, and its own cause and explanation.
         notes: Cautions.
         stages: The error over the floor by position, for each part of the model that was judged alone.
         pool: The verdict on all the positions together, for several sequences, rollouts or greedy tokens.
@@ -106,6 +108,7 @@ class Report(ModelReport):
     rounding_cost: float | None = None
     non_finite: NonFinite | None = None
     mismatch: str | None = None
+    faults: tuple[FaultySite, ...] = ()
     stages: tuple[StageScores, ...] = ()
     pool: Pool | None = None
     sequence: int | None = None
@@ -144,6 +147,16 @@ class Report(ModelReport):
             rows += [("coverage", f"Not exercised: {', '.join(self.not_exercised)}. {advice}")]
         rows = self._framed(headlines, rows + listed("rerouted", self.routing_calls, LISTED_CALLS))
         return rows + (self.gradients.rows("gradients") if self.gradients else [])
+
+    def cause_rows(self) -> Labelled:
+        """Gives pairs of a label and a text for the first fault's cause, and for the sites that have each fault."""
+        lines = []
+        for explanation in dict.fromkeys(each.explanation for each in self.faults):
+            first, *others = (each for each in self.faults if each.explanation == explanation)
+            sites = [each.site for each in others[:LISTED_SITES]] + ["more"] * (len(others) > LISTED_SITES)
+            own = [] if explanation in (None, self.explanation) else [first.cause and f"{first.cause}.", explanation]
+            lines.append(" ".join(filter(None, [str(first), sites and f"Also wrong: {', '.join(sites)}.", *own])))
+        return super().cause_rows() + listed("faults", lines, LISTED_FAULTS)
 
     def _smallest_changes(self) -> list[str]:
         changes = []

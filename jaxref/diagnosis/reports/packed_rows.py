@@ -25,6 +25,7 @@ def moved(report: Report, by: int) -> Report:
         report,
         first_position=None if first is None else first + by,
         non_finite=bad and replace(bad, position=bad.position + by),
+        faults=tuple(replace(each, position=each.position + by) for each in report.faults),
         stages=tuple(replace(each, first_position=each.first_position + by) for each in report.stages),
         routing_calls=tuple(replace(each, position=each.position + by) for each in report.routing_calls),
     )

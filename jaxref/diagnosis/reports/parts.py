@@ -28,6 +28,28 @@ class TakenRoute:
         return f"layer {self.layer}, position {self.position}: {choice}"
 
 
+@dataclass(frozen=True, kw_only=True)
+class FaultySite:
+    """One fault in one array, and the worst value at the position where it first shows."""
+
+    site: str  # "3.out" is the stream after layer 3
+    position: int
+    channel: int  # in logits, a token
+    expected: float  # from the engine's own inputs to that stage
+    actual: float
+    cause: str | None = None
+    explanation: str | None = None
+
+    def __str__(self) -> str:
+        digits = next(
+            count
+            for count in range(4, 18)
+            if f"{self.actual:.{count - 1}g}" != f"{self.expected:.{count - 1}g}" or count == 17
+        )
+        values = f"channel {self.channel} is {self.actual:.{digits}g}, and should be {self.expected:.{digits}g}"
+        return f"{self.site}: at position {self.position}, {values}."
+
+
 @dataclass(frozen=True)
 class NonFinite:
     array: str

@@ -45,7 +45,7 @@ def by_lists(sequence: Observed, spec: Spec, asked: Sampling, check_of: CheckOf,
     judged = _judge(_dump_of(spec, sequence), spec.vocab, asked, check_of, on_run)
     if judged.report.verdict == "fault" and sequence.prompt.guessed:  # the guess may be what is wrong
         report = replace(judged.report, verdict="inconclusive", first_position=None, mismatch=None, explanation=None)
-        return Judged(replace(report, unjudged=(UNKNOWN_PROMPT,)), judged.tokens, None)
+        return Judged(replace(report, faults=(), unjudged=(UNKNOWN_PROMPT,)), judged.tokens, None)
     return against_itself(judged, sequence, asked)
 
 
