@@ -104,7 +104,7 @@ class Columns:
 
 
 class PromptColumns(Columns):
-    every_kind = PROMPT_KINDS  # type: ignore[assignment]
+    every_kind = PROMPT_KINDS
     wanted = "'prompt'", "--prompt-field"
 
 

@@ -59,7 +59,7 @@ def result_of(continuation: Continuation, encoder: Encoder, margins: bool) -> di
         "prompt_tokens": continuation.prompt.tolist(),
         "tokens": continuation.tokens,
         "log_probs": continuation.log_probs,
-        "text": words.continuation(continuation.prompt)(said) if words else None,
+        "text": "".join(map(words.continuation(continuation.prompt), said)) if words else None,
         "stop": continuation.stop,
     }
     runners_up = [None if each.runner_up == -1 else each.runner_up for each in choices]

@@ -101,7 +101,7 @@ class Chooser(struct.PyTreeNode):
             penalty = self.repetition_penalty
             logits = jnp.where(seen, jnp.where(logits < 0, logits * penalty, logits / penalty), logits)
         if self.suppressed is not None:
-            logits = jnp.where(jnp.where(made[:, None] == 0, *self.suppressed), -jnp.inf, logits)
+            logits = jnp.where(jnp.where(made[:, None] == 0, self.suppressed[0], self.suppressed[1]), -jnp.inf, logits)
         return logits
 
 

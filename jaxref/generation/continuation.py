@@ -18,8 +18,12 @@ Stop = Literal["end_token", "max_tokens", "context", "text"]
 
 def room_for(spec: Spec, prompt: int, context: int | None) -> int:
     """How many tokens a row may read in all. Without a `context`, its prompt's length chooses LongRope's factors."""
-    limits = context or undeclared_room(spec, prompt), spec.learned_positions, spec.limit and spec.limit.tokens
-    return min(filter(None, (*limits, LONGEST)))
+    limits = (
+        context or undeclared_room(spec, prompt),
+        spec.learned_positions,
+        spec.limit.tokens if spec.limit else LONGEST,
+    )
+    return min(filter(None, limits))
 
 
 @dataclass(eq=False)

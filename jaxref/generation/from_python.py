@@ -130,7 +130,7 @@ def generate(
         state = state.replace(context=None, first_call=state.position)
         room = jnp.where(starts > spec.short_context, room, room_for(spec, 1, None))
     asked = {"arithmetic": arithmetic, "attention_mask": attention_mask, "hooks": hooks}
-    first = forward(model, state, prompts, lengths, logits="last", **asked)  # type: ignore[arg-type]
+    first = forward(model, state, prompts, lengths, logits="last", **asked)
     logits = jnp.where(((starts > 0) & (starts <= room))[:, None, None], first.logits, jnp.nan)
     most = jnp.clip(room - starts + 1, 1, max_tokens)
     contexts = jnp.full_like(most, min(setup.context, LONGEST)) if setup.context else starts
@@ -173,7 +173,7 @@ def _must_go_together(*arguments: Any) -> bool:
 def _ends(setup: Setup, stop: Any) -> list[int]:
     if stop is None:
         return [each for each in setup.executor.weights.origin.end_tokens if 0 <= each < setup.executor.spec.vocab]
-    ids = list(stop) if isinstance(stop, Iterable) and getattr(stop, "ndim", 1) else [stop]
+    ids = list(stop) if isinstance(stop, Iterable) and getattr(stop, "ndim", None) != 0 else [stop]
     if isinstance(stop, str) or any(isinstance(each, str | Tracer) for each in ids):
         raise InputError(f"stop takes token ids, which under jit must be static, and not {stop!r}")
     return as_sequence(ids, setup.executor.spec.vocab).tolist() if ids else []
@@ -185,9 +185,9 @@ def _as_array(setup: Setup, prompts: Any, lengths: Any, attention_mask: Any) -> 
         raise InputError(f"prompts must be a list of prompts, not a {type(prompts).__name__}: for one, pass [prompt]")
     if hasattr(prompts, "shape") or lengths is not None or attention_mask is not None:
         return prompts, lengths
-    encoder, rows = Encoder(setup.executor.weights), []
+    encoder, rows = Encoder(setup.executor.weights), list[Any]()
     for number, prompt in enumerate(prompts):
-        if not isinstance(prompt, Iterable) or not getattr(prompt, "ndim", 1):
+        if not isinstance(prompt, Iterable) or getattr(prompt, "ndim", None) == 0:
             raise InputError("prompts must be a list of prompts, not of ids: for one, pass [prompt]")
         if not len(prompt):  # type: ignore[arg-type]
             raise InputError(f"prompt {number} is empty")

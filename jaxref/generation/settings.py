@@ -85,8 +85,9 @@ class GenerationSettings:
         return cls(**no_top_k | {key: value for key, value in given.items() if key in APPLIED})
 
     def chooser(self, ends: Collection[Any], vocab: int) -> Chooser:
-        rule = (self.temperature, self.top_k or None, self.top_p) if self.do_sample else (0, None, 1)
-        chooser = Chooser.of(*rule, ends)
+        chooser = Chooser.of(ends=ends)
+        if self.do_sample:
+            chooser = Chooser.of(self.temperature, self.top_k or None, self.top_p, ends)
         if self.repetition_penalty != 1:
             chooser = chooser.replace(repetition_penalty=float(self.repetition_penalty))
         if banned := [*self.suppress_tokens, *self.begin_suppress_tokens]:

@@ -21,6 +21,11 @@ from jaxref.state import State, require_positions
 SMALLEST_CAPACITY = 512
 
 
+def capacity_for(length: int) -> int:
+    """Powers of two, and from 4,096 on quarters of them: few compilations, and little unused memory."""
+    return round_up(length, max(SMALLEST_CAPACITY, 1 << ((length - 1).bit_length() - 3 * (length > 4096))))
+
+
 class Reader:
     """`contexts` gives each row its own, in place of the options'."""
 
@@ -104,6 +109,5 @@ class Reader:
         require_positions(self.executor.spec, length)
         if self.state is not None and length <= self.state.capacity:
             return self.state
-        # Powers of two, and from 4,096 on quarters of them: few compilations, and little unused memory.
-        capacity = round_up(length, max(SMALLEST_CAPACITY, 1 << ((length - 1).bit_length() - 3 * (length > 4096))))
+        capacity = capacity_for(length)
         return empty_state(self.executor, batch, capacity, dtype) if self.state is None else grown(self.state, capacity)

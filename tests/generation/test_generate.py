@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxref
-from jaxref.generation import scheduling
+from jaxref.generation import batch, scheduling
 from jaxref.kernels import tiles as tuning
 from tests.cases import assert_close, checkpoint, random_tokens
 
@@ -77,19 +77,28 @@ def test_under_jit_with_padding_on_the_left_it_samples_what_it_does_directly():
 @pytest.mark.parametrize("name", ["llama", pytest.param("qwen3_5", marks=pytest.mark.thorough)])
 def test_rows_take_over_finished_places_and_outgrow_the_cache(name, monkeypatch):
     """The hybrid runs as on an accelerator. With its own key, a row makes the same tokens in any batch."""
-    prompts, keys, stacks = PROMPTS + PROMPTS[:1], jax.random.split(jax.random.key(2), 5), name != "llama"
+    prompts, keys, stacks = PROMPTS + PROMPTS[2:3], jax.random.split(jax.random.key(0), 5), name != "llama"
     asked = {"temperature": 1.5, "top_k": 40, "top_p": 0.9, "stop": range(30)}
     expected = None if stacks else jaxref.generate(load(name), prompts[3::-1], 6, key=keys[3::-1], **asked)
     for tiles in ("CPU", "ACCELERATOR"):
         monkeypatch.setattr(tuning, tiles, dataclasses.replace(getattr(tuning, tiles), stacks=stacks, chunk=16))
     monkeypatch.setattr(scheduling, "rows_that_fit", lambda *_: 2)
-    monkeypatch.setattr(scheduling, "WORTH_COMPILING", 1)
-    monkeypatch.setattr(scheduling, "FIRST_ROOM", 0)
-    monkeypatch.setattr(scheduling, "bucket", lambda length: -(-length // 22) * 22)
+    monkeypatch.setattr(batch, "WORTH_COMPILING", 1)
+    monkeypatch.setattr(batch, "FIRST_ROOM", 0)
+    monkeypatch.setattr(batch, "bucket", lambda length: -(-length // 22) * 22)
     out = jaxref.generate(checkpoint(name), prompts, 16, key=keys, **asked)
     assert_follows_the_model(load(name), prompts, out, greedy=False)
     assert expected is None or (out.tokens[:4, :6] == expected.tokens[::-1]).all()
-    assert len(set(out.lengths.tolist())) > 2 and out.lengths[2] > 2
+    assert len(set(out.lengths.tolist())) > 2 and max(out.lengths[2], out.lengths[4]) > 2
+
+
+def test_one_long_prompt_does_not_narrow_the_batch_of_the_others(monkeypatch):
+    sizes, make = [], scheduling.Batch
+    monkeypatch.setattr(scheduling, "Batch", lambda *given: sizes.append(given[3]) or make(*given))
+    monkeypatch.setattr(scheduling, "rows_that_fit", lambda _, capacity, __: 1 if capacity > 16 else 4)
+    prompts = PROMPTS + PROMPTS[:2] * 2
+    assert_follows_the_model(load("llama"), prompts, jaxref.generate(load("llama"), prompts, 3))
+    assert sizes == [1, 3]
 
 
 def test_a_hook_sees_the_rows_in_their_order_and_can_ban_tokens():

@@ -14,9 +14,9 @@ from jaxref.diagnosis.dumps.dump import Dump, as_dump
 from jaxref.diagnosis.dumps.logits import LOOSELY
 from jaxref.diagnosis.dumps.packed_rows import unpacked
 from jaxref.diagnosis.dumps.padding import Padding
+from jaxref.diagnosis.dumps.sampling_rule import Rule
 from jaxref.diagnosis.dumps.values import as_floats, without_batch
 from jaxref.errors import InputError, UnsupportedError
-from jaxref.diagnosis.dumps.sampling_rule import Rule
 from jaxref.spec import Spec
 
 SETTINGS = ("greedy_from", "temperature", "top_k", "top_p")

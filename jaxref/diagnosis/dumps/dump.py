@@ -10,11 +10,11 @@ from jaxref.boundary.arrays import as_numpy
 from jaxref.boundary.tokens import check_range, whole_numbers
 from jaxref.diagnosis.dumps.logits import ANOTHER_MODEL, as_logits, spread_over
 from jaxref.diagnosis.dumps.padding import Padding
+from jaxref.diagnosis.dumps.sampling_rule import Rule
 from jaxref.diagnosis.dumps.sites import as_sites, stream_after
 from jaxref.diagnosis.dumps.values import Values, as_values, contexts_of, require_same, without_batch
 from jaxref.diagnosis.reports.parts import NonFinite
 from jaxref.errors import InputError
-from jaxref.diagnosis.dumps.sampling_rule import Rule
 from jaxref.running.watching import named_sites
 from jaxref.spec import Spec
 

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxref.diagnosis.pooling.side_by_side import Rows
 from jaxref.diagnosis.dumps.sampling_rule import Rule
+from jaxref.diagnosis.pooling.side_by_side import Rows
 
 CANDIDATES = 8  # the likeliest tokens, among which rounding could choose
 NEAR_THE_CUT = 8.0  # times a logit's floor

@@ -10,6 +10,7 @@ import ml_dtypes
 import numpy as np
 
 from jaxref.diagnosis.dumps.dump import Dump
+from jaxref.diagnosis.dumps.sampling_rule import Rule
 from jaxref.diagnosis.dumps.values import Values
 from jaxref.diagnosis.features import Seen, not_exercised
 from jaxref.diagnosis.floors.judgement import Standard
@@ -18,7 +19,6 @@ from jaxref.diagnosis.pooling.evidence import Choices, Errors
 from jaxref.diagnosis.pooling.readings import Chances, Leaders, chances, leaders
 from jaxref.diagnosis.pooling.side_by_side import Rows, rows_of
 from jaxref.diagnosis.precisions import BF16_UNIT, F16_UNIT, F32_UNIT
-from jaxref.diagnosis.dumps.sampling_rule import Rule
 from jaxref.spec import Spec
 
 PLAIN = Rule(1.0, None, 1.0)
