@@ -44,7 +44,7 @@ class DrafterSpec(Spec):
     own_ends: DraftEnds
 
     @property
-    def ends(self) -> Ends:  # type: ignore[override]
+    def ends(self) -> Ends:
         return self.own_ends
 
 

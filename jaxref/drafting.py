@@ -175,7 +175,7 @@ def draft_step(
         valid = rows.span.valid.reshape([size if each in (0, axis) else 1 for each, size in enumerate(array.shape)])
         return rows.unpacked(jnp.where(valid, array, 0), axis)
 
-    logits, found = made[-1].executor.proposals(made[-1].finished), {}
+    logits, found = made[-1].executor.proposals(made[-1].finished), dict[str, Array]()
     for executor, finished, _ in made:
         if finished is not made[-1].finished and any(name not in finished.captured for name in watch.captures):
             executor.proposals(finished)  # for the sites of its head

@@ -149,7 +149,7 @@ class Reference:
             adapter: A PEFT LoRA, as a folder or a hub id.
             drafter: As in `jaxref.load`.
         """
-        added = {"skill": skill, "adapter": adapter, "drafter": drafter}
+        added: dict[str, Any] = {"skill": skill, "adapter": adapter, "drafter": drafter}
         setup = resolve(model, "Reference.load", overrides=overrides, ignore_keys=ignore_keys, **added)
         return object.__new__(cls)._begin(setup)
 

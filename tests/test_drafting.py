@@ -58,6 +58,13 @@ def test_further_steps_are_the_stored_ones(name):
     assert_close(jaxref.draft(model_of(name), [TOKENS], depth=depth)[0], expected(name, depth))
 
 
+@pytest.mark.parametrize("name", ["eagle3", "eagle3-speculators"])
+def test_eagle_3_has_llama_cpps_logits(name):
+    """tests/peers/dump_drafts.c made them, in float32."""
+    stored = np.load(STORED / name / "llama_cpp.npy")
+    np.testing.assert_allclose(jaxref.draft(model_of(name), [TOKENS])[0], stored, rtol=0, atol=1e-5)
+
+
 @pytest.mark.parametrize("name", ONE_OF_EACH)
 def test_a_state_carries_a_draft_on(name):
     model, rows = model_of(name), []

@@ -35,7 +35,7 @@ class JoinedInput(Layer):
     hidden_first: bool = False
 
     def apply(self, e: Vectors, state: None, at: Scope) -> tuple[Vectors, None]:
-        h = at("hidden", at.shared.get(HIDDEN, at.shared.get(FED_BACK)))
+        h = at("hidden", at.shared[HIDDEN if HIDDEN in at.shared else FED_BACK])
         if self.input_norm:
             e, h = self.input_norm(e, "embedding_norm", at), self.input_norm(h, "hidden_norm", at)
         return linear(jnp.concatenate([h, e] if self.hidden_first else [e, h], axis=-1), "projection", at), None

@@ -1,6 +1,5 @@
 """`check` on drafts. The engine is jaxref, which hooks make follow a convention, or go wrong."""
 
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -10,7 +9,6 @@ from tests.evaluation.tiny import refusal, result
 from tests.test_drafting import STORED, TOKENS, model_of
 
 pytestmark = pytest.mark.usefixtures("x64")
-WINDOWS = "drafter.[01].mixer.window"
 
 
 def drafted(name, hooks=None):
@@ -34,7 +32,6 @@ def checked(name, draft, **options):
         ("qwen3_5", None, "plain"),
         ("qwen3_5", {"drafter.embedding": lambda e: e.at[:, 0].set(0)}, "zeroed_row"),
         ("gemma4-clusters", None, "plain"),
-        ("gemma4-clusters", {WINDOWS: lambda window: window - 2}, "short_window"),
     ],
 )
 def test_a_sound_draft_passes_and_its_convention_is_named(name, hooks, convention):
@@ -42,13 +39,17 @@ def test_a_sound_draft_passes_and_its_convention_is_named(name, hooks, conventio
     assert (report.verdict, report.draft_convention) == ("rounding", convention), str(report)
 
 
-def test_llama_cpps_extra_row_is_a_convention():
-    states = jnp.pad(of_target("qwen3_5", "head.in")[:, :-1], [(0, 0), (1, 0), (0, 0)])
-    longer = jaxref.draft(model_of("qwen3_5"), [[0, *TOKENS]], hooks={"drafter.0.input.hidden": lambda _: states})
-    report = checked("qwen3_5", longer[0, 1:])
-    assert (report.verdict, report.draft_convention) == ("rounding", "extra_row"), str(report)
-    report = checked("qwen3_5", longer[0, 1:].at[9:].multiply(1.01))
-    assert (report.verdict, report.first_position) == ("fault", 9)
+@pytest.mark.parametrize(("name", "convention"), [("glm4_moe", "extra_row"), ("gemma4", "short_window")])
+def test_llama_cpps_drafts_pass_under_its_own_conventions(name, convention):
+    """tests/peers/dump_drafts.c made them."""
+
+    def report(draft):
+        return jaxref.check(model_of(name), TOKENS, draft_logits=draft, precision="llama.cpp", cause=False)
+
+    draft = np.load(STORED / name / "llama_cpp.npy")
+    assert ((found := report(draft)).verdict, found.draft_convention) == ("rounding", convention), str(found)
+    draft[5:] *= 1.2
+    assert ((found := report(draft)).verdict, found.first_position) == ("fault", 5), str(found)
 
 
 def test_a_mistake_in_what_the_drafter_is_fed_is_named():

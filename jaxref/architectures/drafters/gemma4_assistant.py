@@ -16,7 +16,7 @@ from jaxref.layers.hashed_experts import RouteTable
 from jaxref.spec import ENDS, Attention, Head, Spec
 
 ORDERING = "masked_embedding.token_ordering"
-NAMES = {
+NAMES: dict[tuple[int, str], tuple[str, str]] = {
     (0, "input_projection"): ("pre_projection", "nextn.pre_projection"),
     (ENDS, "norm"): ("model.norm", "output_norm"),
     (ENDS, "head"): ("model.embed_tokens", "token_embd"),
@@ -66,7 +66,7 @@ def describe(settings: Settings, target: Spec, source: Source) -> Drafter:
     # transformers' mask shows the keys at a distance of up to a window from the last, which makes one more.
     mixers = [replace(each, window=each.window and each.window + 1) for each in mixers]
     first, *rest = gemma4.blocks_of(own, mixers)
-    names = NAMES | ({} if settings.flag("tie_word_embeddings", True) else {(ENDS, "head"): ("lm_head", "")})
+    names = NAMES if settings.flag("tie_word_embeddings", True) else {**NAMES, (ENDS, "head"): ("lm_head", "")}
     width = own.whole("hidden_size")
     return Drafter(
         *(DRAFTER, width, (Entry.before(first, JoinedInput(target.width, None)), *rest)),
