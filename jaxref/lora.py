@@ -69,7 +69,7 @@ def init(
     return factors
 
 
-def apply(model: Model, factors: Mapping[str, Array], scale: float = 1.0) -> Model:
+def apply(model: Model, factors: Mapping[str, Any], scale: float = 1.0) -> Model:
     """Gives the model with the factors beside its weights. It is safe under `jit` and `grad`.
 
     Nothing is merged: each weight stays as it is stored, and `up @ down` is never formed. An adapter that the model

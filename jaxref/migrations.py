@@ -133,7 +133,8 @@ def bake_settings(manifest: Stored) -> dict[str, Any]:
     if not manifest or manifest["format_version"] >= 3:
         return dict(manifest.get("recipe", {}))
     lacking = {"mix_records": False, "add_end_token": False, "pack": 0, "warm_up": 0.0, "rehearsal": 0}
-    return lacking | ({"heal_steps": 0} if manifest["recipe"].get("recipe") == "prune" else {}) | manifest["recipe"]
+    own: dict[str, Any] = {"prune": {"weaken": True, "heal_steps": 0}, "lora": {"weaken": False}}
+    return lacking | own.get(str(manifest["recipe"].get("recipe")), {}) | manifest["recipe"]
 
 
 def bake_defaults(manifest: Stored) -> dict[str, Any]:

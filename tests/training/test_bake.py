@@ -76,6 +76,13 @@ def test_rehearsal_keeps_the_model_near_the_base_and_the_verdict_warns_without_i
     assert "at a cost to other text" in free["verdict"]
 
 
+def test_on_running_text_only_a_share_of_the_adapters_is_scored_and_written(corpus, tmp_path):
+    usual, whole = (bake(LLAMA, corpus, tmp_path / str(each), weaken=each, **LORA) for each in (None, False))
+    assert whole["written"] < usual["written"] == pytest.approx(usual["polish"], rel=1e-6)
+    share, all_of_it = (Skill.read(tmp_path / each / "skill").tensors["0.key.up"] for each in ("None", "False"))
+    np.testing.assert_allclose(share, 0.85 * all_of_it, rtol=1e-6)
+
+
 def test_a_model_in_memory_is_baked_as_its_files_are(corpus, tmp_path):
     with jax.enable_x64(True):
         model = jaxref.load(LLAMA)

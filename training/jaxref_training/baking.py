@@ -37,7 +37,7 @@ from jaxref.running.executor import Executor
 from jaxref.running.provenance import describe, model_notes
 from jaxref.saving import checkpoint_of
 from jaxref_training.checkpoints import Checkpoints, History
-from jaxref_training.chunk_file import ChunkFile
+from jaxref_training.chunk_file import ChunkFile, Chunks
 from jaxref_training.corpus import Chunker, Data, inputs_of, read_corpus
 from jaxref_training.export import Export
 from jaxref_training.folder import ADAPTER, MODEL, PLOT, REPORT, SKILL, WRITTEN, BakeFolder, files_in
@@ -151,7 +151,8 @@ def bake(
         checkpoints, prompt = Checkpoints(folder), Prompt(reader.encoder, chunks.held_out[:], chosen)
         trainer = Trainer(chosen, chunks, reader.encoder, mesh, checkpoints, record := checkpoints.load(), show)
         loaded = _trained(trainer, base, migrations.bake_sampling(begun, chosen.seed))
-        scored = [("held-out", chunks.held_out), ("other text", trainer.other_text), *texts.items()]
+        scored: list[tuple[str, Chunks | ChunkFile]] = [("held-out", chunks.held_out)]
+        scored += [("other text", trainer.other_text), *texts.items()]
         before, first_sample = [trainer.measured(loaded, each) for _, each in scored], prompt.continuation(loaded)
 
         skill = _skill_of(record, chosen, fingerprint)

@@ -78,7 +78,9 @@ class SplitCorpus:
 def _mixed(chunks: ChunkFile, seed: int) -> ChunkFile:
     """Running text keeps its order, and the records are spread among it in one that their own order has no part in."""
     text, records = np.flatnonzero(~chunks.is_record), np.flatnonzero(chunks.is_record)
-    by_content = np.array(sorted(records, key=lambda row: hashlib.sha256(chunks.stored(row).data).digest()), int)
+    by_content = np.array(
+        sorted(records.tolist(), key=lambda row: hashlib.sha256(chunks.stored(row).data).digest()), int
+    )
     places = np.concatenate([np.linspace(0, 1, len(each), endpoint=False) for each in (text, records)])
     rows = np.concatenate([text, np.random.default_rng(seed).permutation(by_content)])
     return chunks.part(rows[places.argsort(stable=True)])
@@ -149,7 +151,7 @@ class Chunker:
         if not len(self._ends) or last is None or np.isin(last.answer, self._ends).any():
             return passage
         own, kept = self.encoder.tokenizer.eos_token, slice(np.flatnonzero(passage.scored)[-1] + 1)
-        tokens = np.append(passage.tokens[kept], own if own in self._ends else self._ends[0])
+        tokens = np.append(passage.tokens[kept], self._ends[(self._ends == own).argmax()])
         return Passage(tokens, np.zeros_like(tokens), np.append(passage.scored[kept], True), passage.bos)
 
     def _add_record(self, chunks: ChunkFile, passage: Passage) -> bool:

@@ -67,7 +67,7 @@ class Teacher:
     """Makes lessons, in which another model may learn to predict as this one does. It reads each batch only once."""
 
     def __init__(self, model: Model, dtype: np.dtype, mesh: Mesh | None) -> None:
-        self._executor, self._dtype, self._streams = Executor(model, mesh), dtype, dict[bytes, np.ndarray]()
+        self._executor, self._dtype, self._streams = Executor(model, mesh), dtype, dict[bytes, Any]()
 
     def lesson(self, chunks: Chunks, own: float = 1.0, anchor: float = 0.0) -> Lesson:
         """The loss is `own` * cross-entropy + `anchor` * KL(teacher ‖ model)."""

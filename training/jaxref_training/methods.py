@@ -165,15 +165,23 @@ class Lora(Polish):
         factors = by_layer(lora.init(model, key, rank=self.settings.lora_rank, dtype=self.dtype))
         return {layer: factors[layer] for layer in layers[-self.settings.polish_layers :] if layer in factors}
 
-    def _scaled(self, trained: Arrays) -> Arrays:
-        scale = self.settings.lora_alpha / self.settings.lora_rank
+    def _scaled(self, trained: Arrays, share: float = 1.0) -> Arrays:
+        scale = self.settings.lora_alpha * share / self.settings.lora_rank
         return {name: factor * scale if name.endswith(".up") else factor for name, factor in trained.items()}
+
+    def _kept(self, trained: Arrays) -> Arrays:
+        """The last part of the way from the base fits the corpus, at a cost to all other text."""
+        weakens = self.settings.weaken and self.settings.recipe == "lora"  # prune does so only as it prunes
+        return self._scaled(trained, self.settings.adapter_share if weakens else 1.0)
 
     def apply(self, weights: Weights, trained: Arrays) -> Weights:
         return with_skill(weights, self._scaled(trained), self.dtype)
 
+    def settle(self, weights: Weights, trained: Arrays) -> Weights:
+        return with_skill(weights, self._kept(trained), self.dtype)
+
     def for_skill(self, trained: Arrays) -> Arrays:
-        return super().for_skill(self._scaled(trained))
+        return super().for_skill(self._kept(trained))
 
 
 class Heal(Lora):

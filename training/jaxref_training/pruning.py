@@ -37,8 +37,8 @@ Moments = dict[str, np.ndarray]  # by the role of a down projection: [*experts, 
 
 
 def weakened(adapters: Trained, settings: BakeSettings) -> Trained:
-    """Under a skill's names. The last part of the way from the base fits the corpus, at a cost to all other text."""
-    weaker = Lora(replace(settings, lora_alpha=settings.lora_alpha * settings.adapter_share))
+    """Under a skill's names."""
+    weaker = Lora(replace(settings, recipe="lora"))
     return {layer: weaker.for_skill(arrays) for layer, arrays in adapters.items()}
 
 

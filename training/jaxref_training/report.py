@@ -45,7 +45,7 @@ class Evaluation:
         return figures | _size(self.chunks) | {"answers": self.answers()}
 
     def answers(self) -> dict[str, Any] | None:
-        if not len(records := np.flatnonzero(self.chunks.is_record)):
+        if not (records := np.flatnonzero(self.chunks.is_record).tolist()):
             return None
         sides = {"before": self.before, "after": self.after}
         hits = {when: np.concatenate([each.hits[row] for row in records]) for when, each in sides.items()}
@@ -172,12 +172,12 @@ def _verdict(
         verdict += f" It gets {now} of {answers['records']} held-out answers exactly right, and the base {then}."
     moved = f"changed by {ratio - 1:+.1%}" if ratio else "is not finite"
     verdict += f" On other text, which the base wrote, its perplexity {moved}."
-    losses = [(each.name, *(mean_of(one.losses).value for one in (each.before, each.after))) for each in evaluations]
-    if better := [name for name, before, after in losses if math.inf > before > after + SAME_LOSS]:
+    changes = [(each.name, each.change.value) for each in evaluations]
+    if better := [name for name, change in changes if -math.inf < change < -SAME_LOSS]:
         verdict += f" It is better than the base on {', '.join(better)}."
-    if worse := [name for name, before, after in losses if after > before + SAME_LOSS]:
+    if worse := [name for name, change in changes if change > SAME_LOSS]:
         verdict += f" It is worse than the base on {', '.join(worse)}."
-    if broken := [name for name, before, after in losses if not math.isfinite(before + after)]:
+    if broken := [name for name, change in changes if not math.isfinite(change)]:
         verdict += f" The loss is not finite on {', '.join(broken)}: the weights hold NaN, or a value overflowed."
     return verdict
 

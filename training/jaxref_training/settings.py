@@ -105,8 +105,9 @@ class BakeSettings:
     train_attention: bool = _setting(False, SWITCH, "Polish those layers' mixers and norms too.", only="mask")
     lora_rank: int = _setting(16, _whole(1), "The rank of each adapter.", only="prune lora")
     lora_alpha: float = _setting(32.0, POSITIVE, "Adapters are scaled by this over their rank.", only="prune lora")
+    weaken: bool = _setting(None, SWITCH, "Scale the trained adapters by --adapter-share.", only="prune lora")
+    adapter_share: float = _setting(0.85, POSITIVE, "The share of the trained adapters to keep.", only="prune lora")
 
-    adapter_share: float = _setting(0.85, POSITIVE, "Scale the trained adapters by this before pruning.", only="prune")
     heal_steps: int = _setting(None, _whole(0), "Steps that distil the unpruned model into the pruned.", only="prune")
     heal_rate: float = _setting(3e-4, POSITIVE, "Their highest learning rate.", only="prune")
     prune_tokens: int = _setting(32768, _whole(1), "Choose neurons on at most so many corpus tokens.", only="prune")
@@ -140,7 +141,8 @@ class BakeSettings:
         return cls(**{each.name: each.metadata["own"].get(recipe, each.default) for each in fields(cls)} | values)
 
     def for_chunks(self, records: int) -> "BakeSettings":
-        return replace(self, held_out=self.held_out or min(max(HELD_OUT, records // 20), 100))
+        """An answer must come out exactly, so its adapters are kept whole."""
+        return self._settled(held_out=min(max(HELD_OUT, records // 20), 100), weaken=not records)
 
     def for_rows(self, rows: int, packed: bool) -> "BakeSettings":
         """For so many `rows` to train on. A second pass still gains on text, and a third begins to memorise it."""
@@ -148,12 +150,18 @@ class BakeSettings:
         usual = math.ceil(max(one_pass, min(2 * one_pass, 1000), min(8 * one_pass, 160) * packed))
         steps = math.ceil(self.epochs * one_pass) if self.epochs else self.polish_steps
         steps = _whole(0).checked("polish_steps", usual if steps is None else steps)
-        chosen = {
-            "polish_rate": min(max((0.16 if packed else 0.08) / max(steps, 1), 1e-4), 1e-3),
-            "eval_every": max(math.ceil(steps / 4), 10),
-            "rehearsal": max(min(self.pack if packed else self.chunk, self.chunk, 256) // 4, 4),
-        } | ({"heal_steps": math.ceil((steps or usual) / 2)} if self.recipe == "prune" else {})
-        return replace(self, polish_steps=steps, **{key: chosen[key] for key in chosen if getattr(self, key) is None})
+        return replace(self, polish_steps=steps)._settled(
+            polish_rate=min(max((0.16 if packed else 0.08) / max(steps, 1), 1e-4), 1e-3),
+            eval_every=max(math.ceil(steps / 4), 10),
+            rehearsal=max(min(self.pack if packed else self.chunk, self.chunk, 256) // 4, 4),
+            heal_steps=math.ceil((steps or usual) / 2),
+        )
+
+    def _settled(self, **values: Any) -> "BakeSettings":
+        """Of those that the recipe reads."""
+        return replace(
+            self, **{name: values[name] for name, now in self.binding().items() if now is None and name in values}
+        )
 
     def binding(self) -> dict[str, Any]:
         """The settings that decide what training gives, and so cannot change within a bake."""
