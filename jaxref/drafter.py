@@ -33,8 +33,9 @@ class Drafter(Tower):
 
     def alone(self, target: Spec) -> "DrafterSpec":
         family, format = self.stored_as or (target.family, target.format)
-        return DrafterSpec(family, format, self.ends.vocab, self.width, self.blocks, self.ends.head,
-                           self.ends.embedding_scale, own_ends=self.ends)  # fmt: skip
+        ends = replace(self.ends, borrowed=())  # by itself it has every weight, whoever lent it
+        sizes = ends.vocab, self.width
+        return DrafterSpec(family, format, *sizes, self.blocks, ends.head, ends.embedding_scale, own_ends=ends)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -31,7 +31,6 @@ def checked(name, draft, **options):
     [
         ("qwen3_5", None, "plain"),
         ("qwen3_5", {"drafter.embedding": lambda e: e.at[:, 0].set(0)}, "zeroed_row"),
-        ("gemma4-clusters", None, "plain"),
     ],
 )
 def test_a_sound_draft_passes_and_its_convention_is_named(name, hooks, convention):
@@ -64,13 +63,11 @@ def test_a_fault_in_the_target_is_not_laid_to_the_drafter():
     assert "drafter was not judged" in str(report)
 
 
-def test_the_choice_of_tokens_is_judged_too():
+def test_eagle_3s_logits_may_be_of_its_own_tokens_but_must_not_be_misplaced():
     unmapped = np.full((15, 47), -np.inf, np.float32)
     unmapped[:, :20] = (own := drafted("eagle3"))[:, np.isfinite(own[0])]
     assert checked("eagle3", unmapped[:, :20]).verdict == "rounding"
     assert checked("eagle3", unmapped).cause == "draft_vocabulary"
-    worst_clusters = drafted("gemma4-clusters", {"drafter.clusters.product": lambda scores: -scores})
-    assert checked("gemma4-clusters", worst_clusters).cause == "draft_vocabulary"
 
 
 def test_the_command_reads_a_padded_batch_and_finds_the_drafter_itself(tmp_path):

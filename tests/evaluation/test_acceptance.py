@@ -5,7 +5,7 @@ import pytest
 from scipy.special import softmax
 
 import jaxref
-from tests.evaluation.tiny import refusal, result
+from tests.evaluation.tiny import result
 from tests.test_drafting import STORED, TOKENS, drafter_in, expected
 
 
@@ -23,16 +23,3 @@ def test_the_rates_are_those_of_the_stored_logits(name, tmp_path):
     assert found["acceptance_greedy"] == pytest.approx((p.argmax(axis=1) == q.argmax(axis=1)).mean())
     assert found["acceptance_sampled"] == pytest.approx(np.minimum(p, q).sum(axis=1).mean(), abs=1e-10)
     assert found["acceptance_mixed"] == pytest.approx(p[range(14), q.argmax(axis=1)].mean(), abs=1e-10)
-
-
-def test_a_long_window_is_compared_row_by_row_and_a_folder_keeps_its_rates(tmp_path, x64):
-    np.save(ids := tmp_path / "ids.npy", tokens := np.random.default_rng(0).integers(3, 47, 100))
-    command = "eval", STORED / "qwen3_5", ids, "--no-bos", "--out", tmp_path / "scores"
-    first, again = result(*command, "--draft"), result(*command, "--draft")
-    p = jaxref.Reference.load(STORED / "qwen3_5").step_every(tokens)[1:-1]
-    q = np.asarray(jaxref.draft(STORED / "qwen3_5", [tokens])[0, :-1])
-    assert first["acceptance_greedy"] == pytest.approx((p.argmax(axis=1) == q.argmax(axis=1)).mean())
-    assert first["acceptance_greedy"] > 0
-    assert first["acceptance_sampled"] == pytest.approx(np.minimum(softmax(p, 1), softmax(q, 1)).sum(axis=1).mean())
-    assert (again["resumed_windows"], again["acceptance_sampled"]) == (1, first["acceptance_sampled"])
-    assert "draft" in refusal(*command)

@@ -10,9 +10,11 @@ import numpy as np
 import pytest
 import tokenizers
 import torch
+from scipy.special import softmax
 
 import jaxref
-from tests.evaluation.tiny import result
+from tests.diagnosis.test_drafts import checked, drafted
+from tests.evaluation.tiny import refusal, result
 from tests.peers import drafters
 from tests.peers.test_families import TOKENS, TOLERANCE
 from tests.test_drafting import STORED, drafter_in, model_of
@@ -126,3 +128,22 @@ def test_a_fault_in_the_drafters_block_gets_its_site_and_its_cause():
     out = jaxref.draft_step(model, jaxref.init_draft_state(model, capacity=16), [TOKENS], capture=capture, hooks=hooks)
     report = jaxref.check(model, TOKENS, sites=out.captured, precision="f32")
     assert (report.first_site, report.first_layer, report.cause) == ("drafter.0.middle", None, "attention_scale")
+
+
+def test_an_assistants_choice_of_clusters_is_judged_too():
+    assert checked("gemma4-clusters", drafted("gemma4-clusters")).verdict == "rounding"
+    worst = drafted("gemma4-clusters", {"drafter.clusters.product": lambda scores: -scores})
+    assert checked("gemma4-clusters", worst).cause == "draft_vocabulary"
+
+
+def test_a_long_window_is_compared_row_by_row_and_a_folder_keeps_its_rates(tmp_path):
+    np.save(ids := tmp_path / "ids.npy", tokens := np.random.default_rng(0).integers(3, 47, 100))
+    command = "eval", STORED / "qwen3_5", ids, "--no-bos", "--out", tmp_path / "scores"
+    first, again = result(*command, "--draft"), result(*command, "--draft")
+    p = jaxref.Reference.load(STORED / "qwen3_5").step_every(tokens)[1:-1]
+    q = np.asarray(jaxref.draft(STORED / "qwen3_5", [tokens])[0, :-1])
+    assert first["acceptance_greedy"] == pytest.approx((p.argmax(axis=1) == q.argmax(axis=1)).mean())
+    assert first["acceptance_greedy"] > 0
+    assert first["acceptance_sampled"] == pytest.approx(np.minimum(softmax(p, 1), softmax(q, 1)).sum(axis=1).mean())
+    assert (again["resumed_windows"], again["acceptance_sampled"]) == (1, first["acceptance_sampled"])
+    assert "draft" in refusal(*command)

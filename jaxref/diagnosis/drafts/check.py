@@ -1,5 +1,6 @@
 """From dumps that may hold drafts to one report. A drafter is judged once its target has been found sound."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -14,6 +15,7 @@ from jaxref.hooks.modes import Arithmetic
 from jaxref.kernels.precision import in_x64
 from jaxref.running.executor import Executor
 
+SITE = re.compile(r"(?<![\w.])(\d+|\*|head)\.[a-z]{2}")
 NOT_JUDGED = "The drafter was not judged, since what it reads from the target is wrong already."
 TARGET_SOUND = "The target itself is within rounding. Positions count the draft's rows."
 TARGET_UNSEEN = "The dump has nothing of the target's, so a fault there would show as one in the drafter."
@@ -76,14 +78,23 @@ class CheckWithDrafts(PooledCheck):
         if self._faulty_draft is None:
             return super().with_cause(report, on_run)
         check, own = self._faulty_draft
-        found = check.with_cause(own, on_run)
-        explanation = found.explanation and f"In the drafter: {found.explanation}"
-        return replace(report, cause=found.cause, explanation=explanation, mismatch=found.mismatch)
+        found = _named(check.with_cause(own, on_run))
+        explained = {name: getattr(found, name) for name in ("cause", "explanation", "mismatch", "faults")}
+        return replace(report, **explained)
+
+
+def _in_words(text: str | None) -> str | None:
+    """A sentence about the drafter alone, whose layers and sites would be taken for the target's."""
+    text = text and SITE.sub(rf"{DRAFTER}.\g<0>", text).replace("as `layers`", "among the `sites`")
+    return text and f"In the drafter: {text}"
 
 
 def _named(report: Report) -> Report:
-    """By the names of the drafter's sites in the whole model. `first_layer` would be taken for one of the target's."""
+    """By the names of the drafter's sites in the whole model."""
     site, bad = f"{DRAFTER}.{report.first_site or 'logits'}", report.non_finite
+    faults = (
+        replace(each, site=f"{DRAFTER}.{each.site}", explanation=_in_words(each.explanation)) for each in report.faults
+    )
     return replace(
         report,
         first_site=site,
@@ -91,5 +102,7 @@ def _named(report: Report) -> Report:
         suspect=None,
         routing_calls=(),
         non_finite=bad and replace(bad, array=site, layer=None),
+        explanation=_in_words(report.explanation),
+        faults=tuple(faults),
         stages=tuple(replace(each, name=f"{DRAFTER} {each.name}") for each in report.stages),
     )

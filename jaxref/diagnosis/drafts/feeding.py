@@ -67,7 +67,7 @@ class DraftSimulator(Simulator):
     """Each of its noisy runs is fed by another noisy run of the target."""
 
     def __init__(self, executor: DraftExecutor, context: int, target: Target, reading: Reading) -> None:
-        super().__init__(executor, context, reading.origin)
+        super().__init__(executor, context, reading.drafter.first_position - reading.extra_rows)
         self._target, self._reading, self._embedded = target, reading, executor.drafter.ends.table[1]
 
     def span_of(self, tokens: np.ndarray, *beside: np.ndarray) -> Span:
@@ -79,8 +79,7 @@ class DraftSimulator(Simulator):
 
     def left_for(self, span: Span, trials: Sequence[Trial]) -> list[dict[str, Any]]:
         def placed(values: np.ndarray) -> np.ndarray:
-            if self._reading.first_row == "extra":
-                values = np.concatenate([np.zeros_like(values[:, :1]), values], axis=1)
+            values = np.concatenate([np.zeros_like(values[:, : self._reading.extra_rows]), values], axis=1)
             return pad_time(values[:, : span.tokens.shape[1]], span.tokens.shape[1])
 
         runs = (self._target.values(trial.profile, trial.seed if trial.profile else 0) for trial in trials)

@@ -19,8 +19,8 @@ class Reading:
     ahead: int = 1  # how far a row's token stands after the target's
 
     @property
-    def origin(self) -> int:
-        return self.drafter.first_position - (self.first_row == "extra")
+    def extra_rows(self) -> int:
+        return int(self.first_row == "extra")
 
 
 def _changed(drafter: Drafter, kind: type, change: Any) -> Drafter:

@@ -16,6 +16,7 @@ from jaxref.diagnosis.floors.judgement import thinned
 from jaxref.diagnosis.forward.check import ForwardCheck
 from jaxref.diagnosis.forward.stages import relative_distances, stretches_of
 from jaxref.diagnosis.reports.forward import Report
+from jaxref.diagnosis.reports.packed_rows import moved
 from jaxref.diagnosis.reports.parts import TakenRoute
 from jaxref.drafter import steps_of
 from jaxref.errors import InputError
@@ -57,8 +58,7 @@ class DraftCheck:
 
     def _dump_for(self, reading: Reading) -> Dump:
         spec, whole = reading.drafter.alone(self._target.spec), self._dump.tokens
-        tokens = whole if reading.first_row == "extra" else whole[1:]
-        tokens = tokens if reading.ahead else np.concatenate([whole[: len(tokens) - len(whole) + 1], whole[:-1]])
+        tokens = np.concatenate([whole[: reading.extra_rows], whole[reading.ahead :][: len(whole) - 1]])
         own = as_dump(spec, tokens % spec.vocab, self._logits, sites=self._sites or None)
         if reading.drafter.ends.clusters:  # which tokens it lacks is judged apart
             own = replace(own, excused=frozenset(range(spec.vocab)), notes=())
@@ -92,11 +92,11 @@ class DraftCheck:
         if self._wrong_tokens and self._logits is not None:
             row, sentence = self._wrong_tokens
             first = len(self._dump.tokens) - 1 - len(self._logits) + row
-            found = {"first_site": None, "mismatch": None, "cause": "draft_vocabulary", "explanation": sentence}
-            return replace(report, verdict="fault", first_position=first, **found)  # type: ignore[arg-type]
+            found = replace(self._check.opening(), tokens=len(self._dump.tokens) - 1, first_position=first)
+            return replace(found, verdict="fault", cause="draft_vocabulary", explanation=sentence)
         if report.verdict == "fault" and self._may_be_of_routes(report):
             return replace(self._check.opening(), verdict="inconclusive", unjudged=(UNSEEN_ROUTES,))
-        return _counted_from(report, self.reading.first_row == "extra")
+        return replace(moved(report, -self.reading.extra_rows), tokens=len(self._dump.tokens) - 1)
 
     def _may_be_of_routes(self, report: Report) -> bool:
         unseen = self._fed(self.reading.drafter.sites_read).has_routers and not (self._dump.layers or self._dump.logits)
@@ -120,19 +120,5 @@ class DraftCheck:
             if is_near and self._check_of(mistake, dump).verdict(on_run).verdict == "rounding":
                 sentence = f"The dump fits if {mistake.words}."
                 return replace(report, cause=mistake.name, explanation=sentence, mismatch=None)
-        return self._check.with_cause(report, on_run)
-
-
-def _counted_from(report: Report, first: int) -> Report:
-    """With this position as 0."""
-    if not first:
-        return report
-    bad, position = report.non_finite, report.first_position
-    return replace(
-        report,
-        tokens=report.tokens - first,
-        first_position=position and position - first,
-        non_finite=bad and replace(bad, position=bad.position - first),
-        stages=tuple(replace(each, first_position=each.first_position - first) for each in report.stages),
-        routing_calls=tuple(replace(each, position=each.position - first) for each in report.routing_calls),
-    )
+        extra = self.reading.extra_rows
+        return moved(self._check.with_cause(moved(report, extra), on_run), -extra)
