@@ -10,16 +10,15 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from jaxref import pure, state as states
+from jaxref.boundary.meshes import on_callers_mesh
 from jaxref.boundary.tokens import positive
 from jaxref.drafter import drafters_of, steps_of
 from jaxref.errors import InputError
 from jaxref.kernels.span import Span, pad_time
 from jaxref.kernels.tiles import bucket
-from jaxref.model import Model, refusing_rounded_gradients
 from jaxref.reference import AnyModel, Reference, resolve
 from jaxref.running.captures import Captures
 from jaxref.running.drafting import DraftExecutor, from_target, steps
-from jaxref.running.executor import Executor
 from jaxref.running.options import Options
 from jaxref.running.rows import CallerRows
 from jaxref.running.watching import Capture, Hooks, Watch, all_sites
@@ -56,6 +55,7 @@ class DraftOutput(struct.PyTreeNode):
     captured: Captures
 
 
+@on_callers_mesh("tokens")
 def draft(
     model: AnyModel,
     tokens: Int[Array, "batch time"] | Any,
@@ -116,6 +116,7 @@ def init_draft_state(
     return DraftState(target, tuple(own), depth)
 
 
+@on_callers_mesh("tokens")
 def draft_step(
     model: AnyModel,
     state: DraftState,
@@ -162,10 +163,7 @@ def draft_step(
     own_tokens, *following = (pad_time(given.tokens[:, step : step + time], width) for step in range(depth + 1))
     rows = CallerRows(Span(own_tokens, target.position, read, context), time, None)  # type: ignore[arg-type]
 
-    weights = setup.executor.weights
-    whole = (
-        Executor(refusing_rounded_gradients(weights, target.dtype)) if isinstance(weights, Model) else setup.executor
-    )
+    whole = pure.guarded_executor(setup, target.dtype)
     executors = {each: DraftExecutor(whole, each) for each in used}
     shared = from_target(drafters[0], {name: pad_time(each, width) for name, each in out.captured.items()}, target)
     options = Options(target.capacity, target.dtype, setup.arithmetic, watch=watch.through(spec, rows.view))

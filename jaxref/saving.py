@@ -3,7 +3,7 @@
 import warnings
 from dataclasses import replace
 
-from jaxref.architectures.registry import OTHER_MODALITIES
+from jaxref.architectures.registry import OTHER_MODALITIES, family_named
 from jaxref.boundary.writing import FileName, new_folder
 from jaxref.checkpoint.source import MemorySource, Source
 from jaxref.checkpoint.writing import write_gguf
@@ -70,12 +70,14 @@ def checkpoint_of(model: Model, dtype: str | None = None) -> Checkpoint:
 
 def _not_run(model: Model) -> Source:
     """The tensors of its files, if the config speaks of parts that a Model does not hold."""
-    if model.spec.draft_layers or any(map(OTHER_MODALITIES.fullmatch, model.origin.settings)):
+    is_declared = model.spec.draft_layers or any(map(OTHER_MODALITIES.fullmatch, model.origin.settings))
+    if is_declared or ((drafts := family_named(model.spec.family).drafts) and drafts.module):  # as Qwen's need not
         try:
             spec, source = reopened(model.origin)
             if with_constants(spec, source)[0] != without_drafters(model.spec):
                 raise CheckpointError("they now hold another model")
             return source
         except JaxrefError as error:
-            warnings.warn(f"only the text model is saved, for lack of its original files: {error}", stacklevel=5)
+            if is_declared:
+                warnings.warn(f"only the text model is saved, for lack of its original files: {error}", stacklevel=5)
     return MemorySource({})

@@ -129,6 +129,8 @@ def test_a_models_own_drafter_is_saved_with_its_changes_and_a_separate_one_is_re
         model.with_parameters({"drafter.norm": 2 * model.parameters("drafter.norm")["drafter.norm"]}), tmp_path / "own"
     )
     assert_close(jaxref.draft(tmp_path / "own", [TOKENS])[0], 2 * expected("glm4_moe"))
+    jaxref.save(jaxref.load(STORED / "qwen3_next"), tmp_path / "unasked")
+    assert_close(jaxref.draft(tmp_path / "unasked", [TOKENS])[0], expected("qwen3_next"))
     with pytest.raises(UnsupportedError, match="separate drafter"):
         jaxref.save(model_of("eagle3"), tmp_path / "apart")
 
