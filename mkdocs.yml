@@ -70,6 +70,7 @@ nav:
       - guides/round-like-an-engine.md
   - Using a model:
       - guides/run-a-model.md
+      - guides/read-images.md
       - guides/look-inside.md
       - guides/take-gradients.md
       - guides/evaluate.md

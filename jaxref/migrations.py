@@ -32,7 +32,7 @@ SHOWN_IF_SET = {
     "Spec": "learned_positions layer_inputs",
     "Temperature": "offset",
 }
-UNKNOWN_THEN = {"limit", "towers"}  # of a Spec. They change no result of its own layers
+UNKNOWN_THEN = {"limit", "towers", "vision"}  # of a Spec. They change no result of its own layers
 
 # The notes with which releases passed over settings that are now refused, by the key and its value.
 RETIRED_NOTES = {

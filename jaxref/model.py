@@ -6,6 +6,7 @@ import fnmatch
 import functools
 import html
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -24,7 +25,8 @@ from jaxref.loading.checkpoint import Checkpoint
 from jaxref.loading.layout import Layout, check_tied_copy
 from jaxref.loading.origin import Origin
 from jaxref.loading.placement import read_weights
-from jaxref.spec import Place, Spec, TowerLayer
+from jaxref.loading.vision import UnreadTower, tower_of
+from jaxref.spec import ENDS, VISION, Place, Spec, TowerLayer
 from jaxref.text.tokenizer import Tokenizer
 from jaxref.weights.matrix import Matrix, Weights
 
@@ -44,7 +46,8 @@ class Model(struct.PyTreeNode):
         outer: The weights of the embedding and the head, by role.
         blocks: Each layer's weights, by role.
         float32_asked: Whether its float32 weights were asked for, and so may have float32 gradients. It is static.
-        towers: The weights of each layer of `spec.towers`, by its place.
+        towers: The weights of each layer of `spec.towers`, by its place, and after `with_vision` of that tower too.
+        unread_tower: Reads the vision tower from the files when an image needs it. It has no leaves.
         origin: The files that it came from. It is static, and two are equal if they have the same tokenizer.
     """
 
@@ -55,6 +58,7 @@ class Model(struct.PyTreeNode):
     float32_asked: bool = struct.field(pytree_node=False, default=False)
     towers: dict[TowerLayer, Weights] = struct.field(default_factory=dict)
     origin: Origin = struct.field(pytree_node=False, default_factory=Origin)
+    unread_tower: UnreadTower | None = None
 
     @classmethod
     def from_source(cls, spec: Spec, source: Source) -> "Model":
@@ -93,6 +97,18 @@ class Model(struct.PyTreeNode):
         if isinstance(layer, TowerLayer):
             return self.towers[layer]
         return self.outer if layer is None else self.blocks[layer]
+
+    def with_vision(self) -> "Model":
+        """Gives the model with its vision tower among its weights, where `parameters`, `jit` and `grad` find it.
+
+        Otherwise a model holds no weight of the tower, and reads them from its files when the first image comes.
+        """
+        tower_of(self.spec)
+        if TowerLayer(VISION, ENDS) in self.towers:
+            return self
+        unread = self.unread_tower or UnreadTower()
+        layout = replace(self.layout, towers=self.layout.towers | unread.layout)
+        return self.replace(layout=layout, towers=self.towers | {at: unread[at] for at in unread.layout})
 
     def parameters(
         self, pattern: Patterns = "*", dtype: Any = np.float64, *, as_stored: bool = False
@@ -210,7 +226,7 @@ class Model(struct.PyTreeNode):
 def read_model(checkpoint: Checkpoint, place: Callable[[Weights], Weights] = jax.device_put) -> Model:
     layout, source = checkpoint.layout, checkpoint.source
     check_tied_copy(layout, source)
-    empty = Model(checkpoint.spec, layout, {}, (), origin=checkpoint.origin)
+    empty = Model(checkpoint.spec, layout, {}, (), origin=checkpoint.origin, unread_tower=checkpoint.unread_tower)
     return empty._with_parts(lambda at: place(read_weights(layout.of(at), source)))
 
 
@@ -222,6 +238,7 @@ def matching_names(layout: Layout, pattern: Patterns) -> set[str]:
         if not (found := fnmatch.filter(names, each)):
             raise InputError(
                 f"no tensor matches {each!r}. Patterns cover whole names, as '*.{names[-1].split('.', 3)[-1]}' does"
+                + ". A vision tower's are there only after model.with_vision()" * ("vis" in each)
             )
         matched.update(found)
     return matched

@@ -90,7 +90,7 @@ class ModelSource(Source):
             self._latest = {}
             for weight, at in self._held[name]:
                 _write(weight, at, kind, self._latest)
-        return self._latest[name][start:stop]
+        return self._latest[name][start:stop] if self.info(name).shape else self._latest[name]
 
 
 def _write(weight: Any, at: Placement, kind: str, tensors: dict[str, np.ndarray]) -> None:

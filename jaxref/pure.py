@@ -32,12 +32,14 @@ from jaxref.running.backward import Batch
 from jaxref.running.captures import Captures, SiteInfo
 from jaxref.running.executor import Executor
 from jaxref.running.flips import check_flip
+from jaxref.running.images import see
 from jaxref.running.options import Options
+from jaxref.running.placeholders import Images
 from jaxref.running.rows import CallerRows, for_loss, in_context, with_shares
 from jaxref.running.sharding import require_whole
 from jaxref.running.watching import Capture, Hooks, all_sites, named_sites
 from jaxref.spec import Spec
-from jaxref.state import State, check_state, require_room
+from jaxref.state import State, after_images, check_state, require_room
 
 SCORING = "roundings", "context", "hooks", "budget"  # what a loss takes from a Reference
 
@@ -78,6 +80,7 @@ def forward(
     hooks: Hooks | None = None,
     position_ids: Int[Array, "batch time"] | Any = None,
     logits: Literal["all", "last"] = "all",
+    images: Images | None = None,
 ) -> Output:
     """Reads a batch of tokens after those in a state, and gives the logits at each, with the next state.
 
@@ -109,6 +112,9 @@ def forward(
             which reads nothing before it, and each other token's is one higher than the last. An empty row may start
             above 0. The next call goes on with each row's last sequence, unless it starts another.
         logits: "last" gives only the logits at each row's last token, [batch, 1, vocab], and saves the rest's cost.
+        images: The processor's outputs by their names, such as `pixel_values` and `image_grid_thw`. The images take
+            the places of the placeholder tokens in turn, row after row. Each lies whole in one call. Under `jit`, only
+            the pixels may be traced, and a model that is an argument must come from `Model.with_vision`.
 
     Returns:
         The logits, [batch, time, vocab], the next state, and whatever else was asked for.
@@ -133,7 +139,14 @@ def forward(
         raise InputError("the Reference has flips of its own, so forward takes no others")
     flips, arithmetic = table_of(setup.flips) if setup.flips else flips, setup.rounding(arithmetic)
     rows = CallerRows.of(
-        spec, tokens, lengths, attention_mask, state, position_ids=position_ids, exact=bool(watch.patches)
+        spec,
+        tokens,
+        lengths,
+        attention_mask,
+        state,
+        position_ids=position_ids,
+        images=images,
+        exact=bool(watch.patches),
     )
     state, span, room = _with_context(spec, state, rows.span)
     sites = named_sites(spec) if watch else {}
@@ -143,8 +156,10 @@ def forward(
     options = Options(
         state.capacity, dtype, arithmetic, flips, routes, margins, residuals, watch=watch.through(spec, rows.view)
     )
-    finished = executor.run(span, state, options)
-    if any(sites[name][1].key_axis for name in (*watch.patches, *finished.captured)):
+    seen = see(executor, span, images, options) if images else None
+    finished = executor.run(after_images(state, seen.into(span) if seen else span), state, options)
+    of_tower = seen.captured if seen else watch.without_images(spec)
+    if any(sites[name][1].key_axis for name in (*watch.in_text.patches, *finished.captured)):
         room = _with_room_for_padding(rows, state.capacity, room)
 
     def shown(array: Array) -> Array:
@@ -161,7 +176,7 @@ def forward(
         advanced(finished),
         jnp.stack(list(map(shown, finished.residuals))) if residuals else None,
         jax.tree.map(rows.unpacked, tuple(tuple(each.values()) for each in finished.records)) if margins else None,
-        Captures((name, captured(name)) for name in watch.captures),
+        Captures(of_tower | {name: captured(name) for name in watch.in_text.captures}),
     )
 
 
@@ -176,6 +191,7 @@ def loss(
     attention_mask: Any = None,
     hooks: Hooks | None = None,
     position_ids: Int[Array, "*batch time"] | Any = None,
+    images: Images | None = None,
 ) -> Float[Array, ""]:
     """The mean next-token loss in nats. It never holds all the logits.
 
@@ -190,6 +206,7 @@ def loss(
         attention_mask: In place of `lengths`: 1 at a row's tokens, and 0 at its padding.
         hooks: As in `forward`, but not on `logits`.
         position_ids: Packs several sequences in a row, as in `forward`. No sequence's first token is scored.
+        images: As in `forward`. Their placeholders are targets like any token, unless the `mask` leaves them out.
 
     Returns:
         A scalar.
@@ -199,9 +216,9 @@ def loss(
         >>> gradient = jax.grad(lambda trained: jaxref.loss(model.with_parameters(trained), tokens))(trained)
     """
     setup = resolve(model, "loss", SCORING)
-    rows, batch = _batch(setup, tokens, mask, lengths, attention_mask, position_ids, dtype, hooks)
+    rows, batch = _batch(setup, tokens, mask, lengths, attention_mask, position_ids, images, dtype, hooks)
     batch = with_shares(batch)
-    return (_losses(setup, rows, batch, hooks) * batch.shares).sum()
+    return (_losses(setup, rows, batch, hooks, images) * batch.shares).sum()
 
 
 @on_callers_mesh("tokens")
@@ -214,6 +231,7 @@ def log_probs(
     attention_mask: Any = None,
     hooks: Hooks | None = None,
     position_ids: Int[Array, "*batch time"] | Any = None,
+    images: Images | None = None,
 ) -> Float[Array, "*batch time-1"]:
     """The log-probability of each token, given those before it. It never holds all the logits.
 
@@ -225,6 +243,7 @@ def log_probs(
         attention_mask: In place of `lengths`: 1 at a row's tokens, and 0 at its padding.
         hooks: As in `forward`, but not on `logits`.
         position_ids: Packs several sequences in a row, as in `forward`. No sequence's first token is scored.
+        images: As in `forward`.
 
     Returns:
         [time - 1] or [batch, time - 1]. Entry t is of `tokens[t + 1]`, and is 0 if that is padding or its sequence's
@@ -235,8 +254,8 @@ def log_probs(
         (1, 3)
     """
     setup = resolve(model, "log_probs", SCORING)
-    rows, batch = _batch(setup, tokens, None, lengths, attention_mask, position_ids, dtype, hooks)
-    scores = jnp.where(batch.targets < 0, jnp.nan, -_losses(setup, rows, batch, hooks))
+    rows, batch = _batch(setup, tokens, None, lengths, attention_mask, position_ids, images, dtype, hooks)
+    scores = jnp.where(batch.targets < 0, jnp.nan, -_losses(setup, rows, batch, hooks, images))
     by_token = rows.unpacked(jnp.roll(jnp.where(batch.shares > 0, scores, 0), 1, axis=1))[:, 1:]
     return by_token[0] if np.ndim(tokens) == 1 else by_token
 
@@ -283,20 +302,30 @@ def _batch(
     lengths: Any,
     attention_mask: Any,
     position_ids: Any,
+    images: Images | None,
     dtype: Any,
     hooks: Hooks | None,
 ) -> tuple[CallerRows, Batch]:
     exact, dtype = bool(hooks or setup.watch), compute_dtype(dtype)
     rows, batch = for_loss(
-        setup.executor.spec, tokens, mask, lengths, attention_mask, dtype, position_ids=position_ids, exact=exact
+        setup.executor.spec,
+        tokens,
+        mask,
+        lengths,
+        attention_mask,
+        dtype,
+        position_ids=position_ids,
+        images=images,
+        exact=exact,
     )
     return rows, in_context(batch, setup.context, rows.time)
 
 
-def _losses(setup: Setup, rows: CallerRows, batch: Batch, hooks: Hooks | None) -> Array:
+def _losses(setup: Setup, rows: CallerRows, batch: Batch, hooks: Hooks | None, images: Images | None) -> Array:
     executor, dtype = guarded_executor(setup, batch.shares.dtype), batch.shares.dtype
     options = Options(rows.time, dtype, setup.arithmetic, watch=setup.watching(hooks).through(executor.spec, rows.view))
-    return executor.likelihood(executor.run(batch.span, None, options), batch.targets).loss
+    span = see(executor, batch.span, images, options).into(batch.span) if images else batch.span
+    return executor.likelihood(executor.run(span, None, options), batch.targets).loss
 
 
 def flip_table(model: AnyModel, calls: Iterable[Call] = (), arithmetic: Arithmetic = EXACT) -> np.ndarray:

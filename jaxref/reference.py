@@ -24,6 +24,7 @@ from jaxref.hooks.near_calls import ROW, NearCalls, closest_cut, tabulate
 from jaxref.hooks.patches import Patch
 from jaxref.hooks.sites import Site
 from jaxref.kernels.precision import in_x64
+from jaxref.kernels.span import Span
 from jaxref.loading.checkpoint import Checkpoint
 from jaxref.loading.opening import open_checkpoint
 from jaxref.model import Model
@@ -31,7 +32,9 @@ from jaxref.running.budget import parse_bytes
 from jaxref.running.captures import Captures
 from jaxref.running.executor import Executor, Pass
 from jaxref.running.flips import check_flip
+from jaxref.running.images import Seen, see
 from jaxref.running.options import Options
+from jaxref.running.placeholders import Images, placeholder_of, require_agreement
 from jaxref.running.reader import Reader
 from jaxref.running.sharding import unsplit
 from jaxref.running.watching import Capture, Hooks, Watch
@@ -41,6 +44,7 @@ from jaxref.text import tokenizer
 from jaxref.text.tokenizer import Tokenizer
 
 REPLAY_CHUNK = 128  # margins are several arrays the size of every activation
+Read = tuple[np.ndarray, Seen | None]  # the tokens of one call, and its images
 
 
 class Setup(NamedTuple):
@@ -138,6 +142,7 @@ class Reference:
         skill: ModelName | None = None,
         adapter: ModelName | None = None,
         drafter: bool | ModelName = False,
+        mmproj: ModelName | None = None,
     ) -> "Reference":
         """Gives a Reference at position 0.
 
@@ -148,8 +153,9 @@ class Reference:
             skill: The `skill` folder that a bake wrote, to lay over the model.
             adapter: A PEFT LoRA, as a folder or a hub id.
             drafter: As in `jaxref.load`.
+            mmproj: The GGUF that holds a GGUF model's vision tower, as in `jaxref.open`.
         """
-        added: dict[str, Any] = {"skill": skill, "adapter": adapter, "drafter": drafter}
+        added: dict[str, Any] = {"skill": skill, "adapter": adapter, "drafter": drafter, "mmproj": mmproj}
         setup = resolve(model, "Reference.load", overrides=overrides, ignore_keys=ignore_keys, **added)
         return object.__new__(cls)._begin(setup)
 
@@ -192,6 +198,7 @@ class Reference:
         if own is None:
             return state
         state = state.replace(position=jnp.copy(own.position), blocks=jax.tree.map(jnp.copy, tuple(own.blocks)))
+        state = state.replace(rope_lags=jax.tree.map(jnp.copy, own.rope_lags))
         if self.spec.short_context is None or self._setup.context is not None:
             return state
         return state.replace(context=None, first_call=jnp.full(1, self._context or 0, jnp.int32))
@@ -200,7 +207,7 @@ class Reference:
     def reset(self) -> None:
         """Forgets the tokens and their calls. Flips and hooks stay."""
         self._start: State | None = None  # that the run began with
-        self._reads: list[np.ndarray] = []  # the tokens of each call since then
+        self._reads: list[Read] = []  # each call since then
         self._context = self._setup.context
         self._passed_flips: frozenset[Call] = frozenset()  # those in force when the run passed them
         self._reader = Reader(self._setup.executor)  # which keeps the position and the state
@@ -225,34 +232,37 @@ class Reference:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Reference":
         return self.fork()
 
-    def step(self, tokens: Any) -> np.ndarray:
+    def step(self, tokens: Any, *, images: Images | None = None) -> np.ndarray:
         """Reads tokens, and gives the logits after the last of them.
 
         Args:
             tokens: One id, or several: [time].
+            images: The processor's outputs for the images among these tokens, as in `jaxref.forward`.
 
         Returns:
             The logits, [vocab].
         """
-        return self._read(tokens, self._setup.watch, every=False)[0][-1]
+        return self._read(tokens, self._setup.watch, images, every=False)[0][-1]
 
-    def step_every(self, tokens: Any) -> np.ndarray:
+    def step_every(self, tokens: Any, *, images: Images | None = None) -> np.ndarray:
         """Reads tokens, and gives the logits after each of them.
 
         Args:
             tokens: One id, or several: [time].
+            images: The processor's outputs for the images among these tokens, as in `jaxref.forward`.
 
         Returns:
             The logits, [time, vocab]. Row i predicts the token after `tokens[i]`.
         """
-        return self._read(tokens, self._setup.watch, every=True)[0]
+        return self._read(tokens, self._setup.watch, images, every=True)[0]
 
-    def capture(self, tokens: Any, pattern: Capture) -> Captures:
+    def capture(self, tokens: Any, pattern: Capture, *, images: Images | None = None) -> Captures:
         """Reads tokens as `step` does, and gives values from inside the model.
 
         Args:
             tokens: One id, or several: [time].
             pattern: A name from `jaxref.sites`, a shell-style pattern, or a list of them.
+            images: The processor's outputs for the images among these tokens, as in `jaxref.forward`.
 
         Returns:
             The values by name, each as a batch of one. Attention's columns end at the tokens that have been read.
@@ -261,7 +271,7 @@ class Reference:
             >>> ref.capture([504, 3575, 282], "*.mixer.pattern")["3.mixer.pattern"].shape
             (1, 9, 3, 3)
         """
-        return self._read(tokens, self._setup.watching(None, pattern), every=False)[1]
+        return self._read(tokens, self._setup.watching(None, pattern), images, every=False)[1]
 
     def cached(self, layer: int) -> tuple[np.ndarray, np.ndarray]:
         """Gives a copy of a layer's cache.
@@ -429,23 +439,28 @@ class Reference:
         watch = watch.through(self.spec, functools.partial(_with_keys_up_to, end))
         return Options(context, arithmetic=self._setup.arithmetic, flips=_on_device(flips), record=record, watch=watch)
 
-    def _read(self, tokens: Any, watch: Watch, *, every: bool) -> tuple[np.ndarray, Captures]:
-        tokens, passes = as_sequence(tokens, self.spec.vocab), list[Pass]()
+    def _read(self, tokens: Any, watch: Watch, images: Images | None, *, every: bool) -> tuple[np.ndarray, Captures]:
+        tokens, passes = as_sequence(tokens, self.spec.vocab, placeholder_of(self.spec, images)), list[Pass]()
+        require_agreement(self.spec, images, tokens, np.True_)
         with self._lock, jax.enable_x64(True), self._undone_on_failure():
             start, end, context = self.position, self.position + len(tokens), self._context or len(tokens)
             require_room(self.spec, self._setup.context, context, end, "with_context({})")
             options, reader = self._options(context, self._setup.flips, watch, end), self._restored_reader()
+            seen = see(reader.executor, Span.of([tokens], len(tokens)), images, options) if images else None
             if every or watch.reaches_head:
                 logits = np.empty((len(tokens), self.spec.vocab))
-                for offset, finished in reader.read([tokens], options):
+                for offset, finished in reader.read([tokens], options, seen=seen):
                     reader.executor.write_logits(finished, logits[offset : offset + finished.stream.shape[1]])
                     passes = [finished]
             else:
-                logits = reader.next_logits([tokens], options, passes.append if watch else None)
-            captures = Captures(watch.trimmed(self.spec, passes[0].captured, len(tokens), end) if watch else {})
+                logits = reader.next_logits([tokens], options, passes.append if watch else None, seen)
+            captured = watch.trimmed(self.spec, passes[0].captured, len(tokens), end) if watch else {}
+            captures = Captures(
+                captured | {name: np.array(each) for name, each in (seen.captured if seen else {}).items()}
+            )
             self._context = context
             self._passed_flips |= {call for call in self._setup.flips if start <= call.position < end}
-            self._reads.append(tokens)
+            self._reads.append((tokens, seen and replace(seen, captured={})))
         return logits, captures
 
     @contextlib.contextmanager
@@ -466,12 +481,14 @@ class Reference:
             reader.start_from(self._start)
         return reader
 
-    def _replayed(self, reader: Reader, reads: list[np.ndarray], *, record: bool = False) -> Iterator[Pass]:
-        """Hooks must see the same calls again. Otherwise they are one."""
-        for tokens in reads if self._setup.watch or not reads else [np.concatenate(reads)]:
+    def _replayed(self, reader: Reader, reads: list[Read], *, record: bool = False) -> Iterator[Pass]:
+        """Hooks and images must have the same calls again. Otherwise they are one."""
+        apart = self._setup.watch or not reads or any(seen for _, seen in reads)
+        for tokens, seen in reads if apart else [(np.concatenate([tokens for tokens, _ in reads]), None)]:
             end = int(reader.positions.max()) + len(tokens)
             options = self._options(self._context or 0, self._passed_flips, self._setup.watch, end, record=record)
-            yield from (finished for _, finished in reader.read([tokens], options, REPLAY_CHUNK if record else None))
+            for _, finished in reader.read([tokens], options, REPLAY_CHUNK if record else None, seen=seen):
+                yield finished
 
     def _restored_reader(self) -> Reader:
         """If an interrupt has cost the reader its state, the tokens bring that back."""
@@ -535,6 +552,7 @@ def load(
     skill: ModelName | None = None,
     adapter: ModelName | None = None,
     drafter: bool | ModelName = False,
+    mmproj: ModelName | None = None,
 ) -> Model:
     """Reads a whole checkpoint into memory. For one that does not fit, use `Reference.load`.
 
@@ -546,6 +564,7 @@ def load(
         adapter: A PEFT LoRA, as a folder or a hub id.
         drafter: For `jaxref.draft`. True also reads the checkpoint's own multi-token-prediction layers. A folder, a
             GGUF or a hub id names an EAGLE-3 drafter or a Gemma 4 assistant.
+        mmproj: The GGUF that holds a GGUF model's vision tower, as in `jaxref.open`.
 
     Returns:
         The model, as `forward`, `loss`, `grads` and `check` take it.
@@ -555,7 +574,7 @@ def load(
         >>> model.spec.layers
         30
     """
-    added = {"skill": skill, "adapter": adapter, "drafter": drafter}
+    added: dict[str, Any] = {"skill": skill, "adapter": adapter, "drafter": drafter, "mmproj": mmproj}
     setup = resolve(model, "load", (), overrides=overrides, ignore_keys=ignore_keys, **added)
     return setup.executor.in_memory()
 

@@ -23,6 +23,7 @@ from jaxref.loading.unstated import with_mlx_gains
 from jaxref.model import Model
 from jaxref.model_source import KINDS, ModelSource
 from jaxref.reference import AnyModel, resolve
+from jaxref.spec import ENDS, VISION, Spec, TowerLayer
 
 
 @in_x64
@@ -31,8 +32,8 @@ def save(model: AnyModel, folder: FileName, *, dtype: str | None = None) -> None
 
     An adapter or a skill is merged in, and quantised weights are written as floats. By default no value is
     rounded, so a weight that float32 cannot hold is written as float64. A model that came from a GGUF is written as
-    `model.gguf`, in which such a weight is rounded to float32, and quantised ones stay so. Parts that jaxref does not
-    run, such as a vision tower, are copied from the files that the model came from.
+    `model.gguf`, in which such a weight is rounded to float32, and quantised ones stay so. Parts that it does not
+    hold, such as a vision tower, are copied from the files that the model came from.
 
     Args:
         model: A model from `jaxref.load` or `jaxref.init`, with any changes to its weights.
@@ -61,11 +62,19 @@ def checkpoint_of(model: Model, dtype: str | None = None) -> Checkpoint:
         raise InputError("only a model that has a config can be written, as from jaxref.load or jaxref.init")
     if any(map(is_apart, drafters_of(model.spec))):
         raise UnsupportedError("one checkpoint is written, and this model has a separate drafter: load it without")
+    if model.spec.format == "gguf" and TowerLayer(VISION, ENDS) in model.towers:
+        raise UnsupportedError("an mmproj is not written, so a GGUF model must be given without `with_vision`")
     source = ModelSource(model, _not_run(model), KINDS.get(dtype or ""))
     stated = described(Checkpoint(model.spec, model.layout, source, origin), origin.settings)
-    if with_mlx_gains(with_constants(stated, source)[0], source) != without_drafters(model.spec):
+    if with_mlx_gains(with_constants(stated, source)[0], source) != _as_configured(model, stated):
         raise InputError("this model's spec is not the one that its config describes: load it with overrides")
     return Checkpoint(spec := without_drafters(model.spec), lay_out(spec, source), source, origin)
+
+
+def _as_configured(model: Model, stated: Spec) -> Spec:
+    """Its spec without what other files add: a drafter, or a GGUF's vision tower."""
+    spec = without_drafters(model.spec)
+    return replace(spec, vision=stated.vision) if spec.format == "gguf" else spec
 
 
 def _not_run(model: Model) -> Source:
@@ -74,7 +83,7 @@ def _not_run(model: Model) -> Source:
     if is_declared or ((drafts := family_named(model.spec.family).drafts) and drafts.module):  # as Qwen's need not
         try:
             spec, source = reopened(model.origin)
-            if with_constants(spec, source)[0] != without_drafters(model.spec):
+            if with_constants(spec, source)[0] != _as_configured(model, spec):
                 raise CheckpointError("they now hold another model")
             return source
         except JaxrefError as error:

@@ -35,6 +35,7 @@ __all__ = [
 
 
 ENDS = -1  # the layer of what lies before and after a tower's blocks
+VISION = "vision"  # the name of the tower that reads images
 
 
 class TowerLayer(NamedTuple):
@@ -66,6 +67,27 @@ class Tower:
         return f"{self.prefix}{layer}."
 
 
+@dataclass(frozen=True)
+class Vision:
+    """How a model reads images. Its `tower` makes vectors that take the place of the embeddings of each `token`."""
+
+    token: int
+    family: str = ""
+    tower: Tower | None = None  # whose ends are `VisionEnds`
+    absence: str | None = field(default=None, compare=False)  # why there is none
+    refusal: str | None = field(default=None, compare=False)  # why not even an image's embeddings can be read
+    other_tokens: tuple[tuple[str, int], ...] = ()  # the placeholders of media that are not computed
+    stand_in: int | None = None  # the token that the text model's tables read for any placeholder
+    rope_axes: tuple[int, ...] = ()  # whether each pair of its rope turns by a token's time, row or column
+    sees_ahead: Literal["always", "in_windows"] | None = None  # in which layers an image's tokens all see each other
+    deepstack: int = 0  # after how many of the first layers the tower adds more
+
+    @property
+    def stand_ins(self) -> tuple[tuple[int, int], ...]:
+        tokens = self.token, *dict(self.other_tokens).values()
+        return () if self.stand_in is None else tuple((token, self.stand_in) for token in tokens)
+
+
 @dataclass(frozen=True, order=True)
 class Limit:
     """Past so many tokens, a setting that jaxref does not compute would change the model."""
@@ -93,6 +115,7 @@ class Spec:
         layer_inputs: Gemma 4's inputs for each layer, if the model has them.
         limit: The most `tokens` that can be read before a setting, `key`, that jaxref does not compute takes effect.
         towers: Further stacks of blocks, which `forward` does not run.
+        vision: How it reads images, if it does. That tower's weights are read only once an image needs them.
     """
 
     family: str
@@ -109,6 +132,7 @@ class Spec:
     layer_inputs: LayerInputs | None = None
     limit: Limit | None = None
     towers: tuple[Tower, ...] = ()
+    vision: Vision | None = None
 
     @property
     def layers(self) -> int:
@@ -120,12 +144,18 @@ class Spec:
         """How many residual streams lie side by side. It is 1 without hyper-connections."""
         return self.head.hyper.streams if self.head.hyper else 1
 
+    @property
+    def placeholder(self) -> int | None:
+        """The id of the tokens that stand for an image, if it reads any. It may lie beyond the vocabulary."""
+        return self.vision.token if self.vision else None
+
     @functools.cached_property
     def ends(self) -> Ends:
         """The embedding and the head, as one part."""
         sizes = self.vocab, self.width, self.streams
         most_tokens = self.limit.tokens if self.limit else None
-        return Ends(self.head, *sizes, self.embedding_scale, self.learned_positions, self.layer_inputs, most_tokens)
+        tables = self.learned_positions, self.layer_inputs, most_tokens, self.vision.stand_ins if self.vision else ()
+        return Ends(self.head, *sizes, self.embedding_scale, *tables)
 
     def part(self, place: Place) -> Block | Ends:
         """Gives a block's description, or that of the embedding and the head.
@@ -150,7 +180,7 @@ class Spec:
 
     @functools.cached_property
     def _towers(self) -> dict[str, Tower]:
-        return {tower.name: tower for tower in self.towers}
+        return {tower.name: tower for tower in (*self.towers, self.vision and self.vision.tower) if tower}
 
     def _width_at(self, place: Place) -> int:
         return self._towers[place.tower].width if isinstance(place, TowerLayer) else self.width
@@ -203,17 +233,20 @@ class Spec:
             layers = [layer for layer, other in enumerate(self.blocks) if other == block]
             lines.append(f"  layers {as_ranges(layers)}")
             lines += [f"    {_brief(sublayer.layer)}" for sublayer in block.sublayers]
-        return "\n".join([*lines, f"  {_brief(self.head)}"])
+        lines.append(f"  {_brief(self.head)}")
+        if tower := self.vision and self.vision.tower:
+            lines.append(f"  a vision tower of {len(tower.blocks)} layers, width {tower.width}")
+        return "\n".join(lines)
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))
 
 
-def tower_places(spec: Spec) -> dict[TowerLayer, str]:
-    """The layers and the ends of all towers, each with the prefix of its tensors' names."""
+def tower_places(spec: Spec, *, vision: bool = False) -> dict[TowerLayer, str]:
+    """The layers and the ends of its `towers`, and perhaps of its `vision`, each with the prefix of its tensors."""
     return {
         TowerLayer(tower.name, layer): "" if layer == ENDS else tower.prefix_of(layer)
-        for tower in spec.towers
+        for tower in (spec._towers.values() if vision else spec.towers)
         for layer in (*range(len(tower.blocks)), *[ENDS] * bool(tower.ends))
     }
 
@@ -234,9 +267,10 @@ def shown_fields(part: Any) -> dict[str, Any]:
 
 
 def identity(part: Any) -> str:
-    """A spec as stored records know it: the fields that differ from their defaults, and no notes."""
+    """A spec as stored records know it: the fields that differ from their defaults, without notes or vision."""
     if dataclasses.is_dataclass(part):
-        fields = (f"{name}={identity(each)}" for name, each in changed_fields(part).items() if name != "notes")
+        own = {name: each for name, each in changed_fields(part).items() if name not in ("notes", "vision")}
+        fields = (f"{name}={identity(each)}" for name, each in own.items())
         return f"{type(part).__name__}({', '.join(fields)})"
     if isinstance(part, tuple):
         return f"({', '.join(map(identity, part))}{',' * (len(part) == 1)})"

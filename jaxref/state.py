@@ -16,6 +16,7 @@ from jaxref.boundary.display import as_html
 from jaxref.boundary.tokens import positive
 from jaxref.errors import CapacityError, InputError, UnsupportedError
 from jaxref.kernels.precision import compute_dtype
+from jaxref.kernels.span import Span
 from jaxref.layers.block import BlockState
 from jaxref.spec import Spec
 
@@ -34,6 +35,7 @@ class State(struct.PyTreeNode):
         first_call: Where `context` is None, the length of each row's first call, which stands for it: [batch].
         sequence_start: After a call with `position_ids`, how many tokens came before each row's last sequence: [batch].
         position_offset: After such a call, the next token's position id less `position`: [batch].
+        rope_lags: After an image that rope sees as a grid, how far positions lag after each token: [batch, capacity].
     """
 
     position: Int[Array, " batch"]
@@ -44,6 +46,7 @@ class State(struct.PyTreeNode):
     first_call: Int[Array, " batch"] | None = None
     sequence_start: Int[Array, " batch"] | None = None
     position_offset: Int[Array, " batch"] | None = None
+    rope_lags: Int[Array, "batch capacity"] | None = None
 
     def _repr_html_(self) -> str:
         return as_html(vars(self))
@@ -70,6 +73,11 @@ def init_state(
     state = State(jnp.zeros(batch, jnp.int32), blocks, capacity, context or capacity, dtype)
     undeclared = context is None and spec.short_context is not None
     return state.replace(context=None, first_call=jnp.zeros(batch, jnp.int32)) if undeclared else state
+
+
+def after_images(state: State | None, span: Span) -> Span:
+    """The next tokens, with the positions that the state's images leave them."""
+    return span if state is None or state.rope_lags is None else span.set_back(state.rope_lags)
 
 
 def undeclared_room(spec: Spec, first_call: int) -> int | None:

@@ -6,7 +6,7 @@ from jaxref.architectures.family import Names, Rows, Stored
 from jaxref.layers.declaration import Weight, by_name
 from jaxref.spec import Block
 
-# Vision towers, draft heads, and rope frequencies that old checkpoints saved and transformers recomputes.
+# Not of the text model: towers, draft heads, and rope frequencies that old checkpoints saved.
 UNUSED = re.compile(
     r"((model|language_model)\.)*(visual|vision_tower|vision_model|multi_modal_projector|mm_projector|mtp)\..*"
     r"|(model\.)?(audio_tower|embed_audio|embed_vision)\..*"

@@ -11,6 +11,7 @@ from jaxref.architectures import families
 from jaxref.architectures.family import Family
 from jaxref.architectures.gguf_settings import architecture_settings
 from jaxref.architectures.settings import Reading, Settings
+from jaxref.architectures.vision import with_vision_of_config, with_vision_of_gguf
 from jaxref.checkpoint.quantised.methods import CONFIG_KEYS
 from jaxref.checkpoint.source import TensorInfo
 from jaxref.errors import UnsupportedError
@@ -19,7 +20,7 @@ from jaxref.spec import Spec
 FAMILIES: dict[str, Family] = {
     name: import_module(f"{families.__name__}.{name}").FAMILY for _, name, _ in pkgutil.iter_modules(families.__path__)
 }
-# In a multimodal wrapper, these concern only the parts that we do not run.
+# In a multimodal wrapper, these do not concern the text model.
 OTHER_MODALITIES = re.compile(
     r"(vision|audio)_config|vision_feature_\w+|vision_soft_tokens_per_image|mm_tokens_per_image|language_model_only"
     r"|multimodal_projector_bias|projector_hidden_act|spatial_merge_size"
@@ -40,7 +41,7 @@ def _family_by(settings: Settings, key: str) -> Family:
 
 
 def spec_from_config(config: Mapping[str, Any], origin: str = "config.json", reading: Reading | None = None) -> Spec:
-    return _described(*settings_of_config(config, origin, reading))
+    return with_vision_of_config(_described(*settings_of_config(config, origin, reading)), config, origin)
 
 
 def settings_of_config(
@@ -79,7 +80,7 @@ def _text_settings(outer: Settings, family: Family) -> Settings:
 def spec_from_gguf(
     metadata: Mapping[str, Any], tensors: Mapping[str, TensorInfo], origin: str, reading: Reading | None = None
 ) -> Spec:
-    return _described(*settings_of_gguf(metadata, tensors, origin, reading))
+    return with_vision_of_gguf(_described(*settings_of_gguf(metadata, tensors, origin, reading)), metadata, origin)
 
 
 def settings_of_gguf(

@@ -21,20 +21,20 @@ def whole_numbers(name: str, values: Any) -> np.ndarray:
     return array
 
 
-def check_range(tokens: np.ndarray, vocab: int, start: int = 0) -> None:
-    """`start` is the index of the first, if they are a piece of a longer sequence."""
-    if len(outside := np.argwhere((tokens < 0) | (tokens >= vocab))):
+def check_range(tokens: np.ndarray, vocab: int, start: int = 0, *, spared: int | None = None) -> None:
+    """`start` is the index of the first, if they are a piece of a longer sequence. One id may be `spared`."""
+    if len(outside := np.argwhere((tokens < 0) | ((tokens >= vocab) & (tokens != (spared or 0))))):
         index = tuple(outside[0].tolist())
         token = f"the token id {tokens[index]} at index {start + index[0] if len(index) == 1 else index}"
         raise InputError(f"{token} is out of range: the vocabulary has {vocab} entries")
 
 
-def as_sequence(tokens: Any, vocab: int) -> np.ndarray:
+def as_sequence(tokens: Any, vocab: int, spared: int | None = None) -> np.ndarray:
     """One token or one sequence, as a copy in int32."""
     array = np.atleast_1d(whole_numbers("tokens", tokens))
     if array.ndim != 1:
         raise InputError(f"tokens must be one sequence, not an array of shape {array.shape}")
-    check_range(array, vocab)
+    check_range(array, vocab, spared=spared)
     return array.astype(np.int32)
 
 

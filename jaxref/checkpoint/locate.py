@@ -25,6 +25,7 @@ FILE_SUFFIXES = (".gguf", ".safetensors", ".json", *PICKLE_SUFFIXES)
 NOT_A_MODEL = re.compile(r"^\.|mmproj|^imatrix|imatrix\.gguf$")  # GGUFs that are kept beside one
 DRAFT = re.compile(r"(mtp|dflash|eagle3|dspark)-")  # llama.cpp's lower-case names for draft models
 PART = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)", re.IGNORECASE)
+STORED_TYPE = re.compile(r"[-._](UD-)?(I?Q\d\w*|B?F(16|32)|MXFP4\w*)(?=\.gguf$)", re.IGNORECASE)
 TAG = re.compile(r"[\w.-]+", re.ASCII)
 # JSON files that lie beside a config, and stand for their folder.
 COMPANIONS = re.compile(
@@ -118,6 +119,12 @@ def _tagged(repository: str, tag: str, paths: list[str]) -> str:
 def _first_parts(ggufs: Iterable[str]) -> list[str]:
     """One file for each model, since the parts of a split file are one model."""
     return sorted({PART.sub("-part", name): name for name in sorted(ggufs, reverse=True)}.values())
+
+
+def is_only_model(file: str, names: Iterable[str]) -> bool:
+    """Whether a folder with these files holds no other GGUF model than this one, in whatever types."""
+    models = (name for name in names if name.lower().endswith(".gguf") and not NOT_A_MODEL.search(name.lower()))
+    return len({STORED_TYPE.sub("", PART.sub("", name)) for name in (file, *models)}) == 1
 
 
 def _checked(location: Location) -> Location:

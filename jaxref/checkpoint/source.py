@@ -60,6 +60,8 @@ class Source(ABC):
 
     tensors: Mapping[str, TensorInfo]
     low_rank: Mapping[Any, LowRank] = MappingProxyType({})  # what an adapter adds, by each weight's `Placement.key`
+    unapplied: frozenset[str] = frozenset()  # tensors of the vision tower that an adapter would change
+    mmproj: "Source | None" = None  # the second GGUF, which holds the vision tower
 
     @abstractmethod
     def read(self, name: str, start: int = 0, stop: int | None = None) -> np.ndarray:

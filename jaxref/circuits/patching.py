@@ -87,8 +87,8 @@ def patch(
         raise InputError(f"source_tokens has the shape {other}, but must have that of tokens, {shape}")
     run = Run.of("patch", model, tokens, lengths, attention_mask, dtype, exact=True)
     source = Run.of("patch", model, source_tokens, lengths, attention_mask, dtype, exact=True).rows.span
-    if not (watch := Watch.of(run.spec, capture=sites)):
-        raise InputError("patch needs a site, such as '*.mixer.heads'")
+    if not (watch := Watch.of(run.spec, capture=sites)) or watch.in_tower:
+        raise InputError("patch needs a site of the text model, such as '*.mixer.heads'")
     sweeps = [Sweep.of(name, *named_sites(run.spec)[name], over, run.rows) for name in watch.captures]
     scored = Metric.of(metric, run.rows, run.spec.vocab, run.options.dtype, every_column=watch.reaches_head)
     found = (_exactly if method == "exact" else _by_gradient)(run, source, watch, sweeps, scored)

@@ -3,7 +3,7 @@
 import functools
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
@@ -23,6 +23,12 @@ class CheckFlags(options.ModelFlags):
         bool | None,
         Option("--bos/--no-bos", help="Whether BOS opened a base file's windows.  [default: as the tokenizer does]"),
     ] = None
+    mmproj: Annotated[
+        str | None, Option("--mmproj", metavar="FILE", help="A GGUF model's vision tower.  [default: one beside it]")
+    ] = None
+
+    def open(self, devices: Any = None, **opening: Any) -> Any:
+        return super().open(devices, mmproj=self.mmproj, **opening)
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,7 @@ def check(
     top_k: Any = None,
     top_p: Any = None,
     greedy_from: Any = None,
+    images: Mapping[str, Any] | None = None,
     activations: Activations | str | None = None,
     kv: KVStorage | str | None = None,
     state: StateStorage | str | None = None,
@@ -76,6 +77,8 @@ def check(
         top_k: How many tokens the sampler kept. 0 and -1 mean all.
         top_p: The share of the probability that it kept.
         greedy_from: The index of the first token that the engine chose greedily. All the later ones were too.
+        images: The processor's outputs, as in `jaxref.forward`. In their place, `layers` may begin with the engine's
+            embedding, and then `position_ids` is [3, time] for a model whose rope has three axes.
         activations: How the engine further rounds what its matrices read, such as "fp8".
         kv: How it rounds its cache, such as "q8_0".
         state: How it rounds its recurrent memories.
@@ -93,6 +96,7 @@ def check(
     layout = {"attention_mask": attention_mask, "positions": positions, "position_ids": position_ids, "mask": mask}
     sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "greedy_from": greedy_from}
     given = {name: value for name, value in (arrays | layout | sampling).items() if value is not None}
+    given |= {} if images is None else {"images": images}
     drafts = has_drafts(given := given | ({} if draft_logits is None else {"draft_logits": draft_logits}))
     depth = _depth(model, given | {"tokens": tokens}) if given.keys() <= INNER and not drafts else None
     executor, arithmetic, context, *_ = _setup(model, depth, drafter=drafts)

@@ -30,6 +30,7 @@ from jaxref.pure import forward
 from jaxref.reference import AnyModel, Reference, Setup, resolve
 from jaxref.running.advancing import laid_out
 from jaxref.running.options import Options
+from jaxref.running.placeholders import Images
 from jaxref.running.rows import CallerRows
 from jaxref.running.watching import Hooks
 from jaxref.state import init_state
@@ -68,6 +69,7 @@ def generate(
     dtype: Any = np.float64,
     context: int | None = None,
     arithmetic: Arithmetic = EXACT,
+    images: Images | None = None,
 ) -> Generated:
     """Continues a batch of prompts of any lengths. A row's tokens do not depend on the others, except at near ties.
 
@@ -91,6 +93,7 @@ def generate(
         context: The most tokens that a row may read. LongRope chooses its factors by it, or else by each prompt's
             length, and a row that began with the short ones stops where they end.
         arithmetic: The roundings to make, as an engine does.
+        images: The processor's outputs for the prompts' images, as in `forward`. All the rows then go together.
 
     Returns:
         The new tokens, their number in each row, and their log-probabilities.
@@ -114,12 +117,12 @@ def generate(
     if key is None and chooser.temperature is not None:
         raise InputError("sampling needs a key, such as key=jax.random.key(0)")
     prompts, lengths = _as_array(setup, prompts, lengths, attention_mask)
-    rows = CallerRows.of(setup.executor.spec, prompts, lengths, attention_mask, exact=True)
+    rows = CallerRows.of(setup.executor.spec, prompts, lengths, attention_mask, images=images, exact=True)
     if not isinstance(rows.span.lengths, Tracer) and not rows.span.lengths.all():
         raise InputError(f"prompt {rows.span.lengths.argmin()} is empty")
     seeds, flips = _seeds(key, len(prompts)), table_of(setup.flips) if setup.flips else None
     options = Options(0, dtype, setup.rounding(arithmetic), flips, watch=setup.watching(hooks))
-    if not options.watch and not _must_go_together(model, prompts, rows.span, seeds, chooser):
+    if not (options.watch or images) and not _must_go_together(model, prompts, rows.span, seeds, chooser):
         return _scheduled(setup, options, chooser, rows, np.asarray(seeds), max_tokens)
 
     spec, starts = setup.executor.spec, rows.span.lengths
@@ -129,7 +132,7 @@ def generate(
     if setup.context is None and spec.short_context:
         state = state.replace(context=None, first_call=state.position)
         room = jnp.where(starts > spec.short_context, room, room_for(spec, 1, None))
-    asked = {"arithmetic": arithmetic, "attention_mask": attention_mask, "hooks": hooks}
+    asked = {"arithmetic": arithmetic, "attention_mask": attention_mask, "hooks": hooks, "images": images}
     first = forward(model, state, prompts, lengths, logits="last", **asked)
     logits = jnp.where(((starts > 0) & (starts <= room))[:, None, None], first.logits, jnp.nan)
     most = jnp.clip(room - starts + 1, 1, max_tokens)
@@ -186,6 +189,7 @@ def _as_array(setup: Setup, prompts: Any, lengths: Any, attention_mask: Any) -> 
     if hasattr(prompts, "shape") or lengths is not None or attention_mask is not None:
         return prompts, lengths
     encoder, rows = Encoder(setup.executor.weights), list[Any]()
+    spec = setup.executor.spec
     for number, prompt in enumerate(prompts):
         if not isinstance(prompt, Iterable) or getattr(prompt, "ndim", None) == 0:
             raise InputError("prompts must be a list of prompts, not of ids: for one, pass [prompt]")
@@ -196,7 +200,7 @@ def _as_array(setup: Setup, prompts: Any, lengths: Any, attention_mask: Any) -> 
         elif any(isinstance(each, Tracer) for each in jax.tree.leaves(prompt)):
             rows.append(jnp.asarray(prompt))
         else:
-            rows.append(as_sequence(prompt, setup.executor.spec.vocab))
+            rows.append(as_sequence(prompt, spec.vocab, spec.placeholder))
     if not rows:
         raise InputError("there are no prompts")
     joined = jnp.concatenate if any(isinstance(row, Tracer) for row in rows) else np.concatenate

@@ -23,7 +23,7 @@ from jaxref.running.mesh import on_every_device, on_host, split_by_rows
 from jaxref.running.one_token import StepOperands, step_operands
 from jaxref.running.options import Options
 from jaxref.running.programs import program
-from jaxref.state import State
+from jaxref.state import State, after_images
 
 
 class Progress(struct.PyTreeNode):
@@ -78,7 +78,7 @@ def _repeated(
         span, seen, progress, choices = _choose(None, executor.mesh, (chooser, number), given)
         unfinished = (span.lengths if isinstance(span.lengths, Tracer) else on_host(span.lengths)).sum(dtype=np.int32)
         if isinstance(unfinished, Tracer) or unfinished:
-            finished = executor.run(span, rows.state, options)
+            finished = executor.run(after_images(rows.state, span), rows.state, options)
             rows = Rows(advanced(finished, executor.mesh, in_place=True), executor.all_logits(finished), seen)
         return number + 1, (unfinished >= fewest) & (number + 1 < steps), rows, progress, choices
 

@@ -40,6 +40,15 @@ class Hook(struct.PyTreeNode):
         return None
 
 
+class Numbered(Hook):
+    """Tells a block its number, where its own layers have no need of that."""
+
+    layer: Any
+
+    def wants(self, site: Site) -> bool:
+        return False
+
+
 @dataclass(frozen=True)
 class Scope:
     """A layer's view of one call: its weights, the tokens, and its sites. It lives for one trace of one block."""

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
@@ -16,6 +17,28 @@ class GivenEmbeddings(struct.PyTreeNode):
 
     vectors: Float[Array, "batch time width"]
     where: Bool[Array, "batch time"]
+    # Deepstack's, which are 0 at other tokens: one to add after each of the first layers, and one after the last.
+    between_layers: Float[Array, "batch time levels width"] | None = None
+    before_head: Float[Array, "batch time width"] | None = None
+
+    def entering(self, stream: Array, layer: Any) -> Array:
+        """The stream as this layer reads it."""
+        if (levels := self.between_layers) is None:
+            return stream
+        level = jnp.take(levels, layer - 1, axis=2, mode="clip").astype(stream.dtype)
+        return stream + jnp.where((layer >= 1) & (layer <= levels.shape[2]), level, 0)
+
+
+class Sight(struct.PyTreeNode):
+    """Where tokens lie on the axes of an image, and which others they see there."""
+
+    shifts: Int[Array, "batch time axes"] | None = None  # from a token's position, on each axis
+    axis_of_pair: tuple[int, ...] = struct.field(pytree_node=False, default=(0,))  # by which each pair of rope turns
+    lags: Int[Array, "batch time"] | None = None  # after each token, how far images have set later positions back
+    ahead: Int[Array, "batch time"] | None = None  # how many later tokens each sees
+    # In a layer with a window: that number, and how many earlier ones it sees at most.
+    window_ahead: Int[Array, "batch time"] | None = None
+    window_behind: Int[Array, "batch time"] | None = None
 
 
 class Span(struct.PyTreeNode):
@@ -35,6 +58,7 @@ class Span(struct.PyTreeNode):
     # The position of slot 0. Layers that group their keys need it to be a multiple of a group's size.
     origin: Int[Array, " batch"] | None = None
     visible: Bool[Array, "batch time slots"] | None = None  # where guesses branch: the only slots that each token sees
+    sight: Sight | None = None
 
     @classmethod
     def of(cls, rows: Sequence[np.ndarray], time: int, start: Any = 0, context: Any = None) -> "Span":
@@ -55,6 +79,22 @@ class Span(struct.PyTreeNode):
         if self.position_ids is not None:
             return self.position_ids
         return self.slots if self.origin is None else self.slots + self.origin[:, None]
+
+    @property
+    def pair_shifts(self) -> Int[Array, "batch time pairs"] | int:
+        """What each pair of rope adds to a token's position."""
+        if self.sight is None or self.sight.shifts is None:
+            return 0
+        return self.sight.shifts[..., np.array(self.sight.axis_of_pair)]
+
+    @jax.jit
+    def set_back(self, lags: Int[Array, "batch capacity"]) -> "Span":
+        """With the positions that follow earlier images, given the `lags` after each slot."""
+        before = jnp.take_along_axis(lags, self.start[:, None] - 1, axis=1, mode="clip")
+        began = jnp.zeros_like(self.slots) if self.segment_starts is None else self.segment_starts
+        lag = jnp.where(began < self.start[:, None], before, 0)
+        own: Any = self.sight or Sight(jnp.zeros_like(lag)[..., None], lags=jnp.zeros_like(lag))
+        return self.replace(sight=own.replace(shifts=own.shifts - lag[..., None], lags=own.lags + lag))
 
     @property
     def depths(self) -> Int[Array, "batch time"] | None:

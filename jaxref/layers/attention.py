@@ -94,6 +94,7 @@ class Attention(Layer):
             at.shared[self.leaves] = as_read(rows, at), as_read(cache, at)
 
         visibility = Visibility.of(at.span, at.constant("window", self.window or UNLIMITED), self.chunk)
+        visibility = visibility.in_sight(at.span, windowed=self.window is not None)
         if self.indexer and self.rope:
             choice = self.indexer.choose(x, cache, self.rope, self.norm, at.within("index_", "index_"))
             visibility = replace(visibility, groups=choice.groups, group_size=choice.group_size)
@@ -126,7 +127,7 @@ class Attention(Layer):
         """All that tells queries and keys their positions: rope, a norm that follows it, and the temperature."""
         matched, dtype = {role: each for role, each in vectors.items() if role != "value"}, vectors["query"].dtype
         if self.rope:
-            angle = at("angle", self.rope.angles(at.span.positions, at.span.context, dtype))
+            angle = at("angle", self.rope.angles(at.span.positions, at.span.context, dtype, at.span.pair_shifts))
             matched = {role: self.rope.rotate(each, angle) for role, each in matched.items()}
         if self.qk_norm == "unit":
             matched = {role: self.norm(each, f"{role}_norm", at) for role, each in matched.items()}

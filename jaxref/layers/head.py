@@ -46,6 +46,7 @@ class Ends:
     learned_positions: int | None = None
     layer_inputs: LayerInputs | None = None
     most_tokens: int | None = None
+    stand_ins: tuple[tuple[int, int], ...] = ()  # a token, and the one whose rows of the tables it reads
 
     @property
     def shares(self) -> bool:
@@ -53,6 +54,8 @@ class Ends:
         return self.layer_inputs is not None
 
     def embed(self, dtype: np.dtype, at: Scope) -> Stream:
+        for token, other in self.stand_ins:
+            at = replace(at, span=at.span.replace(tokens=jnp.where(at.span.tokens == token, other, at.span.tokens)))
         rows = at.weights["embedding"].look_up(at.span.tokens, dtype) * self.embedding_scale
         if given := at.span.embeddings:
             rows = jnp.where(given.where[..., None], given.vectors.astype(dtype), rows)
@@ -68,6 +71,8 @@ class Ends:
         return stream
 
     def normed(self, stream: Stream, at: Scope) -> Vectors:
+        if (given := at.span.embeddings) and given.before_head is not None:
+            stream += given.before_head.astype(stream.dtype)
         return at("head.in", join_of(self.head.hyper, self.head.norm).read(stream, at.within("head."))[0])
 
     def logits(self, normed: Vectors, at: Scope) -> Float[Array, "batch time vocab"]:

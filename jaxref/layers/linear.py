@@ -8,13 +8,21 @@ from jaxref.kernels.product import product
 from jaxref.layers.declaration import Declarations, Holds, Initial, Parts, Scope, Use, site, weight
 from jaxref.weights.matrix import Matrix
 
+BOUNDS = "input_min", "input_max", "output_min", "output_max"  # which a projection may have, after its role
+
 
 def linear(x: Array, role: str, at: Scope, multiply: Callable[[Array, Matrix], Array] = product) -> Array:
     matrix = at.weights[role]
-    y = matrix.through(multiply, at(f"{role}.operand", x, weight=matrix))
+    y = matrix.through(multiply, at(f"{role}.operand", _clipped(x, f"{role}_input", at), weight=matrix))
     if (bias := at.weights.get(f"{role}_bias")) is not None:
         y += bias.astype(y.dtype)
-    return at(f"{role}.product", y, weight=matrix)
+    return at(f"{role}.product", _clipped(y, f"{role}_output", at), weight=matrix)
+
+
+def _clipped(x: Array, side: str, at: Scope) -> Array:
+    if f"{side}_min" not in at.weights:
+        return x
+    return x.clip(at.weights[f"{side}_min"].astype(x.dtype), at.weights[f"{side}_max"].astype(x.dtype))
 
 
 def projection(

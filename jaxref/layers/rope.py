@@ -2,8 +2,9 @@
 
 import math
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import jax.numpy as jnp
 import numpy as np
@@ -22,7 +23,7 @@ class Rope:
 
     dims: int
     base: float
-    pairing: Literal["halves", "neighbours"] = "halves"
+    pairing: Literal["halves", "neighbours", "quarters"] = "halves"  # in the last, each half is paired by its halves
     scaling: Scaling | None = None
     gain: float = 1.0
     trailing: bool = False  # it is the last channels that turn
@@ -34,6 +35,10 @@ class Rope:
         if self.pairing == "halves":
             a, b = jnp.split(turning, 2, axis=-1)
             turned = jnp.concatenate([a * cos - b * sin, a * sin + b * cos], axis=-1)
+        elif self.pairing == "quarters":
+            a, b = jnp.unstack(turning.reshape(*turning.shape[:-1], 2, 2, -1), axis=-2)
+            cos, sin = (each.reshape(*each.shape[:-1], 2, -1) for each in (cos, sin))
+            turned = jnp.stack([a * cos - b * sin, a * sin + b * cos], axis=-2).reshape(turning.shape)
         else:
             a, b = jnp.unstack(turning.reshape(*turning.shape[:-1], -1, 2), axis=-1)
             turned = jnp.stack([a * cos - b * sin, a * sin + b * cos], axis=-1).reshape(turning.shape)
@@ -51,8 +56,9 @@ class Rope:
         """The longest context that takes LongRope's short factors."""
         return self.scaling.original_context if isinstance(self.scaling, LongRopeScaling) else None
 
-    def angles(self, positions: Int[Array, "batch time"], context: Array, dtype: np.dtype) -> Array:
-        """`context` is one for each row, or one for each position."""
+    def angles(self, positions: Int[Array, "batch time"], context: Array, dtype: np.dtype, shifts: Any = 0) -> Array:
+        """`context` is one for each row, or one for each position. Each pair may add its own of the `shifts`."""
+        positions = positions[..., None] + shifts
         short = _angles(positions, self.frequencies(), dtype)
         if (limit := self.short_context) is None:
             return short
@@ -93,12 +99,22 @@ class Rope:
         return replace(self, pairing="halves", scaling=scaling)
 
 
-def _angles(positions: Int[Array, "*shape"], frequencies: np.ndarray, dtype: np.dtype) -> Float[Array, "*shape pairs"]:
+def axes_in_runs(sections: Sequence[int]) -> tuple[int, ...]:
+    """For rope on several axes, the axis of each pair. Each axis has one run of pairs, as long as its section."""
+    return tuple(axis for axis, count in enumerate(sections) for _ in range(count))
+
+
+def axes_in_turn(sections: Sequence[int], pairs: int) -> tuple[int, ...]:
+    """The pairs go to three axes in turn. Once an axis has had its section, its turns go to the first."""
+    return tuple(pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(pairs))
+
+
+def _angles(positions: Int[Array, "*shape #pairs"], frequencies: np.ndarray, dtype: np.dtype) -> Array:
     if dtype == jnp.float64:
-        return positions[..., None].astype(dtype) * frequencies
+        return positions.astype(dtype) * frequencies
     # In float32 that product is off by 0.004 at position 100,000. Count turns in fixed point instead, where whole turns
     # overflow away exactly.
     turns = frequencies / (2 * math.pi) % 1 * 2.0**32
-    whole = positions[..., None].astype(jnp.uint32) * np.floor(turns).astype(np.uint32)
-    rest = positions[..., None].astype(dtype) * (turns % 1).astype(dtype)
+    whole = positions.astype(jnp.uint32) * np.floor(turns).astype(np.uint32)
+    rest = positions.astype(dtype) * (turns % 1).astype(dtype)
     return (lax.bitcast_convert_type(whole, jnp.int32).astype(dtype) + rest) * (2 * math.pi / 2.0**32)

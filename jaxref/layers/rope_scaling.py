@@ -80,4 +80,16 @@ class LongRopeScaling:
     original_context: int
 
 
-Scaling = LinearScaling | Llama3Scaling | YarnScaling | ProportionalScaling | TableScaling | LongRopeScaling
+@dataclass(frozen=True)
+class AxialScaling:
+    """For the two axes of an image. Each half of the pairs has every other frequency, the same ones or `staggered`."""
+
+    staggered: bool = False
+
+    def scaled(self, plain: np.ndarray, base: float) -> np.ndarray:
+        return np.concatenate([plain[::2], plain[int(self.staggered) :: 2]])
+
+
+Scaling = (
+    LinearScaling | Llama3Scaling | YarnScaling | ProportionalScaling | TableScaling | LongRopeScaling | AxialScaling
+)

@@ -20,6 +20,7 @@ from jaxref.loading.layout import Layout, check_tied_copy, frame_of, lay_out
 from jaxref.loading.peft_files import ADAPTER_CONFIG, Factors, read_factors
 from jaxref.loading.peft_targets import Targets
 from jaxref.loading.placement import Placement
+from jaxref.loading.vision import OF_A_TOWER
 from jaxref.spec import Place, Spec
 from jaxref.weights.matrix import LowRank
 
@@ -101,7 +102,7 @@ def with_adapter(
         if (name := min(unused)) in copies:
             raise UnsupportedError(f"the adapter {folder} brings its own {name!r}, and only LoRA factors are computed")
         raise CheckpointError(f"the adapter {folder} changes {name!r}, which is no matrix of this {spec.family} model")
-    source.low_rank = terms
+    source.low_rank, source.unapplied = terms, frozenset(filter(OF_A_TOWER.match, {*factors, *copies}))
     return spec, source
 
 

@@ -6,7 +6,9 @@ import tokenizers
 from gguf import TokenType
 from tokenizers import decoders, models, normalizers, processors
 
+from jaxref.architectures.vision import TOWERS
 from jaxref.loading.tokenizer_files import Vocabulary, files_of
+from jaxref.loading.twin_tower import marks_of
 
 # llama.cpp looks for each of these in a model named Phi-3.
 SPECIAL = {"unk": "<unk>", "bos": "<s>", "eos": "</s>", "pad": "<|endoftext|>"}
@@ -19,6 +21,8 @@ def byte_vocabulary() -> Vocabulary:
     pieces = {f"<0x{byte:02X}>": TokenType.BYTE for byte in range(256)}
     pieces |= dict.fromkeys(SPECIAL.values(), TokenType.CONTROL) | {SPECIAL["unk"]: TokenType.UNKNOWN}
     pieces |= dict.fromkeys((SPACE, 2 * SPACE), TokenType.NORMAL)  # llama.cpp refuses a Gemma 4 that has no merge
+    marks = list(dict.fromkeys(text for family in TOWERS.values() for text in marks_of(family).values()))
+    pieces |= dict.fromkeys(marks, TokenType.CONTROL)
     pieces |= {f"<unused{number}>": TokenType.UNUSED for number in range(SIZE - len(pieces))}
     ids, bos = {piece: token for token, piece in enumerate(pieces)}, SPECIAL["bos"]
 
@@ -26,7 +30,7 @@ def byte_vocabulary() -> Vocabulary:
     backend.normalizer = normalizers.Replace(" ", SPACE)
     backend.decoder = decoders.Sequence([decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()])
     backend.post_processor = processors.TemplateProcessing(f"{bos} $A", f"{bos} $A {bos} $B", [(bos, ids[bos])])
-    backend.add_special_tokens(list(SPECIAL.values()))
+    backend.add_special_tokens([*SPECIAL.values(), *marks])
     settings = {f"{name}_token": text for name, text in SPECIAL.items()}
     files = files_of(backend, settings | {"add_bos_token": True, "add_prefix_space": False}, {})
     files["tokenizer.model"] = _sentencepiece_model(pieces)

@@ -1,5 +1,6 @@
 """A model that has been opened, and whose weights are still in its files."""
 
+import functools
 from dataclasses import dataclass, field
 
 from jaxref.checkpoint.source import Source
@@ -7,6 +8,7 @@ from jaxref.errors import InputError
 from jaxref.loading.constants import with_constants
 from jaxref.loading.layout import Layout, lay_out, refuse_surplus
 from jaxref.loading.origin import Origin
+from jaxref.loading.vision import UnreadTower
 from jaxref.spec import Spec
 
 
@@ -16,6 +18,10 @@ class Checkpoint:
     layout: Layout
     source: Source
     origin: Origin = field(default_factory=Origin)
+
+    @functools.cached_property
+    def unread_tower(self) -> UnreadTower | None:
+        return self.spec.vision and UnreadTower(self.spec, self.source)
 
     @classmethod
     def of(cls, spec: Spec, source: Source, origin: Origin | None = None) -> "Checkpoint":

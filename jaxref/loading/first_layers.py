@@ -11,7 +11,7 @@ from jaxref.checkpoint.safetensors_file import Wanted
 from jaxref.checkpoint.source import Source
 from jaxref.loading.adapter import NamesOnly
 from jaxref.loading.layout import layer_prefix
-from jaxref.spec import Spec
+from jaxref.spec import VISION, Spec, TowerLayer
 
 DRAFT_TENSOR = re.compile(r"((model|language_model)\.)*mtp\.")
 
@@ -44,6 +44,12 @@ def shortened(spec: Spec, layers: int) -> Spec:
 
 def first_layers(weights: Any, layers: int) -> Any:
     """Of a `Checkpoint` or a `Model`."""
-    layout = replace(weights.layout, blocks=weights.layout.blocks[:layers], towers={})
-    held = {"blocks": weights.blocks[:layers], "towers": {}} if hasattr(weights, "blocks") else {}
+
+    def of_vision(towers: dict[TowerLayer, Any]) -> dict[TowerLayer, Any]:
+        return {place: each for place, each in towers.items() if place.tower == VISION}
+
+    layout = replace(weights.layout, blocks=weights.layout.blocks[:layers], towers=of_vision(weights.layout.towers))
+    held = (
+        {"blocks": weights.blocks[:layers], "towers": of_vision(weights.towers)} if hasattr(weights, "blocks") else {}
+    )
     return replace(weights, spec=shortened(weights.spec, layers), layout=layout, **held)

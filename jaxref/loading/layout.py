@@ -90,11 +90,11 @@ def lay_out(spec: Spec, source: Source, *, check: bool = True) -> Layout:
     root, (embedding, head) = root_of(spec, source), end_names(spec, source)
     # Some writers keep a tied pair under the head's name.
     ends: Names = {"head": [head], "embedding": [embedding, head] if spec.head.tied else [embedding]}
-    outer = _place_all(spec.weights_of(None), usual.combined(_outer_names(spec, root), ends), "", source, check)
+    outer = place_all(spec.weights_of(None), usual.combined(_outer_names(spec, root), ends), "", source, check)
 
     def of_block(place: Place) -> dict[str, Placement]:
         names = _tower_names(spec, place) if isinstance(place, TowerLayer) else _block_names(spec, spec.part(place))
-        return _place_all(spec.weights_of(place), names, layer_prefix(spec, source, place), source, check)
+        return place_all(spec.weights_of(place), names, layer_prefix(spec, source, place), source, check)
 
     blocks, towers = tuple(map(of_block, spec.places())), {place: of_block(place) for place in tower_places(spec)}
     copied = spec.head.tied and head in source.tensors and head not in outer["embedding"].names
@@ -110,10 +110,10 @@ def _outer_names(spec: Spec, root: str) -> Names:
         mix_down=f"{mixer}input_mix_weight_down",
         mix_up=f"{mixer}input_mix_weight_up",
     )
-    return {role: [_within(root, at) for at in places] for role, places in usual.combined(frame.names, plain).items()}
+    return {role: [within(root, at) for at in places] for role, places in usual.combined(frame.names, plain).items()}
 
 
-def _within(prefix: str, place: Stored | str) -> Stored:
+def within(prefix: str, place: Stored | str) -> Stored:
     place = Stored(place) if isinstance(place, str) else place
     return place if place.outside else replace(place, name=prefix + place.name)
 
@@ -138,7 +138,7 @@ def _block_names(spec: Spec, block: Any) -> Names:
     return usual.combined(own, others | free)
 
 
-def _place_all(
+def place_all(
     weights: dict[str, Weight], names: Names, prefix: str, source: Source, check: bool
 ) -> dict[str, Placement]:
     def places(role: str) -> list[Stored]:
@@ -149,7 +149,7 @@ def _place_all(
         return [Stored(place) if isinstance(place, str) else place for place in names[role]]
 
     def chosen(role: str) -> Stored:
-        candidates = [_within(prefix, place) for place in places(role)]
+        candidates = [within(prefix, place) for place in places(role)]
         present = (place for place in candidates if _first_name(place) in source.tensors)
         # Where nothing is present, the error should name the tensor that this checkpoint's neighbours suggest.
         return next(present, None) or max(candidates, key=lambda place: _kinship(place, source) if check else 0)
@@ -185,7 +185,7 @@ def _placement(place: Stored, weight: Weight, source: Source, check: bool) -> Pl
     if place.depthwise:
         in_mlx_order = place.name in source.tensors and source.tensors[place.name].shape == (*stored, 1)
         stored.insert(2 if in_mlx_order and place.name.endswith("linear_attn.conv1d.weight") else 1, 1)
-    expected = place.shape or tuple(stored)
+    expected = tuple(stored) if place.shape is None else place.shape
     if place.squeezable and place.name in source.tensors:
         while len(source.tensors[place.name].shape) < len(expected) and expected[:1] == (1,):
             expected = expected[1:]

@@ -21,6 +21,7 @@ from jaxref.loading.adapter import with_adapter
 from jaxref.loading.checkpoint import Checkpoint
 from jaxref.loading.drafters import with_drafter
 from jaxref.loading.first_layers import Selection, before, first_layers, shortened
+from jaxref.loading.mmproj import with_named_mmproj
 from jaxref.loading.origin import Origin
 from jaxref.loading.overrides import Overrides
 from jaxref.loading.peft_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_adapter_config
@@ -39,16 +40,27 @@ def open_checkpoint(
     adapter: ModelName | None = None,
     layers: int | None = None,
     drafter: bool | ModelName | None = None,
+    mmproj: ModelName | None = None,
 ) -> Checkpoint:
     """With `layers`, it is of the first so many. Without a skill or an adapter, the others' shards stay shut."""
-    if drafter is not None and drafter is not False:
-        target = open_checkpoint(model, overrides=overrides, ignore_keys=ignore_keys, skill=skill, adapter=adapter)
-        return with_drafter(target, drafter)
-    changes = Overrides.of(overrides, ignore_keys)
+    changes, drafts = Overrides.of(overrides, ignore_keys), drafter is not None and drafter is not False
+    target = _text_model(model, changes, skill, adapter, headers_only and not drafts, None if drafts else layers)
+    checkpoint = with_drafter(target, drafter) if drafter is not None and drafts else target
+    checkpoint.source.unapplied = target.source.unapplied
+    return with_named_mmproj(checkpoint, mmproj)
+
+
+def _text_model(
+    model: ModelName,
+    changes: Overrides,
+    skill: ModelName | None,
+    adapter: ModelName | None,
+    headers_only: bool,
+    layers: int | None,
+) -> Checkpoint:
     location, lora = _base_and_adapter(model, adapter, headers_only)
     if layers and (location.is_gguf or lora or skill is not None):
-        whole = open_checkpoint(model, overrides=overrides, ignore_keys=ignore_keys, skill=skill, adapter=adapter)
-        return first_layers(whole, layers)
+        return first_layers(_text_model(model, changes, skill, adapter, False, None), layers)
     settings, spec, source = (
         _from_gguf(location, changes) if location.is_gguf else _from_safetensors(location, changes, layers)
     )
@@ -163,6 +175,7 @@ def open(
     ignore_keys: Iterable[str] = (),
     skill: ModelName | None = None,
     adapter: ModelName | None = None,
+    mmproj: ModelName | None = None,
 ) -> tuple[Spec, Source]:
     """Opens a checkpoint. It checks the settings and the tensors' names and shapes, and reads no weight.
 
@@ -173,6 +186,7 @@ def open(
         ignore_keys: Keys to leave out, as if the file lacked them.
         skill: The `skill` folder that a bake wrote, to lay over the model.
         adapter: A PEFT LoRA, as a folder or a hub id. It stays unmerged, so `source.values` gives the base's tensors.
+        mmproj: The GGUF that holds a GGUF model's vision tower. By default it is one that lies alone beside the model.
 
     Returns:
         The model's description and its tensors, as `Reference` and `Model.from_source` take them.
@@ -186,5 +200,7 @@ def open(
         >>> source.tensors["model.norm.weight"].shape
         (576,)
     """
-    checkpoint = open_checkpoint(model, overrides=overrides, ignore_keys=ignore_keys, skill=skill, adapter=adapter)
+    checkpoint = open_checkpoint(
+        model, overrides=overrides, ignore_keys=ignore_keys, skill=skill, adapter=adapter, mmproj=mmproj
+    )
     return checkpoint.spec, checkpoint.source

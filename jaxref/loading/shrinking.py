@@ -39,9 +39,11 @@ DAMPING = r"(key|\w+_in|\w+_out|ssm|mlp)_multipliers?"
 TOKEN_KEYS = re.compile(r"\w+_token_(ids?|index)")
 
 
-def shrunk(config: Mapping[str, Any], vocab: int, tokens: Mapping[str, int | None], fewest: int = 2) -> Described:
+def shrunk(
+    config: Mapping[str, Any], vocab: int, tokens: Mapping[str, int | None], fewest: int = 2, *, renamed: bool = True
+) -> Described:
     """A small text model with each kind of layer. `tokens` are the ids of its BOS and the like, by their keys."""
-    text = text_model(config, "bfloat16")
+    text = text_model(config, "bfloat16", renamed=renamed)
     own_tokens = {key: None for key in text.settings if TOKEN_KEYS.fullmatch(key)} | dict(tokens)
     small = text.changed(dict(_sizes(text, vocab)) | own_tokens)
     *preferred, last = _choices_of_layers(small, fewest)

@@ -14,8 +14,8 @@ OF_THE_RELEASE = re.compile(r"auto_map|_name_or_path|(torch_)?dtype|transformers
 SHARED_TOKENS = "bos_token_id", "eos_token_id", "pad_token_id"
 
 
-def text_model(release: Mapping[str, Any], dtype: str) -> Described:
-    """Without the other modalities and the quantisation, and under the names by which engines know such a model."""
+def text_model(release: Mapping[str, Any], dtype: str, *, renamed: bool = True) -> Described:
+    """Without the other modalities and the quantisation, and if `renamed`, as engines know a model of text alone."""
     model = Described.of(dict(release))
     outer, family = model.settings, family_named(model.spec.family)
     inner = outer.get("text_config") or outer
@@ -25,7 +25,7 @@ def text_model(release: Mapping[str, Any], dtype: str) -> Described:
     if inner is not outer:
         config["tie_word_embeddings"] = model.spec.head.tied
         config |= {key: outer[key] for key in SHARED_TOKENS if key in outer and config.get(key) is None}
-    if family.text_type and family.text_type != config["model_type"]:
+    if renamed and family.text_type and family.text_type != config["model_type"]:
         plain = {**family.defaults, **_without_sections(config), "model_type": family.text_type, "architectures": None}
         with contextlib.suppress(JaxrefError):
             config = plain if Described.of(plain).spec.blocks == model.spec.blocks else config

@@ -8,7 +8,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from jaxref.architectures.registry import family_named
+from jaxref.architectures.registry import family_named, spec_from_config
 from jaxref.checkpoint.source import MemorySource
 from jaxref.checkpoint.writing import write_files, write_safetensors
 from jaxref.errors import UnsupportedError
@@ -19,6 +19,7 @@ from jaxref.loading.shrinking import shrunk
 from jaxref.loading.text_model import text_model
 from jaxref.loading.tokenizer_files import Vocabulary
 from jaxref.loading.twin_drafter import shrunk_drafter
+from jaxref.loading.twin_tower import TowerTwin
 from jaxref.spec import Place, Spec, tower_places
 
 SHARPNESS = 2.0  # the deviation of attention's scores
@@ -35,12 +36,14 @@ def write_twin(
     seed: int = 0,
     drafter: Mapping[str, Any] | None = None,
 ) -> Spec:
-    """It keeps the draft layers that jaxref can run. The twin of a separate `drafter` goes in a folder within."""
-    streams = 0
+    """It keeps any tower and draft layers that jaxref can run. A separate `drafter`'s twin goes in a folder within."""
+    streams, tower = 0, TowerTwin.of(config, vocabulary)
+    vocabulary = tower.vocabulary if tower else vocabulary
     if drafter is not None:
         release = text_model(config, "bfloat16")
         streams = len(separate_drafter(dict(drafter), "the drafter's config", release.spec, NO_TENSORS).reads)
-    twin = shrunk(config, vocabulary.size, vocabulary.tokens, max(2, streams + 1))
+    fewest = max(2, streams + 1, tower.fewest_layers if tower else 0)
+    twin = shrunk(config, vocabulary.size, vocabulary.tokens, fewest, renamed=not tower)
     spec = twin.spec
     if family_named(spec.family).drafts:
         spec = replace(spec, towers=(*spec.towers, *own_drafters(twin.settings, spec, NO_TENSORS, "the config")))
@@ -53,8 +56,12 @@ def write_twin(
         (folder / APART).mkdir()
         write_safetensors(folder / APART, small, MemorySource(stored | kind_of(small, "").tables_of(own)))
         write_files(folder / APART, vocabulary.files)
-    write_safetensors(folder, twin.settings, MemorySource(tensors))
-    write_files(folder, vocabulary.files)
+    settings, files = twin.settings, dict[str, bytes]()
+    if tower:
+        settings, tensors, files = tower.around(twin, tensors, seed, telling)
+        spec = replace(spec_from_config(settings), towers=spec.towers)
+    write_safetensors(folder, settings, MemorySource(tensors))
+    write_files(folder, vocabulary.files | files)
     return spec
 
 

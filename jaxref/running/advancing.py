@@ -12,6 +12,7 @@ from jax.core import Tracer
 from jax.sharding import Mesh
 
 from jaxref.kernels.cache import append_rows
+from jaxref.kernels.span import pad_time
 from jaxref.kernels.tiles import tiles
 from jaxref.layers.block import BlockState
 from jaxref.running.compiling import compiled
@@ -60,10 +61,20 @@ def advanced(finished: Pass, mesh: Mesh | None = None, *, in_place: bool = False
     if (span := finished.span).segment_starts is not None:
         offsets = span.positions - span.slots
         state = state.replace(sequence_start=jnp.asarray(span.segment_starts[:, -1]), position_offset=offsets[:, -1])
+    if span.sight and span.sight.lags is not None:
+        state = state.replace(rope_lags=_with_lags(state.rope_lags, span, state.capacity))
     return state.replace(position=position, blocks=with_caches(updates, caches))
 
 
+@functools.partial(jax.jit, static_argnums=2)
+def _with_lags(lags: Array | None, span: Any, capacity: int) -> Array:
+    lags = jnp.zeros((len(span.tokens), capacity), jnp.int32) if lags is None else lags
+    return append_rows(lags[:, None], span.sight.lags[:, None], span)[:, 0]
+
+
 def grown(state: State, capacity: int) -> State:
+    if state.rope_lags is not None:
+        state = state.replace(rope_lags=pad_time(state.rope_lags, capacity))
     return state.replace(
         blocks=with_caches(state.blocks, _extend(caches_of(state.blocks), capacity)), capacity=capacity
     )

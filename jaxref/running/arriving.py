@@ -8,6 +8,8 @@ from typing import Any
 import jax
 from jax import Array
 
+from jaxref.loading.vision import UnreadTower
+
 
 @dataclass(frozen=True, eq=False)
 class Arriving:
@@ -27,7 +29,12 @@ def outlined(tree: Any) -> Any:
 
 def arrived(tree: Any) -> Any:
     """Waits for every array, and raises whatever went wrong in reading one."""
-    return jax.tree.map(lambda leaf: leaf.wait() if isinstance(leaf, Arriving) else leaf, tree)
+    return jax.tree.map(lambda leaf: leaf.wait() if isinstance(leaf, Arriving) else leaf, tree, is_leaf=_is_unread)
+
+
+def _is_unread(node: Any) -> bool:
+    """As a pytree, it would lose its files."""
+    return isinstance(node, UnreadTower)
 
 
 def on_arrival(function: Callable[..., Any], *arguments: Any) -> Any:

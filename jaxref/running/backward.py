@@ -63,19 +63,23 @@ def backward(
     objective: Objective | None = None,
     on_block: Callable[[], None] = lambda: None,
     hooks: Mapping[MainPlace, tuple[Hook, ...]] | None = None,
+    on_slope: Callable[[int, Flow], None] | None = None,
 ) -> Array:
     """Hands each place's gradient to `collect`, the highest layer first, and returns the loss.
 
     Nothing below the lowest variable is differentiated. Blocks whose saved activations would pass `budget` bytes are
     computed again. With another `objective` than the cross-entropy, there can be no variables at the ends.
     `hooks` act in both passes. Those at the ends need variables there, even if these select no weight.
+    `on_slope` gets the gradient of what each layer reads, down to layer 0. The head counts as one more layer.
     """
     spec, mesh, model, span = executor.spec, executor.mesh, cast(Model, executor.placed), batch.span
     outer, options = variables.get(None), Options(span.tokens.shape[1], batch.shares.dtype, hooks=hooks or {})
     at_ends = executor.at_ends(options)
     outer_roles = () if outer is None else jax.eval_shape(outer.values, model.outer)
     to_embedding = any(role in outer_roles for role in by_name(Weight, spec.ends.declare_embedding()))
-    lowest = 0 if to_embedding else min((place for place in variables if place is not None), default=spec.layers)
+    lowest = (
+        0 if to_embedding or on_slope else min((place for place in variables if place is not None), default=spec.layers)
+    )
     current, layers = executor.embed(span, None, options), range(lowest, spec.layers)
     span = current.span  # on the devices, so that no call copies it again
     for layer in range(lowest):
@@ -102,10 +106,13 @@ def backward(
     else:
         loss, (from_head, slope) = _head(spec.ends, mesh, outer, at_ends, flow.stream, batch)
     cotangent = Flow(slope, jax.tree.map(_no_slope, flow.shared))
+    on_slope = on_slope or (lambda layer, slope: None)
+    on_slope(spec.layers, cotangent)
     for layer in reversed(layers):
         pullback = entry if isinstance(entry := tape.pop(), _Pullback) else linearised(layer, entry)[1]
         gradient, cotangent = _pull_back(pullback, variables.get(layer), model.blocks[layer], cotangent)
         collect(layer, gradient)
+        on_slope(layer, cotangent)
         on_block()
     if outer is not None:
         collect(

@@ -15,7 +15,7 @@ from jaxref.running.advancing import advanced, caches_of, with_caches, without_c
 from jaxref.running.compiling import compiled_with
 from jaxref.running.executor import Executor
 from jaxref.running.options import Options
-from jaxref.state import State
+from jaxref.state import State, after_images
 
 NO_LAYOUT, NO_ORIGIN = Layout({}, ()), Origin()
 
@@ -40,7 +40,7 @@ def step_operands(executor: Executor, options: Options) -> StepOperands | None:
 
 def traced_step(operands: StepOperands, state: State, span: Span) -> tuple[State, Array]:
     executor, options = Executor(operands.model), Options(0, operands.dtype, operands.arithmetic, operands.flips)
-    finished = executor.run(span, state, options)
+    finished = executor.run(after_images(state, span), state, options)
     return advanced(finished), executor.logits(finished.stream, span, options)[:, 0]
 
 

@@ -12,7 +12,7 @@ from jaxref.hooks.arithmetic import Rounder
 from jaxref.hooks.calls import FlipTable
 from jaxref.hooks.modes import EXACT, Arithmetic
 from jaxref.hooks.routing import Rerouter
-from jaxref.hooks.scope import Hook
+from jaxref.hooks.scope import Hook, Numbered
 from jaxref.running.watching import CallHooks, Watch
 from jaxref.spec import Place, Spec, TowerLayer
 
@@ -56,12 +56,17 @@ class Options:
             and (self.record or self.flips is not None or place in self.routes)
         ):
             hooks += (Rerouter(self.record, self.flips, self.routes.get(place)),)
+        if isinstance(place, int) and spec.vision and spec.vision.deepstack:
+            observers += (Numbered(np.int32(place)),)
         return hooks + observers
 
-    def for_call(self, spec: Spec, batch: int, time: int, keys: int) -> "Options":
+    def for_call(self, spec: Spec, batch: int, time: int, keys: int, *, in_tower: bool = False) -> "Options":
+        """The vision tower's sites count only in a call of its own."""
         if not self.watch:
             return self
-        return replace(self, traced=self.watch.hooks(spec, batch, time, keys, self.dtype), handed_on={}, watch=Watch())
+        if not (watch := self.watch if in_tower else self.watch.in_text):
+            return replace(self, watch=watch)
+        return replace(self, traced=watch.hooks(spec, batch, time, keys, self.dtype), handed_on={}, watch=Watch())
 
     @property
     def hands_on(self) -> frozenset[str]:

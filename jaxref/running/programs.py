@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
 
-from jaxref.hooks.scope import Hook, Record, Scope
+from jaxref.hooks.scope import Hook, Numbered, Record, Scope
 from jaxref.hooks.sites import Site
 from jaxref.kernels.likelihood import Likelihood
 from jaxref.kernels.span import Span
@@ -59,10 +59,11 @@ def program(function: Callable[[Any, Any, Any], Any]) -> Callable[[Any, Mesh | N
 def scope_of(
     part: Any, width: int, operands: PartOperands, span: Span, shared: dict[str, Any] | None = None
 ) -> tuple[Any, Scope]:
-    weights = operands.weights
+    weights, layer = operands.weights, operands.layer
     for hook in operands.hooks:
         part, weights = hook.rewritten(part, weights)
-    return part, Scope(weights, span, operands.hooks, declared(Site, part, width), operands.layer, dict(shared or {}))
+        layer = hook.layer if layer is None and isinstance(hook, Numbered) else layer
+    return part, Scope(weights, span, operands.hooks, declared(Site, part, width), layer, dict(shared or {}))
 
 
 def through_blocks(specs: tuple[Block, ...], operands: Any, rows: Any) -> tuple[Flow, list[tuple[BlockState, Record]]]:
@@ -75,7 +76,8 @@ def through_blocks(specs: tuple[Block, ...], operands: Any, rows: Any) -> tuple[
         batch, _, width = flow.stream.shape
         block, at = scope_of(block, width // block.streams, own, span, flow.shared)
         before = state or block.init_state(width // block.streams, batch, 0, flow.stream.dtype).replace(cache=None)
-        stream, after = block.apply(flow.stream, before, at)
+        stream = span.embeddings.entering(flow.stream, at.layer) if span.embeddings else flow.stream
+        stream, after = block.apply(stream, before, at)
         flow = Flow(stream, at.shared)
         effects.append((state and after, at.record))
     new = {name: value for name, value in flow.shared.items() if value is not rows[0].shared.get(name)}
@@ -167,4 +169,5 @@ def window(size: int, _: None, rows: tuple[Array, Span, Array]) -> tuple[Array, 
     index = first[:, None] + jnp.arange(size, dtype=jnp.int32)
     tokens, lengths = jnp.take_along_axis(span.tokens, index, 1, mode="clip"), (span.lengths - first).clip(0, size)
     stream = jnp.take_along_axis(stream, index[..., None], 1, mode="clip")
-    return stream, Span(tokens, span.start + first, lengths, span.context)
+    given = jax.tree.map(lambda rows: jax.vmap(lambda row, at: row[at])(rows, index), span.embeddings)
+    return stream, Span(tokens, span.start + first, lengths, span.context, embeddings=given)

@@ -13,10 +13,11 @@ from jaxref.kernels.tiles import bucket, round_up
 from jaxref.running.advancing import advanced, caches_of, empty_state, grown, laid_out, with_caches
 from jaxref.running.batching import chunk_length
 from jaxref.running.executor import Executor, Pass
+from jaxref.running.images import Seen
 from jaxref.running.mesh import filled, on_host
 from jaxref.running.one_token import StepOperands, step, step_operands
 from jaxref.running.options import Options
-from jaxref.state import State, require_positions
+from jaxref.state import State, after_images, require_positions
 
 SMALLEST_CAPACITY = 512
 
@@ -35,7 +36,13 @@ class Reader:
         self.state: State | None = None
 
     def read(
-        self, rows: Sequence[np.ndarray], options: Options, chunk: int | None = None, *, final: bool = False
+        self,
+        rows: Sequence[np.ndarray],
+        options: Options,
+        chunk: int | None = None,
+        *,
+        final: bool = False,
+        seen: Seen | None = None,
     ) -> Iterator[tuple[int, Pass]]:
         """Appends to each sequence, and gives each chunk's offset and its pass. After a `final` read there is no other.
 
@@ -44,7 +51,7 @@ class Reader:
         executor, chunk, rows = self.executor, chunk or chunk_length(self.executor), filled(rows, self.executor.mesh)
         lengths, state = np.array([len(row) for row in rows], np.int32), None
         contexts = self._contexts_of(len(rows), options)
-        if options.watch:  # which sees a call whole
+        if options.watch or seen:  # a hook sees a call whole, and an image's tokens may see ahead
             chunk = int(lengths.max())
         if not final or self.state is not None or lengths.max() > chunk:
             state = self.state = self.with_room(len(rows), int((self.positions + lengths).max()), options.dtype)
@@ -56,7 +63,7 @@ class Reader:
             span = Span.of(
                 pieces, chunk if options.watch.patches else time, self.positions + np.minimum(offset, lengths), contexts
             )
-            finished = executor.run(span, state, options)
+            finished = executor.run(after_images(state, seen.into(span) if seen else span), state, options)
             if self.state is not None:
                 state = advanced(finished, executor.mesh, in_place=True)
                 self.state = self.state.replace(blocks=with_caches(self.state.blocks, caches_of(state.blocks)))
@@ -64,14 +71,19 @@ class Reader:
         self.state, self.positions = state, self.positions + lengths
 
     def next_logits(
-        self, rows: Sequence[np.ndarray], options: Options, keep: Callable[[Pass], None] | None = None
+        self,
+        rows: Sequence[np.ndarray],
+        options: Options,
+        keep: Callable[[Pass], None] | None = None,
+        seen: Seen | None = None,
     ) -> np.ndarray:
         """Appends to each sequence, and gives the logits after its last new token, or NaN if it had none."""
-        if keep is None and all(len(row) == 1 for row in rows) and (operands := step_operands(self.executor, options)):
+        one_each = keep is None and seen is None and all(len(row) == 1 for row in rows)
+        if one_each and (operands := step_operands(self.executor, options)):
             return self._step(operands, rows, options)
         executor, last = self.executor, np.array([len(row) for row in filled(rows, self.executor.mesh)]) - 1
         logits = np.full((len(last), executor.spec.vocab), np.nan)
-        for offset, finished in self.read(rows, options):
+        for offset, finished in self.read(rows, options, seen=seen):
             if keep:
                 keep(finished)
             if (ending := (offset <= last) & (last < offset + finished.stream.shape[1])).any():

@@ -16,6 +16,7 @@ from jaxref.hooks.sites import Site
 from jaxref.kernels.span import Span, pad_time
 from jaxref.kernels.tiles import bucket
 from jaxref.running.backward import Batch
+from jaxref.running.placeholders import Images, placeholder_of, require_agreement
 from jaxref.running.positions import positioned, spoilt
 from jaxref.spec import Spec
 from jaxref.state import State
@@ -38,6 +39,7 @@ class CallerRows(NamedTuple):
         state: State | None = None,
         *,
         position_ids: Any = None,
+        images: Images | None = None,
         exact: bool = False,
     ) -> "CallerRows":
         """Checks what the host can see. Unless the length must stay `exact`, it is padded to one of a few."""
@@ -48,13 +50,16 @@ class CallerRows(NamedTuple):
                 f"tokens must be whole numbers of shape ({batch}, time), not {tokens.dtype} {tokens.shape}"
             )
         real, sound = _real(tokens.shape, lengths, attention_mask)
+        placeholder = placeholder_of(spec, images)
+        require_agreement(spec, images, tokens, real)
         if isinstance(tokens, Tracer) or isinstance(real, Tracer):
             # Checked before narrowing to int32, which could wrap a bad id into range. Token -1 reads as NaN.
             wide = jnp.asarray(tokens).astype(int)
-            tokens = jnp.where(real, jnp.where((wide >= 0) & (wide < spec.vocab) & sound, wide, -1), 0)
+            known = (wide < spec.vocab) | (wide == (placeholder or 0))
+            tokens = jnp.where(real, jnp.where((wide >= 0) & known & sound, wide, -1), 0)
             exact = True  # under the caller's jit each length is a program of its own, so padding would buy nothing
         else:
-            check_range(tokens := np.where(real, tokens, 0), spec.vocab)
+            check_range(tokens := np.where(real, tokens, 0), spec.vocab, spared=placeholder)
         lengths, time = real.sum(axis=1).astype(np.int32), tokens.shape[1]
         order = None if attention_mask is None else (~real).argsort(axis=1, stable=True)
         tokens = pad_time(_reordered(tokens.astype(np.int32), order, 1), time if exact else bucket(time))
@@ -111,6 +116,7 @@ def for_loss(
     dtype: np.dtype,
     *,
     position_ids: Any = None,
+    images: Images | None = None,
     exact: bool = False,
 ) -> tuple[CallerRows, Batch]:
     """One sequence counts as a batch of one. No sequence's first token is a target."""
@@ -127,13 +133,16 @@ def for_loss(
         raise InputError(f"the mask has the shape {mask.shape}, and the tokens {tokens.shape}")
     if tokens.ndim == 1:
         tokens, mask, attention_mask = (each if each is None else each[None] for each in (tokens, mask, attention_mask))
-    rows = CallerRows.of(spec, tokens, lengths, attention_mask, position_ids=position_ids, exact=exact)
+    rows = CallerRows.of(spec, tokens, lengths, attention_mask, position_ids=position_ids, images=images, exact=exact)
     # Where the tokens are known this stays on the host, as an accelerator would stand idle through each small step.
     valid = rows.span.lengths[:, None] > np.arange(rows.span.tokens.shape[1], dtype=np.int32)
     if rows.span.position_ids is not None:
         valid = valid & (rows.span.position_ids != 0)
+    ids = rows.span.tokens
+    if images:  # a placeholder that lies beyond the vocabulary cannot be predicted
+        valid, ids = valid & (ids < spec.vocab), ids * (ids < spec.vocab)
     counted = valid.astype(dtype) * (1 if mask is None else rows.packed(mask.astype(dtype)))
-    counted, targets = (pad_time(each[:, 1:], each.shape[1]) for each in (counted, rows.span.tokens))
+    counted, targets = (pad_time(each[:, 1:], each.shape[1]) for each in (counted, ids))
     return rows, Batch(rows.span, targets, counted)
 
 

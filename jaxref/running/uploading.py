@@ -164,4 +164,6 @@ def start_model(checkpoint: Checkpoint, *, stacked: bool) -> tuple[Model, Upload
         blocks = tuple(upload.part([layer]) for layer in spec.places())
     towers = {place: upload.part([place]) for place in layout.towers}
     upload.start()
-    return Model(spec, layout, outer, blocks, towers=towers, origin=checkpoint.origin), upload
+    return Model(
+        spec, layout, outer, blocks, towers=towers, origin=checkpoint.origin, unread_tower=checkpoint.unread_tower
+    ), upload

@@ -19,11 +19,12 @@ from jaxref.hooks.context import as_edit
 from jaxref.hooks.patches import MASK, Capturer, Earlier, Edit, Look, Patch, Patcher, Traced
 from jaxref.hooks.sites import Holds, Site
 from jaxref.running.budget import usable_memory
-from jaxref.spec import ENDS, MainPlace, Place, Spec, tower_places
+from jaxref.spec import ENDS, VISION, MainPlace, Place, Spec, tower_places
 
 Hooks = Mapping[str, Callable[..., Any]]
 Capture = str | Iterable[str]
 Towers = str | tuple[str, ...] | None  # those that are run. None is the model's own stack
+MERGERS = f"{VISION}.deepstack.", f"{VISION}.merger."  # how the names of their sites begin
 WHOLE_COPIES = 3  # that the plain form of a core holds of its largest value
 
 
@@ -38,7 +39,9 @@ def named_sites(spec: Spec) -> dict[str, tuple[MainPlace, Site]]:
 @functools.lru_cache(maxsize=16)
 def all_sites(spec: Spec) -> dict[str, tuple[Place, Site]]:
     """Those, and then the towers'."""
-    towers = {f"{at}.{name}": (at, site) for at in tower_places(spec) for name, site in spec.sites_of(at).items()}
+    places = sorted(tower_places(spec, vision=True), key=lambda at: at != (VISION, ENDS))
+    towers = {f"{at}.{name}": (at, site) for at in places for name, site in spec.sites_of(at).items()}
+    towers |= {name: towers.pop(name) for name in list(towers) if name.startswith(MERGERS)}  # which come last
     return {**named_sites(spec), **towers}
 
 
@@ -64,6 +67,8 @@ def _earlier(spec: Spec, hooked: str, tower: Towers, asked: Any) -> str:
         raise InputError(f"the hook on {hooked!r} must ask for one site by its name, not for the pattern {asked!r}")
     if name == hooked or next(each for each in sites if each in (name, hooked)) == hooked:
         raise InputError(f"the hook on {hooked!r} asks for {name!r}, which is not computed before it")
+    if hooked.startswith(MERGERS) and not name.startswith(hooked[: hooked.index(".", len(VISION) + 1)]):
+        raise InputError(f"the hook on {hooked!r} asks for {name!r}, which has a row for each patch, not each token")
     return name
 
 
@@ -91,17 +96,19 @@ class Watch:
         def edit(name: str, function: Callable[..., Any]) -> Edit:
             place: Any = all_sites(spec)[name][0]
             layer = None if (number := getattr(place, "layer", place)) == ENDS else number
-            return as_edit(function, name, layer, functools.partial(_earlier, spec, name, tower))
+            own = VISION if name.startswith(VISION) else tower
+            return as_edit(function, name, layer, functools.partial(_earlier, spec, name, own))
+
+        def found(pattern: Any) -> list[str]:
+            """A pattern reaches the vision tower only if it begins with its name."""
+            has_tower = tower is None and spec.vision and spec.vision.tower
+            return matching(spec, pattern, VISION if has_tower and str(pattern).startswith(VISION) else tower)
 
         watch = cls()
         for pattern, function in hooks.items():
-            watch = watch.then(cls({name: edit(name, function) for name in matching(spec, pattern, tower)}))
+            watch = watch.then(cls({name: edit(name, function) for name in found(pattern)}))
         patterns = () if capture is None else capture if isinstance(capture, Iterable) else [capture]
-        wanted = {
-            name
-            for each in ([patterns] if isinstance(patterns, str) else patterns)
-            for name in matching(spec, each, tower)
-        }
+        wanted = {name for each in ([patterns] if isinstance(patterns, str) else patterns) for name in found(each)}
         return replace(watch, captures=tuple(name for name in all_sites(spec) if name in wanted) if wanted else ())
 
     def __bool__(self) -> bool:
@@ -110,6 +117,18 @@ class Watch:
     @property
     def reaches_head(self) -> bool:
         return any(name == "logits" or name.startswith("head.") for name in (*self.patches, *self.captures))
+
+    def only(self, keeps: Callable[[str], bool]) -> "Watch":
+        patches = {name: patch for name, patch in self.patches.items() if keeps(name)}
+        return replace(self, patches=patches, captures=tuple(filter(keeps, self.captures)))
+
+    @property
+    def in_tower(self) -> "Watch":
+        return self.only(lambda name: name.startswith(VISION))
+
+    @property
+    def in_text(self) -> "Watch":
+        return self.only(lambda name: not name.startswith(VISION))
 
     def then(self, later: "Watch") -> "Watch":
         def both(first: Edit | None, second: Edit) -> Edit:
@@ -135,9 +154,8 @@ class Watch:
         def viewed(site: Site, edit: Edit, value: Array, look: Look) -> Array:
             return view(site, lambda seen: edit(seen, functools.partial(shown, look)), value)
 
-        return replace(
-            self, patches={name: functools.partial(viewed, sites[name][1], each) for name, each in self.patches.items()}
-        )
+        patches = {name: functools.partial(viewed, sites[name][1], each) for name, each in self.in_text.patches.items()}
+        return replace(self, patches={**self.patches, **patches})
 
     def require_memory(self, spec: Spec, batch: int, time: int, keys: int, dtype: np.dtype) -> None:
         sites = all_sites(spec)
@@ -155,10 +173,14 @@ class Watch:
 
     def trimmed(self, spec: Spec, captured: dict[str, Array], time: int, keys: int) -> dict[str, np.ndarray]:
         """Takes one row's captures to the host, without the padding or the cache's empty rows."""
-        shapes = {name: all_sites(spec)[name][1].shape(1, time, keys) for name in self.captures}
-        return {
+        shapes = {name: all_sites(spec)[name][1].shape(1, time, keys) for name in self.in_text.captures}
+        return self.without_images(spec) | {
             name: np.array(np.asarray(captured.pop(name))[tuple(map(slice, shape))]) for name, shape in shapes.items()
         }
+
+    def without_images(self, spec: Spec) -> dict[str, np.ndarray]:
+        """The captures in the vision tower, which then has no patches."""
+        return {name: np.zeros(all_sites(spec)[name][1].shape(1, 0, 0)) for name in self.in_tower.captures}
 
     def hooks(self, spec: Spec, batch: int, time: int, keys: int, dtype: np.dtype) -> CallHooks:
         """What a hook reads is captured for it."""

@@ -1,6 +1,7 @@
 """A setting is applied, known to be harmless, or refused by name."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -98,7 +99,7 @@ def test_theta_is_read_in_every_spelling():
     old = family_config("qwen3_5", NO_ROPE | {"rope_theta": 123.0, "rope_scaling": YARN})
     new = family_config("qwen3_5", NO_ROPE | {"rope_parameters": YARN | {"rope_type": "yarn", "rope_theta": 123.0}})
     wrapped = [{"model_type": "qwen3_5", "text_config": text} for text in (old, new)]
-    (spec,) = {spec_from_config(config) for config in (old, new, *wrapped)}
+    (spec,) = {replace(spec_from_config(config), vision=None) for config in (old, new, *wrapped)}
     assert (spec.blocks[3].mixer.rope.base, spec.blocks[3].mixer.rope.scaling.factor) == (123, 4)
 
 

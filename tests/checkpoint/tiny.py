@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import gguf
@@ -88,5 +89,5 @@ def weights_of(model):
 
 
 def assert_same_model(model, other):
-    assert jaxref.open(model)[0] == jaxref.open(other)[0]
+    assert replace(jaxref.open(model)[0], vision=None) == replace(jaxref.open(other)[0], vision=None)
     np.testing.assert_equal(weights_of(model), weights_of(other))

@@ -40,7 +40,7 @@ def test_all_unknown_keys_are_named_at_once_as_they_can_be_ignored(tmp_path):
         jaxref.open(tmp_path)
     assert all(repr(key) in str(refusal.value) for key in unknown)
     checkpoint = open_checkpoint(tmp_path, ignore_keys=iter(unknown))
-    assert checkpoint.spec == spec_from_config(config_of("mistral", {"rope_scaling": YARN}))
+    assert checkpoint.spec.blocks == spec_from_config(config_of("mistral", {"rope_scaling": YARN})).blocks
     assert checkpoint.origin.ignored_keys == unknown and "warp" not in json.dumps(checkpoint.origin.settings)
     assert [note.split()[0] for note in checkpoint.spec.notes] == list(unknown)
 
@@ -50,7 +50,7 @@ def test_an_override_is_as_if_the_file_had_it(tmp_path, section):
     overrides = {"text_config.sliding_window": np.int64(3), f"text_config.{section}.factor": 2.0}
     checkpoint = open_checkpoint(wrapped(tmp_path, inner={"rope_scaling": YARN}), overrides=overrides)
     text = config_of("mistral", {"sliding_window": 3, "rope_scaling": YARN | {"factor": 2.0}})
-    assert (checkpoint.origin.settings["text_config"], checkpoint.spec) == (text, spec_from_config(text))
+    assert (checkpoint.origin.settings["text_config"], checkpoint.spec.blocks) == (text, spec_from_config(text).blocks)
     assert checkpoint.origin.overrides == overrides and "set to 2.0, in place of 4.0" in checkpoint.spec.notes[1]
 
 

@@ -49,6 +49,18 @@ class LlamaCpp:
         _run(self._dump_sites, model, target, *cache_types, given=str(list(map(int, tokens))))
         return target
 
+    def with_image(self, model, mmproj, text, image):
+        """What `dump_image.c` writes, for an image of bytes, [rows, columns, 3]."""
+        image.tofile(self.scratch / "pixels")
+        _run(self._dump_image, model, mmproj, self.scratch, image.shape[1], image.shape[0], text)
+        tokens = np.fromfile(self.scratch / "tokens", np.int32)
+        rows = {"embeddings": (tokens < 0).sum(), "logits": (tokens[::-1] < 0).argmax()}
+        return tokens, *(np.fromfile(self.scratch / name, np.float32).reshape(rows[name], -1) for name in rows)
+
+    @functools.cached_property
+    def _dump_image(self):
+        return self._built(Path(__file__).with_name("dump_image.c"))
+
     @functools.cached_property
     def _dump_logits(self):
         return self._built(Path(__file__).with_name("dump_logits.c"))
@@ -60,6 +72,6 @@ class LlamaCpp:
     def _built(self, source):
         program, libraries = self.scratch / source.stem, self.install / "lib"
         search = [f"-I{self.install / 'include'}", f"-L{libraries}", f"-Wl,-rpath,{libraries}"]
-        link = ["-Wl,--allow-shlib-undefined", "-lllama", "-lggml-base", "-lm"]
+        link = ["-Wl,--allow-shlib-undefined", "-lllama", "-lmtmd", "-lggml-base", "-lm"]
         _run("cc", "-O1", source, "-o", program, *search, *link)
         return program

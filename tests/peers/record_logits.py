@@ -2,7 +2,7 @@
 
 `python -m tests.peers.record_logits` records the families that have no folder yet. Each is recorded from its first
 case in `tests/peers/test_families.py`, so a new family needs only a case there. It does the same for the drafters
-of `tests/peers/drafters.py`, in tests/data/drafters.
+of `tests/peers/drafters.py`, in tests/data/drafters, and for the towers of `tests/peers/test_images.py`.
 """
 
 import shutil
@@ -11,8 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from jaxref.architectures.registry import FAMILIES
+from jaxref.architectures.vision import TOWERS
 from tests.cases import DATA
-from tests.peers import drafters, true_float64
+from tests.peers import drafters, test_images, true_float64
 from tests.peers.test_families import CASES, TOKENS, save_random_model
 
 STORED = DATA / "families"
@@ -37,7 +38,18 @@ def record_drafter(name, folder: Path):
     np.savez_compressed(folder / "expected.npz", tokens=TOKENS, **by_depth)
 
 
+def record_tower(name, folder: Path):
+    test_images.save_case(folder, name)
+    (folder / "generation_config.json").unlink(missing_ok=True)
+    tokens, images, logits = test_images.expected_of(folder, name)
+    images["pixel_values"] = images["pixel_values"].astype(np.float32)  # which holds them exactly
+    np.savez_compressed(folder / "expected.npz", tokens=tokens, logits=logits, **images)
+
+
 if __name__ == "__main__":
+    for name in [name for name in TOWERS if not (DATA / "images" / name / "expected.npz").exists()]:
+        record_tower(name, DATA / "images" / name)
+        print("recorded the tower of", name, flush=True)
     for name in [name for name in FAMILIES if not (STORED / name / "expected.npz").exists()]:
         record(name, STORED / name)
         print("recorded", name, flush=True)

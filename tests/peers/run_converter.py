@@ -40,7 +40,9 @@ def main(source, commands):
         # It cannot read MiMo's config as transformers completes it, so it gets the file as it is.
         as_written = config if config.get("model_type") == "mimo_v2_flash" else None
         converter["ModelBase"].load_hparams_guess = lambda folder, found=as_written: found
-        no_drafts = ["--no-mtp"] if model_class.supports_mtp_export and "--with-drafts" not in arguments else []
+        no_drafts = (
+            ["--no-mtp"] if model_class.supports_mtp_export and not {"--with-drafts", "--mmproj"} & {*arguments} else []
+        )
         sys.argv = ["convert_hf_to_gguf.py", *(each for each in arguments if each not in OWN_FLAGS), *no_drafts]
         unknown = mock.patch("transformers.AutoConfig.from_pretrained", side_effect=ValueError)
         # One architecture's own tensor names would otherwise stay in this table, and hide those of the next.

@@ -12,7 +12,7 @@ from jaxref.diagnosis.causes.hypotheses import GENERAL, Change, Dial, Hypothesis
 from jaxref.diagnosis.engine.faults import Faults
 from jaxref.hooks.sites import Holds
 from jaxref.kernels.attention import UNLIMITED
-from jaxref.layers.rope import Rope
+from jaxref.layers.rope import Rope, axes_in_runs, axes_in_turn
 
 BASES = (1e3, 1e4, 1e5, 1e6, 1e7)
 FAR_OFFSETS = (*range(2, 17), 32, 64)
@@ -36,6 +36,30 @@ def frequencies(parts: Sequence[Part]) -> Iterator[Proposal]:
     for dtype in NARROW_TYPES.values():
         words = f"rope's frequencies are stored as {np.dtype(dtype).name}"
         yield Hypothesis("precision", words, _turning(functools.partial(_stored_as, dtype)))
+
+
+def sections(own: Sequence[int]) -> Iterator[Hypothesis]:
+    """`own` has the axis that each pair follows: time, row or column, or in a tower only row or column."""
+    axes, counts = np.array(own, np.int32), np.bincount(own, minlength=2).tolist()
+    last = len(counts) - 1
+    others: dict[str, Any] = {
+        "rope has an image's rows and columns exchanged": np.where(axes >= last - 1, 2 * last - 1 - axes, axes)
+    }
+    if len(counts) == 3:
+        in_runs, in_turn = axes_in_runs(counts), axes_in_turn(counts, len(own))
+        others |= {
+            "rope gives time, row and column a run of frequencies each, and does not interleave them": in_runs,
+            "rope interleaves time, row and column, and does not give each a run of frequencies": in_turn,
+            "rope turns every pair by a token's time, and none by its row or column": 0 * axes,
+            "rope counts an image's tokens as it does text, and knows no rows or columns": 0 * axes - 1,
+        }
+    for words, other in others.items():
+        if not np.array_equal(other, axes):
+            yield Hypothesis("rope_sections", words, functools.partial(_on_axes, np.array(other, np.int32)))
+
+
+def _on_axes(axes: np.ndarray, part: Part) -> Faults | None:
+    return part.sound.replace(axis_of_pair=axes) if part.sound.rope else None
 
 
 def _turning(make: Frequencies) -> Change:

@@ -124,7 +124,9 @@ class Search:
         return self._fitter.attempts(itertools.chain(*proposals), scope)
 
     def _frequencies(self, scope: Places) -> Iterator[Attempt]:
-        return self._tried(scope, ropes.frequencies(self.screen.parts(scope)))
+        axes = self._simulator.seeing.axis_of_pair if self._simulator.seeing else ()
+        sections = ropes.sections(axes) if len(axes) > 1 else ()
+        return self._tried(scope, [*sections, *ropes.frequencies(self.screen.parts(scope))])
 
     def _numbers(self, scope: Places) -> Iterator[Attempt]:
         screen, parts = self.screen, self.screen.parts(scope)

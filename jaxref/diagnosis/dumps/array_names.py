@@ -29,7 +29,7 @@ SPELLINGS = {
     **{name: (name,) for name in SETTINGS},
 }
 ROLES = {name: role for role, names in SPELLINGS.items() for name in names}
-GROUPS = {"site": "sites", "sites": "sites", "grad": "grads", "grads": "grads"}
+GROUPS = {"site": "sites", "sites": "sites", "grad": "grads", "grads": "grads", "image": "images"}
 NUMBERED_LAYER = re.compile(r"(?:layer|hidden_state)s?[._/]([0-9]{1,6})")
 ORIGIN = ("format_version", "overrides", "ignored_keys")  # `jaxref logits` says with these how it made the file
 FORWARD = {"logits", "layers", "sites", "greedy_from", DRAFT_LOGITS}
@@ -61,8 +61,8 @@ def by_role(
     if unread := [name for name, place in places.items() if not place or (place[0] == "mask" and not masks)]:
         raise InputError(
             f"{path} has arrays that would not be judged: {_listed(unread)}. Rename them, or leave them out. A dump "
-            f"may hold {', '.join(role for role in SPELLINGS if role != 'mask')}, layers.N, site/NAME, and grad/NAME "
-            "with their mask"
+            f"may hold {', '.join(role for role in SPELLINGS if role != 'mask')}, layers.N, site/NAME, image/NAME, and "
+            "grad/NAME with their mask"
         )
     groups, holders = dict[str, dict[Any, np.ndarray]](), dict[Any, str]()
     for name, place in places.items():
@@ -93,6 +93,8 @@ def _place_of(name: str, spec: Spec) -> tuple[str, str | int | None] | None:
         return GROUPS[group], member
     if found := NUMBERED_LAYER.fullmatch(name):
         return "numbered", int(found[1])
+    if name == "inputs_embeds":
+        return "sites", "embedding"
     return ("sites", name) if name in all_sites(spec) else None
 
 

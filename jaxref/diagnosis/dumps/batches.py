@@ -1,5 +1,6 @@
 """One sequence or a batch, with how its tokens were chosen, as a dump for each sequence."""
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,6 +12,7 @@ from jaxref.boundary.arrays import as_numpy
 from jaxref.boundary.tokens import as_sequence, whole_numbers
 from jaxref.diagnosis.dumps.drafts import taken_out
 from jaxref.diagnosis.dumps.dump import Dump, as_dump
+from jaxref.diagnosis.dumps.images import ImagesApart
 from jaxref.diagnosis.dumps.logits import LOOSELY
 from jaxref.diagnosis.dumps.packed_rows import unpacked
 from jaxref.diagnosis.dumps.padding import Padding
@@ -27,16 +29,18 @@ COLDEST, HOTTEST = 1e-3, 1e3
 def as_dumps(spec: Spec, tokens: Any, **given: Any) -> list[Dump]:
     """Takes the arguments of `jaxref.check`. A setting is one number, or one for each sequence."""
     given = {name: value for name, value in given.items() if value is not None}
-    if len(tokens := sequences_of(tokens)) == 1:
-        return _of_row(spec, 0, tokens[0], **given)
+    images = ImagesApart(spec, tokens := sequences_of(tokens), given)
+    given, of_row = images.rest, functools.partial(_of_row, spec, in_tower=bool(images.sites))
+    if len(tokens) == 1:
+        return images.given_to([of_row(0, tokens[0], **given)])
     split = {name: _by_sequence(name, value, len(tokens)) for name, value in given.items()}
     dumps = []
     for number, own in enumerate(tokens):
         try:
-            dumps += _of_row(spec, number, own, **{name: rows[number] for name, rows in split.items()})
+            dumps.append(of_row(number, own, **{name: rows[number] for name, rows in split.items()}))
         except InputError as error:
             raise InputError(f"sequence {number}: {error}") from None
-    return dumps
+    return images.given_to(dumps)
 
 
 def sequences_of(tokens: Any) -> Any:
@@ -70,7 +74,8 @@ def _by_sequence(name: str, value: Any, count: int) -> list[Any]:
     return [each[None] if isinstance(each, np.ndarray) and each.ndim > 1 else each for each in value]
 
 
-def _of_row(spec: Spec, row: int, tokens: Any, *, mask: Any = None, **arrays: Any) -> list[Dump]:
+def _of_row(spec: Spec, row: int, tokens: Any, *, in_tower: bool, mask: Any = None, **arrays: Any) -> list[Dump]:
+    """With sites `in_tower`, the tokens need nothing else."""
     greedy_from, *sampling = (_number(name, arrays.pop(name, None)) for name in SETTINGS)
     tokens = without_batch("tokens", whole_numbers("tokens", tokens), 1)
     padding, rule = Padding.of(arrays.get("attention_mask"), len(tokens)), _rule(*sampling)
@@ -85,9 +90,10 @@ def _of_row(spec: Spec, row: int, tokens: Any, *, mask: Any = None, **arrays: An
         rule = rule or Rule(1.0, None, 1.0)
     elif mask is not None:
         raise InputError("mask goes with gradients, or with one log-probability for each sampled token")
-    elif (greedy_from is not None or drafts) and arrays.keys() <= LAYOUT:
+    elif (greedy_from is not None or drafts or in_tower) and arrays.keys() <= LAYOUT:
         _require_plain_positions(padding, arrays)
-        dump = Dump(as_sequence(padding.removed("tokens", tokens), spec.vocab), None, padding=padding.start)
+        own = as_sequence(padding.removed("tokens", tokens), spec.vocab, spec.placeholder)
+        dump = Dump(own, None, padding=padding.start)
     else:
         dump = as_dump(spec, tokens, **arrays)
     if greedy_from is not None:

@@ -15,6 +15,7 @@ from jaxref.diagnosis.dumps.sites import as_sites, stream_after
 from jaxref.diagnosis.dumps.values import Values, as_values, contexts_of, require_same, without_batch
 from jaxref.diagnosis.reports.parts import NonFinite
 from jaxref.errors import InputError
+from jaxref.running.patches import Patches
 from jaxref.running.watching import named_sites
 from jaxref.spec import Spec
 
@@ -25,6 +26,23 @@ class PackedRow(NamedTuple):
     number: int
     tokens: np.ndarray
     start: int
+
+
+@dataclass(frozen=True, eq=False)
+class GivenImages:
+    """Those of all the sequences that came together."""
+
+    patches: Patches | None  # without them, the sites are the vectors that the text model reads
+    sites: Mapping[str, Values]  # of the vision tower, each with all its rows
+
+
+@dataclass(frozen=True)
+class DumpImages:
+    given: GivenImages
+    rows: slice  # which of all their tokens are this sequence's
+    grids: np.ndarray | None  # the rows and columns of each of its images, if rope sees those
+    # The first token with wrong position_ids, and then the engine's and the model's.
+    misplaced: tuple[int, list[int], list[int]] | None = None
 
 
 @dataclass(frozen=True)
@@ -45,6 +63,8 @@ class Dump:
     untold: Mapping[int, int] = field(default_factory=dict)  # by position, entries of a top k whose token is not known
     greedy_from: int | None = None  # the first of the tokens that the engine chose greedily
     sampling: Rule | None = None  # after which its log-probabilities were taken
+    images: DumpImages | None = None
+    unbroken: int = 0  # its first so many tokens cannot be run without each other, since some see ahead
     packed: PackedRow | None = None
     drafts: Mapping[str, Any] = field(default_factory=dict)  # the drafter's arrays, by their names in it alone
 
@@ -114,7 +134,7 @@ def as_dump(
         rows = Padding.of(None, len(logits.array)) if positions is not None else padding
         logits, notes = as_logits(spec.vocab, logits, top_ids, rows)
     try:
-        check_range(tokens, spec.vocab)
+        check_range(tokens, spec.vocab, spared=spec.placeholder)
     except InputError as error:
         raise InputError(f"{error}; {ANOTHER_MODEL}") from None
     streams = () if layers is None else _streams(spec, layers, padding)

@@ -5,10 +5,11 @@ Its modules are found by the names of their weights, which the family's layout g
 
 import contextlib
 import functools
+import inspect
 import json
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 from unittest import mock
 
@@ -21,20 +22,24 @@ from jaxref.errors import InputError
 from jaxref.hooks.sites import Site
 from jaxref.layers.block import FEED_FORWARD, MIXER, Block, Sublayer
 from jaxref.loading.layout import lay_out
+from jaxref.loading.vision import vision_of
+from jaxref.running.patches import COUNTS, OF_THE_TOKENS, TOKEN_TYPES
+from jaxref.running.placeholders import placeholder_of
 from jaxref.running.watching import named_sites
-from jaxref.spec import Spec
+from jaxref.spec import VISION, Spec
 
 # A sublayer's module, where transformers renames a release's tensors as it loads them.
 IN_MEMORY = {MIXER: "self_attn", FEED_FORWARD: "mlp"}
 
 
-def dump_transformers(model: Any, tokens: Any) -> dict[str, Any]:
+def dump_transformers(model: Any, tokens: Any, images: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """Runs a transformers model once, and gives what it computed as arguments for `jaxref.check`.
 
     Args:
         model: A causal language model. It runs as it is, on its own device and with its own kernels, and is left
             unchanged.
         tokens: Ids, [time].
+        images: The processor's outputs for these tokens. The result then has them too, and the tower's streams.
 
     Returns:
         A dict of `tokens`, `logits`, `layers` and `sites`, in torch tensors. `layers` is the embedding and the stream
@@ -51,17 +56,45 @@ def dump_transformers(model: Any, tokens: Any) -> dict[str, Any]:
     config = json.loads(model.config.to_json_string()) | {"architectures": None}
     spec = spec_from_config(config, "the model's config")
     ids = without_batch("tokens", whole_numbers("tokens", tokens), 1)
-    check_range(ids, spec.vocab)
+    check_range(ids, spec.vocab, spared=placeholder_of(spec, images))
     ids = torch.tensor(ids.tolist(), device=model.get_input_embeddings().weight.device)
 
     with contextlib.ExitStack() as stack, torch.no_grad():
         recorder = Recorder(spec, len(ids), stack)
         _watch_model(recorder, model, spec)
-        logits = model(ids[None], use_cache=False).logits
+        in_tower = _watch_tower(model, spec, stack) if images else {}
+        logits = model(ids[None], use_cache=False, **_inputs(model, spec, ids, images) if images else {}).logits
     sites = {name: recorder.sites[name] for name in named_sites(spec) if name in recorder.sites}
     layers = [sites.get(name) for name in ("embedding", *(stream_after(layer) for layer in range(spec.layers)))]
     whole = all(layer is not None for layer in layers)
-    return {"tokens": ids.cpu(), "logits": logits.cpu(), "layers": layers if whole else None, "sites": sites}
+    dump = {"tokens": ids.cpu(), "logits": logits.cpu(), "layers": layers if whole else None, "sites": in_tower | sites}
+    return dump | {"images": images} if images else dump
+
+
+def _inputs(model: Any, spec: Spec, ids: Any, images: Mapping[str, Any]) -> dict[str, Any]:
+    """Without token types, transformers reads an image as causally as text, or refuses it."""
+    torch, takes = sys.modules["torch"], inspect.signature(model.forward).parameters
+    given = {name: each for name, each in images.items() if name not in (*OF_THE_TOKENS, *COUNTS)}
+    types = {name: (ids[None] == placeholder_of(spec, images)).long() for name in TOKEN_TYPES if name in takes}
+    return {name: torch.as_tensor(each, device=ids.device) for name, each in given.items()} | types
+
+
+def _watch_tower(model: Any, spec: Spec, stack: contextlib.ExitStack) -> dict[str, Any]:
+    """Gives a dict that the run fills. What the last merger makes is in the embedding."""
+    sites, modules = dict[str, Any](), dict(model.named_modules())
+    lists = {name: each for name, each in modules.items() if "vis" in name and type(each).__name__ == "ModuleList"}
+    blocks = next(each for name, each in lists.items() if name.endswith(("blocks", "layers")))
+    mergers = next((each for name, each in lists.items() if "deepstack" in name), [])[: vision_of(spec).deepstack]
+
+    def keep(name: str, tensor: Any) -> None:
+        sites[f"{VISION}.{name}"] = (tensor[0] if isinstance(tensor, tuple) else tensor).detach().to("cpu", copy=True)
+
+    stack.callback(blocks[0].register_forward_pre_hook(lambda _, args: keep("embedding", args)).remove)
+    for prefix, own in (("", blocks), ("deepstack.", mergers)):
+        for number, module in enumerate(own):
+            hook = functools.partial(lambda name, _, args, result: keep(name, result), f"{prefix}{number}.out")
+            stack.callback(module.register_forward_hook(hook).remove)
+    return sites
 
 
 class Recorder:

@@ -24,7 +24,7 @@ from jaxref.diagnosis.dumps.json_lines import holds_rollouts, read_rollouts
 from jaxref.diagnosis.dumps.padding import Padding
 from jaxref.diagnosis.dumps.values import Values
 from jaxref.diagnosis.precisions import F32_UNIT
-from jaxref.errors import InputError, JaxrefError
+from jaxref.errors import InputError, JaxrefError, UnsupportedError
 from jaxref.evaluation.base_file import MAGIC, BaseReader, is_base_file
 from jaxref.spec import Spec
 
@@ -99,6 +99,8 @@ def read_dump(
         )
     arrays = with_settings(arrays, settings)
     grads = arrays.pop("grads", None)
+    if grads and "images" in arrays:
+        raise UnsupportedError(f"{path} has gradients and images, which are not judged together: see jaxref.grads")
     mask = arrays.pop("mask", None) if grads else None
     if arrays.keys() & {*FORWARD, *SETTINGS, "log_probs", "top_ids"}:
         dumps = as_dumps(spec, **arrays)

@@ -35,7 +35,7 @@ def as_sites(spec: Spec, given: Any, padding: Padding) -> dict[str, Values]:
     for name in given:
         if name not in declared:
             raise InputError(f"sites are given one by one, such as {matching(spec, name)[0]!r}, and not as {name!r}")
-    return {name: _at_site(name, declared[name][1], given[name], padding) for name in declared if name in given}
+    return {name: at_site(name, declared[name][1], given[name], padding) for name in declared if name in given}
 
 
 def row_shape(site: Site, keys: int) -> tuple[int, ...]:
@@ -44,7 +44,7 @@ def row_shape(site: Site, keys: int) -> tuple[int, ...]:
     return tuple(size for axis, size in enumerate(shape) if axis not in (0, site.time_axis))
 
 
-def _at_site(name: str, site: Site, given: Any, padding: Padding) -> Values:
+def at_site(name: str, site: Site, given: Any, padding: Padding) -> Values:
     if site.holds is Holds.WINDOW:
         raise UnsupportedError(f"{name!r} is a setting, and not a value that an engine computes: leave it out")
     array = _routes(name, site, given) if site.holds is Holds.ROUTES else as_floats(name, given)

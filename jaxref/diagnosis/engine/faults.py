@@ -14,6 +14,7 @@ from jaxref.hooks.scope import Hook, Scope
 from jaxref.hooks.sites import Holds, Site
 from jaxref.kernels.attention import UNLIMITED, softcap
 from jaxref.kernels.convolution import causal_convolution
+from jaxref.kernels.span import Span
 from jaxref.layers.declaration import Use, Weight
 from jaxref.layers.rope import Rope
 from jaxref.spec import MainPlace, Spec
@@ -52,6 +53,7 @@ class Faults(Hook):
     rope_changes_at: int = UNLIMITED
     offset: int = 0  # added to the positions that rope sees from there on
     # Each of the rest compiles a program of its own.
+    axis_of_pair: np.ndarray | None = None  # by which each pair of rope turns in an image, or -1 for the token's count
     narrowing: Narrowing | None = None
     misreading: Misreading | None = None
     expert_orders: dict[str, np.ndarray] | None = None  # for each stack of weights, the member that an expert gets
@@ -112,7 +114,7 @@ class Faults(Hook):
             case Holds.VARIANCE if self.epsilon is not None and site.epsilon == self.own_epsilon:
                 return value + (self.epsilon - (site.epsilon or 0))
             case Holds.ANGLE if self.frequencies is not None:
-                later, positions = slots >= self.rope_changes_at, at.span.positions[..., None]
+                later, positions = slots >= self.rope_changes_at, at.span.positions[..., None] + self._shifts(at.span)
                 counted = jnp.where(later, positions + self.offset, positions).astype(value.dtype)
                 counted = self.narrowing.positions(counted) if self.narrowing else counted
                 return counted * jnp.where(later, self.frequencies[1], self.frequencies[0])
@@ -133,6 +135,11 @@ class Faults(Hook):
                 remembered, _ = causal_convolution(inputs, taps, ring, jnp.zeros(1, jnp.int32))
                 return jnp.where(later, value - remembered, value)
         return value
+
+    def _shifts(self, span: Span) -> Any:
+        if self.axis_of_pair is None or span.sight is None or span.sight.shifts is None:
+            return span.pair_shifts
+        return jnp.where(self.axis_of_pair < 0, 0, jnp.take(span.sight.shifts, self.axis_of_pair, axis=-1))
 
     def _factor(self, site: Site, factor: Array, at: Scope) -> Array:
         if self.expert is None or not site.by_route:

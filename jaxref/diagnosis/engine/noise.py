@@ -112,7 +112,8 @@ class Noise(Hook):
                 partial = size**2 + jnp.mean(size**2, axis=-1, keepdims=True)
                 variance += self.summing**2 * weight.columns * partial
             case Holds.ATTENDED:
-                variance += (SUMMING * self.accumulator * size) ** 2 * (at.span.slots + 1)[..., None, None]
+                ahead = 0 if at.span.sight is None or at.span.sight.ahead is None else at.span.sight.ahead
+                variance += (SUMMING * self.accumulator * size) ** 2 * (at.span.slots + ahead + 1)[..., None, None]
             case Holds.INDEX_SCORES:
                 # Many are exactly zero, and engines break such ties as they please.
                 hashed = value + jnp.arange(value.shape[-1])

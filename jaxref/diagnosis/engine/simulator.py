@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import jax
 import numpy as np
@@ -59,6 +59,7 @@ class Stage:
     layer: MainPlace = None  # of the output
     residuals: bool = False  # whether a run keeps the stream after each block
     beside: tuple[np.ndarray, ...] = ()  # other sequences, no longer than this one, to run in the same batch
+    unbroken: int = 0  # as in a `Dump`
 
     @property
     def first_position(self) -> int:
@@ -69,7 +70,8 @@ class Stage:
         return [*self.layers] + [None] * (self.end != "stream" and self.layer is None)
 
     def until(self, length: int) -> "Stage":
-        """The stage on the first tokens only."""
+        """The stage on the first tokens only, or on as many as those see."""
+        length = max(length, self.unbroken)
         output = self.output.head(length - self.first_position)
         fed = self.input and self.input.head(length - len(self.tokens) + len(self.input.array))
         sharers = tuple(each.until(length) for each in self.sharers)
@@ -104,8 +106,21 @@ class Run:
     routings: Routings
 
 
+class Seeing(Protocol):
+    """A sequence's images."""
+
+    @property
+    def axis_of_pair(self) -> tuple[int, ...]: ...
+
+    def into(self, span: Span, trial: Trial) -> Span:
+        """The span with them, as a run with this trial's arithmetic has them."""
+
+
 class Simulator:
-    def __init__(self, executor: Executor, context: int, origin: int = 0, position_ids: Any = None) -> None:
+    def __init__(
+        self, executor: Executor, context: int, origin: int = 0, position_ids: Any = None, seeing: Seeing | None = None
+    ) -> None:
+        self.seeing = seeing
         self._position_ids = position_ids  # of a packed row, whose gradients cannot be judged a sequence at a time
         self.origin = origin  # the position of a stage's first token
         self.spec, self.context, self._executor = executor.spec, context, executor
@@ -149,13 +164,20 @@ class Simulator:
 
     def _together(self, stage: Stage, trials: Sequence[Trial]) -> list[Run]:
         span, executor = self.span_of(stage.tokens, *stage.beside), self._executor
-        shared = executor.embed(span, None, Options(self.context)).flow.shared if self.spec.ends.shares else {}
+        spans = [self.seeing.into(span, trial) if self.seeing else span for trial in trials]
+        shared = [
+            executor.embed(each, None, Options(self.context)).flow.shared if self.spec.ends.shares else {}
+            for each in spans
+        ]
         types = [np.dtype(np.float32 if self.is_rough(stage, trial) else np.float64) for trial in trials]
-        left = [in_type(shared | own, dtype) for own, dtype in zip(self.left_for(span, trials), types, strict=True)]
+        left = [
+            in_type(ours | own, dtype)
+            for ours, own, dtype in zip(shared, self.left_for(span, trials), types, strict=True)
+        ]
         for each in (*stage.sharers, stage):
             passes = [
                 Pass(span, None, Flow(self._input(each, span, trial, dtype), own), self._options(each, trial, dtype))
-                for trial, dtype, own in zip(trials, types, left, strict=True)
+                for span, trial, dtype, own in zip(spans, trials, types, left, strict=True)
             ]
             executor.run_together([(current, current.options) for current in passes], each.layers, again=True)
             left = [current.flow.shared for current in passes]
@@ -181,7 +203,8 @@ class Simulator:
         span = Span.of([tokens, *beside], bucket(len(tokens)), context=self.context)
         if self._position_ids is not None:
             span = positioned(span, pad_time(self._position_ids[None, : len(tokens)], span.tokens.shape[1]))
-        return jax.device_put(span.replace(origin=np.full_like(span.start, self.origin)) if self.origin else span)
+        span = jax.device_put(span.replace(origin=np.full_like(span.start, self.origin)) if self.origin else span)
+        return self.seeing.into(span, Trial()) if self.seeing else span
 
     def _input(self, stage: Stage, span: Span, trial: Trial, dtype: np.dtype) -> Array:
         if stage.input is not None and len(stage.input.array) == len(stage.tokens):

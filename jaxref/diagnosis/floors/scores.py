@@ -105,6 +105,14 @@ def sums_of(xp: Any, error: Any, floor: Any, stored: Values) -> Sums:
     return Sums(by_position, by_channel, *_counts(xp, stored), signed)
 
 
+class Misturned(NamedTuple):
+    """Rope follows the wrong axes of an image."""
+
+    excess: float
+    sentence: str
+    onset: int
+
+
 @dataclass(frozen=True)
 class Scores:
     """Root mean squares of error over floor. `peers` counts the stages judged, any of which could be worst.
@@ -120,6 +128,7 @@ class Scores:
     contexts: np.ndarray | None = None  # of a model's tokens. Without them, rows are independent and wide
     common: float = 0.0  # the variance that is allowed for an error which all positions share, in floors
     truncation: float = 0.0  # how much the error is that of a cache which is cut short, as a share of its limit
+    misturned: Misturned | None = None
 
     @classmethod
     def of(cls, error: np.ndarray, floor: np.ndarray, stored: Values, peers: int) -> "Scores":
@@ -196,11 +205,13 @@ class Scores:
     @property
     def excess(self) -> float:
         """Above 1 is a fault."""
-        return max(*self.shares.values(), self.truncation)
+        return max(*self.shares.values(), self.truncation, self.misturned.excess if self.misturned else 0.0)
 
     @property
     def onset(self) -> int:
         """The row at which a fault begins: the first that fails a test, and back from there while the error shows."""
+        if self.misturned:
+            return self.misturned.onset
         scores = self.positions[self.judged]
         loud = scores > NOTICEABLE
         starts = [*np.flatnonzero((self.positions > self.position_limits)[self.judged])[:1]]

@@ -12,7 +12,7 @@ from jaxref.diagnosis.causes.screen import can_show_rounding
 from jaxref.diagnosis.dumps.dump import Dump, first_non_finite
 from jaxref.diagnosis.dumps.sites import normed_stream, stream_after
 from jaxref.diagnosis.engine.rescaling import allowing_for_rescaling
-from jaxref.diagnosis.engine.simulator import OnRun, Simulator, Stage, Trial
+from jaxref.diagnosis.engine.simulator import OnRun, Seeing, Simulator, Stage, Trial
 from jaxref.diagnosis.features import not_exercised, require_origin
 from jaxref.diagnosis.floors.judgement import Judgement
 from jaxref.diagnosis.forward import truncation
@@ -46,6 +46,7 @@ class ForwardCheck:
         arithmetic: Arithmetic,
         context: int | None,
         peers: int = 1,
+        seeing: Seeing | None = None,
     ) -> None:
         dump = replace(dump, notes=(*dump.notes, *_notes_on_roundings(executor, arithmetic)))
         self._executor, self._dump, self._peers = executor, dump, peers
@@ -58,7 +59,7 @@ class ForwardCheck:
             require_origin(executor.spec, dump.origin, len(dump.tokens))
             note = f"This report counts positions from the first token, whose position_id is {dump.origin}."
             self._dump = dump = replace(dump, notes=(*dump.notes, note))
-        self.simulator = Simulator(executor, context or end, dump.origin)
+        self.simulator = Simulator(executor, context or end, dump.origin, seeing=seeing)
         self._faulty: list[Judgement] = []
         if limit := executor.spec.short_context:
             length, origin = (context, "the declared context") if context else (end, "the dump's length")
@@ -157,6 +158,10 @@ class ForwardCheck:
             cause = Cause("precision" if can_show_rounding(self._faulty[0]) else None, truncation.SENTENCE)
             faults = faulty_sites(self._faulty, [(each, cause) for each in self._faulty if each.scores.truncation > 1])
             return replace(report, cause=cause.name, faults=tuple(faults))
+        if misturned := self._faulty[0].scores.misturned:
+            named = Cause("rope_sections", misturned.sentence)
+            faults = faulty_sites(self._faulty, [(each, named) for each in self._faulty if each.scores.misturned])
+            return replace(report, cause=named.name, explanation=named.sentence, mismatch=None, faults=tuple(faults))
         causes = [
             (each, cause if cause.name else Cause(None, f"{cause.sentence} {what_to_dump(each)}"))
             for each, cause in find_causes(self._faulty)

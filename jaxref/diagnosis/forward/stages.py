@@ -46,7 +46,7 @@ def _cut(spec: Spec, dump: Dump, given: Mapping[str, Values]) -> list[Stretch]:
         if name == "embedding" or (values := dump.logits if name == "logits" else given.get(name)) is None:
             continue
         layers = range(first, spec.layers if place is None else place + 1)
-        stage = Stage(tokens, layers, "site", values, source, normed, sharers, name, fed, place)
+        stage = Stage(tokens, layers, "site", values, source, normed, sharers, name, fed, place, unbroken=dump.unbroken)
         if name == "logits":
             stretch.append(replace(stage, end="logits", site=None))
         elif len(values.array) == len(tokens) and name in ends:

@@ -5,7 +5,9 @@ much as a run does whose cached values have shrunk.
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -24,25 +26,44 @@ SENTENCE = (
 )
 
 
+class Direction:
+    """The `errors` that some faults would make in a stage, in floors, and the engine's `share` of them."""
+
+    def __init__(self, judgement: Judgement, faults: Mapping[Any, Faults]) -> None:
+        self._judgement, self._routes = judgement, routes_of(judgement.exact.routings)
+        self.errors = self._in_floors(judgement.run(faults=faults, routes=self._routes).values)
+        self._size = np.square(self.errors).sum() + TINY
+        self.share = self._along(judgement.stage.output.array)
+
+    def _in_floors(self, values: np.ndarray) -> np.ndarray:
+        own = self._judgement
+        return difference(values, own.exact.values, own.stage.output) / own.floor.astype(np.float64)
+
+    def _along(self, values: np.ndarray) -> float:
+        return float(np.vdot(self.errors, self._in_floors(values)) / self._size)
+
+    @property
+    def explained(self) -> float:
+        """How much of the engine's squared error these faults would take away."""
+        return float((2 * self.share - 1) * self._size)
+
+    def excess(self) -> float:
+        """Above 1, no sound engine has such a share."""
+        if not self.share > MOSTLY:
+            return 0.0
+        stage, standard = self._judgement.stage, self._judgement.standard
+        runs = (standard.simulator.run(stage, trial) for trial in standard.noisy_trials(self._routes, RUNS))
+        sound = np.array([self._along(run.values) for run in runs])
+        limit = max(MOSTLY, (SPREADS + math.log(standard.peers) / 2) * sound.std(ddof=1))
+        return float((self.share - sound.mean()) / limit)
+
+
 def with_truncation(judgement: Judgement) -> Judgement:
     """`judgement` has passed. Unless the engine leans that way, this costs one run."""
-    stage, standard, exact = judgement.stage, judgement.standard, judgement.exact
-    faults = {layer: shrunk for layer in stage.layers if (shrunk := _with_shrunk_cache(judgement, layer))}
-    if not faults or not judgement.finite:
+    faults = {layer: shrunk for layer in judgement.stage.layers if (shrunk := _with_shrunk_cache(judgement, layer))}
+    if not faults or not judgement.finite or not (excess := Direction(judgement, faults).excess()):
         return judgement
-
-    def in_floors(values: np.ndarray) -> np.ndarray:
-        return difference(values, exact.values, stage.output) / judgement.floor.astype(np.float64)
-
-    routes = routes_of(exact.routings)
-    direction = in_floors(judgement.run(faults=faults, routes=routes).values)
-    direction /= np.square(direction).sum() + TINY
-    if not (found := np.vdot(direction, in_floors(stage.output.array))) > MOSTLY:
-        return judgement
-    runs = (standard.simulator.run(stage, trial) for trial in standard.noisy_trials(routes, RUNS))
-    sound = np.array([np.vdot(direction, in_floors(run.values)) for run in runs])
-    limit = max(MOSTLY, (SPREADS + math.log(standard.peers) / 2) * sound.std(ddof=1))
-    return replace(judgement, scores=replace(judgement.scores, truncation=float((found - sound.mean()) / limit)))
+    return replace(judgement, scores=replace(judgement.scores, truncation=excess))
 
 
 def _with_shrunk_cache(judgement: Judgement, layer: int) -> Faults | None:

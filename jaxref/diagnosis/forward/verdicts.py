@@ -7,6 +7,7 @@ from jaxref.diagnosis.engine.simulator import Simulator
 from jaxref.diagnosis.floors.judgement import Judgement, Standard, measure
 from jaxref.diagnosis.floors.routes import confirmed, with_likely_routes
 from jaxref.diagnosis.forward.blas import through_blas
+from jaxref.diagnosis.forward.sections import with_sections
 from jaxref.diagnosis.forward.stages import Stretch
 from jaxref.diagnosis.forward.truncation import with_truncation
 from jaxref.diagnosis.precisions import Profile
@@ -42,7 +43,7 @@ def _judge_stretch(standard: Standard, stretch: Stretch) -> Iterator[Judgement]:
             measured = measure(judgement.standard, stretch[number + 1 :])
         after_fault |= judgement.faulty
         if not (judgement.faulty or stage.end == "site"):
-            judgement = with_truncation(judgement)
+            judgement = with_sections(with_truncation(judgement))
         yield judgement if judgement.faulty or stage.end == "site" else through_blas(stage, judgement)
 
 

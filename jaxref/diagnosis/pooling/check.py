@@ -13,6 +13,7 @@ from jaxref.diagnosis.engine.simulator import OnRun
 from jaxref.diagnosis.floors.judgement import Standard
 from jaxref.diagnosis.forward.check import ForwardCheck
 from jaxref.diagnosis.forward.coverage import shortfall
+from jaxref.diagnosis.images.check import TowerCheck
 from jaxref.diagnosis.pooling.evidence import Evidence, Fit
 from jaxref.diagnosis.pooling.probing import wrong_scale
 from jaxref.diagnosis.pooling.rollouts import PLAIN, Idle, Rollout, is_rollout, measure_choices, measure_rollouts
@@ -48,6 +49,8 @@ class PooledCheck:
         self._lacks, self._notes = dict[int, tuple[str, ...]](), list[str]()
         self._idle = list[Idle]()
         self.routing_calls: dict[int, tuple[TakenRoute, ...]] = {}  # in each sequence that was judged alone
+        with_images = any(dump.images for dump in dumps)
+        self._tower = TowerCheck(executor, dumps, precision, arithmetic) if with_images else None
         self.tokens = dumps[0].tokens  # of the row that the report's positions are of
         self._start = 0  # of the report's sequence, in that row
 
@@ -58,7 +61,7 @@ class PooledCheck:
     @in_x64
     def verdict(self, on_run: OnRun = lambda share: None) -> Report:
         self._on_run = on_run
-        report = self._by_sequence()
+        report = self._tower.joined(self._by_sequence(), on_run) if self._tower else self._by_sequence()
         dump = self._dumps[report.sequence or 0]
         self.tokens, self._start = (dump.packed.tokens, dump.packed.start) if dump.packed else (dump.tokens, 0)
         return in_its_row(report, dump.packed) if dump.packed else report
@@ -81,12 +84,15 @@ class PooledCheck:
 
     def with_cause(self, report: Report, on_run: OnRun = lambda share: None) -> Report:
         """Only a sequence that is faulty by itself can show its cause."""
+        if self._tower and self._tower.has_fault:
+            return self._tower.with_cause(report, on_run)
         if self._shown is None or report.mismatch in ("temperature", "truncation", "greedy"):
             return report
         return moved(self._shown[2].with_cause(moved(report, -self._start), on_run), self._start)
 
     def _check_of(self, dump: Dump) -> ForwardCheck:
-        return ForwardCheck(self._executor, dump, *self._engine, peers=len(self._dumps))
+        seeing = self._tower.for_text(dump) if self._tower else None
+        return ForwardCheck(self._executor, dump, *self._engine, peers=len(self._dumps), seeing=seeing)
 
     def _alone(self, number: int, dump: Dump, *, pooled: bool = True) -> Report:
         def rank(report: Report) -> tuple[bool, float]:
@@ -109,7 +115,8 @@ class PooledCheck:
         groups, short = defaultdict[Hashable, list[int]](list), self._executor.spec.short_context
         for number in numbers:
             dump = self._dumps[number]
-            groups[key(dump), dump.origin, short and dump.origin + len(dump.tokens) > short].append(number)
+            alone = number + 1 if self._tower and self._tower.for_text(dump) else 0  # with its own images
+            groups[key(dump), alone, dump.origin, short and dump.origin + len(dump.tokens) > short].append(number)
         for group in groups.values():
             dumps = [self._dumps[number] for number in group]
             longest = max(dumps, key=lambda dump: len(dump.tokens))

@@ -85,7 +85,7 @@ def attend(
         compiler_params=triton_settings(tiling.warps, tiling.stages),
         interpret=interpret,
         name="attention",
-    )(queries, keys, values, visibility.earliest, visibility.positions, sinks)
+    )(queries, keys, values, visibility.earliest, visibility.latest, sinks)
     return Attended(out[:, :time], *(each[..., :time] for each in log_total))
 
 

@@ -62,7 +62,7 @@ def gradients(
     queries, keys, values, visibility = padded(queries, keys, values, visibility, TILE, TILE)
     steps, length, group = queries.shape[1], keys.shape[2], heads // key_heads
     log_total, mean = (jnp.pad(x, [(0, 0), (0, 0), (0, steps - time)]) for x in (attended.log_total, mean))
-    by_query = ByQuery(queries, pad_time(gradient, steps), log_total, mean, visibility.earliest, visibility.positions)
+    by_query = ByQuery(queries, pad_time(gradient, steps), log_total, mean, visibility.earliest, visibility.latest)
 
     def of_queries(size: int, place: Any) -> Any:
         vectors = pallas.BlockSpec((None, size, None, dim), lambda head, row, tile: (row, place(tile), head, 0))
@@ -106,7 +106,7 @@ def gradients(
 
 def _tiles_that_see(visibility: Visibility, keys: int) -> Int[Array, "batch key_tiles 2"]:
     """For each tile of keys, the first tile of queries that sees any of it, and the one after the last."""
-    earliest, latest = (x.reshape(len(x), 1, -1, TILE) for x in (visibility.earliest, visibility.positions))
+    earliest, latest = (x.reshape(len(x), 1, -1, TILE) for x in (visibility.earliest, visibility.latest))
     first = jnp.arange(0, keys, TILE, dtype=jnp.int32)[:, None]
     sees = (earliest.min(axis=-1) < first + TILE) & (latest.max(axis=-1) >= first)
     index = jnp.arange(sees.shape[-1], dtype=jnp.int32)

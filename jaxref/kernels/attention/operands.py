@@ -17,7 +17,7 @@ Heads = Float[Array, "batch time heads value_dim"]
 
 
 class Visibility(struct.PyTreeNode):
-    """Which keys each query sees. All are at or before its own. Its `positions` count the cache's rows."""
+    """Which keys each query sees: none after its own but those `ahead`. Its `positions` count the cache's rows."""
 
     positions: Int[Array, "batch time"]
     window: int = struct.field(pytree_node=False, default=UNLIMITED)  # keys that a query sees, its own among them
@@ -27,6 +27,7 @@ class Visibility(struct.PyTreeNode):
     windows: Int[Array, "batch time"] | None = None  # one for each query, in place of `window`
     compressed: "Visibility | None" = None  # which compressed keys it sees besides. Their positions count groups
     starts: Int[Array, "batch time"] | None = None  # before which each query sees nothing
+    ahead: Int[Array, "batch time"] | None = None  # how many later keys of this call it sees, as in an image
 
     @classmethod
     def of(cls, span: Span, window: int | Array = UNLIMITED, chunk: int | None = None) -> "Visibility":
@@ -35,6 +36,15 @@ class Visibility(struct.PyTreeNode):
             starts = (span.slots - span.positions % chunk).clip(span.segment_starts)
             return cls(span.slots, starts=starts).with_window(window)
         return cls(span.slots, chunk=chunk, groups=span.visible, starts=span.segment_starts).with_window(window)
+
+    def in_sight(self, span: Span, *, windowed: bool) -> "Visibility":
+        """With whatever images change, for a layer that has a window or has none."""
+        if (sight := span.sight) is None:
+            return self
+        if not windowed:
+            return self.replace(ahead=sight.ahead)
+        starts = self.starts if sight.window_behind is None else span.slots - sight.window_behind
+        return self.replace(ahead=sight.window_ahead, starts=starts)
 
     def with_window(self, window: int | Array) -> "Visibility":
         return self.replace(window=window) if isinstance(window, int) else self.replace(windows=window)
@@ -49,12 +59,16 @@ class Visibility(struct.PyTreeNode):
         return earliest if self.starts is None else jnp.maximum(earliest, self.starts)
 
     @property
+    def latest(self) -> Int[Array, "batch time"]:
+        return self.positions if self.ahead is None else self.positions + self.ahead
+
+    @property
     def reach(self) -> int:
         """How far back any query can see, as far as that is known before the run."""
         return min(self.window, self.chunk or UNLIMITED) - 1
 
     def sees(self, keys: Int[Array, "batch keys"]) -> Bool[Array, "batch time keys"]:
-        sees = (keys[:, None] <= self.positions[..., None]) & (keys[:, None] >= self.earliest[..., None])
+        sees = (keys[:, None] <= self.latest[..., None]) & (keys[:, None] >= self.earliest[..., None])
         if self.groups is None:
             return sees
         return sees & jnp.take_along_axis(self.groups, keys[:, None] // self.group_size, axis=-1, mode="clip")

@@ -83,11 +83,10 @@ def attend(given: Operands, at: Callable[..., Array]) -> Heads:
         for begin in range(0, time, size):
             end, first = min(begin + size, time), max(0, begin - visibility.reach)
             own_rows, own_softmax = _sliced((rows, softmax), begin * group, end * group)
-            add_keys, positions = (
-                key_adder(own_rows, visibility.of_queries(slice(begin, end))),
-                visibility.positions[:, first:end],
-            )
-            outputs.append(add_keys(own_softmax, _sliced(fresh, first, end), positions, None).output)
+            add_keys = key_adder(own_rows, visibility.of_queries(slice(begin, end)))
+            stop = end if visibility.ahead is None else time
+            positions = visibility.positions[:, first:stop]
+            outputs.append(add_keys(own_softmax, _sliced(fresh, first, stop), positions, None).output)
         return jnp.concatenate(outputs, axis=2)
 
     def looped(rows: Array, size: int) -> Array:
@@ -96,7 +95,7 @@ def attend(given: Operands, at: Callable[..., Array]) -> Heads:
         @jax.checkpoint
         def query_tile(tile: tuple[Array, Array]) -> Array:
             own = tile[0], visibility.of_queries(tile[1])
-            first, last = own[1].earliest.min(axis=1), own[1].positions[:, -1]
+            first, last = own[1].earliest.min(axis=1), own[1].latest.max(axis=1)
             return _over_key_tiles(key_adder(*own), after_past(*own), fresh, size, start, first, last).output
 
         padded = round_up(time, size)

@@ -1,0 +1,1 @@
+"""One file for each family of vision tower. Each has a `TOWER`."""
