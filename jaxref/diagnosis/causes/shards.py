@@ -55,5 +55,5 @@ def of_softmax(screen: Screen) -> Iterator[Proposal]:
         ):
             ways[f"{shards} shards of the keys, which take {page} in turn"] = Merging(shards=shards, page=page)
     for how, merging in ways.items():
-        starts = screen.starts if screen.late else [0]
+        starts = [*screen.starts, 0] if screen.begin else [0]
         yield Variants([Dial(functools.partial(merged, how, merging, start), 1.0, (1.01,)) for start in starts])
