@@ -47,8 +47,8 @@ def _next(
     first: Judgement, others: Sequence[Judgement], known: Sequence[Attempt]
 ) -> tuple[Sequence[Attempt], Explanation, int | None]:
     """The `known` faults that a stage shares, and what explains the rest. A small one can hide under a large one."""
-    if known and (found := Search([first, *others]).again(known)):
-        return (), found, None
+    if known and (refitted := Search([first, *others]).again(known)):
+        return (), refitted, None
     plain = [each for each in known if _leaves(first, each) < HELPS]
     possible = [each for each in known if _leaves(first, each) < 1 / HELPS]
     for shared in [plain] + [possible] * (len(possible) > len(plain)):

@@ -192,7 +192,7 @@ class Search:
         # On the whole, what is cut short shrinks.
         if "scale" in best.hypothesis.cause and not self._is_huge and (truncated := self._truncated()):
             return truncated
-        others = [each for each in ranked if _kind(each) != _kind(best) and each.misfit < AS_WELL * best.misfit]
+        others = [each for each in ranked if _is_rival(each, best) and each.misfit < AS_WELL * best.misfit]
         rival = next((each.hypothesis for each in others[:FINALISTS] if self._places(each, 0)), None)
         remark = f"That factor has the same effect on {joined(best.twins, 'or')}." if best.twins else ""
         places = [self._places(best, number) for number in range(len(self._stages))]
@@ -239,7 +239,7 @@ class Search:
         where = "" if unplaced else f", in {_in_words(places, self._simulator.spec.layers)}"
         whole = all(by_stage[: self._faulty]) and not (self._extent or self.screen.planted)
         opening = f"{'The dump' if whole else 'Part of the error'} fits if {found.words}{where}{self._extent}."
-        sentence = " ".join(filter(None, [opening, remark, rival and f"It also fits if {rival.words}."]))
+        sentence = " ".join(filter(None, [opening, remark, f"It also fits if {rival.words}." if rival else ""]))
         cause = Cause(found.cause, sentence, "embedding" if in_embedding else None)
         cause = replace(cause, only_in="head") if planted and not in_embedding and places == {None} else cause
         return Explanation(cause, list(itertools.compress(self._stages, by_stage)))
@@ -252,8 +252,10 @@ def _in_words(places: Collection[MainPlace], layers: int) -> str:
     return " and ".join(blocks + ["the head"] * (None in places))
 
 
-def _kind(attempt: Attempt) -> str:
-    return re.sub(r"-?\d[\d.e+-]*", "", attempt.hypothesis.words)
+def _is_rival(other: Attempt, best: Attempt) -> bool:
+    """It is not the same fault with another number, or with one that is free."""
+    kinds = {re.sub(r"-?\d[\d.e+-]*", "", each.hypothesis.words) for each in (other, best)}
+    return len(kinds) > 1 and not (other.dial and not best.dial and other.hypothesis.cause == best.hypothesis.cause)
 
 
 def _brought_to_floor(before: Judgement, hypothesis: Hypothesis, scope: Sequence[MainPlace]) -> list[MainPlace]:

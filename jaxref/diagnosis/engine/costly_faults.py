@@ -105,14 +105,14 @@ class Merging(Hook):
     def wants(self, site: Site) -> bool:
         return site.holds is Holds.SCORES and site.key_axis is not None
 
-    def __call__(self, site: Site, scores: Array, at: Scope, **context: Any) -> Array:
+    def __call__(self, site: Site, value: Array, at: Scope, **context: Any) -> Array:
         queries, keys = at.span.slots[..., None], at.span.slots[:, None]
         page = jnp.where(self.page > 0, self.page, queries // self.shards + 1)
         shard = jnp.where(keys < self.last, keys // page % self.shards, self.shards)
-        members = (shard[..., None] == jnp.arange(MOST_SHARDS + 1)).astype(scores.dtype)
-        seen = jnp.where(self.sees[:, None], scores, -jnp.inf)
-        totals = einsum("bhtk,btks->bhts", jax.nn.softmax(seen), members).clip(jnp.finfo(scores.dtype).tiny)
-        return scores + (self.power - 1) * einsum("bhts,btks->bhtk", jnp.log(totals), members)
+        members = (shard[..., None] == jnp.arange(MOST_SHARDS + 1)).astype(value.dtype)
+        seen = jnp.where(self.sees[:, None], value, -jnp.inf)
+        totals = einsum("bhtk,btks->bhts", jax.nn.softmax(seen), members).clip(jnp.finfo(value.dtype).tiny)
+        return value + (self.power - 1) * einsum("bhts,btks->bhtk", jnp.log(totals), members)
 
 
 class Misreading(struct.PyTreeNode):

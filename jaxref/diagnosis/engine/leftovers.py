@@ -32,7 +32,7 @@ class Leftovers(struct.PyTreeNode):
     @classmethod
     def none(cls, start: int, time: int, sites: Iterable[Site], chosen: Collection[Site]) -> "Leftovers":
         """For the `chosen` of a block's `sites`, in a call of so many tokens."""
-        shapes, memory = {}, ()
+        shapes, memory = {}, tuple[int, ...]()
         for site in sites:
             memory = site.shape(1, 1, 0)[2:] if site.holds is Holds.MEMORY else memory
             if site in chosen:

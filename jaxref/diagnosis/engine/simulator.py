@@ -125,13 +125,9 @@ class Simulator:
         self.origin = origin  # the position of a stage's first token
         self.spec, self.context, self._executor = executor.spec, context, executor
         self.on_run: OnRun = lambda share: None
-        self.sites = named_sites(self.spec)
+        self.sites, self.streams = named_sites(self.spec), executor.streams
         self.sound = {place: Faults.none(self.spec, place, context) for place in (None, *range(self.spec.layers))}
         self._weight_count = sum(each.size for place in self.sound for each in self.spec.weights_of(place).values())
-
-    @property
-    def streams(self) -> bool:
-        return self._executor.streams
 
     def run(self, stage: Stage, trial: Trial) -> Outcome:
         return next(self.run_all(stage, [trial]))

@@ -155,7 +155,7 @@ class Report(ModelReport):
             first, *others = (each for each in self.faults if each.explanation == explanation)
             sites = [each.site for each in others[:LISTED_SITES]] + ["more"] * (len(others) > LISTED_SITES)
             own = [] if explanation in (None, self.explanation) else [first.cause and f"{first.cause}.", explanation]
-            lines.append(" ".join(filter(None, [str(first), sites and f"Also wrong: {', '.join(sites)}.", *own])))
+            lines.append(" ".join(filter(None, [str(first), f"Also wrong: {', '.join(sites)}." * bool(sites), *own])))
         return super().cause_rows() + listed("faults", lines, LISTED_FAULTS)
 
     def _smallest_changes(self) -> list[str]:
