@@ -154,8 +154,8 @@ class Spec:
         """The embedding and the head, as one part."""
         sizes = self.vocab, self.width, self.streams
         most_tokens = self.limit.tokens if self.limit else None
-        tables = self.learned_positions, self.layer_inputs, most_tokens, self.vision.stand_ins if self.vision else ()
-        return Ends(self.head, *sizes, self.embedding_scale, *tables)
+        ends = Ends(self.head, *sizes, self.embedding_scale, self.learned_positions, self.layer_inputs, most_tokens)
+        return dataclasses.replace(ends, stand_ins=self.vision.stand_ins) if self.vision else ends
 
     def part(self, place: Place) -> Block | Ends:
         """Gives a block's description, or that of the embedding and the head.

@@ -21,7 +21,7 @@ class Checkpoint:
 
     @functools.cached_property
     def unread_tower(self) -> UnreadTower | None:
-        return self.spec.vision and UnreadTower(self.spec, self.source)
+        return UnreadTower(self.spec, self.source) if self.spec.vision else None
 
     @classmethod
     def of(cls, spec: Spec, source: Source, origin: Origin | None = None) -> "Checkpoint":

@@ -8,7 +8,6 @@ import jax
 
 from jaxref.architectures import tower_family
 from jaxref.architectures.family import Names, Stored
-from jaxref.architectures.names import combined
 from jaxref.architectures.vision import TOWERS
 from jaxref.checkpoint.source import Source
 from jaxref.errors import CheckpointError, InputError, UnsupportedError
@@ -50,9 +49,7 @@ def lay_out_tower(spec: Spec, source: Source, *, check: bool = True) -> TowerLay
         else:
             names = (tower_family.gguf_names if gguf else family.names)(tower.blocks[layer])
             prefixes = [f"{root}{stack}.{layer}." for root in roots for stack in stacks]
-        found = combined(
-            *({role: [within(each, at) for at in own] for role, own in names.items()} for each in prefixes)
-        )
+        found: Names = {role: [within(each, at) for each in prefixes for at in own] for role, own in names.items()}
         found |= {role: [name] for at, role, name in tower.tensors if at == layer}
         return place_all(spec.weights_of(TowerLayer(VISION, layer)), found | _bounds(found, gguf), "", source, check)
 

@@ -137,7 +137,7 @@ def _require_shape(name: str, array: Any, *axes: int | str) -> None:
 
 
 def _raster(rows: int, columns: int) -> np.ndarray:
-    return np.stack(np.indices((rows, columns)), axis=-1)
+    return np.indices((rows, columns)).transpose(1, 2, 0)
 
 
 def _in_squares(ends: VisionEnds, pixels: Any, grids: Any) -> Iterator[Image]:

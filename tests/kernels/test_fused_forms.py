@@ -60,12 +60,14 @@ def attention(form, cap, window, queries, keys, values, cached, sinks):
     return jnp.where(span.valid[..., None, None], form(given, Scope({}, span)), 0)
 
 
-def test_a_packed_row_in_the_fused_attention(kernels):
+@pytest.mark.parametrize("sees_ahead", [False, True])
+def test_a_packed_row_in_the_fused_attention(sees_ahead, kernels):
     span = positioned(Span.of([np.zeros(150)], 150), ids_of([3, 70, 1, 76])[None])
+    visibility = Visibility.of(span).replace(ahead=span.context - span.positions - 1 if sees_ahead else None)
 
     def results(form, operands):
         def packed(queries, keys, values):
-            return form(Operands(queries, KVCache(keys, values), None, Visibility.of(span)), Scope({}, span))
+            return form(Operands(queries, KVCache(keys, values), None, visibility), Scope({}, span))
 
         return packed(*operands), gradient(packed)(operands)
 

@@ -84,7 +84,7 @@ def _watch_tower(model: Any, spec: Spec, stack: contextlib.ExitStack) -> dict[st
     sites, modules = dict[str, Any](), dict(model.named_modules())
     lists = {name: each for name, each in modules.items() if "vis" in name and type(each).__name__ == "ModuleList"}
     blocks = next(each for name, each in lists.items() if name.endswith(("blocks", "layers")))
-    mergers = next((each for name, each in lists.items() if "deepstack" in name), [])[: vision_of(spec).deepstack]
+    mergers = [each for name, own in lists.items() if "deepstack" in name for each in own[: vision_of(spec).deepstack]]
 
     def keep(name: str, tensor: Any) -> None:
         sites[f"{VISION}.{name}"] = (tensor[0] if isinstance(tensor, tuple) else tensor).detach().to("cpu", copy=True)
