@@ -411,7 +411,7 @@ def _with_context(spec: Spec, state: State, span: Span) -> tuple[State, Span, An
     if state.first_call is None:
         context, limit = np.full(start.shape, state.context, np.int32), state.context
     else:
-        begins_here = start <= (span.segment_starts if packed else 0)
+        begins_here = start <= (0 if span.segment_starts is None else span.segment_starts)
         context = xp.where(begins_here, reach, xp.asarray(state.first_call)[:, None])
         limit = xp.where(context > (spec.short_context or 0), reach, spec.short_context or 0)
         state = state.replace(first_call=jnp.asarray(context[:, -1]))

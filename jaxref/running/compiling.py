@@ -28,10 +28,16 @@ GPU_OPTIONS: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False}
 # buffers are new at each call. And it adds to one row from many threads, in an order that differs between runs.
 NO_GRAPHS = (("xla_gpu_enable_command_buffer", ""),)
 IN_FIXED_ORDER = (("xla_gpu_exclude_nondeterministic_ops", True), ("xla_gpu_enable_scatter_determinism_expander", True))
+# A CPU's library of kernels is slow at many small sums, so it is left only the matrix products.
+PRODUCTS_ONLY = (("xla_cpu_experimental_ynn_fusion_type", "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"),)
 
 
 def compiled(
-    function: Callable[Parameters, Result], *static: str, donated: str | None = None, gpu_options: tuple = ()
+    function: Callable[Parameters, Result],
+    *static: str,
+    donated: str | None = None,
+    gpu_options: tuple = (),
+    cpu_options: tuple = (),
 ) -> Callable[Parameters, Result]:
     """Only an outermost jit can take compiler options, so inside a caller's transformation this is a plain jit.
 
@@ -45,7 +51,10 @@ def compiled(
         if jax.default_backend() == "cpu":
             reuse_freed_memory()
         return jax.jit(
-            function, static_argnames=static, donate_argnames=donated, compiler_options=_known_options(gpu_options)
+            function,
+            static_argnames=static,
+            donate_argnames=donated,
+            compiler_options=_known_options(gpu_options, cpu_options),
         )
 
     @functools.wraps(function)
@@ -69,7 +78,7 @@ def compiled_with(
 
 
 @functools.cache
-def _known_options(gpu_options: tuple = ()) -> dict[str, Any]:
+def _known_options(gpu_options: tuple = (), cpu_options: tuple = ()) -> dict[str, Any]:
     """XLA's options come and go between versions."""
     probe = jax.jit(lambda x: x).lower(np.int32(0))
 
@@ -80,7 +89,9 @@ def _known_options(gpu_options: tuple = ()) -> dict[str, Any]:
             return False
         return True
 
-    options = {"cpu": CPU_OPTIONS, "gpu": GPU_OPTIONS | dict(gpu_options)}.get(jax.default_backend(), {})
+    options = {"cpu": CPU_OPTIONS | dict(cpu_options), "gpu": GPU_OPTIONS | dict(gpu_options)}.get(
+        jax.default_backend(), {}
+    )
     return options if known(options) else {key: value for key, value in options.items() if known({key: value})}
 
 

@@ -210,6 +210,14 @@ class Executor:
         current.records += [current.take(layer, record) for layer, (_, record) in zip(group, effects, strict=True)]
         current.residuals += [current.stream] * options.residuals
 
+    def call_at(self, place: Place, program: Callable[..., Any], part: Any, options: Options, *rows: Any) -> Any:
+        """Any program of one place's weights and hooks. A streamed block is kept until another is wanted."""
+        if place is None:
+            return self._at_ends(program, part, options, *rows)
+        held = self.held
+        weights = held.block(place, 0, again=True) if isinstance(held, Streaming) else held.weights_of(place)
+        return self._call(program, part, self.operands(place, weights, options), rows)
+
     def _in_turns(self, current: Pass, options: Options, rows: int) -> None:
         """So many rows at a time under each block. The others cost only their streams."""
         passes = []

@@ -28,6 +28,15 @@ def asks_of(weights: Model | Checkpoint) -> list[Asks | None]:
     ]
 
 
+def kinds_of(weights: Model | Checkpoint) -> set[str]:
+    """The types in which its matrices are stored."""
+    return {
+        weights.weights_of(layer)[role].kind if isinstance(weights, Model) else at.kind(weights.source)
+        for layer, role, at in weights.layout
+        if at.is_matrix
+    }
+
+
 def unmade_roundings(weights: Model | Checkpoint, arithmetic: Arithmetic) -> list[str]:
     """The modes that the checkpoint asks for, and that `arithmetic` does not set to it or to its like."""
     asks = list(filter(None, asks_of(weights)))

@@ -62,7 +62,7 @@ class Unread(Matrix):
         low_rank = self.low_rank and self.low_rank.select(lambda factor: jnp.take(factor, ids, axis=0, mode="clip"))
         imitated = dtype == np.float64 and jax.default_backend() == "tpu"
         data = from_words(data) if imitated else lax.bitcast_convert_type(data, dtype)
-        return Matrix(data, self.kind, self.columns, low_rank, shared=self.shared, asks=self.asks)
+        return Matrix(data, self.kind, self.columns, low_rank, shared=self.shared, asks=self.asks, bits=self.bits)
 
     def member(self, index: Array) -> Matrix:
         return self.take(index).replace(shared={name: array[index] for name, array in self.shared.items()})

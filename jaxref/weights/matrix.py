@@ -50,6 +50,8 @@ class Matrix(struct.PyTreeNode):
     low_rank: LowRank | None = None
     shared: dict[str, Array] = struct.field(default_factory=dict, kw_only=True)
     asks: Asks | None = struct.field(pytree_node=False, default=None, kw_only=True)
+    # The significant bits to which an engine narrows the values as it loads them, where `check` imitates that.
+    bits: int | None = struct.field(pytree_node=False, default=None, kw_only=True)
 
     in_memory = True
 
@@ -77,12 +79,12 @@ class Matrix(struct.PyTreeNode):
     def values(self, dtype: Any) -> Float[Array, "*stack rows columns"]:
         """The stored values, without the low-rank term."""
         if self.packed:
-            return unpack(self.data, self.kind, self.columns, np.dtype(dtype), self.shared)
+            return with_bits(unpack(self.data, self.kind, self.columns, np.dtype(dtype), self.shared), self.bits)
         if self.data.shape[-1] != self.columns:
             raise InputError(
                 f"the packed bytes of a {self.kind} matrix were cast to {self.data.dtype}: use Model.widen"
             )
-        return self.data.astype(dtype)
+        return with_bits(self.data.astype(dtype), self.bits)
 
     def with_values(self, values: Float[Array, "*stack rows columns"]) -> "Matrix":
         """The matrix with floats in place of its codes, and without what only those needed."""
@@ -153,6 +155,11 @@ class Matrix(struct.PyTreeNode):
     def _select_rows(self, select: Callable[[Array], Array]) -> "Matrix":
         low_rank = self.low_rank and self.low_rank.replace(up=select(self.low_rank.up))
         return self.replace(data=select(self.data), low_rank=low_rank)
+
+
+def with_bits(values: Array, bits: int | None) -> Array:
+    """Rounded to so many significant bits, within the range of float32."""
+    return lax.reduce_precision(values.astype(jnp.float32), 8, bits - 1).astype(values.dtype) if bits else values
 
 
 def _slice(array: Array, start: Array, size: int) -> Array:

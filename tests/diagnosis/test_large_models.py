@@ -8,6 +8,7 @@ import pytest
 import jaxref
 from jaxref.diagnosis.engine import simulator
 from jaxref.diagnosis.floors import routes
+from jaxref.diagnosis.forward import verdicts
 from jaxref.running import programs
 from tests.cases import checkpoint
 from tests.diagnosis.engines import float32_dump, with_weight, without_layers
@@ -49,6 +50,7 @@ def types_run(monkeypatch):
         return flow, effects
 
     monkeypatch.setattr(programs, "blocks", watched)
+    monkeypatch.setattr(verdicts, "leaning_in", lambda *_, **__: None)  # its runs are not the floor's
     monkeypatch.setattr(simulator, "float32_pays", lambda work: True)
     return types
 

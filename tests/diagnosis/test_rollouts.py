@@ -64,7 +64,7 @@ def test_the_pool_shows_a_fault_that_no_sequence_shows_alone():
 def test_many_positions_show_a_wrong_attention_scale_by_its_direction():
     report = checked(*rolled(factor=1.035, batch=56), temperature=0.7)
     assert (report.verdict, report.pool.faulty) == ("fault", False)
-    assert "layer 0" in report.explanation
+    assert report.likely_site == "0.mixer.query"
     assert checked(*rolled(batch=56), temperature=0.7).verdict == "rounding"
 
 
@@ -114,6 +114,13 @@ def test_rollouts_that_show_nothing_are_inconclusive():
     tokens, values = map(np.copy, rolled())
     values[3, 2:] = -np.inf
     assert "Sequence 3" in checked(tokens, values, temperature=0.7).unjudged[0]
+
+
+@pytest.mark.thorough
+def test_rollouts_of_a_model_with_a_convolution_run_side_by_side():
+    model, tokens = model_of("qwen3_5"), rolled()[0][:4]
+    values = np.take_along_axis(log_softmax(logits_of(model, tokens), axis=-1)[:, :-1], tokens[:, 1:, None], -1)
+    assert jaxref.check(model, tokens, log_probs=values[..., 0], precision="bf16").verdict == "rounding"
 
 
 def test_greedy_tokens_alone_pass_or_fail():

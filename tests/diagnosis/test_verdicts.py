@@ -46,13 +46,16 @@ def test_the_same_input_gives_the_same_report_from_a_model_or_a_streamed_referen
 
 
 @pytest.mark.parametrize("layers", [True, False])
-def test_a_verdict_costs_at_most_twelve_passes(llama, layers):
-    dump = float32_dump(with_weight(llama, "1.down", lambda weight: weight * 1.01))
-    dump, shares = as_dump(llama.spec, **(dump if layers else without_layers(dump))), []
-    assert (
-        ForwardCheck(Executor(llama), dump, "f32", jaxref.Arithmetic(), None).verdict(shares.append).verdict == "fault"
-    )
-    assert 9 <= math.fsum(shares) <= 12
+def test_a_pass_costs_at_most_twelve_passes_and_placing_a_fault_as_many_more(llama, layers):
+    def cost(factor, verdict):
+        dump = float32_dump(with_weight(llama, "1.down", lambda weight: weight * factor))
+        dump, shares = as_dump(llama.spec, **(dump if layers else without_layers(dump))), []
+        check = ForwardCheck(Executor(llama), dump, "f32", jaxref.Arithmetic(), None)
+        assert check.verdict(shares.append).verdict == verdict
+        return round(math.fsum(shares))
+
+    assert 9 <= cost(1, "rounding") <= 12 + layers  # the last layer may be before or after the final norm
+    assert 12 < cost(1.01, "fault") <= 24
 
 
 def test_one_wrong_position_or_channel_is_found_and_placed(llama, clean):

@@ -98,6 +98,8 @@ def _named(report: Report) -> Report:
     return replace(
         report,
         first_site=site,
+        likely_site=report.likely_site and f"{DRAFTER}.{report.likely_site}",
+        likely_fault=_in_words(report.likely_fault),
         first_layer=None,
         suspect=None,
         routing_calls=(),

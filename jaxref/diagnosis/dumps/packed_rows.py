@@ -35,7 +35,8 @@ def _between(spec: Spec, whole: Dump, start: int, stop: int) -> Dump:
             return None
         rows = slice((first := max(first, skipped)) - skipped, stop - skipped)
         parts: dict[str, Any] = {name: array[rows] for name in BY_ROW if (array := getattr(values, name)) is not None}
-        return replace(values, **parts | {"contexts": contexts[first - start :]})
+        parts["contexts"] = contexts[first - start :]
+        return replace(values, **parts)
 
     def of_site(name: str, site: Site) -> Values | None:
         if (values := own(whole.sites[name])) is None or site.axes[-1][1] is not None or not row_shape(site, time):

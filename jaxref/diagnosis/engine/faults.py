@@ -130,9 +130,9 @@ class Faults(Hook):
                 return jnp.where(slots == self.memory_lost_at, FORGETTING, value)
             case Holds.CONVOLVED if self.ring_lost_at is not None:
                 later, taps = slots >= self.ring_lost_at, context["taps"]
-                ring = jnp.zeros((1, taps.shape[1] - 1, len(taps)), value.dtype)
+                ring = jnp.zeros((len(value), taps.shape[1] - 1, len(taps)), value.dtype)
                 inputs = jnp.where(later, 0, context["inputs"])
-                remembered, _ = causal_convolution(inputs, taps, ring, jnp.zeros(1, jnp.int32))
+                remembered, _ = causal_convolution(inputs, taps, ring, at.span.lengths)
                 return jnp.where(later, value - remembered, value)
         return value
 

@@ -60,10 +60,17 @@ class Stage:
     residuals: bool = False  # whether a run keeps the stream after each block
     beside: tuple[np.ndarray, ...] = ()  # other sequences, no longer than this one, to run in the same batch
     unbroken: int = 0  # as in a `Dump`
+    picked: tuple[np.ndarray, np.ndarray] | None = None  # with those: the sequence and position of each row of logits
 
     @property
     def first_position(self) -> int:
         return len(self.tokens) - len(self.output.array)
+
+    @property
+    def rows(self) -> tuple[np.ndarray, np.ndarray]:
+        """The sequence and the position of each row of the output."""
+        positions = np.arange(self.first_position, len(self.tokens))
+        return self.picked or (np.zeros_like(positions), positions)
 
     @property
     def places(self) -> list[MainPlace]:
@@ -89,6 +96,8 @@ class Trial:
     seed: int = 0
     cut: tuple[MainPlace, str] | None = None  # a site that the gradient does not go through
     rough: bool = False  # whether float32 may do
+    keeps_flows: bool = False  # for a backward pass
+    hooks: Mapping[MainPlace, tuple[Hook, ...]] | None = None  # in place of the faults and the noise, at every place
 
 
 @dataclass(frozen=True)
@@ -104,6 +113,7 @@ class Run:
     finished: Pass
     stream: Array  # after the final norm, if the stage reaches that
     routings: Routings
+    flows: Sequence[Flow] = ()  # what enters each block, and what leaves the last
 
 
 class Seeing(Protocol):
@@ -123,7 +133,7 @@ class Simulator:
         self.seeing = seeing
         self._position_ids = position_ids  # of a packed row, whose gradients cannot be judged a sequence at a time
         self.origin = origin  # the position of a stage's first token
-        self.spec, self.context, self._executor = executor.spec, context, executor
+        self.spec, self.context, self.executor = executor.spec, context, executor
         self.on_run: OnRun = lambda share: None
         self.sites, self.streams = named_sites(self.spec), executor.streams
         self.sound = {place: Faults.none(self.spec, place, context) for place in (None, *range(self.spec.layers))}
@@ -141,7 +151,7 @@ class Simulator:
         """None depends on another, so they share each reading of a streamed model, as far as what they keep fits."""
         widths = [self.spec.width * self.spec.streams, *(each.rows.shape[1] for each in stage.substitutes.values())]
         tokens = bucket(len(stage.tokens)) * (1 + len(stage.beside))
-        at_once = room_for_rows() // (8 * tokens * sum(widths)) if self._executor.streams else 1
+        at_once = room_for_rows() // (8 * tokens * sum(widths)) if self.executor.streams else 1
         waiting, stage = iter(trials), replace(stage, input=placed(stage.input))  # once for all the runs
         while group := list(itertools.islice(waiting, max(at_once, 1))):
             for trial, run in zip(group, self._together(stage, group), strict=True):
@@ -159,7 +169,7 @@ class Simulator:
         return plain and profile.unit > F32_UNIT and float32_pays(self._weight_count * len(stage.tokens))
 
     def _together(self, stage: Stage, trials: Sequence[Trial]) -> list[Run]:
-        span, executor = self.span_of(stage.tokens, *stage.beside), self._executor
+        span, executor = self.span_of(stage.tokens, *stage.beside), self.executor
         spans = [self.seeing.into(span, trial) if self.seeing else span for trial in trials]
         shared = [
             executor.embed(each, None, Options(self.context)).flow.shared if self.spec.ends.shares else {}
@@ -172,24 +182,32 @@ class Simulator:
         ]
         for each in (*stage.sharers, stage):
             passes = [
-                Pass(span, None, Flow(self._input(each, span, trial, dtype), own), self._options(each, trial, dtype))
+                Pass(span, None, Flow(self._input(each, span, trial, dtype), own), self.options(each, trial, dtype))
                 for span, trial, dtype, own in zip(spans, trials, types, left, strict=True)
             ]
-            executor.run_together([(current, current.options) for current in passes], each.layers, again=True)
+            flows = [
+                [_kept(current.flow)] if trial.keeps_flows else []
+                for current, trial in zip(passes, trials, strict=True)
+            ]
+            for layer in each.layers:
+                executor.run_together([(current, current.options) for current in passes], [layer], again=True)
+                for current, kept in zip(passes, flows, strict=True):
+                    kept += [_kept(current.flow)] if kept else []
             left = [current.flow.shared for current in passes]
-        return [self._finished(stage, current) for current in passes]
+        return [self._finished(stage, *each) for each in zip(passes, flows, strict=True)]
 
-    def _finished(self, stage: Stage, current: Pass) -> Run:
+    def _finished(self, stage: Stage, current: Pass, flows: Sequence[Flow]) -> Run:
         records = zip(stage.layers, current.records, strict=True)
         routings = {layer: record[ROUTING] for layer, record in records if ROUTING in record}
         stream = current.stream
         if None in stage.places and not stage.input_normed:
-            stream = self._executor.final_norm(stream, current.span, current.options)
+            stream = self.executor.final_norm(stream, current.span, current.options)
         if in_head := [self.spec.sites_of(None)[name].holds for name in self._substitutes(stage).get(None, ())]:
-            self._executor.hold_head()
-            self._executor.capture_in_head(current, with_product=Holds.PRODUCT in in_head)
+            self.executor.hold_head()
+            self.executor.capture_in_head(current, with_product=Holds.PRODUCT in in_head)
         self.on_run(len(stage.places) / (self.spec.layers + 1))
-        return Run(current, stream, jax.tree.map(lambda array: on_host(array)[0, : len(stage.tokens)], routings))
+        routings = jax.tree.map(lambda array: on_host(array)[0, : len(stage.tokens)], routings)
+        return Run(current, stream, routings, flows)
 
     def left_for(self, span: Span, trials: Sequence[Trial]) -> list[dict[str, Any]]:
         """What something outside the model, such as a drafter's target, leaves in `at.shared` in each trial."""
@@ -206,10 +224,11 @@ class Simulator:
         if stage.input is not None and len(stage.input.array) == len(stage.tokens):
             stream, unit = pad_time(placed(stage.input.array[None]), span.tokens.shape[1]), stage.input.unit
         else:
-            options = Options(self.context, hooks={None: (trial.faults[None],)} if None in trial.faults else {})
-            stream, unit = placed(self._executor.embed(span, None, options).stream), 0.0
+            faults = {None: (trial.faults[None],)} if None in trial.faults else {}
+            options = Options(self.context, hooks=trial.hooks or faults)
+            stream, unit = placed(self.executor.embed(span, None, options).stream), 0.0
             kept = self.spec.embedding_scale == 1 and bool(stage.places)
-            if trial.profile and not (kept and trial.profile.holds(self._executor.held.outer["embedding"].kind)):
+            if trial.profile and not (kept and trial.profile.holds(self.executor.held.outer["embedding"].kind)):
                 unit = 1.5 * trial.profile.unit
             if stage.input is not None:  # the engine's embedding, at the last positions
                 stream, time = np.array(stream), len(stage.tokens)
@@ -239,7 +258,7 @@ class Simulator:
             Rerouter(records, None, pad_time(forced[None], time, -1)),
         )
 
-    def _options(self, stage: Stage, trial: Trial, dtype: np.dtype) -> Options:
+    def options(self, stage: Stage, trial: Trial, dtype: np.dtype) -> Options:
         hooks, observers, fed = dict[MainPlace, Any](), dict[MainPlace, Any](), self._substitutes(stage)
         plain = Options(
             self.context, arithmetic=trial.profile.roundings if trial.profile else EXACT, residuals=stage.residuals
@@ -248,13 +267,17 @@ class Simulator:
             noise, rerouter = self._noise(place, trial, bucket(len(stage.tokens)), records=True)
             before, after = Dither.around(plain.arithmetic, trial.seed)
             before = *ImpliedErrors.of(trial.profile, noise.seed), *before
-            hooks[place], observers[place] = (
-                (trial.faults.get(place, self.sound[place]), noise, *rerouter, *before),
-                after,
+            own = (
+                (trial.faults.get(place, self.sound[place]), noise)
+                if trial.hooks is None
+                else trial.hooks.get(place, ())
             )
+            hooks[place], observers[place] = (*own, *rerouter, *before), after
             if place in fed:
                 rounders = *before, *plain.hooks_at(self.spec, place), *after
-                observers[place] += (Substitution.of(fed[place], noise, trial.profile, rounders),)
+                observers[place] += (
+                    Substitution.of(fed[place], noise if trial.hooks is None else None, trial.profile, rounders),
+                )
         hooks = {place: in_type(own, dtype) for place, own in hooks.items()}
         return replace(plain, dtype=dtype, hooks=hooks, observers=observers)
 
@@ -284,7 +307,7 @@ class Simulator:
 
         # With a variable at the ends, the head's sites are run.
         variables = {place: Widened(tuple(sorted(roles.get(place, ())))) for place in (None, *roles)}
-        backward(self._executor, loss, variables, arrange, budget=default_budget() // 4, hooks=hooks)
+        backward(self.executor, loss, variables, arrange, budget=default_budget() // 4, hooks=hooks)
         self.on_run(BACKWARD_COST)
 
     def read(self, run: Run, stage: Stage, start: int = 0, stop: int | None = None) -> Any:
@@ -292,7 +315,7 @@ class Simulator:
         return next(self.read_all([run], stage, start, stop))
 
     def read_all(self, runs: Sequence[Run], stage: Stage, start: int = 0, stop: int | None = None) -> Iterator[Any]:
-        output, first, executor = stage.output, stage.first_position + start, self._executor
+        output, first, executor = stage.output, stage.first_position + start, self.executor
         rows = len(output.array[start:stop])
         size = rows if rows >= bucket(2) and rows.bit_count() == 1 else bucket(rows)  # a whole tile needs no padding
 
@@ -300,19 +323,31 @@ class Simulator:
             whole = run.finished.captured[stage.site or ""] if stage.end == "site" else run.stream
             return placed(whole)[0, first : first + rows]
 
-        def as_dumped(logits: Any) -> Any:
-            logits = placed(logits)[0, :rows]
-            logits = logits if output.temperature == 1 else logits / output.temperature
-            logits = _log_softmax(logits) if output.normalised else logits
-            columns = output.columns
-            return logits[:, : output.array.shape[1]] if columns is None else taken(logits, columns[start:stop])
-
         def window(run: Run) -> tuple[Array, Span, Options]:
-            return *executor.window(run.stream, run.finished.span, first, size), run.finished.options
+            if stage.picked is None:
+                return *executor.window(run.stream, run.finished.span, first, size), run.finished.options
+            # The head treats each position alone, so it can read them as one sequence.
+            picked = tuple(each[start:stop] for each in stage.picked)
+            stream, tokens = (np.asarray(each)[picked] for each in (run.stream, run.finished.span.tokens))
+            return jax.device_put(pad_time(stream[None], bucket(rows))), self.span_of(tokens), run.finished.options
 
         if stage.end != "logits":
             return map(of_site, runs)
-        return map(as_dumped, executor.logits_of_each(map(window, runs)))
+        columns, found = output.columns, executor.logits_of_each(map(window, runs))
+        form = replace(output, columns=None if columns is None else columns[start:stop])
+        return (as_dumped(placed(logits)[0, :rows], form) for logits in found)
+
+
+def _kept(flow: Flow) -> Flow:
+    """In float32, which is all that `slopes` needs."""
+    return in_type(flow, np.dtype(np.float32))
+
+
+def as_dumped(logits: Any, form: Values) -> Any:
+    """Rows of logits, in the form of an engine's."""
+    logits = logits if form.temperature == 1 else logits / form.temperature
+    logits = _log_softmax(logits) if form.normalised else logits
+    return logits[:, : form.array.shape[1]] if form.columns is None else taken(logits, form.columns)
 
 
 _with_errors = jax.jit(with_errors)

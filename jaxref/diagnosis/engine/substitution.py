@@ -53,14 +53,14 @@ class Substitute(struct.PyTreeNode):
 class Substitution(Hook):
     by_tile = False
     substitutes: Mapping[str, Substitute]  # by a site's name within its block
-    noise: Noise
+    noise: Noise | None  # None in a run that is differentiated, which even a silent noise would spoil
     error: float  # the bound of a relative error on what is recorded
     unit: float  # of the engine. A dump that is as narrow holds just what the engine had
     rounders: tuple[Hook, ...]  # they have had their turn, and an engine may have dumped its value before that
 
     @classmethod
     def of(
-        cls, fed: Mapping[str, Substitute], noise: Noise, profile: Profile | None, rounders: tuple[Hook, ...]
+        cls, fed: Mapping[str, Substitute], noise: Noise | None, profile: Profile | None, rounders: tuple[Hook, ...]
     ) -> "Substitution":
         unit = profile.unit if profile else 0.0
         error = unit * (OWN_FLOAT32_ERROR if unit == F32_UNIT else OWN_ERROR)
@@ -82,14 +82,15 @@ class Substitution(Hook):
             if site.holds is Holds.ANGLE:  # an engine may have taken whole turns away
                 mine += 2 * np.pi * jnp.round((given - mine) / (2 * np.pi))
             mine = mine.clip(-LARGEST, LARGEST)
-            mine += self.error * self._size(mine, known) * uniform(mine, self.noise.seed + np.uint32(1))
-            given *= 1 + jnp.where(fed.unit > self.unit, fed.unit, 0) * uniform(given, self.noise.seed)
+            if noise := self.noise:
+                mine += self.error * _size(mine, known, noise) * uniform(mine, noise.seed + np.uint32(1))
+                given *= 1 + jnp.where(fed.unit > self.unit, fed.unit, 0) * uniform(given, noise.seed)
         at.record[site.name] = Captured(_fitted(mine, fed.row).reshape(*own.shape[:2], -1))
 
         engines = jnp.moveaxis(jnp.where(known, given, own), 1, site.time_axis)
         if carried_on := context.get("carried_on"):
             return carried_on(value, engines)
-        if site.holds in READ_BY_PRODUCTS and self.noise.wants(site):
+        if site.holds in READ_BY_PRODUCTS and self.noise and self.noise.wants(site):
             # Their noise includes what the next product does: it narrows them, or errs in its sum.
             narrowed = site.holds is Holds.OPERAND or self.unit == F32_UNIT
             engines = jnp.where(narrowed, self.noise(site, engines, at, **context), engines)
@@ -98,10 +99,11 @@ class Substitution(Hook):
                 engines = rounder(site, engines, at, **context)
         return engines
 
-    def _size(self, value: Array, known: Array) -> Array:
-        """A sum that cancels still has the error of its terms, which are as large as its neighbours."""
-        typical = jnp.where(known, value**2, 0).mean(axis=-1, keepdims=True) if value.ndim > 2 else 0
-        return jnp.sqrt(value**2 + CANCELLING**2 * typical + self.noise.smallest_normal**2)
+
+def _size(value: Array, known: Array, noise: Noise) -> Array:
+    """A sum that cancels still has the error of its terms, which are as large as its neighbours."""
+    typical = jnp.where(known, value**2, 0).mean(axis=-1, keepdims=True) if value.ndim > 2 else 0
+    return jnp.sqrt(value**2 + CANCELLING**2 * typical + noise.smallest_normal**2)
 
 
 def _fitted(array: Array, row: tuple[int, ...]) -> Array:

@@ -12,6 +12,7 @@ from jaxref.diagnosis.floors.scores import Floor, Scores, Sums, difference, sums
 from jaxref.diagnosis.numpy_or_jax import numpy_or_jax, placed, taken
 from jaxref.diagnosis.precisions import Profile
 from jaxref.hooks.modes import EXACT
+from jaxref.running.programs import Flow
 
 SAMPLES = 8
 KEPT_ELEMENTS, FEWEST_KEPT_CHANNELS = 1 << 21, 1024  # of logits, for the searches that follow a verdict
@@ -56,6 +57,7 @@ class Judgement:
     floor_sizes: np.ndarray  # the root mean square of each row of the floor
     added_sizes: np.ndarray | None  # and of what a block adds to the stream
     finite: bool  # whether the model's own output is
+    flows: Sequence[Flow] = ()  # of the exact run
 
     @property
     def faulty(self) -> bool:
@@ -76,7 +78,7 @@ class Judgement:
 
     def without_arrays(self) -> "Judgement":
         """All that a report needs of a stage that passed."""
-        return replace(self, exact=replace(self.exact, values=np.empty(0)), floor=np.empty(0))
+        return replace(self, exact=replace(self.exact, values=np.empty(0)), floor=np.empty(0), flows=())
 
 
 class _Tally:
@@ -134,6 +136,7 @@ def measure(standard: Standard, stages: Sequence[Stage], samples: int = SAMPLES)
             floor_sizes=row_sizes(floor, kept.output.known),
             added_sizes=row_sizes(values - stage.input.array) if has_input and stage.input else None,
             finite=bool(np.isfinite(values).all() and np.isfinite(floor).all()),
+            flows=exact.flows[: len(stage.layers) + 1],
         )
 
 
@@ -146,12 +149,12 @@ def merit_floors_of(exact: Routings, noisy: Sequence[Routings]) -> dict[int, np.
 
 def _started(standard: Standard, stages: Sequence[Stage], samples: int) -> tuple[Run, Iterator[Run]]:
     """The exact run and the noisy ones. They go together, unless the noisy ones must take its routes."""
-    simulator, stage = standard.simulator, stages[-1]
+    simulator, stage, trial = standard.simulator, stages[-1], replace(standard.trial, keeps_flows=True)
     if simulator.spec.routers and not standard.routes_free:
-        exact = simulator.start(stage, standard.trial)
+        exact = simulator.start(stage, trial)
         trials = standard.noisy_trials(_held_routes(exact, stages), samples, rough=standard.rough)
         return exact, simulator.start_all(stage, trials)
-    runs = simulator.start_all(stage, [standard.trial, *standard.noisy_trials({}, samples, rough=standard.rough)])
+    runs = simulator.start_all(stage, [trial, *standard.noisy_trials({}, samples, rough=standard.rough)])
     return next(runs), runs
 
 

@@ -23,6 +23,8 @@ from jaxref.diagnosis.forward.mismatches import mismatch
 from jaxref.diagnosis.forward.stages import stretches_of
 from jaxref.diagnosis.forward.suspects import suspect_sublayer
 from jaxref.diagnosis.forward.verdicts import faulty_stages, judge_stages, strain_of
+from jaxref.diagnosis.leaning.search import Lean
+from jaxref.diagnosis.leaning.wording import with_leaning
 from jaxref.diagnosis.pooling.evidence import Errors
 from jaxref.diagnosis.precisions import Precision, Profile
 from jaxref.diagnosis.reports.forward import Report
@@ -93,7 +95,7 @@ class ForwardCheck:
             return replace(report, first_layer=bad.layer, first_site=self._named(site))
 
         judge = functools.partial(judge_stages, simulator, stretches_of(simulator, dump), peers=self._peers)
-        judgements, allowances = allowing_for_rescaling(self._executor, self.profile, judge, strain_of)
+        (judgements, leanings), allowances = allowing_for_rescaling(self._executor, self.profile, judge, strain_of)
         if not judgements:
             return replace(report, verdict="inconclusive", judged_positions=0)
         self._faulty = faulty_stages(judgements)
@@ -104,7 +106,20 @@ class ForwardCheck:
         report = replace(report, not_exercised=idle)
         given = [each for each in (dump.logits, *dump.layers, *dump.sites.values()) if each]
         report = replace(report, judged_positions=max(int(np.count_nonzero(each.counts())) for each in given))
-        return self._located(report, judgements) if self._faulty else self._if_earned(report, judgements)
+        report = with_leaning(report, leanings, simulator.spec)
+        if self._faulty:
+            report = self._located(report, judgements)
+        if (lean := leanings[-1].lean if leanings else None) and lean.below_rounding:
+            return self._at_lean(report, lean)
+        return report if self._faulty else self._if_earned(report, judgements)
+
+    def _at_lean(self, report: Report, lean: Lean) -> Report:
+        """It comes before any fault that shows by its size. All positions together show it, so it has no onset."""
+        stage, place = lean.stage, lean.twins[0].places[0]
+        position = stage.first_position + int(stage.output.counts().astype(bool).argmax())
+        layer = place if len(stage.layers) == 1 and stage.end != "logits" else stage.layer
+        report = replace(report, verdict="fault", first_position=position, first_layer=layer, suspect=None)
+        return replace(report, first_site=self._named(stage.site or "logits"))
 
     def _located(self, report: Report, judgements: list[Judgement]) -> Report:
         """Says where the first fault is."""

@@ -2,34 +2,47 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from jaxref.diagnosis.engine.simulator import Simulator
 from jaxref.diagnosis.floors.judgement import Judgement, Standard, measure
 from jaxref.diagnosis.floors.routes import confirmed, with_likely_routes
 from jaxref.diagnosis.forward.blas import through_blas
+from jaxref.diagnosis.forward.leans import leaning_in
 from jaxref.diagnosis.forward.sections import with_sections
 from jaxref.diagnosis.forward.stages import Stretch
 from jaxref.diagnosis.forward.truncation import with_truncation
+from jaxref.diagnosis.leaning.search import Leaning
 from jaxref.diagnosis.precisions import Profile
 from jaxref.errors import CheckpointError
 
 SUSPECT = 0.8  # of the limits, fitted: once there is a fault, an earlier stage of its kind this near to them shares it
 
 
-def judge_stages(
-    simulator: Simulator, stretches: Sequence[Stretch], profile: Profile, peers: int = 1
-) -> list[Judgement]:
+class Judged(NamedTuple):
+    judgements: list[Judgement]
+    leanings: list[Leaning]  # of the stretches up to the first that leans or is faulty
+
+
+def judge_stages(simulator: Simulator, stretches: Sequence[Stretch], profile: Profile, peers: int = 1) -> Judged:
     """`peers` counts the dumps that are judged, any of which could be worst."""
     standard, judgements = Standard(simulator, profile, peers * sum(map(len, stretches))), list[Judgement]()
+    leanings, settled = list[Leaning | None](), False
     for stretch in stretches:
+        own = list[Judgement]()
         for judgement in _judge_stretch(standard, stretch):
             if judgement.finite:
-                judgements.append(judgement if judgement.scores.excess > SUSPECT else judgement.without_arrays())
-            elif not any(each.faulty for each in judgements):  # or the model has been fed what a fault made
+                own.append(judgement)
+            elif not any(each.faulty for each in (*judgements, *own)):  # or the model has been fed what a fault made
                 raise CheckpointError(
                     "the model's own output is not finite on this dump's input, so nothing can be judged"
                 )
-    return judgements
+        if own and not settled:
+            faulty = [each for each in own if each.faulty][:1]
+            leanings.append(leaning := leaning_in(faulty or own, faulty=bool(faulty)))
+            settled = bool(faulty or (leaning and leaning.lean))
+        judgements += [each if each.scores.excess > SUSPECT else each.without_arrays() for each in own]
+    return Judged(judgements, list(filter(None, leanings)))
 
 
 def _judge_stretch(standard: Standard, stretch: Stretch) -> Iterator[Judgement]:
@@ -47,9 +60,11 @@ def _judge_stretch(standard: Standard, stretch: Stretch) -> Iterator[Judgement]:
         yield judgement if judgement.faulty or stage.end == "site" else through_blas(stage, judgement)
 
 
-def strain_of(judgements: Sequence[Judgement]) -> float:
+def strain_of(judged: Judged) -> float:
     """The largest error over the floor at a stage's median position. It is infinite if there is a fault."""
-    return max((math.inf if each.faulty else each.scores.median for each in judgements), default=0.0)
+    if any(each.lean for each in judged.leanings):
+        return math.inf
+    return max((math.inf if each.faulty else each.scores.median for each in judged.judgements), default=0.0)
 
 
 def faulty_stages(judgements: Sequence[Judgement]) -> list[Judgement]:

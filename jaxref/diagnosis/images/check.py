@@ -1,5 +1,6 @@
 """The part of a check that concerns images."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -28,6 +29,8 @@ from jaxref.spec import VISION
 AS_GIVEN = "The dump has no pixels, so its images' embeddings were taken as they are, and no vision tower was judged."
 UNPARTED = "The fault may lie in the vision tower. To tell, give the embedding too, as the first of the layers."
 OF_A_FAULT = "first_layer", "suspect", "mismatch", "explanation", "non_finite", "pool"  # the fields of a report
+LIKELY = "likely_site", "likely_factor", "likely_factor_error", "likely_fault"
+IN_A_PIECE = re.compile(r"(?<![\w.])0\.[a-z][\w.]*\w")  # a site's name, in a sentence
 
 
 class TowerCheck:
@@ -108,7 +111,7 @@ class TowerCheck:
         if piece.after:
             notes += [f"The fault may lie anywhere in the tower up to there. To tell, give the site {piece.after}."]
         found = {"first_site": site, "suspect": own.suspect, "notes": (*text.notes, *notes), **_figures(own)}
-        return self._fault(text, number, position, faults=_faults(piece, own), **found)
+        return self._fault(text, number, position, faults=_faults(piece, own), **found, **_likely(piece, own))
 
     def _if_misplaced(self, text: Report) -> Report:
         for number, dump in enumerate(self._dumps):
@@ -120,7 +123,7 @@ class TowerCheck:
 
     def _fault(self, text: Report, sequence: int, position: int, **found: Any) -> Report:
         """In place of whatever was found in the text model, which comes later."""
-        cleared: dict[str, Any] = dict.fromkeys(OF_A_FAULT) | {"faults": ()}
+        cleared: dict[str, Any] = dict.fromkeys(OF_A_FAULT + LIKELY) | {"faults": ()}
         number = sequence if len(self._dumps) > 1 else None
         return replace(text, **cleared | found, verdict="fault", first_position=position, sequence=number)
 
@@ -161,6 +164,12 @@ def _as_site(stage: str) -> str:
 def _figures(report: Report) -> dict[str, Any]:
     names = "judged_as", "error_over_floor", "worst_position_over_floor", "worst_channel_over_floor"
     return {name: getattr(report, name) for name in names}
+
+
+def _likely(piece: Piece, report: Report) -> dict[str, Any]:
+    found = {name: getattr(report, name) for name in LIKELY}
+    texts = {name: each for name, each in found.items() if isinstance(each, str)}
+    return found | {name: IN_A_PIECE.sub(lambda site: piece.whole_name(site[0]), each) for name, each in texts.items()}
 
 
 def _faults(piece: Piece, report: Report) -> tuple[FaultySite, ...]:

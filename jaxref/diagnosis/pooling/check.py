@@ -14,8 +14,10 @@ from jaxref.diagnosis.floors.judgement import Standard
 from jaxref.diagnosis.forward.check import ForwardCheck
 from jaxref.diagnosis.forward.coverage import shortfall
 from jaxref.diagnosis.images.check import TowerCheck
+from jaxref.diagnosis.leaning.search import Leaning
+from jaxref.diagnosis.leaning.wording import with_leaning
 from jaxref.diagnosis.pooling.evidence import Evidence, Fit
-from jaxref.diagnosis.pooling.probing import wrong_scale
+from jaxref.diagnosis.pooling.leans import leaning_in_rollouts
 from jaxref.diagnosis.pooling.rollouts import PLAIN, Idle, Rollout, is_rollout, measure_choices, measure_rollouts
 from jaxref.diagnosis.pooling.sampling import is_cut, sampling_mistake
 from jaxref.diagnosis.pooling.verdicts import with_pool
@@ -47,7 +49,7 @@ class PooledCheck:
         self._found = list[tuple[int, Evidence]]()
         self._shown: tuple[int, Report, ForwardCheck] | None = None  # the worst of those that were judged alone
         self._lacks, self._notes = dict[int, tuple[str, ...]](), list[str]()
-        self._idle = list[Idle]()
+        self._idle, self._leanings = list[Idle](), list[Leaning]()
         self.routing_calls: dict[int, tuple[TakenRoute, ...]] = {}  # in each sequence that was judged alone
         with_images = any(dump.images for dump in dumps)
         self._tower = TowerCheck(executor, dumps, precision, arithmetic) if with_images else None
@@ -158,10 +160,10 @@ class PooledCheck:
             if self._shown and self._shown[1].verdict == "fault":
                 break
             self._alone(numbers[at], rollouts[at].uncut() if cut else rollouts[at].dump, pooled=False)
-        if fit.faulty or (self._shown and self._shown[1].verdict == "fault"):
+        if self._shown and self._shown[1].verdict == "fault" and not fit.faulty:
             return {}
-        sentence = wrong_scale(standard, rollouts, errors, cut=bool(cut))
-        return {"verdict": "fault", "explanation": sentence} if sentence else {}
+        self._leanings.append(leaning := leaning_in_rollouts(standard, rollouts, fit, cut=bool(cut)))
+        return {"verdict": "fault"} if leaning.lean and leaning.lean.below_rounding else {}
 
     def _together(self, mistake: dict[str, Any]) -> Report:
         dumps, several = self._dumps, len(self._dumps) > 1
@@ -169,6 +171,7 @@ class PooledCheck:
             report = replace(self._shown[1], sequence=self._shown[0])
         else:
             report = replace(self._check_of(dumps[mistake.get("sequence", 0)]).opening(), **mistake)
+        report = with_leaning(report, self._leanings, self._executor.spec) if self._leanings else report
         lacks = [(number, lack) for number, lack in self._lacks.items() if lack]
         unjudged = [f"Sequence {number}: " * several + each for number, lack in lacks[:1] for each in lack]
         unjudged += [f"{len(lacks) - 1} more of the sequences were judged too little."] * (len(lacks) > 1)

@@ -2,13 +2,13 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import jax
 import numpy as np
 
 from jaxref.diagnosis.dumps.values import Values, row_tiles
-from jaxref.diagnosis.engine.simulator import Run, Stage
+from jaxref.diagnosis.engine.simulator import Run, Simulator, Stage
 from jaxref.diagnosis.floors.judgement import SAMPLES, Standard
 from jaxref.diagnosis.floors.routes import REACH
 from jaxref.errors import CheckpointError
@@ -39,22 +39,31 @@ def rows_of(
     if samples is None:
         samples = FEWER_SAMPLES if sum(map(len, positions)) >= MANY_POSITIONS else SAMPLES
     trials = [standard.trial, *standard.noisy_trials({}, samples, rough=standard.rough)]
-    for batch in _batches([int(each[-1]) + 1 for each in positions]):
-        longest, *others = (sequences[number][: positions[number][-1] + 1] for number in batch)
-        stage = Stage(longest, range(simulator.spec.layers), "logits", Values(np.empty((0, 0))), beside=tuple(others))
-        runs = list(simulator.start_all(stage, trials))
-        rows = np.repeat(np.arange(len(batch)), [len(positions[number]) for number in batch])
-        at, near = np.concatenate([positions[number] for number in batch]), _near_ties(runs)
-        streams = [np.asarray(run.stream)[rows, at] for run in runs]
-        tokens = np.asarray(runs[0].finished.span.tokens)[rows, at]
+    for batch, stage in stages_of(simulator, sequences, positions):
+        runs, (rows, at) = list(simulator.start_all(stage, trials)), stage.rows
+        near = _near_ties(runs)
         records = enumerate(runs[0].finished.records)
         routes = {layer: np.asarray(each[ROUTING].routes)[rows, at] for layer, each in records if ROUTING in each}
         for tile in itertools.starmap(slice, row_tiles(len(at), simulator.spec.vocab)):
-            exact, *noisy = _logits(standard, stage, runs, tokens[tile], [each[tile] for each in streams])
+            exact, *noisy = (
+                np.asarray(each, np.float64) for each in simulator.read_all(runs, stage, tile.start, tile.stop)
+            )
             if not all(np.isfinite(each).all() for each in (exact, *noisy)):
                 raise CheckpointError("the model's own output is not finite on these tokens, so nothing can be judged")
             experts = {layer: np.unique(each[tile]) for layer, each in routes.items()}
             yield Rows(np.array(batch)[rows[tile]], at[tile], exact, noisy, near[rows[tile], at[tile]], experts)
+
+
+def stages_of(
+    simulator: Simulator, sequences: Sequence[np.ndarray], positions: Sequence[np.ndarray]
+) -> Iterator[tuple[list[int], Stage]]:
+    """Each gives all the logits at the positions of some sequences, and comes with the numbers of those."""
+    for batch in _batches([int(each[-1]) + 1 for each in positions]):
+        longest, *others = (sequences[number][: positions[number][-1] + 1] for number in batch)
+        rows = np.repeat(np.arange(len(batch)), [len(positions[number]) for number in batch])
+        picked = rows, np.concatenate([positions[number] for number in batch])
+        output = Values(np.broadcast_to(0.0, (len(rows), simulator.spec.vocab)))
+        yield batch, Stage(longest, range(simulator.spec.layers), "logits", output, beside=tuple(others), picked=picked)
 
 
 def _batches(lengths: Sequence[int]) -> Iterator[list[int]]:
@@ -63,18 +72,6 @@ def _batches(lengths: Sequence[int]) -> Iterator[list[int]]:
     for time, group in itertools.groupby(order, key=lambda number: bucket(lengths[number])):
         while batch := list(itertools.islice(group, max(TOKENS_AT_ONCE // time, 1))):
             yield batch
-
-
-def _logits(
-    standard: Standard, stage: Stage, runs: Sequence[Run], tokens: np.ndarray, streams: Sequence[np.ndarray]
-) -> list[np.ndarray]:
-    """The head treats each position alone, so it can read them as one sequence."""
-    simulator, time = standard.simulator, bucket(len(tokens))
-    span = simulator.span_of(tokens)
-    stage = replace(stage, tokens=tokens, output=Values(np.broadcast_to(0.0, (len(tokens), simulator.spec.vocab))))
-    padded = (jax.device_put(np.pad(each, [(0, time - len(tokens)), (0, 0)])[None]) for each in streams)
-    gathered = [Run(replace(run.finished, span=span), stream, {}) for run, stream in zip(runs, padded, strict=True)]
-    return [np.asarray(each, np.float64) for each in simulator.read_all(gathered, stage)]
 
 
 def _near_ties(runs: Sequence[Run]) -> np.ndarray:

@@ -60,11 +60,17 @@ class Report(ModelReport):
         first_layer: The first faulty block. None without layers, or for a fault in the embedding or the head.
         first_site: The first given site that is wrong.
         suspect: "mixer" or "ffn", if the error points to one part of that block. It is a hint.
+        likely_site: Where one wrong scale or setting would make the error, such as "10.mixer.query", or "*.ffn.out" for
+            every layer. It needs no layers in the dump. None unless the evidence points to one place.
+        likely_factor: How many times the model's it would be.
+        likely_factor_error: The standard deviation of that.
+        likely_fault: A sentence about it.
         error_over_floor: The engine's error over the floor, at the median position. A sound engine has up to about 1.
         worst_position_over_floor: The same at the worst position.
         worst_channel_over_floor: The same on the worst channel.
         smallest_fault: The root mean square change in the logits that would have been caught.
         smallest_block_fault: The same, as a share of what a block adds to the stream.
+        smallest_lean: The effect of a wrong scale or setting that would have been caught, as a share of the error.
         rounding_cost: How many times wider the declared roundings make the floor.
         routing_calls: The routers' close decisions that the engine took the other way.
         non_finite: The first NaN or infinity.
@@ -100,11 +106,16 @@ class Report(ModelReport):
     first_position: int | None = None
     first_site: str | None = None
     suspect: str | None = None
+    likely_site: str | None = None
+    likely_factor: float | None = None
+    likely_factor_error: float | None = None
+    likely_fault: str | None = None
     error_over_floor: float | None = None
     worst_position_over_floor: float | None = None
     worst_channel_over_floor: float | None = None
     smallest_fault: float | None = None
     smallest_block_fault: float | None = None
+    smallest_lean: float | None = None
     rounding_cost: float | None = None
     non_finite: NonFinite | None = None
     mismatch: str | None = None
@@ -137,6 +148,7 @@ class Report(ModelReport):
         rows += self.pool.rows() if self.pool else []
         if self.suspect:
             rows += [("suspect", f"The error points to the {SUBLAYERS.get(self.suspect, self.suspect)} of that layer.")]
+        rows += [("likely", self.likely_fault)] if self.likely_fault else []
         if self.error_over_floor is not None and self.worst_position_over_floor:
             position, channel = times(self.worst_position_over_floor), times(self.worst_channel_over_floor or 0)
             worst = f"{position} at the worst position, and {channel} on the worst channel"
@@ -164,6 +176,8 @@ class Report(ModelReport):
             changes.append(f"changed what one layer adds by {percent(self.smallest_block_fault)}")
         if self.smallest_fault is not None:
             changes.append(f"moved the logits by {self.smallest_fault:.2g} (root mean square) at most positions")
+        if self.smallest_lean is not None:
+            changes.append(f"was a wrong scale or setting that made {times(self.smallest_lean)} the rounding error")
         return changes
 
     def _headline(self) -> str:
