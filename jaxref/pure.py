@@ -407,7 +407,7 @@ def _with_context(spec: Spec, state: State, span: Span) -> tuple[State, Span, An
     xp: Any = np if on_host else jnp
     start, packed = xp.asarray(span.start)[:, None], span.segment_starts is not None
     ends = start[:, 0] + xp.asarray(span.lengths)
-    reach = span.context if packed else ends[:, None]  # where each sequence ends, as a position
+    reach: Any = span.context if packed else ends[:, None]  # where each sequence ends, as a position
     if state.first_call is None:
         context, limit = np.full(start.shape, state.context, np.int32), state.context
     else:

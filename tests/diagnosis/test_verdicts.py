@@ -54,7 +54,7 @@ def test_a_pass_costs_at_most_twelve_passes_and_placing_a_fault_as_many_more(lla
         assert check.verdict(shares.append).verdict == verdict
         return round(math.fsum(shares))
 
-    assert 9 <= cost(1, "rounding") <= 12 + layers  # the last layer may be before or after the final norm
+    assert 9 <= cost(1, "rounding") <= 12 + 2 * layers  # to tell whether the last is after the final norm
     assert 12 < cost(1.01, "fault") <= 24
 
 

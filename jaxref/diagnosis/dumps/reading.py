@@ -111,9 +111,8 @@ def read_dump(
     if not grads:
         return dumps, None
     # Beside logits, fewer `position_ids` than tokens name the rows of the logits.
-    ids = (
-        None if dumps and np.size(arrays.get("position_ids", 0)) < arrays["tokens"].size else arrays.get("position_ids")
-    )
+    ids = arrays.get("position_ids")
+    ids = None if dumps and ids is not None and np.size(ids) < arrays["tokens"].size else ids
     return dumps, GradientDump.of(arrays["tokens"], grads, mask, arrays.get("attention_mask"), ids)
 
 
