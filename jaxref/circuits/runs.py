@@ -29,7 +29,6 @@ from jaxref.running.executor import Executor
 from jaxref.running.options import Options
 from jaxref.running.programs import Flow, PartOperands
 from jaxref.running.rows import CallerRows, as_whole, in_context
-from jaxref.running.streaming import Streaming
 from jaxref.spec import MainPlace, Spec, declared
 from jaxref.state import State
 from jaxref.weights.matrix import Weights
@@ -123,12 +122,8 @@ class Run:
 
         def through(step: Step, place: MainPlace, *rows: Any) -> tuple[Flow, Slopes]:
             options = replace(self.options, hooks={place: (probes.get(place, Probe()),)})
-            part, held = (step, self.spec.part(place), self.spec.width), self.executor.held
-            if not isinstance(held, Streaming):
-                operands = self.executor.operands(place, held.weights_of(place), options)
-                return _pulled_back(part, self.executor.mesh, operands, rows)
-            weights = held.outer if place is None else held.block(place, 0, again=True)
-            return held.call(_pulled_back, part, None, self.executor.operands(place, weights, options), rows)
+            part = step, self.spec.part(place), self.spec.width
+            return self.executor.call_at(place, _pulled_back, part, options, *rows)
 
         span = self.rows.span
         read, spread = jax.vjp(lambda stream: at_columns(stream, span, columns)[0], flows[-1].stream)
