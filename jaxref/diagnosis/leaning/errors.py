@@ -13,6 +13,7 @@ from jaxref.diagnosis.floors.scores import LARGEST, TINY
 from jaxref.running.programs import Flow
 
 TYPICAL_TERMS = 4  # of typical size, which join a row's own when its size is estimated
+REWEIGHINGS = 3
 AT_THE_FLOOR = 0.3  # an error of fewer times the floor counts for so much less, since a finer engine may lean freely
 
 Arrays = list[np.ndarray]  # one for each view
@@ -98,6 +99,15 @@ class EvenErrors:
             return of(self._batches[0])
         found = [list(of(batch)) for batch in self._batches]
         return ([array for each in arrays for array in each] for arrays in zip(*found, strict=True))
+
+    def share_along(self, effect: np.ndarray, vector: np.ndarray) -> float:
+        """Weights from the whole error slight the rows in which a fault shows, so these come from the rest."""
+        share = float(effect @ vector)
+        for _ in range(REWEIGHINGS):
+            squares = [np.square(each) for each in self._weights_of(self._apart(vector - np.float32(share) * effect))]
+            weighted = _joined(self._apart(effect), squares).astype(np.float64)
+            share = float(weighted @ vector / norm) if (norm := weighted @ effect) > 0 else share
+        return share
 
     def by_row(self, vector: np.ndarray) -> np.ndarray:
         return np.concatenate([rows.sum(axis=-1) for rows in self._apart(vector)])

@@ -47,7 +47,7 @@ class Lean:
 @dataclass(frozen=True)
 class Leaning:
     lean: Lean | None
-    smallest: float  # the share of the error's length from which a fault would have been found
+    smallest: float  # the share of the error's length from which a fault would have been found, if none was
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,8 @@ class _Fit:
 def leaning_of(errors: EvenErrors, standard: Standard, *, faulty: bool) -> Leaning:
     """A lean is a fault. If the error is `faulty` by its size already, only the place is in question."""
     search = _Search(errors, standard)
-    return Leaning(search.lean(faulty=faulty), search.smallest)
+    lean = search.lean(faulty=faulty)
+    return Leaning(lean, math.inf if faulty or lean else search.smallest)
 
 
 class _Search:
@@ -94,7 +95,8 @@ class _Search:
             return None
         rival = next((each.lead.twins[0] for each in others if _are_rivals(best, each, spread)), None)
         stage = self._errors.stage_with_most(best.effect * self._vector)
-        return Lean(best.lead.twins, 1 + best.change, spread / best.length, stage, rival, below_rounding=not faulty)
+        factor = 1 + self._errors.share_along(best.effect, self._vector) / best.length
+        return Lean(best.lead.twins, factor, spread / best.length, stage, rival, below_rounding=not faulty)
 
     def _leads(self) -> list[Lead]:
         if self._survey.shares.max(initial=0) < min(PROMISING * self.smallest, max(EVIDENT, self._least)):
