@@ -32,7 +32,7 @@ MASK = COMMON | {
     "export_type": "float32",
 }
 LORA = COMMON | {"recipe": "lora", "polish_steps": 4, "polish_rate": 3e-3, "lora_rank": 2, "export_type": "float32"}
-PRUNE = LORA | {"recipe": "prune", "width_multiple": 2, "heal_steps": 4}
+PRUNE = LORA | {"recipe": "prune", "width_multiple": 2, "heal_steps": 4, "heal_rate": 3e-3}
 
 
 def write_tokens(path, seed=0, count=200):

@@ -65,10 +65,10 @@ def test_an_expert_that_is_never_visited_is_still_measured():
 def test_the_wider_texts_bring_tokens_that_the_corpus_lacks():
     corpus = Chunks(np.full((9, 16), 7, np.int32), np.ones((9, 16), bool))
     with jax.enable_x64(True):
-        own, scrambled, sampled, rehearsed = texts_to_fit(
-            jaxref.load(LLAMA), corpus, TOKENS, BakeSettings.of(PRUNE | {"prune_tokens": 128})
+        own, scrambled, sampled = texts_to_fit(
+            jaxref.load(LLAMA), corpus, BakeSettings.of(PRUNE | {"prune_tokens": 128})
         )
-    assert (len(own), len(scrambled), len(sampled), len(rehearsed)) == (8, 2, 2, 2)
+    assert (len(own), len(scrambled), len(sampled)) == (8, 2, 2)
     assert 0 < (scrambled.tokens != 7).mean() < 0.5
     assert (sampled.tokens[:, :8] == 7).all() and (sampled.tokens[0] != sampled.tokens[1]).any()
 
@@ -90,18 +90,18 @@ def test_the_written_model_is_smaller_and_better_and_is_what_the_skill_gives(pru
         np.testing.assert_allclose(*(jaxref.log_probs(model, TOKENS) for model in models), atol=1e-10)
 
 
-def test_healing_brings_the_pruned_model_nearer_to_the_unpruned_one(corpus, tmp_path):
+def test_healing_minimises_the_cross_entropy_and_the_divergence_from_the_unpruned_model(corpus, tmp_path):
     def log_probs(model):
-        return jax.nn.log_softmax(jaxref.forward(model, jaxref.init_state(model.spec, 3, 16), seen).logits)
+        return jax.nn.log_softmax(jaxref.forward(model, jaxref.init_state(model.spec, 3, 16), first).logits[:, :-1])
 
-    settings, seen = PRUNE | {"polish_steps": 0, "target_sparsity": 0.5}, np.load(corpus)[48:96].reshape(3, 16)
-    bake(LLAMA, corpus, tmp_path / "out", **settings | {"heal_steps": 12, "heal_rate": 1e-3, "eval_every": 12})
-    phases = Checkpoints(BakeFolder(tmp_path / "out")).load().phases
+    first, out = np.load(corpus)[48:96].reshape(3, 16), tmp_path / "out"
+    report = bake(LLAMA, corpus, out, **PRUNE | {"polish_steps": 0, "anchor": 0, "shuffle": False})
     with jax.enable_x64(True):
-        theirs = log_probs(base := jaxref.load(LLAMA))
-        models = with_changes(base, phases["prune"].best, FLOAT64), jaxref.load(tmp_path / "out" / "model")
-        before, after = (float(divergence(theirs, log_probs(model)).mean()) for model in models)
-    assert after < 0.9 * before
+        base = jaxref.load(LLAMA)
+        model = with_changes(base, Checkpoints(BakeFolder(out)).load().phases["prune"].best, FLOAT64)
+        loss, apart = float(jaxref.loss(model, first)), float(divergence(log_probs(base), log_probs(model)).mean())
+    assert apart > 1e-4 and report["phases"]["heal"]["losses"][0] == pytest.approx(loss + apart, rel=1e-10)
+    assert report["heal"] < report["prune"]
 
 
 def test_the_adapters_are_those_of_lora_at_their_share(pruned, corpus, tmp_path):

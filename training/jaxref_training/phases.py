@@ -81,7 +81,7 @@ class Trainer:
         latest = None if record.phases else self._base_score(base)
         if record.texts is None:
             self.show("writing the base's own text")
-            steps = sum(each.steps for each in methods if settings.rehearsal and self._anchor(each))
+            steps = sum(each.steps for each in methods if settings.rehearsal and settings.anchor)
             record.texts = own_texts(base, self.encoder.bos, settings, steps)
         model = teacher = base
         for method in methods:
@@ -105,7 +105,7 @@ class Trainer:
             self.show("pruning")
             if removed:
                 release_free_pages()
-                texts = texts_to_fit(base, self.corpus.training, self.texts[HELD_OUT_TEXTS:], self.settings, sampling)
+                texts = texts_to_fit(base, self.corpus.training, self.settings, sampling)
                 release_free_pages()
                 for layer, arrays in pruned(whole, texts, removed, dtype, self.show).items():
                     found[layer] = found.get(layer, {}) | arrays
@@ -121,14 +121,12 @@ class Trainer:
             raise CheckpointError("the base model's held-out loss is not finite, so there is nothing to train from")
         return score
 
-    def _anchor(self, method: TrainingMethod) -> float:
-        return 1.0 if isinstance(method, Heal) else self.settings.anchor
-
     def _lessons(self, method: TrainingMethod, teacher: Teacher) -> list[Lesson]:
-        """Rows of the corpus, and as many of the base's texts. Healing learns only from its teacher, on both."""
-        step, batch, anchor = self.record.steps, self.settings.batch, self._anchor(method)
-        own, texts = float(not isinstance(method, Heal)), self.texts[HELD_OUT_TEXTS:]
-        lessons = [teacher.lesson(self.corpus.batch(step), own, 0.0 if own and len(texts) else anchor)]
+        """Rows of the corpus, and as many of the base's texts. Healing imitates its teacher on both."""
+        step, batch, anchor = self.record.steps, self.settings.batch, self.settings.anchor
+        texts = self.texts[HELD_OUT_TEXTS:]
+        on_corpus = 1.0 if isinstance(method, Heal) else 0.0 if len(texts) else anchor
+        lessons = [teacher.lesson(self.corpus.batch(step), 1.0, on_corpus)]
         if anchor and len(texts):
             rows = np.arange(step * batch, (step + 1) * batch) % len(texts)
             lessons.append(teacher.lesson(as_chunks(texts[rows]), 0.0, anchor))

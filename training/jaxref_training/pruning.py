@@ -20,7 +20,7 @@ from jaxref_training.chunk_file import ChunkFile, Chunks
 from jaxref_training.loss import batch_of
 from jaxref_training.methods import Lora, Trained, with_skill
 from jaxref_training.progress import Display
-from jaxref_training.sampling import as_chunks, continued
+from jaxref_training.sampling import continued
 from jaxref_training.settings import BakeSettings
 from jaxref_training.surgery import refit
 from jaxref_training.widths import Part
@@ -43,13 +43,12 @@ def weakened(adapters: Trained, settings: BakeSettings) -> Trained:
 
 
 def texts_to_fit(
-    base: Model, training: ChunkFile, rehearsed: np.ndarray, settings: BakeSettings, sampling: Sampling | None = None
+    base: Model, training: ChunkFile, settings: BakeSettings, sampling: Sampling | None = None
 ) -> list[Chunks]:
     """Chunks from all over the corpus, and wider text, which wakes the neurons that the corpus happens not to need."""
     own = training[_spread(len(training), min(math.ceil(settings.prune_tokens / settings.chunk), len(training)))]
     some, size = own[_spread(len(own), math.ceil(WIDER * len(own)))], WIDER * len(own) * settings.chunk
-    texts = [own, _scrambled(some, base.spec.vocab, settings.seed), _sampled(base, own, size, settings, sampling)]
-    return texts + [as_chunks(rehearsed[: math.ceil(size / rehearsed.shape[1])])] * bool(len(rehearsed))
+    return [own, _scrambled(some, base.spec.vocab, settings.seed), _sampled(base, own, size, settings, sampling)]
 
 
 def _spread(total: int, count: int) -> np.ndarray:
