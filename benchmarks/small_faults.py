@@ -73,8 +73,10 @@ def outcomes(arguments: argparse.Namespace) -> Iterator[tuple[str, str, bool]]:
             tokens = torch.tensor(np.array(ids[random.integers(len(ids) - TOKENS) :][:TOKENS]))[None]
             sites, exact = sites_of(engine, tokens), logits_of(wide, tokens)
             rounding = size_of(logits_of(engine, tokens) - exact)
-        site, sign = str(random.choice(sites)), random.choice([-1, 1])
-        slope = size_of(logits_of(wide, tokens, site, arguments.kind, TRIAL_SIZE) - exact) / TRIAL_SIZE
+        slope = 0.0
+        while slope < rounding / 3:  # no scale has any effect just before a norm
+            site, sign = str(random.choice(sites)), random.choice([-1, 1])
+            slope = size_of(logits_of(wide, tokens, site, arguments.kind, TRIAL_SIZE) - exact) / TRIAL_SIZE
         for view in arguments.views:
             size = sign * SHARES[view] * rounding / slope
             dump = {"tokens": tokens[0].numpy(), "logits": logits_of(engine, tokens, site, arguments.kind, size)}
