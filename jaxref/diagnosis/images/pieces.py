@@ -68,7 +68,8 @@ class Piece:
     def in_words(self, sentence: str) -> str:
         """A sentence about the model of its own, as one about the tower."""
         if isinstance(self.executor.spec.blocks[0], Alone):
-            sentence = re.sub(r",? in (every layer|layer 0)", "", sentence).replace(f"0.{END}", self.prefix)
+            sentence = re.sub(r",? in (every layer|layer 0)", "", sentence)
+            sentence = re.sub(rf"\b(0\.)?{re.escape(END)}(?=\w)", self.prefix, sentence)
         else:
             sentence = re.sub(r"(?<![\w.])\d+\.[a-z]", lambda site: self.prefix + site[0], sentence)
         return f"In {'the vision tower' if self.by_patch else self.prefix[:-1]}: {sentence}"
