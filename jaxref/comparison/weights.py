@@ -19,7 +19,8 @@ from jaxref.spec import shown_fields
 from jaxref.weights.matrix import Matrix
 
 ELEMENTS_AT_ONCE = 1 << 22
-CONVENTIONS = ("format", "notes", "offset", "tied")  # settings that differ between formats of one model
+# Settings that differ between formats of one model. A GGUF keeps its vision tower in another file.
+CONVENTIONS = ("format", "notes", "offset", "tied", "vision")
 SETTING_TOLERANCE = 1e-6  # GGUF holds settings as float32
 
 

@@ -10,6 +10,13 @@ INDEXER = {"index_n_heads": 16, "index_head_dim": 16, "index_topk": 6}
 
 CONFIGS: dict[str, dict[str, Any]] = {
     "attention": DENSE | {"model_type": "llama"},
+    "EAGLE-3": DENSE | {
+        "model_type": "llama", "num_hidden_layers": 2, "drafter": DENSE | {
+            "model_type": "llama", "architectures": ["LlamaForCausalLMEagle3"],
+            "eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 1]}}},
+    "draft layers": DENSE | ROUTED | {
+        "model_type": "glm4_moe", "head_dim": 16, "n_routed_experts": 4, "num_nextn_predict_layers": 1,
+        "drafter": True},
     "layer norm and GELU": SIZES | {"model_type": "gpt2"},
     "experts and sinks": DENSE | {
         "model_type": "gpt_oss", "head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2,

@@ -76,8 +76,8 @@ def test_every_window_of_a_base_file_is_judged(model_with_bos, text, tmp_path, m
 
 def test_a_fault_exits_with_1_and_its_verdict_is_printed_before_the_search(model, tmp_path, monkeypatch):
     path = as_npz(tmp_path, float32_dump(with_part(model_of("llama"), 1, "norm", epsilon=3e-4)))
-    find_cause = checking.find_cause
-    monkeypatch.setattr(checking, "find_cause", lambda *arguments: print("searching") or find_cause(*arguments))
+    find_causes = checking.find_causes
+    monkeypatch.setattr(checking, "find_causes", lambda *arguments: print("searching") or find_causes(*arguments))
     done = run("check", model, path, "--precision", "f32")
     assert done.status == 1
     assert done.out.index("fault in layer 1") < done.out.index("searching") < done.out.index("norm_epsilon")

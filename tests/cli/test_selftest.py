@@ -7,11 +7,11 @@ import jax
 import numpy as np
 import pytest
 
-from jaxref.architectures.registry import spec_from_config
 from jaxref.kernels.attention import tiled
 from jaxref.layers.activations import ACTIVATIONS
 from jaxref.layers.declaration import Layer, with_each
 from jaxref.selftest import configs
+from jaxref.selftest.comparing import spec_of
 from tests.evaluation.tiny import result, run
 
 
@@ -23,7 +23,7 @@ def kinds_of(base):
 def test_the_models_have_every_kind_of_layer():
     found = set()
     for config in configs.CONFIGS.values():
-        with_each(spec_from_config(config), lambda part: found.add(type(part)) or part)
+        with_each(spec_of(config), lambda part: found.add(type(part)) or part)
     assert kinds_of(Layer) <= found
 
 
