@@ -1,5 +1,6 @@
 """The shares of a logit. tests/peers holds them to TransformerLens's."""
 
+import re
 from dataclasses import dataclass, fields, replace
 
 import jax
@@ -35,7 +36,7 @@ def test_the_shares_sum_to_the_logit_and_every_layer_with_heads_is_split_by_them
     shares = jaxref.attribute(model, tokens := tokens_for(model), TARGETS, AGAINST)
     logits, sites = np.asarray(run(model, tokens).logits)[:, -1], jaxref.sites(model)
     assert_close(total(shares), logits[ROWS, TARGETS] - logits[ROWS, AGAINST])
-    updates = [name for name in sites if name.count(".") == 2 and name.endswith(".out")]
+    updates = [name for name in sites if re.fullmatch(r"\d+\.\w+\.out", name)]
     writers = [heads if (heads := name.removesuffix("out") + "heads") in sites else name for name in updates]
     assert list(shares) == ["embedding", *writers, "biases"]
     assert all(np.abs(shares[name]).min() > 0 for name in writers)

@@ -27,8 +27,9 @@ def test_a_dense_model_gains_in_each_phase_and_its_float32_export_keeps_the_gain
 
 @pytest.mark.thorough
 def test_a_hybrid_gains_from_adapters_and_its_export_has_them_merged(corpus, tmp_path):
-    report = bake(MODELS / "qwen3_5", corpus, tmp_path, **LORA)
-    assert report["polish"] < report["base"] and report["phases"]["polish"]["chosen_step"] == 4
+    # This random model is chaotic, so after only a few steps the seed decides whether it has gained.
+    report = bake(MODELS / "qwen3_5", corpus, tmp_path, **LORA | {"polish_steps": 48, "eval_every": 48})
+    assert report["polish"] < report["base"] / 2 and report["phases"]["polish"]["chosen_step"] == 48
     assert report["written"] == pytest.approx(report["polish"], rel=1e-6)
     assert (report["mask"], report["masked"], report["pruned"]) == (None, 0, 0)
     base, written = tensors_of(MODELS / "qwen3_5"), tensors_of(tmp_path / "model")
