@@ -17,6 +17,7 @@ FRAGMENTS = [
     *["...", "//", "—", "“", "。", "\uff01", "€", "©", "▁"],
     *["e\u0301", "\u0301", "A\u030a", "हिन्दी", "ไทย", "Привет", "МИР", "λόγος", "שלום", "\u02b0"],
     *["中文", "一", "龦", "ひらがな", "カタカナー", "・", "한국어", "𠀀", "𐐀"],
+    *["ㄅ", "ㄱ", "\uff76", "ꀀ", "ក", "\uff0c", "…"],
     *["😀", "👩\u200d💻", "❤\ufe0f", "🇫🇷", "\ue000", "\u0378"],
 ]  # fmt: skip
 CONTROL = ["<unk>", "<s>", "</s>", "<|im_start|>", "<|im_end|>", "<|endoftext|>"]
@@ -59,6 +60,12 @@ def byte_level(pre, extra_tokens=(), **keys):
     """No merge leads to the token "THEtheab": only a pre-tokenizer that takes whole words finds it."""
     trained, merges = _train(byte_level=True)
     tokens = list(dict.fromkeys([*CONTROL, *trained, "THEtheab", *USER_DEFINED, *extra_tokens]))
+    return metadata(model="gpt2", pre=pre, tokens=tokens, token_type=_types(tokens), merges=merges) | metadata(**keys)
+
+
+def over_characters(pre, **keys):
+    trained, merges = _train(byte_level=False)
+    tokens = list(dict.fromkeys([*CONTROL, *(f"<0x{byte:02X}>" for byte in range(256)), *trained, *USER_DEFINED]))
     return metadata(model="gpt2", pre=pre, tokens=tokens, token_type=_types(tokens), merges=merges) | metadata(**keys)
 
 

@@ -35,15 +35,16 @@ def build_tokenizer(metadata: Mapping[str, Any]) -> Tokenizer:
     `parse_special = false` does. User-defined tokens are matched either way.
     """
     model = _model(metadata)
-    _check_prepend_scheme(metadata, model)
+    rules = None if model == _SENTENCEPIECE else _pre_tokenizer(metadata)
+    opens_with_space = _opens_with_space(metadata, rules)
     vocabulary = Vocabulary(metadata)
     types = vocabulary.types()
-    if model == _BYTE_LEVEL:
-        tokenizer = _byte_level(vocabulary, _pre_tokenizer(metadata))
-    elif model == _CHARACTERS:
-        tokenizer = _over_characters(vocabulary)
-    else:
+    if rules is None:
         tokenizer = _sentencepiece(vocabulary, types)
+    elif rules.over_characters:
+        tokenizer = _over_characters(vocabulary, rules, opens_with_space)
+    else:
+        tokenizer = _byte_level(vocabulary, rules)
     tokenizer.add_tokens(_added_tokens(vocabulary, types, model_name=str(metadata.get("general.name", ""))))
     return tokenizer
 
@@ -53,7 +54,8 @@ def special_ids(metadata: Mapping[str, Any]) -> tuple[int | None, frozenset[int]
     model = _model(metadata)
     vocabulary = Vocabulary(metadata)
     default_bos, default_eos = _DEFAULT_IDS[model]
-    adds_bos = model == _CHARACTERS or vocabulary.flag("add_bos_token")  # llama.cpp overrules Gemma 4's files
+    is_gemma4 = model == _CHARACTERS or (model == _BYTE_LEVEL and metadata.get(PREFIX + "pre") == _CHARACTERS)
+    adds_bos = is_gemma4 or vocabulary.flag("add_bos_token")  # llama.cpp overrules Gemma 4's files
     if adds_bos is None:
         adds_bos = model == _SENTENCEPIECE or _pre_tokenizer(metadata).adds_bos
     bos = vocabulary.token_id("bos", default_bos) if adds_bos else None
@@ -86,21 +88,26 @@ def _model(metadata: Mapping[str, Any]) -> str:
     return model
 
 
-def _check_prepend_scheme(metadata: Mapping[str, Any], model: str) -> None:
+def _opens_with_space(metadata: Mapping[str, Any], rules: PreTokenizer | None) -> bool:
     """The converter copies the publisher's scheme. For SentencePiece, llama.cpp goes by `add_space_prefix` alone."""
+    opens = False
     for key, scheme in metadata.items():
         if not (key.startswith(PREFIX) and key.endswith("prepend_scheme")):
             continue
         if scheme not in ("never", "first", "always"):
             raise malformed(key.removeprefix(PREFIX), f"must be 'never', 'first' or 'always', not {scheme!r}")
-        if model != _SENTENCEPIECE and scheme != "never":
-            # In byte-level BPE it would put three stray bytes before the text, and Gemma 4 puts nothing there.
-            kind = "byte-level BPE" if model == _BYTE_LEVEL else "Gemma 4's BPE"
+        if rules is None or scheme == "never":
+            continue
+        # In byte-level BPE it would put three stray bytes before the text. llama.cpp refuses "always" in any BPE.
+        if not rules.over_characters or scheme == "always":
+            kind = "BPE over characters" if rules.over_characters else "byte-level BPE"
             raise UnsupportedError(f"the GGUF file's {key} is {scheme!r}, which {kind} cannot follow; {ADVICE}")
+        opens = True
+    return opens
 
 
 def _pre_tokenizer(metadata: Mapping[str, Any]) -> PreTokenizer:
-    name = metadata.get(PREFIX + "pre")
+    name = _CHARACTERS if _model(metadata) == _CHARACTERS else metadata.get(PREFIX + "pre")
     if name is None and metadata.get("general.architecture") == "gptneox":
         name = "gpt-2"  # its files are older than the key, and its publisher cuts words as GPT-2 does
     if name is None:
@@ -112,10 +119,13 @@ def _pre_tokenizer(metadata: Mapping[str, Any]) -> PreTokenizer:
     return PRE_TOKENIZERS[name]
 
 
+def _cutting(rules: PreTokenizer) -> list[Any]:
+    return [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rules.patterns]
+
+
 def _byte_level(vocabulary: Vocabulary, rules: PreTokenizer) -> Tokenizer:
     tokenizer = Tokenizer(models.BPE(vocabulary.ids, _listed_merges(vocabulary), ignore_merges=rules.takes_whole_words))
-    steps: list[Any] = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rules.patterns]
-    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False))
+    steps = [*_cutting(rules), pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
     # A byte that has no token is dropped. In llama.cpp it still keeps its neighbours from merging.
     if missing := sorted(set(pre_tokenizers.ByteLevel.alphabet()).difference(vocabulary.ids)):
         escaped = "".join(rf"\x{{{ord(character):x}}}" for character in missing)
@@ -125,15 +135,22 @@ def _byte_level(vocabulary: Vocabulary, rules: PreTokenizer) -> Tokenizer:
     return tokenizer
 
 
-def _over_characters(vocabulary: Vocabulary) -> Tokenizer:
-    """Merges stop only at line breaks. A character that has no token becomes the tokens of its bytes."""
+def _over_characters(vocabulary: Vocabulary, rules: PreTokenizer, opens_with_space: bool) -> Tokenizer:
+    """A character that has no token becomes the tokens of its bytes."""
     if any(f"<0x{byte:02X}>" not in vocabulary.ids for byte in range(256)):
         raise malformed("tokens", "lacks the token of some byte")
     tokenizer = Tokenizer(models.BPE(vocabulary.ids, _listed_merges(vocabulary), byte_fallback=True))
     tokenizer.normalizer = normalizers.Replace(" ", SPACE)
-    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"\n+"), "isolated")
-    tokenizer.decoder = decoders.Sequence([decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()])
+    # Unlike SentencePiece's, this space comes only at the very start, and only if the text has none there.
+    opening = [pre_tokenizers.Metaspace(SPACE, prepend_scheme="first", split=False)] if opens_with_space else []
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*opening, *_cutting(rules)])
+    tokenizer.decoder = _unescaping(opens_with_space)
     return tokenizer
+
+
+def _unescaping(opens_with_space: bool) -> decoders.Decoder:
+    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    return decoders.Sequence([*steps, decoders.Strip(" ", left=1)] if opens_with_space else steps)
 
 
 def _listed_merges(vocabulary: Vocabulary) -> list[tuple[str, str]]:
@@ -154,13 +171,11 @@ def _sentencepiece(vocabulary: Vocabulary, types: list[int]) -> Tokenizer:
     merges = merges_from_scores(vocabulary, types)
     tokenizer = Tokenizer(models.BPE(vocabulary.ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
     escaping: list[Any] = [normalizers.Replace(" ", SPACE)]
-    decoding: list[Any] = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    if vocabulary.flag("add_space_prefix") is not False:
+    if opens_with_space := vocabulary.flag("add_space_prefix") is not False:
         # The normaliser sees each stretch between added tokens, and llama.cpp too gives each a space.
         escaping.append(normalizers.Prepend(SPACE))
-        decoding.append(decoders.Strip(" ", left=1))
     tokenizer.normalizer = normalizers.Sequence(escaping)
-    tokenizer.decoder = decoders.Sequence(decoding)
+    tokenizer.decoder = _unescaping(opens_with_space)
     return tokenizer
 
 

@@ -1,4 +1,4 @@
-"""How each `tokenizer.ggml.pre` cuts text into words before byte-level BPE.
+"""How each `tokenizer.ggml.pre` cuts text into words before BPE.
 
 A GGUF file only names its pre-tokenizer, so these follow llama.cpp (as of llama-cpp-python 0.3.38), also where it
 departs from the publisher's tokenizer.json: it never normalises text, and it tells upper from lower case in ASCII only.
@@ -15,24 +15,35 @@ class PreTokenizer:
     takes_whole_words: bool = False
     # What holds when the file has no tokenizer.ggml.add_bos_token.
     adds_bos: bool = False
+    # Tokens are spelled in characters, with a sign for the space, and not in bytes.
+    over_characters: bool = False
 
 
 _CONTRACTION = "(?:'[sStTmMdD]|'[rRvV][eE]|'[lL][lL])"
 _WORD_OPENER = r"[^\r\n\p{L}\p{N}]?"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_LINE_BREAKS = r"\n+"
 _ONE_DIGIT, _THREE_DIGITS = r"\p{N}", r"\p{N}{1,3}"
+_THOUSANDS = r"\p{N}{1,3}(?=(?:\p{N}{3})*+(?!\p{N}))"  # threes, counted from a number's end
+# llama.cpp cuts only after each group of digits, so the first group stays with the text before it.
+_AFTER_THOUSANDS = rf"\P{{N}}*+{_THOUSANDS}|\P{{N}}+"
 
 
-def _whole_words(digits: str, letters: str = r"\p{L}") -> str:
-    return rf"{_CONTRACTION}|{_WORD_OPENER}[{letters}]+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
+def _whole_words(digits: str, letters: str = r"\p{L}", word: str = "", after_signs: str = r"[\r\n]*") -> str:
+    word = word or f"[{letters}]+"
+    return rf"{_CONTRACTION}|{_WORD_OPENER}{word}|{digits}| ?[^\s{letters}\p{{N}}]+{after_signs}|{_SPACES}"
 
 
-def _cased_words(digits: str, suffix: str = "") -> str:
+def _cased_words(digits: str, suffix: str = "", sees_case: bool = True) -> str:
+    """Where its pattern names Unicode's classes of case, llama.cpp reads each as any letter, and so sees no case."""
     upper, lower = r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]"
-    word = f"{_WORD_OPENER}(?:{upper}*{lower}+|{upper}+{lower}*){suffix}"
-    return rf"{word}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+    shapes = (f"{upper}*{lower}+", f"{upper}+{lower}*") if sees_case else (r"[\p{L}\p{M}]+",)
+    # Each shape has its own opener: an accent can open a word or be one, and the first shape is tried both ways.
+    words = "|".join(_WORD_OPENER + shape + suffix for shape in shapes)
+    return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
 
 
+_GPT4O = _cased_words(_THREE_DIGITS, suffix=f"{_CONTRACTION}?")
 _GPT2 = r"'(?:[stmd]|re|ve|ll)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 # DeepSeek lists its letters: those with case, as an older Unicode had them.
@@ -51,6 +62,7 @@ _DEEPSEEK_LETTERS = (
 _DEEPSEEK_PUNCTUATION = "!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3001\u3002"
 _DEEPSEEK_SCRIPTS = "[\u0800-\u9fa5\uac00-\ud7ff&&\\S]+"
 _DEEPSEEK_SIGNS = r"[\p{P}\p{S}]"
+_HAN_AND_KANA = "[\u4e00-\u9fa5\u3040-\u30ff]+"
 _DEEPSEEK_V3_WORDS = (
     r"[!-/:-@\[-`{-~][A-Za-z]+"
     rf"|[^\r\n\p{{L}}{_DEEPSEEK_SIGNS}]?[\p{{L}}\p{{M}}]+| ?{_DEEPSEEK_SIGNS}+[\r\n]*|{_SPACES}"
@@ -63,19 +75,52 @@ _KIMI_WORDS = (
     rf"| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
 )
 
+# Runs of Hangul, of wide punctuation, of Bopomofo, and of Han and kana.
+_YOUTU_SCRIPTS = (
+    "[\u3131-\u318e\uac00-\ud7a3]+"
+    "|[\u2014\u2018\u2019\u201c\u201d\u2026\u3001-\u303f\ufe30-\ufe4f\uff01\uff0c\uff1a\uff1b]+"
+    f"|[\u3105-\u312f]+|{_HAN_AND_KANA}"
+)
+# The scripts of East and South-East Asia. In llama.cpp the block that should open at U+F900 opens at U+8C48, that
+# character's normal form, and so takes in all that lies between. Its Thai lacks the consonants.
+_AFMOE_SCRIPTS = (
+    r"[\x{e40}-\x{eff}\x{1000}-\x{109f}\x{1100}-\x{11ff}\x{1780}-\x{17ff}\x{2f00}-\x{2fdf}\x{3040}-\x{30ff}"
+    r"\x{3400}-\x{4dbf}\x{4e00}-\x{faff}\x{ff65}-\x{ff9f}]+"
+)
+_PHRASE = r"\p{L}(?:\p{M}| ?\p{L})*"  # words, with single spaces between them
+
 _BY_NAMES = {
     ("default",): PreTokenizer((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
-    ("gpt-2", "phi-2", "olmo", "mpt", "granite-docling"): PreTokenizer((_GPT2,)),
-    ("smollm", "starcoder", "refact", "command-r"): PreTokenizer((_ONE_DIGIT, _GPT2)),
-    ("llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1", "lfm2"): PreTokenizer(
+    (
+        "gpt-2", "phi-2", "olmo", "mpt", "granite-docling", "exaone4", "mellum", "gigachat", "a.x-4.0", "jais",
+        "trillion",
+    ): PreTokenizer((_GPT2,)),
+    ("smollm", "starcoder", "refact", "command-r", "exaone", "mellum2", "codeshell", "minerva-7b"): PreTokenizer(
+        (_ONE_DIGIT, _GPT2)
+    ),
+    ("llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1", "lfm2", "midm-2.0"): PreTokenizer(
         (_whole_words(_THREE_DIGITS),), takes_whole_words=True, adds_bos=True
     ),
     ("dbrx", "smaug-bpe", "chatglm-bpe"): PreTokenizer((_whole_words(_THREE_DIGITS),)),
     ("glm4", "glm5"): PreTokenizer((_whole_words(_THREE_DIGITS),), takes_whole_words=True),
-    ("qwen2", "deepseek-r1-qwen"): PreTokenizer((_whole_words(_ONE_DIGIT),)),
+    (
+        "qwen2", "deepseek-r1-qwen", "stablelm2", "hunyuan", "solar-open", "kormo", "f2llmv2", "domyn-edge", "megrez",
+        "grok-2", "bailingmoe", "bailingmoe2", "llada-moe",
+    ): PreTokenizer((_whole_words(_ONE_DIGIT),)),
     ("qwen35",): PreTokenizer((_whole_words(_ONE_DIGIT, letters=r"\p{L}\p{M}"),)),
-    ("gpt-4o", "llama4", "minimax-m2"): PreTokenizer((_cased_words(_THREE_DIGITS, suffix=f"{_CONTRACTION}?"),)),
+    ("laguna",): PreTokenizer((_LINE_BREAKS, _whole_words(_ONE_DIGIT))),
+    ("seed-coder",): PreTokenizer((_whole_words(_ONE_DIGIT, after_signs=""),)),
+    ("exaone-moe",): PreTokenizer((_whole_words(_ONE_DIGIT, word=_PHRASE, after_signs=r"[\r\n/]?"),)),
+    ("gpt-4o", "llama4", "minimax-m2", "kanana2", "talkie"): PreTokenizer((_GPT4O,)),
+    ("inkling2",): PreTokenizer((_GPT4O,), takes_whole_words=True),
     ("tekken", "pixtral"): PreTokenizer((_cased_words(_ONE_DIGIT),), takes_whole_words=True, adds_bos=True),
+    ("tekken-num3",): PreTokenizer((_cased_words(_THOUSANDS),), takes_whole_words=True, adds_bos=True),
+    ("tiny_aya", "cohere2moe"): PreTokenizer(
+        (_AFTER_THOUSANDS, _cased_words(_THREE_DIGITS, suffix=f"{_CONTRACTION}?", sees_case=False))
+    ),
+    ("youtu",): PreTokenizer(
+        (_YOUTU_SCRIPTS, _cased_words(_ONE_DIGIT, suffix=f"{_CONTRACTION}?", sees_case=False)), takes_whole_words=True
+    ),
     ("deepseek-llm",): PreTokenizer(
         (
             r"[\r\n]",
@@ -87,8 +132,12 @@ _BY_NAMES = {
         )
     ),
     ("deepseek-coder",): PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _DEEPSEEK_SCRIPTS, _ONE_DIGIT)),
-    ("deepseek-v3", "joyai-llm"): PreTokenizer((_THREE_DIGITS, "[\u4e00-\u9fa5\u3040-\u30ff]+", _DEEPSEEK_V3_WORDS)),
+    ("deepseek-v3", "joyai-llm", "hunyuan-dense", "hy_v4"): PreTokenizer(
+        (_THREE_DIGITS, _HAN_AND_KANA, _DEEPSEEK_V3_WORDS)
+    ),
+    ("afmoe",): PreTokenizer((_AFTER_THOUSANDS, _AFMOE_SCRIPTS, _DEEPSEEK_V3_WORDS)),
     ("kimi-k2",): PreTokenizer((_KIMI_WORDS,)),
-}
+    ("gemma4", "domyn-small", "sarvam-moe"): PreTokenizer((_LINE_BREAKS,), over_characters=True),
+}  # fmt: skip
 
 PRE_TOKENIZERS = {name: pre_tokenizer for names, pre_tokenizer in _BY_NAMES.items() for name in names}

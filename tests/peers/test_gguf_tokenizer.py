@@ -5,6 +5,7 @@ import unicodedata
 
 import gguf
 import pytest
+import regex
 import tokenizers
 
 import jaxref
@@ -18,14 +19,25 @@ from tests.vocabularies import CONTROL, USER_DEFINED, awkward_text
 
 MARKERS = [*CONTROL, *USER_DEFINED, "THEtheab"]
 _MARKS = "[\u0301\u030a\u093e-\u094d\ufe0f]"
-# conda-forge's build 9222 predates corrections that we follow, and tests/text holds. For each pre-tokenizer that
-# they touch: the name under which that build has its rules, and the characters that it gets wrong.
+# conda-forge's build 9222 predates some names, and corrections that we follow, and tests/text holds. For each
+# pre-tokenizer that they touch: the name under which that build has its rules, and the text that it cuts otherwise.
 OUTDATED = {
-    **{pre: (pre, _MARKS) for pre in ("gpt-4o", "llama4", "minimax-m2", "tekken")},
-    **{pre: (pre, "~") for pre in ("deepseek-v3", "joyai-llm")},
+    **{pre: (pre, _MARKS) for pre in ("gpt-4o", "llama4", "minimax-m2", "kanana2", "tekken")},
+    **{pre: (pre, "~") for pre in ("deepseek-v3", "joyai-llm", "hunyuan-dense", "afmoe")},
     **dict.fromkeys(("glm4", "glm5"), ("llama-bpe", "(?!)")),
     "pixtral": ("tekken", _MARKS),
+    "tekken-num3": ("tekken", rf"{_MARKS}|\p{{N}}(?=(?:{_MARKS})*\p{{N}})"),
+    "talkie": ("gpt-4o", _MARKS),
+    "inkling2": ("tekken", rf"{_MARKS}|['\p{{N}}]"),
+    "mellum2": ("smollm", "(?!)"),
+    "domyn-edge": ("qwen2", "(?!)"),
+    "laguna": ("qwen2", "\n"),
+    "cohere2moe": ("tiny_aya", "(?!)"),
+    "hy_v4": ("hunyuan-dense", "~"),
 }
+BYTE_LEVEL = {pre: rules for pre, rules in PRE_TOKENIZERS.items() if not rules.over_characters}
+# The other names of the same rules need only enough text to tell these from the rest.
+FIRST_NAMES = {rules: pre for pre, rules in reversed(BYTE_LEVEL.items())}.values()
 
 
 @pytest.fixture
@@ -45,9 +57,9 @@ def write(tmp_path):
     return written
 
 
-def assert_same_ids(llama_cpp, path, metadata, text):
+def assert_same_ids(llama_cpp, path, metadata, text, readings=(True, False)):
     tokenizer, (bos, _) = build_tokenizer(metadata), special_ids(metadata)
-    for parse_special in True, False:
+    for parse_special in readings:
         tokenizer.encode_special_tokens = not parse_special
         ours = ([] if bos is None else [bos]) + tokenizer.encode(text, add_special_tokens=False).ids
         theirs = llama_cpp.tokenize(path, text, parse_special, add_bos=True)
@@ -57,12 +69,23 @@ def assert_same_ids(llama_cpp, path, metadata, text):
             pytest.fail(f"{parse_special=}, at token {same}: we have {near[0]} and llama.cpp has {near[1]}")
 
 
-@pytest.mark.parametrize("pre", PRE_TOKENIZERS)
+@pytest.mark.parametrize("pre", BYTE_LEVEL)
 def test_byte_level_ids_are_llama_cpps(llama_cpp, write, pre):
-    keys = {"add_bos_token": False} if pre.startswith("glm") else {}
-    metadata, text = vocabularies.byte_level(pre, **keys), awkward_text(pre, 30_000, MARKERS)
+    keys = {"add_bos_token": False} if pre.startswith(("glm", "inkling")) else {}
+    fragments, readings = (30_000, (True, False)) if pre in FIRST_NAMES else (5000, (True,))
+    metadata, text = vocabularies.byte_level(pre, **keys), awkward_text(pre, fragments, MARKERS)
     name, mistaken = OUTDATED.get(pre, (pre, "(?!)"))
-    assert_same_ids(llama_cpp, write(metadata | vocabularies.metadata(pre=name)), metadata, re.sub(mistaken, "", text))
+    path = write(metadata | vocabularies.metadata(pre=name))
+    assert_same_ids(llama_cpp, path, metadata, regex.sub(mistaken, "", text), readings)
+
+
+@pytest.mark.parametrize(
+    ("pre", "name"), [("gemma4", "gemma4"), ("sarvam-moe", "sarvam-moe"), ("domyn-small", "sarvam-moe")]
+)
+def test_ids_over_characters_are_llama_cpps(llama_cpp, write, pre, name):
+    metadata = vocabularies.over_characters(pre, bos_token_id=1, add_bos_token=False)
+    path = write(metadata | vocabularies.metadata(pre=name))
+    assert_same_ids(llama_cpp, path, metadata, awkward_text(pre, 5000, MARKERS))
 
 
 @pytest.mark.parametrize("space_score", [-1e9, 0.0], ids=["spaces last", "spaces first"])
@@ -102,7 +125,7 @@ def metadata_of(path):
     return open_gguf(locate(path).folder, path.name)[0]
 
 
-@pytest.mark.parametrize("name", ["command-r", "mpt", "gpt-2"])
+@pytest.mark.parametrize("name", ["command-r", "mpt", "gpt-2", "starcoder"])
 def test_llama_cpps_own_cases_have_their_ids(llama_cpp_source, name):
     path = llama_cpp_source / "models" / f"ggml-vocab-{name}.gguf"
     texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]

@@ -12,6 +12,7 @@ from jaxref.text.pre_tokenizers import PRE_TOKENIZERS
 from tests.vocabularies import awkward_text, metadata
 
 BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
+BYTE_LEVEL = [pre for pre, rules in PRE_TOKENIZERS.items() if not rules.over_characters]
 
 
 def with_types(tokens, control, user_defined):
@@ -32,6 +33,11 @@ def sentencepiece(scores, control=(), user_defined=(), **keys):
     return with_types(list(pieces), control, user_defined) | metadata(model="llama", scores=every_score, **keys)
 
 
+def over_characters(pre, scheme="never", **keys):
+    keys |= {"model": "gpt2", "pre": pre, "merges": ["▁ a"], "metaspace.prepend_scheme": scheme}
+    return with_types([*BYTES, "▁", "a", "▁a"], ["<c>"], ()) | metadata(**keys)
+
+
 def pieces(file, text, as_plain_text=False):
     tokenizer = build_tokenizer(file)
     tokenizer.encode_special_tokens = as_plain_text
@@ -49,6 +55,14 @@ def pieces(file, text, as_plain_text=False):
         ("gpt-4o", "It'S| |123|45| | camel|Case|!\r\n|e\u0301x"),
         ("tekken", "It|'S| |1|2|3|4|5| | camel|Case|!\r\n|e\u0301x"),
         ("pixtral", "It|'S| |1|2|3|4|5| | camel|Case|!\r\n|e\u0301x"),
+        ("tekken-num3", "It|'S| |12|345| |1|234|567| camel|Case|!\r\n"),
+        ("cohere2moe", "It'S| |12|345|x|1|234| | camelCase|!\r\n/|e\u0301x"),
+        ("afmoe", "It|'S| |12|345| | |6| camelCase|!\r\n|e\u0301x|中ꀀไ|ทย|~."),
+        ("laguna", "It|'S| |1|2| camelCase|!\r|\n\n| |\n|e|\u0301x"),
+        ("seed-coder", "It|'S| |1|2| camelCase|!|\r\n|e|\u0301x"),
+        ("exaone-moe", "It|'S| |1|2| | camelCase e\u0301 x| | y|!\r|\n"),
+        ("youtu", "It'S| |1|2| | camelCase|!\r\n|e\u0301x|中ひ|한|ㄅ|。…|."),
+        ("gpt-4o", "1|\u0301|Z|2|\u0301Za"),
         ("llama4", "हिन्दी| भाषा"),
         ("kimi-k2", "It'S| |123|45| | camelCase|!\r\n|e|\u0301x|中文|ひら| |中|'s"),
         ("joyai-llm", "It|'S| |123|45| | camelCase|!\r\n|e\u0301x|中文|~."),
@@ -63,7 +77,7 @@ def test_each_pre_tokenizer_cuts_its_own_words(pre, words):
     assert "|".join(text[start:end] for _, (start, end) in cuts) == words
 
 
-@pytest.mark.parametrize("file", [*map(byte_level, PRE_TOKENIZERS), sentencepiece({"▁a": -1.0})])
+@pytest.mark.parametrize("file", [*map(byte_level, BYTE_LEVEL), sentencepiece({"▁a": -1.0}), over_characters("gemma4")])
 def test_decoding_gives_the_text_back_whole_and_as_a_stream(file):
     tokenizer, text = build_tokenizer(file), " " + awkward_text(0, 200).replace("▁", "")
     ids = tokenizer.encode(text, add_special_tokens=False).ids
@@ -77,7 +91,7 @@ def test_a_merge_listed_twice_keeps_its_first_rank():
     assert pieces(byte_level(merges=["b c", "a b", "b c"]), "abc") == ["a", "bc"]
 
 
-@pytest.mark.parametrize("pre", PRE_TOKENIZERS)
+@pytest.mark.parametrize("pre", BYTE_LEVEL)
 def test_only_some_families_take_a_word_that_no_merge_leads_to(pre):
     takes = pre in (
         "llama-bpe",
@@ -90,6 +104,10 @@ def test_only_some_families_take_a_word_that_no_merge_leads_to(pre):
         "glm5",
         "tekken",
         "pixtral",
+        "tekken-num3",
+        "midm-2.0",
+        "inkling2",
+        "youtu",
     )
     assert pieces(byte_level(pre, extra=["abc"]), "abc") == (["abc"] if takes else ["a", "b", "c"])
 
@@ -150,6 +168,15 @@ def test_byte_level_bpe_may_say_that_it_never_prepends():
     assert pieces(byte_level(**{"metaspace.prepend_scheme": "never"}), "a") == ["a"]
 
 
+def test_bpe_over_characters_prepends_a_space_only_at_the_start_and_only_if_there_is_none():
+    file = over_characters("domyn-small", "first")
+    assert pieces(file, "a\na<c>a") == ["▁a", "<0x0A>", "a", "<c>", "a"]
+    assert pieces(file, " a") == ["▁a"] and pieces(file, "<c>a") == ["<c>", "a"]
+    tokenizer = build_tokenizer(file)
+    assert tokenizer.decode(tokenizer.encode("a a").ids) == "a a"
+    assert pieces(over_characters("domyn-small"), "a a") == ["a", "▁a"]
+
+
 def test_phi3s_markers_swallow_the_white_space_after_them():
     file = sentencepiece({}, control=["<s>", "<|user|>"]) | {"general.name": "Phi3"}
     assert pieces(file, "<|user|>\n a<s>\n") == ["<|user|>", "▁", "a", "<s>", "▁", "<0x0A>"]
@@ -165,6 +192,9 @@ def test_phi3s_markers_swallow_the_white_space_after_them():
         (byte_level("tekken", bos_token_id=7), 7),
         (byte_level("llama-bpe", bos_token_id=7, add_bos_token=False), None),
         (byte_level("pixtral", bos_token_id=7), 7),
+        (byte_level("tekken-num3", bos_token_id=7), 7),
+        (over_characters("gemma4", bos_token_id=7, add_bos_token=False), 7),
+        (over_characters("domyn-small", bos_token_id=7), None),
         (byte_level("qwen2", bos_token_id=7), None),
         (byte_level("qwen2", bos_token_id=7, add_bos_token=True), 7),
     ],
@@ -202,6 +232,7 @@ def test_the_end_of_one_gpt_oss_message_does_not_end_generation():
         (byte_level(merges=["ab c"]), CheckpointError, "'ab c'"),
         (byte_level(token_type=[1]), CheckpointError, "token_type has 1 entries for 256 tokens"),
         (byte_level(**{"metaspace.prepend_scheme": "first"}), UnsupportedError, "prepend_scheme"),
+        (over_characters("domyn-small", "always"), UnsupportedError, "prepend_scheme is 'always'"),
         (sentencepiece({}, **{"metaspace.prepend_scheme": "last"}), CheckpointError, "prepend_scheme must be"),
         (sentencepiece({"ab": float("nan")}), CheckpointError, "scores holds NaN"),
         (sentencepiece({"ab": -1e3, "bc": -1e3}), UnsupportedError, "'ab' and 'bc' the same score"),
