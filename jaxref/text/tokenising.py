@@ -52,8 +52,7 @@ def tokenise(pieces: Iterable[str], tokenizer: Tokenizer, *, special: bool = Tru
     held, given, waiting = None, 0, ""
     for piece in pieces:
         waiting, start = waiting + piece, 0
-        # A stretch that could not be spliced grows by half, which keeps the work linear.
-        while (end := start + max(STRETCH, len(held.text) // 2 if held else 0)) <= len(waiting):
+        while (end := start + _growth(held)) <= len(waiting):
             settled, held, given = _extended(held, given, waiting[start:end], tokenizer, special)
             start = end
             yield settled
@@ -63,6 +62,13 @@ def tokenise(pieces: Iterable[str], tokenizer: Tokenizer, *, special: bool = Tru
         yield settled
     if held:
         yield held.tokens(given)
+
+
+def _growth(held: _Stretch | None) -> int:
+    """A stretch that could not be spliced grows by half, which keeps the work linear."""
+    size = max(STRETCH, len(held.text) // 2 if held else 0)
+    # Some count threes from a number's end. Two stretches that both stop inside it must not agree by chance.
+    return size if size % 3 else size + 1
 
 
 def _extended(

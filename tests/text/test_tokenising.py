@@ -35,3 +35,13 @@ def test_stretches_give_the_ids_of_the_whole_text(tokenizer, name, special, monk
     np.testing.assert_array_equal(ids, tokenizer.encode(text, special=special))
     assert sizes.sum() == len(text.encode())
     assert max(piece[1].sum() for piece in pieces) < sizes.sum() / 4
+
+
+@pytest.mark.parametrize("length", range(3))
+def test_a_long_number_is_still_grouped_from_its_end(length, monkeypatch):
+    monkeypatch.setattr(tokenising, "STRETCH", 498)
+    monkeypatch.setattr(tokenising, "MARGIN", 100)
+    tokenizer = Tokenizer(build_tokenizer(vocabularies.byte_level("cohere2moe")), None)
+    text = "x" + "1234567890" * 200 + "1" * length + " the end" * 200
+    ids, _ = np.concatenate(list(tokenising.tokenise([text], tokenizer)), axis=1)
+    np.testing.assert_array_equal(ids, tokenizer.encode(text))
