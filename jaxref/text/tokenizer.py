@@ -122,6 +122,8 @@ def load_tokenizer(model: ModelName) -> Tokenizer:
     named = location.file or ""
     names_tokenizer = named.endswith(".json") and not any(part in named for part in ("config", ".index."))
     file = location.folder.require(named) if names_tokenizer else _tokenizer_file(location.folder)
+    if file is None:
+        _refuse_other_vocabulary(location.folder)
     return _from_json(file or location.folder.require(TOKENIZER_FILE), location.folder)
 
 
@@ -145,11 +147,23 @@ def tokenizer_of(config: dict[str, Any], location: Location, laid_over: Sequence
         else:
             _require_same_vocabulary(folder, home)
     if file is None and not is_gguf and (file := _tokenizer_file(base)) is None:
+        _refuse_other_vocabulary(base)
         raise CheckpointError(f"{base} has no {TOKENIZER_FILE}: name one with --tokenizer, or give ids as .npy")
     tokenizer = _from_json(file, home) if file else _from_gguf(config)
     if laid_over and isinstance(settings, FolderSettings):
         settings.add_tokens(tokenizer.backend)
     return replace(tokenizer, _settings=settings)
+
+
+def _refuse_other_vocabulary(folder: Folder) -> None:
+    """These files leave the rules to a tokenizer class, which for some releases is code that comes with them."""
+    for name in ("tokenizer.model", "vocab.json"):
+        if folder.has(name):
+            raise CheckpointError(
+                f"{folder} has no {TOKENIZER_FILE}, and its {name} is not read. transformers writes one with "
+                "AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER): name that folder, or a GGUF file of "
+                "the model, with --tokenizer"
+            )
 
 
 def _require_same_vocabulary(folder: Folder, below: Folder) -> None:
