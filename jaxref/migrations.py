@@ -17,19 +17,22 @@ from jaxref.layers.block import FEED_FORWARD, MIXER, Block
 from jaxref.layers.declaration import changed_fields, fields_of
 from jaxref.layers.gated_delta import GatedDelta
 from jaxref.layers.norm import BLOCKS_NORM, Norm
-from jaxref.spec import Spec
+from jaxref.spec import HeadGate, Spec
 
 # Up to 0.2.0, evaluation records knew a model by its spec's repr, which left out these fields unless they were set.
 SHOWN_IF_SET = {
-    "Attention": "norm key_scale paired_rows value_dim value_scale value_norm values_from_keys leaves takes",
-    "Experts": "latent latent_bias epsilon",
-    "FeedForward": "gated multipliers limit",
+    "Attention": "norm key_scale paired_rows value_dim value_scale value_norm values_from_keys leaves takes clip",
+    "Experts": "latent latent_bias epsilon least_sum router_scale router_softcap latent_norms",
+    "ChannelDelta": "floor",
+    "FeedForward": "gated multipliers limit limits_activated cutoff",
     "GatedDelta": "norm apart most_beta",
     "Head": "bias",
-    "LatentAttention": "unturned_dim indexer choice",
+    "LatentAttention": "unturned_dim indexer choice temperature sinks gate",
     "NgramEmbedding": "norm streams",
-    "Rope": "trailing",
-    "Spec": "learned_positions layer_inputs",
+    "Norm": "gains",
+    "Rope": "trailing long_gain",
+    "SinkhornConnections": "most_write least_write",
+    "Spec": "learned_positions layer_inputs embedding_epsilon",
     "Temperature": "offset",
 }
 UNKNOWN_THEN = {"limit", "towers", "vision"}  # of a Spec. They change no result of its own layers
@@ -175,6 +178,8 @@ def released_text(part: Any, block_norm: Norm | None = None) -> str:
     """A spec as 0.1.0 and 0.2.0 wrote it out, in order to hash it."""
     if isinstance(part, Block):
         return _written("Block", _block_fields(part), part.norm)
+    if isinstance(part, HeadGate):
+        return repr(part.per)
     if isinstance(part, dict):
         return _written("SecondMixer", part, block_norm)
     if isinstance(part, tuple):

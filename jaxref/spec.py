@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from jaxref.layers.activations import Activation
-from jaxref.layers.attention import Attention, Temperature
+from jaxref.layers.attention import Attention
 from jaxref.layers.block import Block, Sublayer
 from jaxref.layers.channel_delta import ChannelDelta
 from jaxref.layers.declaration import Holds, Site, Weight, by_name, changed_fields, fields_of
@@ -14,6 +14,7 @@ from jaxref.layers.experts import ExpertGroups, Experts
 from jaxref.layers.feed_forward import ClampedSwiglu, FeedForward
 from jaxref.layers.gated_delta import GatedDelta
 from jaxref.layers.head import Ends, Head
+from jaxref.layers.head_gate import HeadGate
 from jaxref.layers.indexer import Indexer
 from jaxref.layers.joins import HyperConnections, MixedStreams, Residual
 from jaxref.layers.latent_attention import LatentAttention
@@ -24,11 +25,12 @@ from jaxref.layers.norm import LayerNorm, Norm
 from jaxref.layers.rope import Rope
 from jaxref.layers.rope_scaling import LinearScaling, Llama3Scaling, LongRopeScaling, Scaling, TableScaling, YarnScaling
 from jaxref.layers.short_convolution import ShortConvolution
+from jaxref.layers.temperature import Temperature
 
 # The parts that a family describes a model with.
 __all__ = [
     "Activation", "Attention", "Block", "ChannelDelta", "ClampedSwiglu", "ExpertGroups", "Experts", "FeedForward",
-    "GatedDelta", "Head", "HyperConnections", "Indexer", "LatentAttention", "LayerNorm", "LinearScaling",
+    "GatedDelta", "Head", "HeadGate", "HyperConnections", "Indexer", "LatentAttention", "LayerNorm", "LinearScaling",
     "Llama3Scaling", "LongRopeScaling", "Mamba", "MixedStreams", "NgramEmbedding", "Norm", "Residual", "Rope",
     "Scaling", "ShortConvolution", "Spec", "Sublayer", "TableScaling", "Temperature", "Tower", "YarnScaling",
 ]  # fmt: skip
@@ -81,6 +83,7 @@ class Vision:
     rope_axes: tuple[int, ...] = ()  # whether each pair of its rope turns by a token's time, row or column
     sees_ahead: Literal["always", "in_windows"] | None = None  # in which layers an image's tokens all see each other
     deepstack: int = 0  # after how many of the first layers the tower adds more
+    text_tokens: int | None = None  # higher ids are embedded by parts of the wrapper that are not computed
 
     @property
     def stand_ins(self) -> tuple[tuple[int, int], ...]:
@@ -112,10 +115,11 @@ class Spec:
         draft_layers: How many layers are stored after the last for speculative decoding. They are never run.
         notes: What was assumed where the file could not say, and what was overridden.
         learned_positions: The rows of a table of positions that is added to the embedding, if there is one.
-        layer_inputs: Gemma 4's inputs for each layer, if the model has them.
+        layer_inputs: Gemma's inputs for each layer, if the model has them.
         limit: The most `tokens` that can be read before a setting, `key`, that jaxref does not compute takes effect.
         towers: Further stacks of blocks, which `forward` does not run.
         vision: How it reads images, if it does. That tower's weights are read only once an image needs them.
+        embedding_epsilon: That of an RMS norm without gains, if one follows the embedding.
     """
 
     family: str
@@ -133,6 +137,7 @@ class Spec:
     limit: Limit | None = None
     towers: tuple[Tower, ...] = ()
     vision: Vision | None = None
+    embedding_epsilon: float | None = None
 
     @property
     def layers(self) -> int:
@@ -155,7 +160,8 @@ class Spec:
         sizes = self.vocab, self.width, self.streams
         most_tokens = self.limit.tokens if self.limit else None
         ends = Ends(self.head, *sizes, self.embedding_scale, self.learned_positions, self.layer_inputs, most_tokens)
-        return dataclasses.replace(ends, stand_ins=self.vision.stand_ins) if self.vision else ends
+        ends, vision = dataclasses.replace(ends, embedding_epsilon=self.embedding_epsilon), self.vision
+        return dataclasses.replace(ends, stand_ins=vision.stand_ins, text_tokens=vision.text_tokens) if vision else ends
 
     def part(self, place: Place) -> Block | Ends:
         """Gives a block's description, or that of the embedding and the head.

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array
+from jax.core import Tracer
 from jaxtyping import Int
 
 from jaxref.boundary.display import as_html
@@ -94,6 +95,16 @@ def require_positions(spec: Spec, end: int) -> None:
         raise UnsupportedError(
             f"past {spec.limit.tokens} tokens, this model's {spec.limit.key} takes effect, and jaxref does not compute "
             f"it. To read {end} tokens as if it were not there, leave it out with --ignore-key {spec.limit.key}"
+        )
+
+
+def require_text_tokens(spec: Spec, span: Span) -> None:
+    if (count := spec.ends.text_tokens) is None or isinstance(span.tokens, Tracer) or span.known_end is None:
+        return
+    tokens = np.asarray(span.tokens)[np.asarray(span.valid)]
+    if (others := tokens[tokens >= count]).size:
+        raise UnsupportedError(
+            f"the token {others[0]} is embedded by the model's image or audio part, which is not computed"
         )
 
 

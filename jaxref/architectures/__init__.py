@@ -4,6 +4,7 @@ from jaxref.architectures.family import (
     DraftLayers as DraftLayers,
     Family as Family,
     Frame as Frame,
+    Media as Media,
     Names as Names,
     Stored as Stored,
 )

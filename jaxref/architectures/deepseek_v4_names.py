@@ -64,6 +64,12 @@ FRAME = Frame(
 )
 
 
+def mixes(*, gguf: bool) -> Names:
+    """Those of the hyper-connections, which other families have too."""
+    roles = (f"{sublayer}_{role}" for sublayer in ("mixer", "ffn") for role in MIXES)
+    return {role: list(TENSORS[role][-1:] if gguf else TENSORS[role][:-1]) for role in roles}
+
+
 def _names(block: Block, spellings: slice) -> Names:
     """The matrices of the groups of heads are stored end to end."""
     mixer = block.mixer

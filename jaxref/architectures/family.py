@@ -75,6 +75,15 @@ class DraftLayers:
 
 
 @dataclass(frozen=True)
+class Media:
+    """What a wrapper, whose towers jaxref does not compute, does to some ids even in plain text."""
+
+    placeholders: Mapping[str, int]  # their usual ids, by medium
+    stand_in: Callable[[Settings], int] | None = None  # from the text model's settings, the id that replaces them
+    first_token: Callable[[Settings], int] | None = None  # from the wrapper's, the first id that it embeds by itself
+
+
+@dataclass(frozen=True)
 class Family:
     name: str
     describe: Callable[[Settings], Spec]
@@ -99,5 +108,11 @@ class Family:
     with_exact_widths: Callable[[Mapping[str, Any]], Mapping[str, Any]] = lambda changes: changes
     drafts: DraftLayers | None = None
     text_type: str | None = None  # under which engines run its text model alone, if some of its own will not do
+    text_class: str | None = None  # and its entry in `architectures`, if that does not follow from the type
+    # Keys of releases that transformers does not read: those that must have one value, and those that may have any.
+    fixed: Mapping[str, Any] = field(default_factory=dict)
+    harmless: tuple[str, ...] = ()
+    wrapped_defaults: Mapping[str, Any] = field(default_factory=dict)  # further ones, for a sparse text_config
+    media: "Media | None" = None
     # What a new checkpoint of this config must have for its constants, by layer and role. Any others are random.
     new_constants: Callable[[Mapping[str, Any], Spec], Constants] = lambda config, spec: {}

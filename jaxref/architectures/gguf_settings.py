@@ -22,6 +22,7 @@ OLLAMA_SPELLINGS = {
     "attention.head_dim": "attention.key_length",
     "norm_top_k_prob": "expert_weights_norm",
 }
+UNPREFIXED = "xielu."  # settings of a model that the converter writes outside its prefix
 KEY_HEADS, RECURRENT = "attention.head_count_kv", "attention.recurrent_layers"
 MAY_BE_BY_LAYER = ("attention.head_count", KEY_HEADS, "expert_used_count")
 GEMMA3_1B_LAYERS, GEMMA3_SCALED_LAYERS, GEMMA3_SCALED_CONTEXT = 26, (34, 48, 62), 131072
@@ -33,10 +34,13 @@ def architecture_settings(
     architecture = metadata["general.architecture"]
     prefix = f"{architecture}."
     own = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
-    reading.given += [key for key in metadata if not key.startswith(prefix) and not HARMLESS_SPACES.match(key)]
+    unprefixed = {key: key for key in metadata if not key.startswith(prefix) and not HARMLESS_SPACES.match(key)}
+    reading.given += unprefixed
+    unprefixed = {key: key for key in unprefixed if key.startswith(UNPREFIXED)}
+    own |= {key: metadata[key] for key in unprefixed}
     from_ollama = _from_ollama(own, metadata, tensors)
     hybrid = "ssm.conv_kernel" in own or "shortconv.l_cache" in own
-    names = _respell(own, prefix, origin) | _collapse_lists(own, prefix, origin, hybrid=hybrid)
+    names = unprefixed | _respell(own, prefix, origin) | _collapse_lists(own, prefix, origin, hybrid=hybrid)
     if architecture == "gemma3" and from_ollama:
         _complete_gemma3(own, reading.notes)
     if architecture == "gptoss" and "rope.scaling.type" not in own:

@@ -8,8 +8,9 @@ from jaxref.spec import Block
 
 # Not of the text model: towers, draft heads, and rope frequencies that old checkpoints saved.
 UNUSED = re.compile(
-    r"((model|language_model)\.)*(visual|vision_tower|vision_model|multi_modal_projector|mm_projector|mtp)\..*"
-    r"|(model\.)?(audio_tower|embed_audio|embed_vision)\..*"
+    r"((model|language_model)\.)*(visual|vision_tower|vision_model|multi_modal_projector|mm_projector|mtp(_\w+)?)\..*"
+    r"|(model\.)?(audio_tower|embed_audio|embed_vision|vision_(adapter|projection|embedder))\..*"
+    r"|(patch_merge_mlp|vit_large_projector)\..*"
     r"|(v|mm)\..*|.*\.rotary_emb\.inv_freq",
     re.DOTALL,
 )
@@ -35,6 +36,7 @@ PLAIN_NAMES = {
     "step_size": ("linear_attn.in_proj_a", "ssm_alpha"),
     "memory_norm": ("linear_attn.norm", "ssm_norm"),
     "memory_output": ("linear_attn.out_proj", "ssm_out"),
+    "output_gate": ("self_attn.gate_proj", "attn_gate"),
     "router": ("mlp.gate", "ffn_gate_inp"),
 }
 QKV = "query", "key", "value"
@@ -45,6 +47,8 @@ CONSTANTS: dict[str, dict[str, list[Stored]]] = {
         "ngram_moduli": [Stored("ple.ple_embedding.ngram_heads_vocab_sizes")],
         "ngram_offsets": [Stored("ple.ple_embedding.ngram_heads_offsets")],
         "ngram_multipliers": [Stored("ple.ple_embedding.layer_multipliers")],
+        "xielu_beta": [Stored("mlp.act_fn.beta")],
+        "xielu_epsilon": [Stored("mlp.act_fn.eps")],
     },
     "gguf": {
         "hashed_routes": [Stored("ffn_gate_tid2eid.weight")],
@@ -101,16 +105,23 @@ def fused_qkv(name: str, block: Block, *, by_head: bool = False, transposed: boo
     return {role: [Stored(name, Rows(sizes, (part,), repeats), transposed)] for part, role in enumerate(QKV)}
 
 
-def _queries(declared: dict[str, Weight], gguf: bool) -> Names:
+def gains_by_head(name: str, block: Block) -> Names:
+    """The norms of q and k, where they are stored with a row for each head. `name` has "{}" where q or k goes."""
+    heads = {role: _weights_of(block)[role] for role in QKV[:2]}
+    shapes = {role: (each.heads, each.shape[0] // each.heads) for role, each in heads.items()}
+    return {f"{role}_norm": [Stored(name.format(role[0]), shape=shape)] for role, shape in shapes.items()}
+
+
+def _queries(block: Block, gguf: bool) -> Names:
     """They may be alone, or lie with their gate, or with the keys and the values too."""
-    if "query" not in declared:
+    if "query" not in (declared := _weights_of(block)):
         return {}
     query = "attn_q.weight" if gguf else "self_attn.q_proj.weight"
     fused = "attn_qkv.weight" if gguf else "self_attn.qkv_proj.weight"
     rows, heads = {role: declared[role].shape[0] if role in declared else 0 for role in QKV}, declared["query"].heads
     if "query_down" in declared:
         return weights(query="attn_q_b" if gguf else "self_attn.q_b_proj")
-    if "output_gate" not in declared:
+    if not getattr(getattr(block.mixer, "gate", None), "with_queries", False):
         return combined({"query": [query]}, split(fused, tuple(rows.values()), *QKV))
     # Each head's query rows, then its gate's. In the fused form, the keys and the values follow the last head.
     head = rows["query"] // heads, declared["output_gate"].shape[0] // heads
@@ -167,7 +178,9 @@ def fused_into_memory(block: Block) -> Names:
 
 def _common_names(block: Block, *, gguf: bool) -> Names:
     plain = weights(**{role: in_gguf if gguf else name for role, (name, in_gguf) in PLAIN_NAMES.items()})
-    return combined(plain, *(fused(_weights_of(block), gguf) for fused in (_queries, _from_latent, _into_memory)))
+    queries = _queries(block, gguf)
+    plain = {role: places for role, places in plain.items() if role != "output_gate" or role not in queries}
+    return combined(plain, queries, *(fused(_weights_of(block), gguf) for fused in (_from_latent, _into_memory)))
 
 
 def _norms_outputs(block: Block) -> bool:

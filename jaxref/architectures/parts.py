@@ -1,10 +1,10 @@
 """The parts that most families read in the same way."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from jaxref.architectures.rope_settings import read_rope
+from jaxref.architectures.rope_settings import Pairing, read_rope, rope_of_type
 from jaxref.architectures.settings import Settings
 from jaxref.errors import CheckpointError
 from jaxref.layers.declaration import Layer
@@ -28,6 +28,8 @@ MOST_EXPERTS = 1 << 14
 MOST_HEADS = 1 << 14
 WIDEST_HEAD = 1 << 14
 SLIDING, FULL = "sliding_attention", "full_attention"
+GGUF_SOFTMAX, GGUF_SIGMOID = 1, 2
+WINDOW_PATTERN = "attention.sliding_window_pattern"
 QKV_BIASES = ("attn_q.bias", "attn_qkv.bias")
 ACTIVATION_NAMES: dict[str, Activation] = {
     "silu": "silu",
@@ -79,6 +81,23 @@ def attention(settings: Settings, rope: Rope | None = None, **features: Any) -> 
     return replace(replace(plain, qkv_bias=qkv_bias, output_bias=output_bias), **features)
 
 
+def rope(settings: Settings, base: float = 10000.0, pairing: Pairing = "halves", fraction: float | None = None) -> Rope:
+    return read_rope(settings, head_dim(settings), base=base, pairing=pairing, fraction=fraction)
+
+
+def reordered_rope(settings: Settings, base: float = 10000.0) -> Rope:
+    """GGUF's converter reorders the rows of q and k of some families, so that rope pairs neighbours."""
+    return rope(settings, base, "neighbours" if settings.gguf else "halves")
+
+
+def rope_by_window(
+    settings: Settings, window: int | None, usual: Mapping[str, Any], fraction: float | None = None
+) -> Rope:
+    """That of the type of layer that has this window, or none."""
+    settings.ignore("rope.freq_base_swa", "rope.dimension_count_swa")  # if no layer slides
+    return rope_of_type(settings, SLIDING if window else FULL, head_dim(settings), usual, fraction)
+
+
 def attention_without_rope(settings: Settings, **features: Any) -> Attention:
     ignore_rope(settings)
     return replace(attention(settings, Rope(0, 0.0), **features), rope=None)
@@ -91,15 +110,23 @@ def ignore_rope(settings: Settings) -> None:
 
 def alternating_windows(settings: Settings, period: int, window: int | None = None) -> list[int | None]:
     """Each layer's window, where by default every `period`-th layer sees everything."""
-    key = "attention.sliding_window_pattern"
-    if isinstance(settings.raw(key), list):
-        slides = settings.layer_flags(key) or []
-    else:
-        period = settings.whole(key, period)
-        types = settings.layer_types((SLIDING, FULL), lambda layer: SLIDING if (layer + 1) % period else FULL)
-        slides = [kind == SLIDING for kind in types]
+    if not isinstance(settings.raw(WINDOW_PATTERN), list):
+        period, settings = settings.whole(WINDOW_PATTERN, period), settings.without(WINDOW_PATTERN)
+    return windows(settings, lambda layer: bool((layer + 1) % period), window)
+
+
+def windows(settings: Settings, slides: Callable[[int], bool], window: int | None = None) -> list[int | None]:
+    """Each layer's window. `slides` decides where the settings do not list the layers."""
+    if (listed := settings.layer_flags(WINDOW_PATTERN)) is None:
+        types = settings.layer_types((SLIDING, FULL), lambda layer: SLIDING if slides(layer) else FULL)
+        listed = [kind == SLIDING for kind in types]
     settings.ignore("sliding_window")
-    return [settings.whole("sliding_window", window) if sliding else None for sliding in slides]
+    return [settings.whole("sliding_window", window) if sliding else None for sliding in listed]
+
+
+def rope_in_windows(mixer: Attention, windows: Iterable[int | None]) -> list[Attention]:
+    """Only the layers that slide have rope."""
+    return [replace(mixer, window=window) if window else replace(mixer, rope=None) for window in windows]
 
 
 def dense(settings: Settings, layer: int, key: str = "intermediate_size") -> FeedForward:
@@ -134,6 +161,55 @@ def experts(settings: Settings, layer: int, key: str = "moe_intermediate_size", 
     if settings.gguf:
         settings.ignore("intermediate_size")
     return replace(Experts(count, settings.whole("num_experts_per_tok", most=count), expert), **features)
+
+
+def sigmoid_experts(settings: Settings, layer: int, key: str = "moe_intermediate_size", **features: Any) -> Experts:
+    """With a selection bias, and weights that transformers always renormalises and scales."""
+    settings.expect("scoring_func", "sigmoid")
+    settings.expect("expert_gating_func", GGUF_SIGMOID)
+    for count in ("n_group", "topk_group"):
+        settings.expect(count, 1, 0)
+    if not (normalise := settings.flag("norm_topk_prob", True)) and not settings.gguf:
+        settings.dispute("norm_topk_prob")
+    if settings.gguf and not settings.given("norm_topk_prob"):
+        settings.note("GGUF does not say whether routing weights are renormalised; they are, as in transformers")
+    routed = experts(settings, layer, "moe_intermediate_size" if settings.gguf else key, scale=routed_scale(settings))
+    return replace(routed, scoring="sigmoid", normalise=normalise, selection_bias=True, **features)
+
+
+def routed_scale(settings: Settings) -> float:
+    key = "routed_scaling_factor"  # in GGUF, 0 means none
+    return (settings.optional_number(key) or 1.0) if settings.gguf else settings.number(key, 1.0, zero=True)
+
+
+def with_shared(settings: Settings, layer: int, routed: Experts, hidden: int | None = None, **features: Any) -> Experts:
+    """The shared experts, as one. It is `hidden` neurons wide, or else `n_shared_experts` times a routed one."""
+    count = settings.optional_whole("n_shared_experts") or 0
+    if settings.gguf:  # the converter's key for the width is not always right
+        settings.ignore("shared_expert_intermediate_size")
+        stored = settings.tensors.get(f"blk.{layer}.ffn_down_shexp.weight")
+        hidden = stored.shape[-1] if stored and stored.shape else hidden
+    hidden = hidden or count * routed.expert.hidden
+    return replace(routed, shared=replace(routed.expert, hidden=hidden, **features)) if hidden else routed
+
+
+def dense_or_routed(
+    settings: Settings, routed: OfLayer, is_dense: Callable[[int], bool] | None = None, plain: OfLayer = dense
+) -> OfLayer:
+    """As `mlp_layer_types` lists them, or else as `is_dense` says, or else with some leading layers dense."""
+    leading = 0 if is_dense and not settings.gguf else settings.whole("first_k_dense_replace", 0, least=0)
+    usual = is_dense or (lambda layer: layer < leading)
+    types = settings.layer_types(("dense", "sparse"), lambda at: "dense" if usual(at) else "sparse", "mlp_layer_types")
+    if is_dense and not settings.gguf:
+        name, count = "the number of leading dense layers in mlp_layer_types", [*types, "sparse"].index("sparse")
+        settings.yields_to("first_k_dense_replace", name, count, by_default=not settings.given("mlp_layer_types"))
+    settings.ignore("intermediate_size")
+    mixtures = [routed(settings, layer) for layer in settings.layers]  # so that their keys are read in any case
+    return lambda settings, layer: plain(settings, layer) if types[layer] == "dense" else mixtures[layer]
+
+
+def has_router(settings: Settings, layer: int) -> bool:
+    return f"blk.{layer}.ffn_gate_inp.weight" in settings.tensors
 
 
 def with_groups(settings: Settings, routed: Experts, scored_by: int) -> Experts:

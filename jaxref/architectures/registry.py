@@ -10,6 +10,7 @@ from typing import Any
 from jaxref.architectures import families
 from jaxref.architectures.family import Family
 from jaxref.architectures.gguf_settings import architecture_settings
+from jaxref.architectures.nearest import nearest
 from jaxref.architectures.settings import Reading, Settings
 from jaxref.architectures.vision import with_vision_of_config, with_vision_of_gguf
 from jaxref.checkpoint.quantised.methods import CONFIG_KEYS
@@ -25,6 +26,8 @@ OTHER_MODALITIES = re.compile(
     r"(vision|audio)_config|vision_feature_\w+|vision_soft_tokens_per_image|mm_tokens_per_image|language_model_only"
     r"|multimodal_projector_bias|projector_hidden_act|spatial_merge_size"
     r"|projection_(hidden_size|layer_norm_eps)|ignore_index|use_unified_vision_chunk|video_placeholder"
+    r"|image_seq_length|(image|patch)_token_len|projector_(hidden_size|bias)|(out|merged)_hidden_size"
+    r"|audio_soft_tokens_per_image|downsample_factor|adapter_layer_norm_eps|understand_projector_stride"
 )
 
 
@@ -41,13 +44,18 @@ def _family_by(settings: Settings, key: str) -> Family:
 
 
 def spec_from_config(config: Mapping[str, Any], origin: str = "config.json", reading: Reading | None = None) -> Spec:
-    return with_vision_of_config(_described(*settings_of_config(config, origin, reading)), config, origin)
+    family, settings = settings_of_config(config, origin, reading)
+    return with_vision_of_config(_described(family, settings), config, origin, family.media)
 
 
 def settings_of_config(
     config: Mapping[str, Any], origin: str, reading: Reading | None = None
 ) -> tuple[Family, Settings]:
     outer = Settings(config, origin, reading=reading)
+    if isinstance(kind := outer.raw("model_type"), str) and not any(
+        kind in each.model_types for each in FAMILIES.values()
+    ):
+        raise outer.unsupported("model_type", nearest(config, FAMILIES.values(), _tried))
     family = _family_by(outer, "model_type")
     if outer.given("text_config"):
         family = _wrapped_family(outer, family)
@@ -57,7 +65,15 @@ def settings_of_config(
     for section in (outer, settings):
         section.ignore(*CONFIG_KEYS)  # the source has dealt with them
         section.expect("is_causal", True)
+    settings.ignore(*family.harmless)
+    for key, value in family.fixed.items():
+        settings.expect(key, value)
     return family, settings
+
+
+def _tried(config: Mapping[str, Any], reading: Reading) -> None:
+    family, settings = settings_of_config(config, "it", reading)
+    family.describe(settings)
 
 
 def _wrapped_family(outer: Settings, usual: Family) -> Family:
@@ -69,7 +85,15 @@ def _text_settings(outer: Settings, family: Family) -> Settings:
     config, tied = outer.section("text_config"), outer.flag("tie_word_embeddings")
     if outer.given("tie_word_embeddings") and family.wrapper_owns_head and (tied or not family.text_model_may_tie_head):
         config["tie_word_embeddings"] = tied
-    settings = Settings(config, outer.origin, prefix="text_config.", defaults=family.defaults, reading=outer.reading)
+    defaults = {**family.defaults, **family.wrapped_defaults}
+    settings = Settings(
+        config,
+        outer.origin,
+        prefix="text_config.",
+        defaults=defaults,
+        reading=outer.reading,
+        spellings=family.spellings,
+    )
     settings.expect("model_type", *family.model_types)
     for key in family.wrapper_repeats:
         outer.yields_to(key, settings.name(key), settings.raw(key))

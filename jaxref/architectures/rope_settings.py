@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from jaxref.architectures.settings import Settings
 from jaxref.errors import CheckpointError
+from jaxref.layers.rope_scaling import ProportionalScaling
 from jaxref.spec import LinearScaling, Llama3Scaling, LongRopeScaling, Rope, Scaling, TableScaling, YarnScaling
 
 Pairing = Literal["halves", "neighbours"]
@@ -93,6 +94,27 @@ def ropes_by_layer_type(
     return full, rope("sliding_attention", bases[1], sliding_base_key, {})
 
 
+def rope_of_type(
+    settings: Settings, kind: str, size: int, usual: Mapping[str, Any], fraction: float | None = None
+) -> Rope:
+    """That of one type of layer, in a family whose `rope_parameters` must be given by type, or else are the `usual`."""
+    if settings.gguf and kind == "sliding_attention":
+        dims = settings.whole("rope.dimension_count_swa", size, most=size)
+        if dims % 2 or (fraction is None and dims != size):
+            raise settings.invalid("rope.dimension_count_swa", "even" if fraction else f"that of a head, {size}")
+        return Rope(dims, _base(settings, "rope.freq_base_swa", usual[kind]["rope_theta"]))
+    if settings.gguf:
+        return read_rope(settings, size)
+    section = section_of_rope(settings, kind, usual)
+    base = section.number("rope_theta")
+    if section.raw("rope_type") != "proportional":
+        return read_rope(settings, size, fraction=fraction, parameters=section)
+    turning = int(section.number("partial_rotary_factor", 1.0, zero=True) * size // 2)
+    if size % 2 or turning > size // 2:
+        raise section.invalid("partial_rotary_factor", f"at most 1, of a head whose {size} channels make pairs")
+    return Rope(size, base, scaling=ProportionalScaling(turning, section.number("factor", 1.0)))
+
+
 def read_rope(
     settings: Settings,
     head_dim: int,
@@ -125,8 +147,11 @@ def _base(settings: Settings, key: str, default: float) -> float:
 
 
 def _scaling(settings: Settings, rope: Settings, dims: int) -> tuple[Scaling | None, float]:
-    kind = rope.choice("rope_type", ("default", "linear", "llama3", "yarn", "longrope"), "default")
-    if kind == "default":
+    kind = rope.choice("rope_type", ("default", "linear", "llama3", "yarn", "longrope", "dynamic"), "default")
+    if kind == "dynamic" and rope.optional_number("factor"):
+        # Past the context, its base grows with each token, so that the keys in a cache and a whole text disagree.
+        rope.idle_up_to("factor", settings.whole("max_position_embeddings"))
+    if kind in ("default", "dynamic"):
         return None, 1.0
     if kind == "linear":
         return LinearScaling(rope.number("factor")), 1.0

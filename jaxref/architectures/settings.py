@@ -5,7 +5,7 @@ import functools
 import math
 import re
 import reprlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -92,6 +92,20 @@ GGUF_KEYS = {
     "ngram_size": "ple.ngram_size",
     "heads_per_ngram": "ple.heads_per_ngram",
     "ple_conv_kernel_size": "ple.conv_kernel",
+    "clip_qkv": "attention.clamp_kqv",
+    "post_norm_eps": "post_norm_epsilon",
+    "output_multiplier": "logit_scale",
+    "moe_hidden_size": "moe_latent_size",
+    "hc_magnitude": "hyper_connection.magnitude",
+    "index_kpool": "attention.indexer.kpool",
+    "index_kpool_always_select_tail": "attention.indexer.kpool_select_tail",
+    "index_block_size": "attention.indexer.block_size",
+    "index_topk_blocks": "attention.indexer.top_k",
+    "index_local_blocks": "attention.indexer.local_blocks",
+    "altup_num_inputs": "altup.num_inputs",
+    "altup_active_idx": "altup.active_idx",
+    "swiglu_limits": "swiglu_clamp_exp",
+    "swiglu_limits_shared": "swiglu_clamp_shexp",
 }
 
 Value = TypeVar("Value")
@@ -115,15 +129,21 @@ class Reading:
         """For a setting that transformers does not apply. If this returns, the family goes on as transformers does."""
         raise error
 
+    @property
+    def unknown(self) -> list[str]:
+        return [key for key in dict.fromkeys(self.given) if key not in self.used and key not in self.ignored]
+
     def refuse_unknown(self, origin: str, remedy: str = REMEDY) -> None:
-        unknown = [key for key in dict.fromkeys(self.given) if key not in self.used and key not in self.ignored]
-        if not unknown:
-            return
-        more = f" and {len(unknown) - MOST_KEYS_LISTED} more" if len(unknown) > MOST_KEYS_LISTED else ""
-        raise UnsupportedError(
-            f"{origin} has {', '.join(map(repr, unknown[:MOST_KEYS_LISTED]))}{more}, which jaxref does not handle for "
-            f"this family. An unknown key could change the result. If you know that it does not, {remedy}"
-        )
+        if unknown := self.unknown:
+            raise UnsupportedError(
+                f"{origin} has {listed_keys(unknown)}, which jaxref does not handle for this family. "
+                f"An unknown key could change the result. If you know that it does not, {remedy}"
+            )
+
+
+def listed_keys(keys: Sequence[str]) -> str:
+    more = f" and {len(keys) - MOST_KEYS_LISTED} more" if len(keys) > MOST_KEYS_LISTED else ""
+    return _listed(keys[:MOST_KEYS_LISTED]) + more
 
 
 class Settings:
@@ -266,6 +286,16 @@ class Settings:
             raise self.invalid(key, "a size, or one for each layer")
         return sizes[layer]
 
+    def layer_numbers(self, key: str, *, signed: bool = False) -> list[float] | None:
+        """A number for each layer, or one for all. A null entry is 0, and entries for draft layers are left out."""
+        if (given := self.raw(key)) is None:
+            return None
+        values = [each or 0 for each in given] if isinstance(given, list) else [given for _ in self.layers]
+        sizes = (abs(each) if signed and type(each) in (int, float) else each for each in values)
+        if len(values) < len(self.layers) or not all(map(_is_number, sizes)):
+            raise self.invalid(key, f"a number{'' if signed else ' from 0 up'} for each layer")
+        return [float(values[layer]) for layer in self.layers]
+
     def layer_flags(self, key: str) -> list[bool] | None:
         """GGUF's way to give layer types. Entries for draft layers are left out."""
         if (flags := self.raw(key)) is None:
@@ -279,6 +309,8 @@ class Settings:
     ) -> list[str]:
         if (types := self.raw(key)) is None:
             return [default(layer) for layer in self.layers]
+        if isinstance(types, list) and len(types) == len(self.layers) + self.draft_layers:
+            types = types[: len(self.layers)]
         if not isinstance(types, list) or len(types) != len(self.layers):
             raise self.invalid(key, f"a list of {len(self.layers)} layer types")
         for kind in types:
@@ -300,6 +332,20 @@ class Settings:
         rest = copy.copy(self)
         rest._values = {name: value for name, value in self._values.items() if name != key}
         return rest
+
+    def replacing(self, **values: Any) -> "Settings":
+        """The same settings, as if they had these values."""
+        changed = copy.copy(self)
+        changed._values = {**self._values, **{self._own_key(key): value for key, value in values.items()}}
+        return changed
+
+    def for_layer(self, layer: int) -> "Settings | None":
+        """A layer's section of `per_layer_config`, if the config has that key. Even a null one prevails."""
+        if "per_layer_config" not in self._values:
+            return None
+        by_layer = self.within("per_layer_config")
+        spelled = {key.lstrip("0") or "0": key for key in sorted(by_layer.keys())}  # transformers pads the numbers
+        return by_layer.within(spelled.get(str(layer), str(layer)))
 
     def repeat_of(self, key: str, *repeats: str) -> None:
         """The `repeats` are other names for `key`, which transformers does not read."""

@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import Any
 
 from jaxref.architectures import towers
+from jaxref.architectures.family import Media
 from jaxref.architectures.settings import Settings
 from jaxref.architectures.tower_family import Sections, TowerFamily, has_exchanged_names
 from jaxref.checkpoint.source import TensorInfo
@@ -24,14 +25,12 @@ OF_AN_MMPROJ = (
 NO_MMPROJ = "a GGUF keeps its vision tower in a second file: put that alone beside it, or name it as the mmproj"
 
 
-def with_vision_of_config(spec: Spec, config: Mapping[str, Any], origin: str) -> Spec:
+def with_vision_of_config(spec: Spec, config: Mapping[str, Any], origin: str, media: Media | None = None) -> Spec:
     if not (config.get("text_config") or config.get("vision_config")):
         return spec
     outer, kind = Settings(config, origin), config["model_type"]
     if (family := next((each for each in TOWERS.values() if kind in each.model_types), None)) is None:
-        if not config.get("vision_config") or (token := _stated(config, "image")) is None:
-            return spec
-        return replace(spec, vision=Vision(token, refusal=f"the images of {kind} are not computed"))
+        return replace(spec, vision=_without_tower(config, outer, media))
     text = outer.within("text_config") if outer.given("text_config") else outer
     tokens = {medium: _stated(config, medium, usual) for medium, (usual, _) in family.tokens.items()}
     vision = _in_text(family, tokens, text, spec)
@@ -47,6 +46,21 @@ def with_vision_of_config(spec: Spec, config: Mapping[str, Any], origin: str) ->
         return replace(spec, vision=_with_tower(vision, family, Sections(outer, text, settings), spec))
     except JaxrefError as error:
         return replace(spec, vision=replace(vision, absence=str(error)))
+
+
+def _without_tower(config: Mapping[str, Any], outer: Settings, media: Media | None) -> Vision | None:
+    refusal = f"the images of {config['model_type']} are not computed"
+    if media is None:
+        token = _stated(config, "image") if config.get("vision_config") else None
+        return None if token is None else Vision(token, refusal=refusal)
+    tokens: dict[str, Any] = {medium: _stated(config, medium, usual) for medium, usual in media.placeholders.items()}
+    return Vision(
+        tokens.pop("image"),
+        refusal=refusal,
+        other_tokens=tuple(tokens.items()),
+        stand_in=media.stand_in(outer.within("text_config")) if media.stand_in else None,
+        text_tokens=media.first_token(outer) if media.first_token else None,
+    )
 
 
 def _stated(config: Mapping[str, Any], medium: str, usual: int | None = None) -> int | None:

@@ -90,6 +90,13 @@ def with_all_experts(stack: Any) -> Any:
     return lax.all_gather(stack.stack, stack.axes, tiled=True) if isinstance(stack, OwnExperts) else stack
 
 
+def for_each_expert(vector: Array, like: Any, count: int) -> Any:
+    """A weight that all `count` experts share, as a stack that is dealt among devices as `like` is."""
+    if isinstance(like, OwnExperts):
+        return like.replace(stack=for_each_expert(vector, None, len(jax.tree.leaves(like.stack)[0])))
+    return jnp.broadcast_to(vector, (count, *vector.shape))
+
+
 def _across_devices(expert: Expert, x: Inputs, parts: dict[str, OwnExperts], routes: Routes, shares: Shares) -> Sums:
     """The experts stay where they are. Each device takes all the tokens, and adds up the visits to its own."""
     stacks, axes = {role: part.stack for role, part in parts.items()}, next(iter(parts.values())).axes

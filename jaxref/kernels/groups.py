@@ -53,6 +53,12 @@ class Groups(NamedTuple):
         completed = jnp.where(self.completes, span.slots // self.size, count)
         return ends.at[jnp.arange(len(ends), dtype=jnp.int32)[:, None], completed].set(span.slots, mode="drop")
 
+    def members(self, rows: Float[Array, "batch slots dim"]) -> Float[Array, "batch groups size dim"]:
+        """The rows of each group. Those past the last slot are 0."""
+        ends = self.ends(rows.shape[1])
+        slots = (ends[..., None] + jnp.arange(1 - self.size, 1, dtype=jnp.int32)).clip(0).reshape(len(rows), -1, 1)
+        return jnp.take_along_axis(rows, slots, 1, mode="fill", fill_value=0).reshape(*ends.shape, self.size, -1)
+
     @property
     def completes(self) -> Bool[Array, "batch time"]:
         return self.places == self.size - 1

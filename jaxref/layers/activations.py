@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "gelu_fast", "gelu_sigmoid", "relu", "relu2", "sigmoid"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "gelu_fast", "gelu_sigmoid", "relu", "relu2", "sigmoid", "softplus"]
 
 
 def gelu_tanh(x: Array, root: float = math.sqrt(2 / math.pi)) -> Array:
@@ -26,4 +26,5 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": jax.nn.relu,
     "relu2": lambda x: jax.nn.relu(x) ** 2,
     "sigmoid": jax.nn.sigmoid,
+    "softplus": jax.nn.softplus,
 }

@@ -5,7 +5,7 @@ The softmax itself is `plain`, in jaxref/kernels/attention/formula.py.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,28 +17,29 @@ from jaxref.kernels.attention import UNLIMITED, Operands, Visibility, as_read, a
 from jaxref.kernels.cache import KVCache
 from jaxref.layers.attention_sites import softmax_sites, window_site
 from jaxref.layers.declaration import Declarations, Feature, Holds, Layer, Scope, Use, Vectors, prefixed, site, weight
-from jaxref.layers.indexer import Indexer, choosing
+from jaxref.layers.head_gate import HeadGate
+from jaxref.layers.indexer import Indexer
 from jaxref.layers.linear import linear, projection
 from jaxref.layers.norm import BLOCKS_NORM, Norm
 from jaxref.layers.rope import Rope
+from jaxref.layers.temperature import Temperature
 
 ByRole = dict[str, Float[Array, "batch time heads dim"]]
 
 
-@dataclass(frozen=True)
-class Temperature:
-    """Queries at position p are multiplied by 1 + scale * log(1 + floor((p + offset) / interval))."""
+class QKNorm(NamedTuple):
+    across_heads: bool  # or each head alone
+    gains: Literal["shared", "own"] | None  # whether all heads have the same
+    after_rope: bool
 
-    scale: float
-    interval: int
-    offset: int = 1
 
-    def factors(self, positions: Array, dtype: np.dtype) -> Array:
-        return 1 + self.scale * jnp.log1p(((positions + self.offset) // self.interval).astype(dtype))
-
-    @property
-    def feature(self) -> Feature:
-        return Feature("temperature", self.interval - self.offset, "positions")
+QK_NORMS = {
+    "head": QKNorm(False, "shared", after_rope=False),
+    "each_head": QKNorm(False, "own", after_rope=False),
+    "projection": QKNorm(True, "own", after_rope=False),
+    "turned_head": QKNorm(False, "shared", after_rope=True),
+    "unit": QKNorm(False, None, after_rope=True),
+}
 
 
 @dataclass(frozen=True)
@@ -52,9 +53,8 @@ class Attention(Layer):
     chunk: int | None = None  # a query sees only keys of its own chunk
     softcap: float | None = None
     sinks: bool = False
-    # "head" norms each head and "projection" all heads as one, both before rope; "unit" has no gain, and follows rope.
-    qk_norm: Literal["head", "projection", "unit"] | None = None
-    gate: Literal["channel", "head"] | None = None
+    qk_norm: str | None = None  # one of `QK_NORMS`
+    gate: HeadGate | None = None
     qkv_bias: bool = False
     output_bias: bool = False
     temperature: Temperature | None = None
@@ -72,6 +72,7 @@ class Attention(Layer):
     # A layer that `leaves` its keys and values under a name serves the later ones that `take` it, and make none.
     leaves: str | None = None
     takes: str | None = None
+    clip: float | None = None  # queries, keys and values are within plus or minus this, before rope
 
     keeps = "cache"
 
@@ -83,8 +84,15 @@ class Attention(Layer):
     def value_size(self) -> int:
         return self.value_dim or self.head_dim
 
+    @property
+    def _qk_norm(self) -> QKNorm | None:
+        return QK_NORMS[self.qk_norm] if self.qk_norm else None
+
     def apply(self, x: Vectors, cache: KVCache | None, at: Scope) -> tuple[Vectors, KVCache | None]:
-        vectors = self._placed(self._projected(x, at), at)
+        vectors = self._projected(x, at)
+        if self.clip:
+            vectors = {role: each.clip(-self.clip, self.clip) for role, each in vectors.items()}
+        vectors = self._placed(vectors, at)
         queries = at("query", vectors["query"])
         if self.takes:
             rows, cache = at.shared[self.takes]
@@ -97,13 +105,12 @@ class Attention(Layer):
         visibility = visibility.in_sight(at.span, windowed=self.window is not None)
         if self.indexer and self.rope:
             choice = self.indexer.choose(x, cache, self.rope, self.norm, at.within("index_", "index_"))
-            visibility = replace(visibility, groups=choice.groups, group_size=choice.group_size)
-            queries, rows = choice.spoil(queries), rows.replace(index_keys=choice.rows)
+            visibility, queries = choice.narrowed(visibility), choice.spoil(queries)
+            rows = rows.replace(index_keys=choice.rows)
         sinks = at.weights["sinks"].astype(x.dtype) if self.sinks else None
         heads = attend(Operands(queries * self.scale, *self._grouped(rows, cache), visibility, self.softcap, sinks), at)
 
-        if self.gate:
-            heads *= jax.nn.sigmoid(linear(x, "output_gate", at)).reshape(*heads.shape[:3], -1)
+        heads = self.gate(heads, x, at) if self.gate else heads
         return linear(at("heads", heads).reshape(*x.shape[:2], -1), "output", at), None if self.takes else rows
 
     def _projected(self, x: Vectors, at: Scope) -> ByRole:
@@ -118,18 +125,18 @@ class Attention(Layer):
         return {"query": queries, "key": keys * self.key_scale, "value": values * self.value_scale}
 
     def _heads(self, y: Vectors, role: str, at: Scope) -> Float[Array, "batch time heads dim"]:
-        if self.qk_norm == "projection":
-            y = self.norm(y, f"{role}_norm", at)
-        y = y.reshape(*y.shape[:2], -1, self.head_dim)
-        return self.norm(y, f"{role}_norm", at) if self.qk_norm == "head" else y
+        heads = y.reshape(*y.shape[:2], -1, self.head_dim)
+        if not (form := self._qk_norm) or form.after_rope:
+            return heads
+        return self.norm(y if form.across_heads else heads, f"{role}_norm", at).reshape(heads.shape)
 
     def _placed(self, vectors: ByRole, at: Scope) -> ByRole:
         """All that tells queries and keys their positions: rope, a norm that follows it, and the temperature."""
         matched, dtype = {role: each for role, each in vectors.items() if role != "value"}, vectors["query"].dtype
         if self.rope:
             angle = at("angle", self.rope.angles(at.span.positions, at.span.context, dtype, at.span.pair_shifts))
-            matched = {role: self.rope.rotate(each, angle) for role, each in matched.items()}
-        if self.qk_norm == "unit":
+            matched = {role: self.rope.rotate(each, angle, at.span.context) for role, each in matched.items()}
+        if self._qk_norm and self._qk_norm.after_rope:
             matched = {role: self.norm(each, f"{role}_norm", at) for role, each in matched.items()}
         if self.temperature:
             matched["query"] *= self.temperature.factors(at.span.positions, dtype)[..., None, None]
@@ -149,19 +156,15 @@ class Attention(Layer):
         matched = {"query": heads} if self.takes else {"query": heads, "key": key_heads}
         for role, count in matched.items():
             yield from by_head(role, count, dim)
-            if self.qk_norm == "projection":
-                yield from self.norm.declare(f"{role}_norm", count * dim)
-            if self.qk_norm == "head":
-                yield from self.norm.declare(f"{role}_norm", dim, heads=count)
+            yield from self._declare_qk_norm(role, count, after_rope=False)
         if not (self.takes or self.values_from_keys):
             yield from by_head("value", key_heads, value_dim)
         if self.value_norm and not self.takes:
             yield from self.norm.declare("value_norm", None, heads=key_heads)
         if self.rope:
             yield self.rope.site()
-        if self.qk_norm == "unit":
-            for role, count in matched.items():
-                yield from self.norm.declare(f"{role}_norm", None, heads=count)
+        for role, count in matched.items():
+            yield from self._declare_qk_norm(role, count, after_rope=True)
         queries = site("query", "after its norm and rope, before the scale", Holds.QUERY, heads=heads, dim=dim)
         yield queries.given(scale=self.scale, features=(self.temperature.feature,) if self.temperature else ())
         if not self.takes:
@@ -175,9 +178,15 @@ class Attention(Layer):
             yield weight("sinks", Use.SINKS, heads=heads)
         yield from softmax_sites(heads, value_dim, self._masks(), self.softcap)
         if self.gate:
-            yield from by_head("output_gate", heads, value_dim if self.gate == "channel" else 1)
+            yield from self.gate.declare(width, heads, value_dim)
         yield site("heads", "what the output projection reads", heads=heads, dim=value_dim)
         yield from projection("output", width, heads * value_dim, "mixer_out", bias=self.output_bias)
+
+    def _declare_qk_norm(self, role: str, heads: int, *, after_rope: bool) -> Declarations:
+        if (form := self._qk_norm) and form.after_rope == after_rope:
+            size = {"shared": self.head_dim, "own": heads * self.head_dim, None: None}[form.gains]
+            axes: dict = {} if form.across_heads else {"heads": heads}
+            yield from self.norm.declare(f"{role}_norm", size, **axes)
 
     def _masks(self) -> Iterator[Feature]:
         if self.window:
@@ -185,7 +194,7 @@ class Attention(Layer):
         if self.chunk:
             yield Feature("chunk", self.chunk, "multiples")
         if self.indexer:
-            yield choosing(self.indexer.budget // self.indexer.group_size, self.indexer.group_size)
+            yield self.indexer.feature
 
     def init_state(self, zeros: Callable[..., Array], width: int, capacity: int) -> KVCache | None:
         if self.takes:

@@ -19,10 +19,12 @@ from jaxref.layers.recurring import STEP_SIZE_BIAS
 
 @dataclass(frozen=True)
 class ChannelDelta(GatedDelta):
+    floor: float | None = None  # if so, g is floor * sigmoid(A step), and not -A softplus(step)
+
     def log_decay(self, x: Vectors, rate: Float[Array, " heads"], at: Scope) -> Float[Array, "batch time heads dim"]:
-        step = jax.nn.softplus(linear(linear(x, "step_size_down", at), "step_size", at))
-        rate = rate.repeat(self.key_dim)
-        return at("log_decay", rate * step, rate=rate).reshape(*x.shape[:2], -1, self.key_dim)
+        step, rate = linear(linear(x, "step_size_down", at), "step_size", at), rate.repeat(self.key_dim)
+        decay = rate * jax.nn.softplus(step) if self.floor is None else self.floor * jax.nn.sigmoid(-rate * step)
+        return at("log_decay", decay, rate=rate).reshape(*x.shape[:2], -1, self.key_dim)
 
     def gate(self, x: Vectors, at: Scope) -> Vectors:
         return linear(linear(x, "memory_gate_down", at), "memory_gate", at)

@@ -11,17 +11,20 @@ from jaxtyping import Float
 
 from jaxref.hooks.calls import EXPERT_HIDDEN
 from jaxref.hooks.sites import Holds, Site, site
-from jaxref.kernels.dispatch import Routed, Routes, Shares, weighted_sum, with_all_experts
+from jaxref.kernels.attention import softcap
+from jaxref.kernels.dispatch import Routed, Routes, Shares, for_each_expert, weighted_sum, with_all_experts
 from jaxref.kernels.ranking import among_best, best, nan_if_unranked
 from jaxref.layers.declaration import Declarations, Layer, Scope, Use, Vectors, Weight, prefixed, weight
 from jaxref.layers.feed_forward import FeedForward
 from jaxref.layers.linear import linear, projection
+from jaxref.layers.norm import Norm
 from jaxref.weights.matrix import Matrix
 
 SCORINGS: dict[str, Callable[[Array], Array]] = {
     "softmax": jax.nn.softmax,
     "sigmoid": jax.nn.sigmoid,
     "sqrt_softplus": lambda logits: jnp.sqrt(jax.nn.softplus(logits)),
+    "logits": lambda logits: logits,
 }
 
 
@@ -39,7 +42,7 @@ class Experts(Layer):
     count: int
     chosen: int
     expert: FeedForward
-    scoring: Literal["softmax", "sigmoid", "sqrt_softplus"] = "softmax"
+    scoring: Literal["softmax", "sigmoid", "sqrt_softplus", "logits"] = "softmax"
     normalise: bool = True
     scale: float = 1.0
     router_bias: bool = False
@@ -51,6 +54,10 @@ class Experts(Layer):
     latent: int | None = None  # the width that the routed experts work in, between two projections
     latent_bias: bool = False
     epsilon: float = 0.0  # added to the sum that normalises the weights
+    least_sum: float = 0.0  # and a floor under that sum
+    router_scale: float = 1.0  # on its logits
+    router_softcap: float | None = None
+    latent_norms: tuple[Norm, Norm] | None = None  # of what the routed experts read, and of what each one gives
 
     def apply(self, x: Vectors, state: None, at: Scope) -> tuple[Vectors, None]:
         return self.mix(x, *self.route(x, at), at), None
@@ -58,7 +65,12 @@ class Experts(Layer):
     def mix(self, x: Vectors, routes: Routes, weights: Shares, at: Scope) -> Vectors:
         factors, shares = (weights, jnp.ones_like(weights)) if self.weigh_input else (None, weights)
         inputs = linear(x, "to_latent", at) if self.latent else x
-        y = _over_routes(self.expert, inputs, routes, factors, shares, at.within("expert_", "expert_"))
+        within = at.within("expert_", "expert_")
+        if self.latent_norms:
+            inputs = self.latent_norms[0](inputs, "latent_input_norm", at)
+            gains = for_each_expert(at.weights["latent_output_norm"], within.weights["down"], self.count)
+            within = replace(within, weights=within.weights | {"output_norm": gains})
+        y = _over_routes(self._one_expert, inputs, routes, factors, shares, within)
         if self.latent:
             y = linear(y, "from_latent", at)
         if self.shared:
@@ -66,16 +78,26 @@ class Experts(Layer):
             y += shared * jax.nn.sigmoid(linear(x, "shared_weight", at)) if self.shared_gate else shared
         return y
 
+    def _one_expert(self, x: Vectors, at: Scope) -> Vectors:
+        y, _ = self.expert.apply(x, None, at)
+        return self.latent_norms[1](y, "output_norm", at) if self.latent_norms else y
+
     def route(self, x: Vectors, at: Scope) -> tuple[Routes, Shares]:
         """Each token's experts, and their weights."""
-        scores = SCORINGS[self.scoring](at("router", linear(x, "router", at)))
+        logits = at("router", softcap(linear(x, "router", at) * self.router_scale, self.router_softcap))
+        scores = SCORINGS[self.scoring](logits)
         routes, merit = self.choose(scores, at)
         routes = at("routes", routes)
         # An expert that does not exist, forced under jit, reads NaN here.
-        weights = jnp.take_along_axis(scores, jnp.where(routes < 0, self.count, routes), axis=-1, mode="fill")
-        if self.normalise:
-            weights /= weights.sum(axis=-1, keepdims=True) + self.epsilon
-        return routes.clip(0, self.count - 1), at("route_weights", nan_if_unranked(weights * self.scale, merit))
+        chosen = jnp.take_along_axis(scores, jnp.where(routes < 0, self.count, routes), axis=-1, mode="fill")
+        weights = self.weigh(chosen, routes, scores, at) * self.scale
+        return routes.clip(0, self.count - 1), at("route_weights", nan_if_unranked(weights, merit))
+
+    def weigh(self, chosen: Shares, routes: Routes, scores: Float[Array, "batch time experts"], at: Scope) -> Shares:
+        """From the scores of the `chosen` experts to their weights."""
+        total = chosen.sum(axis=-1, keepdims=True) + self.epsilon
+        total = jnp.maximum(total, self.least_sum) if self.least_sum else total
+        return chosen / total if self.normalise else chosen
 
     def choose(self, scores: Float[Array, "batch time experts"], at: Scope) -> tuple[Routes, Array]:
         """The best experts, and what they were ranked by."""
@@ -94,10 +116,15 @@ class Experts(Layer):
         yield site("router", "the router's logits", experts=count)
         yield from self.declare_choice()
         yield site("routes", "the chosen experts, the best first", Holds.ROUTES, chosen=chosen).given(experts=count)
+        yield from self.declare_weighing()
         yield site("route_weights", "the weights of the chosen experts", Holds.ROUTE_WEIGHTS, chosen=chosen)
         if self.latent:
             yield from projection("to_latent", self.latent, width, "ffn_in", bias=self.latent_bias)
-        one_expert = self.expert.declare(self.latent or width, EXPERT_HIDDEN)
+        one_expert = [*self.expert.declare(inner := self.latent or width, EXPERT_HIDDEN)]
+        if self.latent_norms:
+            yield from self.latent_norms[0].declare("latent_input_norm", inner)
+            yield self.latent_norms[1].gain("latent_output_norm", inner)
+            one_expert += self.latent_norms[1].declare("output_norm", None)
         yield from prefixed(map(self._by_expert, one_expert), "expert_", "expert_")
         if self.latent:
             yield from projection("from_latent", width, self.latent, "experts_out", bias=self.latent_bias)
@@ -105,6 +132,9 @@ class Experts(Layer):
             yield from prefixed(self.shared.declare(width, "shared_hidden"), "shared_", "shared_")
         if self.shared_gate:
             yield from projection("shared_weight", 1, width, "ffn_in", trained=False)
+
+    def declare_weighing(self) -> Declarations:
+        return ()
 
     def declare_choice(self) -> Declarations:
         count, chosen = self.count, self.chosen
@@ -130,7 +160,12 @@ class Experts(Layer):
 
 
 def _over_routes(
-    expert: FeedForward, x: Vectors, routes: Routes, factors: Shares | None, shares: Shares, at: Scope
+    expert: Callable[[Vectors, Scope], Vectors],
+    x: Vectors,
+    routes: Routes,
+    factors: Shares | None,
+    shares: Shares,
+    at: Scope,
 ) -> Vectors:
     """Σ share * expert(factor * x). Where a hook wants a value inside it, each product is dispatched by itself."""
     routes = jnp.where(at.span.valid[..., None], routes, -1)
@@ -139,8 +174,6 @@ def _over_routes(
             role: Routed(stack, routes, factors) if isinstance(stack, Matrix) else stack[routes]
             for role, stack in zip(at.weights, map(with_all_experts, at.weights.values()), strict=True)
         }
-        return (shares[..., None] * expert.apply(x, None, replace(at, weights=weights))[0]).sum(axis=-2)
+        return (shares[..., None] * expert(x, replace(at, weights=weights))).sum(axis=-2)
     inputs = x if factors is None else x[:, :, None] * factors[..., None]
-    return weighted_sum(
-        lambda rows, own: expert.apply(rows, None, Scope(own, at.span))[0], inputs, at.weights, routes, shares
-    )
+    return weighted_sum(lambda rows, own: expert(rows, Scope(own, at.span)), inputs, at.weights, routes, shares)

@@ -14,10 +14,11 @@ from jaxref.kernels.attention import softcap
 from jaxref.kernels.likelihood import Likelihood
 from jaxref.kernels.product import product
 from jaxref.layers.declaration import Declarations, Holds, Scope, Site, Use, Vectors, prefixed, site, weight
-from jaxref.layers.joins import Hyper, Stream, join_of
+from jaxref.layers.joins import Hyper, Stream, reader_of
 from jaxref.layers.layer_inputs import LayerInputs
 from jaxref.layers.linear import projection
-from jaxref.layers.norm import Norm
+from jaxref.layers.mean_of_streams import MeanOfStreams
+from jaxref.layers.norm import Norm, rms_norm
 from jaxref.weights.matrix import Matrix
 
 
@@ -47,6 +48,13 @@ class Ends:
     layer_inputs: LayerInputs | None = None
     most_tokens: int | None = None
     stand_ins: tuple[tuple[int, int], ...] = ()  # a token, and the one whose rows of the tables it reads
+    embedding_epsilon: float | None = None  # of a norm without gains, if the embedding has one
+    text_tokens: int | None = None  # higher ids would be embedded by a part that is not computed
+
+    @property
+    def only_looks_up(self) -> bool:
+        """Whether the first block reads rows of the table as they are."""
+        return self.embedding_scale == 1 and self.embedding_epsilon is None
 
     @property
     def shares(self) -> bool:
@@ -57,6 +65,10 @@ class Ends:
         for token, other in self.stand_ins:
             at = replace(at, span=at.span.replace(tokens=jnp.where(at.span.tokens == token, other, at.span.tokens)))
         rows = at.weights["embedding"].look_up(at.span.tokens, dtype) * self.embedding_scale
+        if self.embedding_epsilon is not None:
+            rows = rms_norm(rows, self.embedding_epsilon)
+        if self.text_tokens:  # under jit, the host cannot refuse others
+            rows = jnp.where((at.span.valid & (at.span.tokens >= self.text_tokens))[..., None], jnp.nan, rows)
         if given := at.span.embeddings:
             rows = jnp.where(given.where[..., None], given.vectors.astype(dtype), rows)
         if self.learned_positions:
@@ -65,15 +77,16 @@ class Ends:
             rows += jnp.where((positions < self.learned_positions)[..., None], learned, jnp.nan)
         if self.most_tokens:  # under jit, the host cannot refuse more
             rows = jnp.where((at.span.valid & (at.span.positions >= self.most_tokens))[..., None], jnp.nan, rows)
-        stream = at("embedding", jnp.tile(rows, self.streams))
+        stream, hyper = jnp.tile(rows, self.streams), self.head.hyper
+        stream = at("embedding", hyper.spread(stream, at) if isinstance(hyper, MeanOfStreams) else stream)
         if self.layer_inputs:
-            self.layer_inputs.leave(stream, at.within("", "inputs_"))
+            self.layer_inputs.leave(stream[..., : self.width], at.within("", "inputs_"))
         return stream
 
     def normed(self, stream: Stream, at: Scope) -> Vectors:
         if (given := at.span.embeddings) and given.before_head is not None:
             stream += given.before_head.astype(stream.dtype)
-        return at("head.in", join_of(self.head.hyper, self.head.norm).read(stream, at.within("head."))[0])
+        return at("head.in", reader_of(self.head.hyper, self.head.norm).read(stream, at.within("head."))[0])
 
     def logits(self, normed: Vectors, at: Scope) -> Float[Array, "batch time vocab"]:
         return self._logits_of(self.operand(normed, at), at.weights[self.head.role], 0, at)
@@ -108,6 +121,8 @@ class Ends:
         if self.learned_positions:
             table = weight("position_embedding", Use.TABLE, positions=self.learned_positions, width=self.width)
             yield table.given(sliced=True)
+        if isinstance(self.head.hyper, MeanOfStreams):
+            yield from self.head.hyper.declare_spread(self.width)
         yield site("embedding", "the stream that layer 0 reads", width=self.streams * self.width)
         if self.layer_inputs:
             yield from prefixed(self.layer_inputs.declare(self.width), "", "inputs_")
@@ -115,7 +130,7 @@ class Ends:
     def declare(self) -> Declarations:
         head = self.head
         yield from self.declare_embedding()
-        yield from prefixed(join_of(head.hyper, head.norm).declare(self.width, adds=False), "head.", "")
+        yield from prefixed(reader_of(head.hyper, head.norm).declare(self.width, adds=False), "head.", "")
         yield site("head.in", "the stream after the final norm", Holds.NORMED, width=self.width).given(steps=0)
         output = projection("output", self.vocab, self.width, HEAD_IN, trained=False, axes=("vocab", "width"))
         for each in prefixed(output, "head.", ""):

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
+from jaxref.kernels.attention import Visibility
 from jaxref.kernels.cache import KVCache, by_position
 from jaxref.kernels.groups import Groups
 from jaxref.kernels.precision import einsum
@@ -23,13 +24,18 @@ from jaxref.layers.rope import Rope
 
 
 class Choice(NamedTuple):
-    groups: Bool[Array, "batch time groups"]  # that each query sees
-    scores: Float[Array, "batch time groups"]
+    groups: Bool[Array, "batch time *key_heads groups"]  # that each query sees
+    scores: Float[Array, "batch time contenders"]
     rows: Float[Array, "batch 1 time dim"]  # that these tokens add to the index cache
     group_size: int = 1
 
     def spoil(self, queries: Array) -> Array:
         return nan_if_unranked(queries, self.scores)
+
+    def narrowed(self, visibility: Visibility) -> Visibility:
+        if self.groups.ndim == 4:
+            return visibility.replace(head_keys=self.groups)
+        return visibility.replace(groups=self.groups, group_size=self.group_size)
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,10 @@ class Indexer:
     budget: int
     group_size: int
 
+    @property
+    def feature(self) -> Feature:
+        return choosing(self.budget // self.group_size, self.group_size)
+
     def choose(self, x: Vectors, cache: KVCache | None, rope: Rope, norm: Norm, at: Scope) -> Choice:
         span, size, groups = at.span, self.group_size, Groups(at.span, self.group_size)
         projected = linear(x, "query_key", at).reshape(*x.shape[:2], -1, self.head_dim)
@@ -49,8 +59,7 @@ class Indexer:
 
         keys = by_position(cache.index_keys if cache else None, rows, span)[:, 0]
         ends = groups.ends(slots := keys.shape[1])
-        members = (ends[..., None] + jnp.arange(1 - size, 1, dtype=jnp.int32)).clip(0).reshape(len(x), -1, 1)
-        means = jnp.take_along_axis(keys, members, 1, mode="fill", fill_value=0).reshape(*ends.shape, size, -1).mean(2)
+        means = groups.members(keys).mean(axis=2)
         keys = norm(means, "key_norm", Scope(at.weights, span))  # these belong to no token, so they have no site
         keys = rope.rotate(keys[:, :, None], rope.angles(*groups.where_they_begin(ends), x.dtype))[:, :, 0]
 
@@ -58,8 +67,7 @@ class Indexer:
         chosen, scores = best_between(scores, groups.first, groups.last, self.budget // size)
         if groups.first is None:
             return Choice(chosen | (jnp.arange(ends.shape[1], dtype=jnp.int32) > last), scores, rows, size)
-        own = groups.of_slots(slots)  # each sequence's groups begin at other slots, so the choice is given by key
-        return Choice(jnp.take_along_axis(chosen, own, axis=-1, mode="clip") | (own > last), scores, rows)
+        return Choice(with_tail_by_key(chosen, groups, slots), scores, rows)  # each sequence's begin at other slots
 
     def declare(self, width: int, norm: Norm) -> Declarations:
         parts = ("index_query", self.heads * self.head_dim), ("index_key", self.head_dim)
@@ -76,6 +84,14 @@ class Indexer:
 def choosing(count: int, group_size: int = 1) -> Feature:
     """An indexer passes nothing over until there are more whole groups than it picks."""
     return Feature("indexer", (count + 1) * group_size - 1)
+
+
+def with_tail_by_key(
+    chosen: Bool[Array, "batch time groups"], groups: Groups, slots: int
+) -> Bool[Array, "batch time slots"]:
+    """The keys of the chosen groups, and those after each query's last whole group."""
+    own = groups.of_slots(slots)
+    return jnp.take_along_axis(chosen, own, axis=-1, mode="clip") | (own > groups.last[..., None])
 
 
 def summed_matches(

@@ -3,11 +3,14 @@
 from dataclasses import dataclass
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from jaxref.layers.declaration import Declarations, Scope, Vectors
+from jaxref.layers.alt_up import ActiveStream
+from jaxref.layers.declaration import Declarations, Initial, Scope, Use, Vectors, weight
 from jaxref.layers.linear import linear, projection
+from jaxref.layers.mean_of_streams import Averaging, MeanOfStreams
 from jaxref.layers.norm import Norm
 from jaxref.layers.sinkhorn import SinkhornConnections, SinkhornStreams
 
@@ -34,11 +37,44 @@ class Residual:
 
 
 @dataclass(frozen=True)
+class GatedResidual:
+    """alpha stream + beta layer(norm(stream)), by channel. beta = sigmoid(gate / temperature), alpha = √(1 - beta²)."""
+
+    norm: Norm
+    temperature: float | None  # None if the checkpoint holds alpha and beta themselves
+
+    hyper = None
+    least_square = 1e-3  # of alpha
+
+    def read(self, stream: Stream, at: Scope) -> tuple[Vectors, tuple[Array, Array]]:
+        x, stored = self.norm(stream, "norm", at), [at.weights[role].astype(stream.dtype) for role in self._roles]
+        if self.temperature is None:
+            return x, (stored[0], stored[1])
+        beta, rest = (jax.nn.sigmoid(sign * stored[0] / self.temperature) for sign in (1, -1))
+        return x, (jnp.sqrt(jnp.maximum(rest * (1 + beta), self.least_square)), beta)
+
+    def add(self, stream: Stream, y: Vectors, shares: tuple[Array, Array]) -> Stream:
+        return shares[0] * stream + shares[1] * y
+
+    @property
+    def _roles(self) -> tuple[str, ...]:
+        return ("alpha", "beta") if self.temperature is None else ("residual_gate",)
+
+    def declare(self, width: int) -> Declarations:
+        yield from self.norm.declare("norm", width, trained=True)
+        for role in self._roles:
+            yield weight(role, Use.OTHER, Initial(0.0 if self.temperature else 0.5**0.5), channels=width)
+
+
+@dataclass(frozen=True)
 class HyperConnections:
     """The residual stream is `streams` widths wide; each layer reads and writes a learned mix of them."""
 
     streams: int
     rank: int
+
+    def join(self, norm: Norm) -> "MixedStreams":
+        return MixedStreams(self, norm)
 
 
 @dataclass(frozen=True)
@@ -67,14 +103,13 @@ class MixedStreams:
             yield from projection("inject", streams, streams * width, trained=False)
 
 
-Hyper = HyperConnections | SinkhornConnections
-Join = Residual | MixedStreams | SinkhornStreams
+Hyper = HyperConnections | SinkhornConnections | MeanOfStreams
+Join = Residual | GatedResidual | MixedStreams | SinkhornStreams | ActiveStream
 
 
-def join_of(hyper: Hyper | None, norm: Norm) -> Join:
-    if isinstance(hyper, SinkhornConnections):
-        return SinkhornStreams(hyper, norm)
-    return MixedStreams(hyper, norm) if hyper else Residual(norm)
+def reader_of(hyper: Hyper | None, norm: Norm) -> Residual | MixedStreams | SinkhornStreams | Averaging:
+    """How a head reads the stream."""
+    return hyper.join(norm) if hyper else Residual(norm)
 
 
 def norm_streams(norm: Norm, streams: int, x: Stream, role: str, at: Scope) -> Stream:

@@ -6,6 +6,7 @@ down(activation(gate x) * its own input) to the stream.
 
 from dataclasses import dataclass
 
+import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
@@ -23,13 +24,14 @@ class LayerInputs:
 
     layers: int
     dim: int
-    rows: int  # of the table
+    rows: int  # of the table. A token past the last reads the first
     norm: Norm
 
     def leave(self, embedded: Vectors, at: Scope) -> None:
         own, shape = Scope(at.weights, at.span), (*embedded.shape[:2], self.layers, self.dim)
         projected = linear(embedded, "projection", own).reshape(shape) * embedded.shape[-1] ** -0.5
-        rows = at.weights["table"].look_up(at.span.tokens, embedded.dtype).reshape(shape)
+        tokens = jnp.where(at.span.tokens < self.rows, at.span.tokens, 0)
+        rows = at.weights["table"].look_up(tokens, embedded.dtype).reshape(shape)
         at.shared[SHARED] = (self.norm(projected, "norm", own) + rows * self.dim**0.5) * 0.5**0.5
 
     def declare(self, width: int) -> Declarations:

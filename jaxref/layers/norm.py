@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -16,16 +17,19 @@ class Norm:
 
     epsilon: float
     offset: float = 0.0
+    gains: Literal["after", "before"] | None = "after"  # on which side of the division, if it has any
 
     def __call__(self, x: Array, role: str, at: Scope) -> Array:
+        if self.gains == "before":
+            x *= self.offset + at.weights[role].astype(x.dtype)
         y = rms_norm(x, self.epsilon, lambda variance: at(f"{role}.variance", variance, inputs=x))
-        if role not in at.weights:
+        if role not in at.weights or self.gains == "before":
             return y
         return y * (self.offset + at.weights[role].astype(x.dtype)).reshape(-1, x.shape[-1])
 
     def declare(self, role: str, size: int | None, *, trained: bool = False, **axes: int) -> Declarations:
         """`size` is the gain's, if it has one. `axes` are those of the vectors that are normed apart."""
-        if size:
+        if size and self.gains:
             yield self.gain(role, size).given(trained=trained)
         yield site(f"{role}.variance", "a norm's mean square", Holds.VARIANCE, **axes).given(epsilon=self.epsilon)
 

@@ -27,11 +27,14 @@ class Rope:
     scaling: Scaling | None = None
     gain: float = 1.0
     trailing: bool = False  # it is the last channels that turn
+    long_gain: float | None = None  # in place of `gain`, in a context that is long for LongRope
 
-    def rotate(self, x: Float[Array, "*shape heads dim"], angle: Float[Array, "*shape pairs"]) -> Array:
+    def rotate(
+        self, x: Float[Array, "*shape heads dim"], angle: Float[Array, "*shape pairs"], context: Array | None = None
+    ) -> Array:
         cos, sin = computed_once(jnp.stack([jnp.cos(angle), jnp.sin(angle)]))[..., None, :]
         first = x.shape[-1] - self.dims if self.trailing else 0
-        turning = x[..., first : first + self.dims] * self.gain
+        turning = x[..., first : first + self.dims] * self._gain(context, x.dtype)
         if self.pairing == "halves":
             a, b = jnp.split(turning, 2, axis=-1)
             turned = jnp.concatenate([a * cos - b * sin, a * sin + b * cos], axis=-1)
@@ -43,6 +46,13 @@ class Rope:
             a, b = jnp.unstack(turning.reshape(*turning.shape[:-1], -1, 2), axis=-1)
             turned = jnp.stack([a * cos - b * sin, a * sin + b * cos], axis=-1).reshape(turning.shape)
         return jnp.concatenate([x[..., :first], turned, x[..., first + self.dims :]], axis=-1)
+
+    def _gain(self, context: Array | None, dtype: np.dtype) -> Array | float:
+        if self.long_gain is None:
+            return self.gain
+        assert context is not None and self.short_context
+        is_long = context.reshape(len(context), -1, 1, 1) > self.short_context
+        return jnp.where(is_long, *np.array([self.long_gain, self.gain], dtype))
 
     def frequencies(self, context: int = 0) -> np.ndarray:
         """Radians a position, one a pair. Made on the host, so that they are float64 on any device."""
@@ -74,7 +84,7 @@ class Rope:
         """GGUF holds the divisors of the frequencies as tensors."""
 
         def divisors(role: str, own: tuple[float, ...]) -> tuple[float, ...]:
-            stored = read(Constant(role, (self.dims // 2,), sys.float_info.min, whole=False, held=own))
+            stored = read(Constant(role, (len(own) or self.dims // 2,), sys.float_info.min, whole=False, held=own))
             return own if stored is None else tuple(stored.tolist())
 
         match self.scaling:

@@ -63,12 +63,12 @@ class ProportionalScaling:
 
 @dataclass(frozen=True)
 class TableScaling:
-    """Each frequency is divided by its own entry."""
+    """Each frequency is divided by its own entry. Any further entries are padding."""
 
     divisors: tuple[float, ...]
 
     def scaled(self, plain: np.ndarray, base: float) -> np.ndarray:
-        return plain / np.array(self.divisors)
+        return plain / np.array(self.divisors[: len(plain)])
 
 
 @dataclass(frozen=True)

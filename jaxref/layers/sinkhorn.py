@@ -1,7 +1,7 @@
 """Hyper-connections whose streams are mixed by a doubly stochastic matrix, which Sinkhorn's iteration makes.
 
 A layer reads norm(Σ_i reads[i] stream[i]), and then stream[j] becomes Σ_i carries[i, j] stream[i] + writes[j] y. All
-three sets of weights come from one projection of the normed streams.
+three sets of weights come from one projection of the normed streams. With no iterations, each stream is carried on.
 """
 
 from dataclasses import dataclass
@@ -25,11 +25,16 @@ class SinkhornConnections:
     streams: int
     iterations: int
     epsilon: float
+    most_write: float = 2.0
+    least_write: float = 0.0
+
+    def join(self, norm: Norm) -> "SinkhornStreams":
+        return SinkhornStreams(self, norm)
 
 
 class Mixing(NamedTuple):
     writes: Float[Array, "batch time streams"]
-    carries: Square
+    carries: Square | None
 
 
 @dataclass(frozen=True)
@@ -51,12 +56,16 @@ class SinkhornStreams:
         x = self.norm(einsum("bts,btsw->btw", reads, self._apart(stream)), "norm", at)
         if len(scales) == 1:
             return x, None
-        writes = at("writes", 2 * jax.nn.sigmoid(part(1, streams)))
+        writes = at("writes", self.hyper.most_write * jax.nn.sigmoid(part(1, streams)) + self.hyper.least_write)
+        if not self.hyper.iterations:
+            return x, Mixing(writes, None)
         carries = self._doubly_stochastic(part(2, streams**2).reshape(*reads.shape, streams))
         return x, Mixing(writes, at("carries", carries))
 
     def add(self, stream: Array, y: Vectors, mixing: Mixing) -> Array:
-        carried = einsum("btij,btiw->btjw", mixing.carries, self._apart(stream))
+        carried = self._apart(stream)
+        if mixing.carries is not None:
+            carried = einsum("btij,btiw->btjw", mixing.carries, carried)
         return (carried + mixing.writes[..., None] * y[..., None, :]).reshape(stream.shape)
 
     def _doubly_stochastic(self, logits: Square) -> Square:
@@ -74,7 +83,7 @@ class SinkhornStreams:
 
     def declare(self, width: int, *, adds: bool = True) -> Declarations:
         streams = self.hyper.streams
-        sizes = (streams, streams, streams**2) if adds else (streams,)
+        sizes = (streams, streams, streams**2)[: 3 if self.hyper.iterations else 2] if adds else (streams,)
         yield from self.norm.declare("streams_norm", None)
         parts = tuple(zip(("reads", "writes", "carries"), sizes, strict=False))
         yield from projection("mix", sum(sizes), streams * width, trained=False, parts=parts)
@@ -84,5 +93,6 @@ class SinkhornStreams:
         yield from self.norm.declare("norm", width, trained=True)
         if adds:
             yield site("writes", "how strongly the output is added to each stream", streams=streams).given(steps=1)
+        if len(sizes) == 3:
             meaning = "how much of each stream goes to each"
             yield site("carries", meaning, sources=streams, streams=streams).given(steps=1)

@@ -10,8 +10,8 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxref.kernels.cache import KVCache, by_position
-from jaxref.layers.declaration import Declarations, Holds, Scope, Vectors, site
-from jaxref.layers.indexer import Choice, best_between, summed_matches
+from jaxref.layers.declaration import Declarations, Feature, Holds, Scope, Vectors, site
+from jaxref.layers.indexer import Choice, best_between, choosing, summed_matches
 from jaxref.layers.linear import linear, projection
 from jaxref.layers.norm import Norm
 from jaxref.layers.rope import Rope
@@ -24,12 +24,15 @@ class IndexQueries:
     heads: int
     head_dim: int
     budget: int
-    rope: Rope
+    rope: Rope | None
+
+    def turned(self, heads: Array, angle: Array | None) -> Array:
+        return heads if self.rope is None or angle is None else self.rope.rotate(heads, angle)
 
     def scores(
-        self, x: Vectors, latent: Vectors, keys: Float[Array, "batch keys dim"], angle: Array, at: Scope
+        self, x: Vectors, latent: Vectors, keys: Float[Array, "batch keys dim"], angle: Array | None, at: Scope
     ) -> Float[Array, "batch time keys"]:
-        queries = self.rope.rotate(linear(latent, "query", at).reshape(*x.shape[:2], self.heads, -1), angle)
+        queries = self.turned(linear(latent, "query", at).reshape(*x.shape[:2], self.heads, -1), angle)
         weights = linear(x, "head_weights", at) * (self.heads * self.head_dim) ** -0.5
         return at("scores", summed_matches(queries, keys, weights))
 
@@ -44,9 +47,18 @@ class IndexQueries:
 class TokenIndexer(IndexQueries):
     norm: Norm
 
-    def choose(self, x: Vectors, latent: Vectors, cache: KVCache | None, angle: Array, at: Scope) -> Choice:
+    @property
+    def row_width(self) -> int:
+        """Of what a token adds to the index cache."""
+        return self.head_dim
+
+    @property
+    def feature(self) -> Feature:
+        return choosing(self.budget)
+
+    def choose(self, x: Vectors, latent: Vectors, cache: KVCache | None, angle: Array | None, at: Scope) -> Choice:
         keys = self.norm(linear(x, "key", at), "key_norm", at)
-        rows = self.rope.rotate(keys[:, :, None], angle).swapaxes(1, 2)
+        rows = self.turned(keys[:, :, None], angle).swapaxes(1, 2)
         scores = self.scores(
             x, latent, by_position(cache.index_keys if cache else None, rows, at.span)[:, 0], angle, at
         )
@@ -55,6 +67,9 @@ class TokenIndexer(IndexQueries):
         return Choice(*best_between(scores, at.span.segment_starts, at.span.slots, self.budget), rows)
 
     def declare(self, width: int, query_rank: int) -> Declarations:
+        yield from self.declare_keys(width)
+        yield from self.declare_scores(width, query_rank, 1)
+
+    def declare_keys(self, width: int) -> Declarations:
         yield from projection("key", self.head_dim, width, "mixer_in", trained=False)
         yield from self.norm.declare("key_norm", self.head_dim)
-        yield from self.declare_scores(width, query_rank, 1)

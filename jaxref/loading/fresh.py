@@ -40,6 +40,8 @@ def random_tensors(
     def constant(layer: Place, name: str, wanted: Constant) -> np.ndarray:
         if (layer, wanted.role) in expected:
             return expected[layer, wanted.role]
+        if not wanted.shape:
+            return np.float32(wanted.held)  # type: ignore[return-value]
         least = max(int(wanted.least), not wanted.whole)
         values = random.integers(least, int(min(wanted.most, 99)), wanted.shape, endpoint=True)
         return values if wanted.whole else values.astype(np.float32)

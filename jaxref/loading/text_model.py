@@ -31,7 +31,7 @@ def text_model(release: Mapping[str, Any], dtype: str, *, renamed: bool = True) 
             config = plain if Described.of(plain).spec.blocks == model.spec.blocks else config
     if not re.search(r"CausalLM|LMHead", str(config.get("architectures"))):
         words = re.sub(r"(?:^|_)([a-z])", lambda start: start[1].upper(), config["model_type"].removesuffix("_text"))
-        config["architectures"] = [f"{words}ForCausalLM"]
+        config["architectures"] = [family.text_class or f"{words}ForCausalLM"]
     return Described.of(config)
 
 

@@ -34,7 +34,7 @@ from jaxref.running.stacking import Stacked
 from jaxref.running.streaming import Streaming
 from jaxref.running.uploading import Upload, start_model
 from jaxref.spec import Place, TowerLayer
-from jaxref.state import State, require_positions
+from jaxref.state import State, require_positions, require_text_tokens
 from jaxref.weights.matrix import Weights
 
 MOST_SHARING_A_HEAD = 12  # runs, whose logits then exist together
@@ -171,6 +171,7 @@ class Executor:
     def embed(self, span: Span, state: State | None, options: Options) -> Pass:
         if (self.spec.learned_positions or self.spec.limit) and (end := span.known_end):
             require_positions(self.spec, end)
+        require_text_tokens(self.spec, span)
         span = split_by_rows(span, self.mesh)
         flow, record = self._call(programs.embedding, (self.spec.ends, options.dtype), self.at_ends(options), span)
         current = Pass(span, state, flow, options)

@@ -46,5 +46,11 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "Mamba-2": {
         "model_type": "mamba2", "vocab_size": 256, "hidden_size": 64, "num_hidden_layers": 1, "num_heads": 8,
         "head_dim": 16, "n_groups": 2, "state_size": 16},
+    "AltUp": DENSE | {
+        "model_type": "gemma3n_text", "head_dim": 16, "num_kv_shared_layers": 0, "hidden_size_per_layer_input": 8,
+        "vocab_size_per_layer_input": 256, "laurel_rank": 8, "activation_sparsity_pattern": [0.6]},
+    "sparse mixer": DENSE | {"model_type": "phimoe", "num_local_experts": 4, "router_jitter_noise": 0.2},
+    "normed experts": DENSE | ROUTED | {
+        "model_type": "muse_spark_text", "head_dim": 16, "num_local_experts": 4, "moe_hidden_size": 32},
     "short convolution": DENSE | {"model_type": "lfm2", "layer_types": ["conv"]},
 }  # fmt: skip

@@ -5,7 +5,8 @@ import numpy as np
 import jaxref
 from jaxref.architectures.registry import FAMILIES, spec_from_config
 from jaxref.loading import fresh
-from tests.checkpoint.tiny import ABSENT, DATA, config_of, write_folder
+from tests.architectures.as_released import AS_RELEASED
+from tests.checkpoint.tiny import ABSENT, DATA, changed, config_of, write_folder
 from tests.peers import to_gguf
 
 # The families that have no stored case, as changes to one that has.
@@ -121,6 +122,7 @@ DERIVED |= {
         "conv_kernel": 4, "n_shared_experts": 1, "norm_topk_prob": True, "n_group": 1}),
     "olmo_hybrid": ("mistral", {"sliding_window": ABSENT, "linear_num_key_heads": 2, "linear_key_head_dim": 6}),
 }  # fmt: skip
+DERIVED |= {family: (None, config) for family, config in AS_RELEASED.items()}
 WITH_GGUF = [family for family in FAMILIES if FAMILIES[family].model_types[0] in to_gguf.ARCHITECTURES]
 
 NO_ROPE = dict.fromkeys(("rope_theta", "rope_scaling", "rope_parameters"), ABSENT)
@@ -145,7 +147,8 @@ DISAGREEMENTS = [
 
 def family_config(family, changes=None):
     case, own = DERIVED.get(family, (family, {}))
-    return config_of(case, own | {"model_type": FAMILIES[family].model_types[0]} | (changes or {}))
+    changes = own | {"model_type": FAMILIES[family].model_types[0]} | (changes or {})
+    return config_of(case, changes) if case else changed(changes, None)
 
 
 def random_tensors(config):

@@ -15,6 +15,9 @@ IN_CI = [
     ("deepseek_v4", "padding"),
     ("glm_moe_dsa", "stacking"),
     ("gemma4", "streaming"),
+    ("gemma3n", "streaming"),
+    ("muse_spark", "streaming"),
+    ("phimoe", "streaming"),
 ]
 
 

@@ -35,7 +35,9 @@ def main(source, commands):
     for arguments in commands:
         config = json.loads((Path(arguments[0]) / "config.json").read_text())
         model_class = converter["get_model_class"](config["architectures"][0])
-        writer_class = getattr(model_class, "Ministral3Model", model_class)  # to which Mistral 3's class hands over
+        is_mistral4 = config.get("text_config", {}).get("model_type") == "mistral4"
+        # Mistral 3's class hands over to one of these.
+        writer_class = getattr(model_class, "Mistral4Model" if is_mistral4 else "Ministral3Model", model_class)
         no_vocabulary = mock.patch.object(writer_class, "set_vocab", lambda self: self._set_vocab_none())
         # It cannot read MiMo's config as transformers completes it, so it gets the file as it is.
         as_written = config if config.get("model_type") == "mimo_v2_flash" else None

@@ -13,6 +13,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 import jaxref
 from jaxref.loading.opening import open_checkpoint
 from jaxref.loading.peft_writing import write_adapter
+from tests.architectures.as_released import AS_RELEASED, CLASSES
 from tests.architectures.variants import DERIVED, WITH_GGUF, YARN, family_config, random_tensors
 from tests.cases import assert_close, random_tokens
 from tests.checkpoint.tiny import ABSENT, assert_same_model, tensors_of, write_folder
@@ -35,13 +36,32 @@ STATABLE = {
     "qwen3_moe": {"norm_topk_prob": True},
     "phi": {"intermediate_size": 256},
     "cohere2": {"num_hidden_layers": 4, "sliding_window_pattern": 4},
-}
+    "afmoe": {"num_hidden_layers": 4, "global_attn_every_n_layers": 4, "layer_types": ABSENT},
+    "glm": {"rms_norm_eps": 1e-5, "rope_theta": 1e4},
+    "granite_swa": {"layer_rope_theta": ABSENT},
+    "hunyuan_v1_dense": {"max_position_embeddings": 32768},
+    "hunyuan_v1_moe": {
+        "max_position_embeddings": 32768, "hidden_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1,
+        "head_dim": 128, "attention_head_dim": 128},
+    "hy_v4": {"rms_norm_eps": 1e-6},
+    "laguna": {"moe_router_logit_softcapping": 0.0},
+    "minicpm3": {"rms_norm_eps": 1e-6, "scale_emb": 12, "dim_model_base": 256, "rope_theta": 1e4},
+    "minimax_m3_vl": {"swiglu_limit": 7.0},
+    "stablelm": {"qk_layernorm": False},  # the converter fails on them
+    "mistral4": {"rms_norm_eps": 1e-6, "rope_parameters": AS_RELEASED["mistral4"]["rope_parameters"] | {"llama_4_scaling_beta": 0.0}},
+    "muse_glimmer": {"post_norm_eps": 1e-8},
+    "phimoe": {"router_jitter_noise": 0.01, "rope_scaling": ABSENT},
+    "starcoder2": {"sliding_window": None},
+    "gemma3n": {"vocab_size_per_layer_input": 256},
+    "youtu": {"rms_norm_eps": 1e-6},
+}  # fmt: skip
 FLAGS = {family: ["", "--fuse-qkv"] for family in WITH_GGUF}
 FLAGS |= {family: [""] for family in ("gpt2", "gpt_neox", "phi", "cohere2", "olmo2", "olmo3", "olmoe", "granite")}
 FLAGS |= {family: [""] for family in ("smollm3", "ministral3", "gemma", "glm4", "glm4_moe_lite", "qwen4_exp")}
 FLAGS |= {family: [""] for family in ("qwen2_vl", "qwen3_vl", "qwen3_vl_moe")}
 FLAGS |= {family: [""] for family in ("deepseek_v32", "glm_moe_dsa", "deepseek_v4")}
 FLAGS |= {family: ["", "--fuse-qkv"] for family in ("gemma4", "mimo_v2_flash")}
+FLAGS |= {family: [""] for family in AS_RELEASED}
 # The converter knows these only as halves of multimodal models.
 WRAPPED = {"qwen2_vl": "Qwen2VL", "qwen3_vl": "Qwen3VL", "qwen3_vl_moe": "Qwen3VLMoe"}
 # It takes transformers' new name for a layer with an indexer for one without, and so writes a 0.
@@ -52,6 +72,8 @@ FLAGS |= {family: [""] for family in ("lfm2", "lfm2_moe", "mamba2", "falcon_h1",
 FLAGS["kimi_linear"] = ["", "--fuse-qkv"]
 # transformers renames these families' settings before the converter sees them. Released files were made without that.
 ALSO_AS_WRITTEN = ("granitemoehybrid", "nemotron_h")
+# And here the converter then fails.
+ONLY_AS_WRITTEN = ("exaone", "step3p7")
 # Without Mamba, or without experts, these are written under another architecture.
 OTHER_ARCHITECTURES = {
     "granite4": ("granitemoehybrid", {
@@ -76,8 +98,11 @@ def with_fp4_experts(config, tensors):
 def as_released(family, config, tensors):
     if family == "deepseek_v4":
         config, tensors = with_fp4_experts(config, tensors)
+    if family == "mistral4":
+        return {"architectures": ["Mistral3ForConditionalGeneration"], "model_type": "mistral3", "text_config": config, "tie_word_embeddings": False}, tensors
     if family not in WRAPPED:
-        return config | {"architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config["model_type"]]]}, tensors
+        named = CLASSES.get(family) or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config["model_type"]]
+        return config | {"architectures": [named]}, tensors
     text = {key: value for key, value in config.items() if key != "architectures"}
     outer = {"architectures": [f"{WRAPPED[family]}ForConditionalGeneration"], "model_type": family, "text_config": text}
     return outer, {name: each.swapaxes(1, 2) if each.ndim == 3 else each for name, each in tensors.items()}
@@ -96,6 +121,7 @@ def converted(llama_cpp_source, tmp_path_factory):
         tokenizers.Tokenizer(words).save(str(folder / "tokenizer.json"))
         commands += [
             [str(folder), "--outtype", "f32", "--outfile", f"{folder}{flag}.gguf", *flag.split()]
+            + ["--as-written"] * (family in ONLY_AS_WRITTEN)
             for flag in flags + ["--as-written"] * (family in ALSO_AS_WRITTEN)
         ]
     for name, (family, changes) in OTHER_ARCHITECTURES.items():

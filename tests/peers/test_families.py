@@ -1,7 +1,9 @@
 """Each family against transformers in true float64, with settings that the conformance cases lack."""
 # ruff: noqa: C408  (the settings are keyword arguments of transformers' configs)
 
+import copy
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ import transformers
 
 import jaxref
 from jaxref.architectures.registry import FAMILIES, spec_from_config
+from tests.architectures.as_released import AS_RELEASED, WRAPPERS
 from tests.architectures.variants import DISAGREEMENTS, NO_ROPE, family_config
 from tests.checkpoint.tiny import ABSENT, assert_same_model, changed, tensors_of, write_folder
 from tests.matrix.checkpoints import write_checkpoint
@@ -258,6 +261,67 @@ CASES += [
         layer_types=[FULL, LINEAR], linear_num_value_heads=3, linear_allow_neg_eigval=False, attention_bias=True,
     ), as_in_memory=True),
 ]
+
+
+def released(family, name="", *, as_in_memory=False, wrapper=None, **changes):
+    settings = copy.deepcopy(changed(AS_RELEASED[family], dict(vocab_size=47) | changes))
+    model_type, wrapper = FAMILIES[family].model_types[0], wrapper or WRAPPERS.get(family)
+    return pytest.param(model_type, settings, wrapper, as_in_memory, id="-".join(filter(None, (family, name))))
+
+
+BIASES = dict(attention_bias=True)
+CLIP = dict(vision_config=VISION | dict(model_type="clip_vision_model"), image_token_index=41)
+CASES += [
+    *map(released, AS_RELEASED),
+    released("afmoe", "biases", as_in_memory=True, mup_enabled=False, num_shared_experts=2, **BIASES),
+    released("apertus", "gelu", hidden_act="gelu", rope_scaling=ABSENT, rope_theta=ABSENT, **BIASES),
+    released("cohere", "wrapped", use_qk_norm=False, **BIASES, wrapper=("aya_vision", dict(
+        vision_config=VISION | dict(model_type="siglip_vision_model")))),
+    released("cohere2_moe", "softmax-summed", as_in_memory=True, rms_norm_eps=ABSENT, layer_norm_eps=1e-3,
+             expert_selection_fn="softmax", shared_expert_combination_strategy="sum", layer_types=ABSENT,
+             first_k_dense_replace=2, prefix_dense_sliding_window_pattern=2),
+    released("ernie4_5", "biases", use_bias=True, tie_word_embeddings=False),
+    released("ernie4_5_moe", "floor", as_in_memory=True, use_bias=True, moe_norm_min=0.5, num_hidden_layers=4,
+             moe_layer_interval=2, moe_layer_start_index=0, moe_layer_end_index=2),
+    released("exaone", "in-memory", as_in_memory=True, mlp_bias=True, **BIASES),
+    released("exaone4", "no-window", sliding_window=None, layer_types=[FULL, FULL], sliding_window_pattern=None),
+    released("exaone4", "wrapped", wrapper=("exaone4_5", dict(vision_config=QWEN_VISION | dict(
+        num_key_value_heads=2, out_hidden_size=32)))),
+    released("exaone_moe", "in-memory", as_in_memory=True, norm_topk_prob=False, num_shared_experts=2),
+    released("gemma3n", "other-stream", altup_num_inputs=3, altup_active_idx=1, altup_correct_scale=False,
+             num_kv_shared_layers=0, intermediate_size=[24, 8, 16, 24], **BIASES),
+    released("glm5_next", "shared-choice", as_in_memory=True, num_hidden_layers=3, mlp_layer_types=["sparse"] * 3,
+             first_k_dense_replace=0, layer_types=[FULL, FULL, LINEAR], indexer_types=["full", "shared", "full"],
+             linear_attn_config=dict(num_heads=3, head_dim=6, gate_lower_bound=None, safe_gate=False), **BIASES),
+    released("gpt_bigcode", "many-keys", multi_query=False, scale_attn_weights=False, n_inner=20),
+    released("hunyuan_v1_moe", "yarn", as_in_memory=True, rope_scaling=yarn()["rope_parameters"], rope_theta=ABSENT,
+             **BIASES),
+    released("hy_v3", "biases", as_in_memory=True, mlp_bias=True, num_shared_experts=2, **BIASES),
+    released("hy_v4", "yarn", as_in_memory=True, n_group=3, topk_group=2, **BIASES, **yarn(mscale_all_dim=0.8)),
+    released("laguna", "by-channel", as_in_memory=True, gating="per-element", moe_router_logit_softcapping=0.0, **BIASES),
+    released("lfm3", "wrapped-plain", use_sandwich_norm=False, use_attention_gate=False, conv_bias=True, wrapper=(
+        "lfm3_vl", dict(vision_config=VISION, projector_hidden_size=8))),
+    released("lfm3", "in-memory", as_in_memory=True, **BIASES),
+    released("mellum", "dense-first", as_in_memory=True, mlp_layer_types=["dense", "sparse"], norm_topk_prob=False),
+    released("minicpm3", "long", q_lora_rank=None, mlp_bias=True, scale_depth=None, rope_scaling=dict(
+        type="longrope", short_factor=[1.1, 2.0], long_factor=[1.5, 4.0], original_max_position_embeddings=8)),
+    released("minimax_m3_vl", "no-local-block", as_in_memory=True, sparse_attention_config=ABSENT, index_n_heads=2,
+             layer_types=["indexed_attention"] * 2, index_head_dim=6, index_block_size=2, index_topk_blocks=2,
+             index_local_blocks=0),
+    released("mistral4", "halves", as_in_memory=True, rope_interleave=False, norm_topk_prob=False),
+    released("muse_glimmer", "yarn", layer_rope_theta=[0, 50.0], **BIASES, **yarn()),
+    released("muse_spark", "dense-first", mlp_layer_types=["dense", "sparse"], residual_gate_temperature=0.05),
+    released("nemotron", "biases", mlp_bias=True, **BIASES),
+    released("phimoe", "short", as_in_memory=True, original_max_position_embeddings=32, sliding_window=5,
+             rope_scaling=AS_RELEASED["phimoe"]["rope_scaling"] | dict(original_max_position_embeddings=32)),
+    released("stablelm", "in-turn", qk_layernorm=False, use_parallel_residual=False, use_qkv_bias=False),
+    released("starcoder2", "unbiased", use_bias=False, sliding_window=None),
+    released("step3p7", "biases", as_in_memory=True, mlp_bias=True, query_pre_attn_scalar=5, **BIASES,
+             swiglu_limits_shared=[0.7, 0.0, 0.0]),
+    case("llava", "llama", DENSE, wrapper=("llava", CLIP)),
+    case("llava-qwen2-tied", "qwen2", DENSE | dict(tie_word_embeddings=True), wrapper=("llava", CLIP)),
+    case("olmoe-clipped", "olmoe", DENSE | dict(num_experts=5, num_experts_per_tok=3, clip_qkv=0.7)),
+]
 # fmt: on
 
 
@@ -286,6 +350,14 @@ def test_logits_are_transformers(tmp_path, model_type, settings, wrapper, as_in_
     np.testing.assert_allclose(reference.step_every(TOKENS), expected, rtol=0, atol=TOLERANCE)
     reference.reset()
     np.testing.assert_allclose([reference.step(token) for token in TOKENS], expected, rtol=0, atol=TOLERANCE)
+
+
+@pytest.mark.parametrize("family", AS_RELEASED)
+def test_a_releases_spelling_means_what_transformers_saves(family):
+    config = family_config(family)
+    saved = transformers.AutoConfig.for_model(**copy.deepcopy(config)).to_json_string(use_diff=False)
+    found, expected = (replace(spec_from_config(each), limit=None) for each in (json.loads(saved), config))
+    assert found == expected
 
 
 @pytest.mark.parametrize(("family", "both", "_"), DISAGREEMENTS)
@@ -355,7 +427,7 @@ def test_an_absent_key_has_transformers_default(family):
         )
     saved = json.loads(transformers.AutoConfig.for_model(model_type, **needed).to_json_string(use_diff=False))
     sizes = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "model_type", *needed)
-    counts = ("num_experts", "num_local_experts", "n_routed_experts")
+    counts = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
     bare = {key: value for key, value in saved.items() if key in (*sizes, *counts) or "intermediate_size" in key}
     assert spec_from_config(bare) == spec_from_config(saved)
 

@@ -14,6 +14,7 @@ import transformers
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
 
@@ -61,7 +62,8 @@ def true_float64(audit=True):
 def build(model_class, config, state):
     """A float64 model with eager attention and experts, constructed under the audit."""
     config = copy.deepcopy(config)
-    with true_float64():
+    # Apertus first makes its activation's scalars in bfloat16. Running it is audited all the same.
+    with true_float64(audit=config.model_type != "apertus"):
         model = model_class._from_config(
             config, dtype=torch.float64, attn_implementation="eager", experts_implementation="eager"
         )
@@ -72,7 +74,8 @@ def build(model_class, config, state):
 def load(folder, config=None):
     """The checkpoint in `folder` as a float64 model. Run it inside `true_float64()`."""
     config = config or transformers.AutoConfig.from_pretrained(folder)
-    model_class = getattr(transformers, config.architectures[0])
+    # Some releases name classes of their own, which transformers runs as another.
+    model_class = getattr(transformers, config.architectures[0], None) or MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     stored, problems = model_class.from_pretrained(
         folder, config=copy.deepcopy(config), dtype=torch.float64, output_loading_info=True
     )

@@ -5,17 +5,18 @@ from dataclasses import replace
 from functools import partial
 
 from jaxref.architectures import DraftLayers, Family, Frame, Settings, parts
+from jaxref.architectures.families import llama
 from jaxref.architectures.rope_settings import Pairing, read_rope, rope_parameters, yarn_gain
 from jaxref.layers.declaration import Layer
 from jaxref.spec import Block, Experts, LatentAttention, Norm, Rope, Spec, YarnScaling
 
-GGUF_SCORINGS = GGUF_SOFTMAX, GGUF_SIGMOID = 1, 2
+GGUF_SCORINGS = GGUF_SOFTMAX, GGUF_SIGMOID = parts.GGUF_SOFTMAX, parts.GGUF_SIGMOID
 
 
-def _rope_and_gain(settings: Settings, pairing: Pairing) -> tuple[Rope, float]:
+def _rope_and_gain(settings: Settings, pairing: Pairing, parameters: Settings | None) -> tuple[Rope, float]:
     """Rope, and YaRN's gain on all channels of both q and k, which belongs in the softmax scale."""
     if not settings.gguf:
-        parameters = rope_parameters(settings)
+        parameters = parameters or rope_parameters(settings)
         size = settings.whole("qk_rope_head_dim", most=parts.WIDEST_HEAD)
         rope = read_rope(settings, size, pairing=pairing, parameters=parameters)
         strength = parameters.number("mscale_all_dim", 0.0, zero=True)
@@ -29,9 +30,12 @@ def _rope_and_gain(settings: Settings, pairing: Pairing) -> tuple[Rope, float]:
     return replace(rope, gain=rope.gain / yarn_gain(factor)), yarn_gain(factor, strength)
 
 
-def latent_attention(settings: Settings, pairing: Pairing = "neighbours") -> LatentAttention:
+def latent_attention(
+    settings: Settings, pairing: Pairing = "neighbours", parameters: Settings | None = None
+) -> LatentAttention:
+    """`parameters` are rope's, if not the usual ones."""
     heads, rank = settings.whole("num_attention_heads"), settings.whole("kv_lora_rank")
-    rope, gain = _rope_and_gain(settings, pairing)
+    rope, gain = _rope_and_gain(settings, pairing, parameters)
     if settings.gguf:
         absorbed = settings.given("attention.key_length_mla")  # older files have a key and a value for each head
         suffix = "_mla" if absorbed else ""
@@ -52,17 +56,9 @@ def latent_attention(settings: Settings, pairing: Pairing = "neighbours") -> Lat
     return LatentAttention(heads, query_rank, rank, plain_dim, value_dim, scale, rope, norm, bias)
 
 
-def routed_scale(settings: Settings) -> float:
-    key = "routed_scaling_factor"  # in GGUF, 0 means none
-    return (settings.optional_number(key) or 1.0) if settings.gguf else settings.number(key, 1.0, zero=True)
-
-
 def with_shared(settings: Settings, layer: int) -> Experts:
-    """Routed experts with their scale, and the shared experts as one wide one."""
-    routed = parts.experts(settings, layer, scale=routed_scale(settings))
-    if not (count := settings.optional_whole("n_shared_experts")):
-        return routed
-    return replace(routed, shared=replace(routed.expert, hidden=count * routed.expert.hidden))
+    """Routed experts with their scale, and the shared ones."""
+    return parts.with_shared(settings, layer, parts.experts(settings, layer, scale=parts.routed_scale(settings)))
 
 
 def biased_experts(settings: Settings, layer: int, gguf_scoring: int = GGUF_SOFTMAX) -> Experts:
@@ -92,8 +88,8 @@ def blocks(settings: Settings, mixer: Layer, experts: parts.OfLayer) -> list[Blo
     return [Block(mixer, feed_forward, norm) for feed_forward in (*dense, *routed[leading:])]
 
 
-def attention(settings: Settings) -> LatentAttention:
-    return latent_attention(settings, "neighbours" if settings.flag("rope_interleave", True) else "halves")
+def attention(settings: Settings, parameters: Settings | None = None) -> LatentAttention:
+    return latent_attention(settings, "neighbours" if settings.flag("rope_interleave", True) else "halves", parameters)
 
 
 def _unstated_scoring(settings: Settings) -> int:
@@ -118,6 +114,9 @@ def draft_layers(mixer: Callable[[Settings], Layer], gguf_scoring: int | None = 
 
 def describe(settings: Settings) -> Spec:
     mixer, unstated = attention(settings), _unstated_scoring(settings)
+    if settings.gguf and not settings.optional_whole("expert_count"):
+        settings.ignore("first_k_dense_replace", "moe_intermediate_size", "n_shared_experts")
+        return llama.decoder(settings, "youtu", mixer)
     version_2 = settings.gguf and settings.choice("expert_gating_func", GGUF_SCORINGS, unstated) != GGUF_SIGMOID
     described = blocks(settings, mixer, partial(biased_experts, gguf_scoring=unstated))
     return parts.decoder(settings, "deepseek_v2" if version_2 else "deepseek_v3", described)

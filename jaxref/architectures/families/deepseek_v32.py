@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from jaxref.architectures import Family, Names, Settings, names, parts
 from jaxref.architectures.families import deepseek_v3
@@ -12,12 +13,12 @@ from jaxref.spec import Block, LatentAttention, LayerNorm, Rope, Spec
 INDEXED = ("indexed_attention", "deepseek_sparse_attention")
 
 
-def index_sizes(settings: Settings, rope: Rope) -> tuple[int, int, int]:
+def index_sizes(settings: Settings, rope: Rope | None) -> tuple[int, int, int]:
     """An indexer's heads, their size, and how many keys it picks."""
     heads = settings.whole("index_n_heads", most=parts.MOST_HEADS)
     return (
         heads,
-        settings.whole("index_head_dim", least=rope.dims, most=parts.WIDEST_HEAD),
+        settings.whole("index_head_dim", least=rope.dims if rope else 1, most=parts.WIDEST_HEAD),
         settings.whole("index_topk"),
     )
 
@@ -35,15 +36,8 @@ def indexed_attention(settings: Settings, index_pairing: Pairing) -> LatentAtten
 def decoder(settings: Settings, family: str, mixers: Sequence[LatentAttention]) -> Spec:
     settings.expect("moe_layer_freq", 1)
     settings.expect("mlp_bias", False)
-    settings.ignore("intermediate_size")
-    leading = settings.whole("first_k_dense_replace", 0, least=0)
-    types = settings.layer_types(
-        ("dense", "sparse"), lambda at: "dense" if at < leading else "sparse", "mlp_layer_types"
-    )
-    routed = [deepseek_v3.biased_experts(settings, layer, deepseek_v3.GGUF_SIGMOID) for layer in settings.layers]
-    feed_forwards = [parts.dense(settings, at) if kind == "dense" else routed[at] for at, kind in enumerate(types)]
-    blocks = parts.blocks(settings, mixers, lambda _, layer: feed_forwards[layer], parts.norm(settings))
-    return parts.decoder(settings, family, blocks)
+    feed_forward = parts.dense_or_routed(settings, partial(deepseek_v3.biased_experts, gguf_scoring=parts.GGUF_SIGMOID))
+    return parts.decoder(settings, family, parts.blocks(settings, mixers, feed_forward, parts.norm(settings)))
 
 
 def describe(settings: Settings) -> Spec:

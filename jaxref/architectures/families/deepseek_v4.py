@@ -14,7 +14,7 @@ from jaxref.architectures.rope_settings import merged_rope, read_rope, section_o
 from jaxref.layers.compressed_attention import CompressedAttention
 from jaxref.layers.compressor import Compressor
 from jaxref.layers.hashed_experts import HashedExperts
-from jaxref.layers.sinkhorn import SinkhornConnections, SinkhornStreams
+from jaxref.layers.sinkhorn import SinkhornConnections
 from jaxref.layers.token_indexer import IndexQueries
 from jaxref.spec import Block, Experts, Rope, Spec, YarnScaling
 
@@ -120,13 +120,17 @@ def _experts(settings: Settings) -> list[Experts]:
     return found
 
 
-def describe(settings: Settings) -> Spec:
+def connections(settings: Settings) -> SinkhornConnections:
     streams = settings.whole("hc_mult", most=MOST_STREAMS)
     iterations = settings.whole("hc_sinkhorn_iters", most=MOST_ITERATIONS)
-    hyper, norm = SinkhornConnections(streams, iterations, settings.number("hc_eps", zero=True)), parts.norm(settings)
     settings.expect("embedding_length_out", streams * settings.whole("hidden_size"))
+    return SinkhornConnections(streams, iterations, settings.number("hc_eps", zero=True))
+
+
+def describe(settings: Settings) -> Spec:
+    hyper, norm = connections(settings), parts.norm(settings)
     layers = zip(_mixers(settings), _experts(settings), strict=True)
-    blocks = (Block(*both, norm, join=SinkhornStreams(hyper, norm)) for both in layers)
+    blocks = (Block(*both, norm, join=hyper.join(norm)) for both in layers)
     return parts.decoder(settings, "deepseek_v4", blocks, hyper=hyper)
 
 

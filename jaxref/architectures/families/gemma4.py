@@ -1,13 +1,13 @@
 """Gemma 4: inputs for each layer, keys shared by layers, wider heads in full layers, and experts beside the MLP."""
 
 from dataclasses import replace
+from typing import Any
 
 from jaxref.architectures import Family, Frame, Names, Settings, names, parts
-from jaxref.architectures.rope_settings import read_rope, section_of_rope
+from jaxref.architectures.rope_settings import rope_of_type
 from jaxref.layers.experts_beside_dense import ExpertsBesideDense
 from jaxref.layers.layer_inputs import GatedInput, LayerInputs
-from jaxref.layers.rope_scaling import ProportionalScaling
-from jaxref.spec import Attention, Block, FeedForward, Residual, Rope, Spec, Sublayer
+from jaxref.spec import Attention, Block, FeedForward, Residual, Spec, Sublayer
 
 SLIDING, FULL = parts.SLIDING, parts.FULL
 ROPES = {
@@ -37,32 +37,13 @@ def _head_sizes(settings: Settings, layer: int, kind: str) -> tuple[int, int]:
         settings.expect(f"attention.value_length{suffix}", size)
         return settings.of_layer("num_key_value_heads", layer), size
     key_heads, size = settings.whole("num_key_value_heads"), settings.whole("head_dim", most=parts.WIDEST_HEAD)
-    if "per_layer_config" in set(settings.keys()):  # even a null one prevails
-        by_layer = settings.within("per_layer_config")
-        spelled = {key.lstrip("0") or "0": key for key in sorted(by_layer.keys())}  # transformers pads the numbers
-        own = by_layer.within(spelled.get(str(layer), str(layer)))
+    if own := settings.for_layer(layer):
         return own.whole("num_key_value_heads", key_heads), own.whole("head_dim", size, most=parts.WIDEST_HEAD)
     if kind == SLIDING:
         return key_heads, size
     if settings.flag("attention_k_eq_v"):
         key_heads = settings.whole("num_global_key_value_heads", key_heads)
     return key_heads, settings.whole("global_head_dim", 512, most=parts.WIDEST_HEAD)
-
-
-def _rope(settings: Settings, kind: str, size: int) -> Rope:
-    if settings.gguf and kind == SLIDING:
-        settings.expect("rope.dimension_count_swa", size)
-        return Rope(size, settings.number("rope.freq_base_swa", 1e4))
-    if settings.gguf:
-        return read_rope(settings, size)
-    section = section_of_rope(settings, kind, ROPES)
-    base = section.number("rope_theta")
-    if section.raw("rope_type") != "proportional":
-        return read_rope(settings, size, parameters=section)
-    turning = int(section.number("partial_rotary_factor", 1.0, zero=True) * size // 2)
-    if size % 2 or turning > size // 2:
-        raise section.invalid("partial_rotary_factor", f"at most 1, of a head whose {size} channels make pairs")
-    return Rope(size, base, scaling=ProportionalScaling(turning, section.number("factor", 1.0)))
 
 
 def _mixer(settings: Settings, layer: int, kind: str) -> Attention:
@@ -75,7 +56,8 @@ def _mixer(settings: Settings, layer: int, kind: str) -> Attention:
     one_projection = settings.flag("attention_k_eq_v") and kind == FULL
     if settings.gguf:
         one_projection = not any(f"blk.{layer}.attn_{name}.weight" in settings.tensors for name in ("v", "qkv"))
-    plain = Attention(heads, key_heads, size, 1.0, _rope(settings, kind, size), window, qk_norm="head", value_norm=True)
+    rope = rope_of_type(settings, kind, size, ROPES)
+    plain = Attention(heads, key_heads, size, 1.0, rope, window, qk_norm="head", value_norm=True)
     return replace(plain, qkv_bias=bias, output_bias=bias, values_from_keys=one_projection)
 
 
@@ -84,9 +66,9 @@ def taking(settings: Settings, layer: int, kind: str) -> Attention:
     return replace(_mixer(settings, layer, kind), takes=kind, values_from_keys=False)
 
 
-def _sharing_keys(settings: Settings, types: list[str]) -> list[Attention]:
+def sharing_keys(settings: Settings, mixers: list[Attention]) -> list[Attention]:
     """Each of the last few layers takes the keys and values of the last earlier layer of its type."""
-    mixers = [_mixer(settings, layer, kind) for layer, kind in enumerate(types)]
+    mixers, types = list(mixers), [SLIDING if mixer.window else FULL for mixer in mixers]
     first = len(types) - settings.whole("num_kv_shared_layers", 0, least=0, most=len(types) - 1)
     makers = {kind: layer for layer, kind in enumerate(types[:first])}
     for layer, kind in list(enumerate(types))[first:]:
@@ -94,7 +76,7 @@ def _sharing_keys(settings: Settings, types: list[str]) -> list[Attention]:
         if kind not in makers or (maker.key_heads, maker.head_dim) != (mixers[layer].key_heads, mixers[layer].head_dim):
             raise settings.invalid("num_kv_shared_layers", f"such that an earlier layer has the keys of layer {layer}")
         mixers[makers[kind]] = replace(maker, leaves=kind)
-        mixers[layer] = taking(settings, layer, kind)
+        mixers[layer] = replace(mixers[layer], takes=kind, values_from_keys=False)
     return mixers
 
 
@@ -129,15 +111,21 @@ def blocks_of(settings: Settings, mixers: list[Attention]) -> list[Block]:
     return blocks
 
 
-def describe(settings: Settings) -> Spec:
-    blocks = blocks_of(settings, _sharing_keys(settings, layer_types(settings)))
+def decoder(settings: Settings, family: str, blocks: list[Block], least_rows: int | None = None, **head: Any) -> Spec:
+    """The table of the layers' inputs has at least so many rows, or else one for each token."""
     softcap = settings.optional_number("final_logit_softcapping")
-    spec = parts.decoder(settings, "gemma4", blocks, settings.whole("hidden_size") ** 0.5, softcap=softcap)
+    spec = parts.decoder(settings, family, blocks, settings.whole("hidden_size") ** 0.5, softcap=softcap, **head)
     if not (dim := settings.optional_whole("hidden_size_per_layer_input")):
         return spec
     table = settings.tensors.get("per_layer_token_embd.weight")
-    rows = settings.whole("vocab_size_per_layer_input", table.shape[0] if table else spec.vocab, least=spec.vocab)
+    stored = table.shape[0] if table else spec.vocab
+    rows = settings.whole("vocab_size_per_layer_input", stored, least=least_rows or spec.vocab)
     return replace(spec, layer_inputs=LayerInputs(spec.layers, dim, rows, parts.norm(settings)))
+
+
+def describe(settings: Settings, family: str = "gemma4") -> Spec:
+    mixers = [_mixer(settings, layer, kind) for layer, kind in enumerate(layer_types(settings))]
+    return decoder(settings, family, blocks_of(settings, sharing_keys(settings, mixers)))
 
 
 def tensor_names(block: Block) -> Names:

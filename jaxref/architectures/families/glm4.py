@@ -2,15 +2,18 @@
 
 from functools import partial
 
-from jaxref.architectures import Family, Names, Settings, names, parts, read_rope
-from jaxref.spec import Block, Spec
+from jaxref.architectures import Family, Names, Settings, names, parts
+from jaxref.spec import Attention, Block, Spec
+
+
+def attention(settings: Settings) -> Attention:
+    return parts.attention(settings, parts.rope(settings, pairing="neighbours", fraction=0.5), output_bias=False)
 
 
 def describe(settings: Settings) -> Spec:
     if settings.gguf and any(settings.wholes("rope.dimension_sections") or ()):
         raise settings.unsupported("rope.dimension_sections", "it marks a GLM-4V, whose rope pairs other channels")
-    rope = read_rope(settings, parts.head_dim(settings), pairing="neighbours", fraction=0.5)
-    mixer, norm = parts.attention(settings, rope, output_bias=False), parts.norm(settings)
+    mixer, norm = attention(settings), parts.norm(settings)
     blocks = (Block(mixer, parts.dense(settings, layer), norm, output_norm=norm) for layer in settings.layers)
     return parts.decoder(settings, "glm4", blocks)
 

@@ -1,16 +1,17 @@
 """GLM-5: DeepSeek-V3.2, in which a layer may have no indexer, and reuse the last choice of tokens."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from jaxref.architectures import Family, Settings
 from jaxref.architectures.families import deepseek_v3, deepseek_v32
-from jaxref.spec import Block, Spec
+from jaxref.spec import Block, LatentAttention, Spec
 
 OWN, REUSED = "full", "shared"
 GLM_5_2_CONTEXT = 1 << 20
 
 
-def _has_indexer(settings: Settings) -> list[bool]:
+def has_indexer(settings: Settings) -> list[bool]:
     if settings.gguf:
         if listed := settings.layer_flags("attention.indexer.types"):
             return listed
@@ -29,16 +30,20 @@ def _has_indexer(settings: Settings) -> list[bool]:
     return [kind == OWN for kind in types]
 
 
-def describe(settings: Settings) -> Spec:
-    settings.expect("indexer_rope_interleave", True)
-    settings.ignore("index_share_for_mtp_iteration", "moe_router_dtype")
-    mixer, owns = deepseek_v32.indexed_attention(settings, "neighbours"), _has_indexer(settings)
-    if not owns[0]:
+def sharing_choices(settings: Settings, mixer: LatentAttention, owns: Sequence[bool]) -> list[LatentAttention]:
+    """A mixer for each entry of `owns`. One that owns no indexer takes the last choice that was made."""
+    if owns and not owns[0]:
         raise settings.invalid("attention.indexer.types" if settings.gguf else "indexer_types", "an indexer in layer 0")
     leaving, taking = replace(mixer, choice="leaves"), replace(mixer, indexer=None, choice="takes")
     reused = [not own for own in owns[1:]] + [False]
-    mixers = [(leaving if reused[layer] else mixer) if own else taking for layer, own in enumerate(owns)]
-    return deepseek_v32.decoder(settings, "glm_moe_dsa", mixers)
+    return [(leaving if reused[layer] else mixer) if own else taking for layer, own in enumerate(owns)]
+
+
+def describe(settings: Settings) -> Spec:
+    settings.expect("indexer_rope_interleave", True)
+    settings.ignore("index_share_for_mtp_iteration", "moe_router_dtype")
+    mixer, owns = deepseek_v32.indexed_attention(settings, "neighbours"), has_indexer(settings)
+    return deepseek_v32.decoder(settings, "glm_moe_dsa", sharing_choices(settings, mixer, owns))
 
 
 def leftovers(block: Block) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ from jaxref.architectures import Family, Frame, Names, Settings, Stored, names, 
 from jaxref.spec import Attention, Block, FeedForward, Spec
 
 
-def _attention(settings: Settings, layer: int) -> Attention:
+def attention(settings: Settings, layer: int) -> Attention:
     width, heads = settings.whole("hidden_size"), settings.whole("num_attention_heads", most=parts.MOST_HEADS)
     if width % heads:
         raise settings.invalid("num_attention_heads", f"a divisor of the width, {width}")
@@ -23,13 +23,13 @@ def _feed_forward(settings: Settings, layer: int) -> FeedForward:
     return parts.ungated(settings, hidden, "activation_function")
 
 
-def describe(settings: Settings) -> Spec:
+def describe(settings: Settings, family: str = "gpt2", mixer: parts.OfLayer = attention) -> Spec:
     # These concern other heads than the language model's, or only the order of roundings.
     settings.ignore("summary_type", "summary_use_proj", "summary_activation", "summary_proj_to_labels", "_num_labels")
     settings.ignore("n_ctx", "n_special", "predict_special_tokens", "output_past", "reorder_and_upcast_attn")
-    mixers = (_attention(settings, layer) for layer in settings.layers)
+    mixers = (mixer(settings, layer) for layer in settings.layers)
     blocks = parts.blocks(settings, mixers, _feed_forward, parts.layer_norm(settings, "layer_norm_epsilon"))
-    return replace(parts.decoder(settings, "gpt2", blocks), learned_positions=settings.whole("max_position_embeddings"))
+    return replace(parts.decoder(settings, family, blocks), learned_positions=settings.whole("max_position_embeddings"))
 
 
 def tensor_names(block: Block) -> Names:

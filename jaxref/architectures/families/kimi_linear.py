@@ -5,8 +5,7 @@ from dataclasses import replace
 from jaxref.architectures import Family, Names, Settings, Stored, names, parts
 from jaxref.architectures.families import deepseek_v3, lfm2, olmo_hybrid
 from jaxref.architectures.families.qwen3_5 import LINEAR, MOST_TAPS
-from jaxref.layers.declaration import Layer
-from jaxref.spec import Block, ChannelDelta, LatentAttention, Norm, Spec
+from jaxref.spec import Block, ChannelDelta, Experts, LatentAttention, Norm, Spec
 
 SPELLINGS = {
     "max_position_embeddings": "model_max_length",
@@ -17,16 +16,20 @@ SPELLINGS = {
 }
 
 
-def _latent_attention(settings: Settings) -> LatentAttention:
+def latent_attention(settings: Settings) -> LatentAttention:
     parts.ignore_rope(settings)
     settings.ignore("head_dim", "qk_head_dim", "attention.value_length")  # transformers derives them again
     settings.expect("mla_use_nope", True)
     heads, rank = settings.whole("num_attention_heads", most=parts.MOST_HEADS), settings.whole("kv_lora_rank")
     if settings.gguf:
-        shared, value_dim = settings.whole("rope.dimension_count"), settings.whole("attention.value_length_mla")
+        shared, value_dim = (
+            settings.whole("rope.dimension_count", least=0),
+            settings.whole("attention.value_length_mla"),
+        )
         plain_dim = settings.whole("attention.key_length_mla", least=shared + 1) - shared
     else:
-        shared, plain_dim, value_dim = map(settings.whole, ("qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"))
+        shared = settings.whole("qk_rope_head_dim", least=0)
+        plain_dim, value_dim = settings.whole("qk_nope_head_dim"), settings.whole("v_head_dim")
     settings.expect("num_key_value_heads", *([1] if settings.gguf else []), heads)
     # transformers leaves the latents' norms at their default epsilon, whatever the config says.
     norm, bias = (
@@ -37,28 +40,26 @@ def _latent_attention(settings: Settings) -> LatentAttention:
     return LatentAttention(*sizes, (plain_dim + shared) ** -0.5, None, norm, bias, unturned_dim=shared)
 
 
-def _mixers(settings: Settings) -> list[Layer]:
+def channel_delta(settings: Settings) -> ChannelDelta:
     if settings.gguf:
         # llama.cpp takes attention's count of heads, which is the same in every release.
         betas = (info.shape for name, info in settings.tensors.items() if name.endswith(".ssm_beta.weight"))
         heads = next((shape[0] for shape in betas if shape), settings.whole("num_attention_heads"))
         size, taps = settings.whole("kda.head_dim"), settings.whole("ssm.conv_kernel", most=MOST_TAPS)
-        recurrent = settings.layer_flags("attention.recurrent_layers") or [False for _ in settings.layers]
     else:
         section = settings.within("linear_attn_config")
         heads = section.whole("num_heads", settings.whole("linear_num_heads"), most=parts.MOST_HEADS)
         size = section.whole("head_dim", settings.whole("linear_head_dim"), most=parts.WIDEST_HEAD)
         taps = section.whole("short_conv_kernel_size", settings.whole("linear_conv_kernel_dim"), most=MOST_TAPS)
-        recurrent = _recurrent_layers(settings, section)
-    activation, attention = parts.activation(settings), _latent_attention(settings)
-    delta = ChannelDelta(
-        heads, heads, size, size, taps, activation, "sigmoid", "grouped", not settings.gguf, apart=True
-    )
-    return [delta if flag else attention for flag in recurrent]
+    activation = parts.activation(settings)
+    return ChannelDelta(heads, heads, size, size, taps, activation, "sigmoid", "grouped", not settings.gguf, apart=True)
 
 
-def _recurrent_layers(settings: Settings, section: Settings) -> list[bool]:
+def _recurrent_layers(settings: Settings) -> list[bool]:
     """A release lists the layers of each kind, counting from 1."""
+    if settings.gguf:
+        return settings.layer_flags("attention.recurrent_layers") or [False for _ in settings.layers]
+    section = settings.within("linear_attn_config")
     full, linear = section.wholes("full_attn_layers"), section.wholes("kda_layers")
     if settings.given("layer_types") or full is None or linear is None:
         types = settings.layer_types((LINEAR, parts.FULL), lambda at: parts.FULL if at and at % 4 == 0 else LINEAR)
@@ -68,28 +69,21 @@ def _recurrent_layers(settings: Settings, section: Settings) -> list[bool]:
     return [layer + 1 in linear for layer in settings.layers]
 
 
-def _feed_forwards(settings: Settings) -> list[Layer]:
-    settings.ignore("intermediate_size")
+def experts(settings: Settings, layer: int) -> Experts:
     for key, value in (("moe_router_activation_func", "sigmoid"), ("moe_layer_freq", 1), ("use_grouped_topk", True)):
         settings.expect(key, value)
-    leading = settings.whole("first_k_dense_replace", 0, least=0)
-    types = settings.layer_types(
-        ("dense", "sparse"), lambda at: "dense" if at < leading else "sparse", "mlp_layer_types"
-    )
-    normalise = settings.flag("norm_topk_prob", True)
-    routed = (deepseek_v3.biased_experts(settings, layer, deepseek_v3.GGUF_SIGMOID) for layer in settings.layers)
-    return [
-        parts.dense(settings, layer) if types[layer] == "dense" else replace(experts, normalise=normalise)
-        for layer, experts in enumerate(routed)
-    ]
+    routed = deepseek_v3.biased_experts(settings, layer, deepseek_v3.GGUF_SIGMOID)
+    return replace(routed, normalise=settings.flag("norm_topk_prob", True))
 
 
 def describe(settings: Settings) -> Spec:
-    norm, layers = parts.norm(settings), zip(_mixers(settings), _feed_forwards(settings), strict=True)
-    return parts.decoder(settings, "kimi_linear", (Block(*both, norm) for both in layers))
+    delta, attention = channel_delta(settings), latent_attention(settings)
+    mixers = (delta if recurrent else attention for recurrent in _recurrent_layers(settings))
+    blocks = parts.blocks(settings, mixers, parts.dense_or_routed(settings, experts), parts.norm(settings))
+    return parts.decoder(settings, "kimi_linear", blocks)
 
 
-def _delta_names(delta: ChannelDelta, module: str) -> Names:
+def _decay_names(delta: ChannelDelta, module: str) -> Names:
     return names.weights(step_size_down=f"{module}.f_a_proj", step_size=f"{module}.f_b_proj") | {
         "step_size_bias": [f"{module}.dt_bias"],
         "decay_rate": [Stored(f"{module}.A_log", shape=(1, 1, delta.value_heads, 1))],
@@ -106,11 +100,13 @@ def tensor_names(block: Block) -> Names:
         names.feed_forward(f"{moe}.shared_experts.{{}}_proj.weight", "shared_"),
         *(names.feed_forward(f"{module}.{{}}_proj.weight") for module in ("mlp", moe)),
     )
-    if not isinstance(delta := block.mixer, ChannelDelta):
-        return own
+    return names.combined(own, delta_names(block.mixer)) if isinstance(block.mixer, ChannelDelta) else own
+
+
+def delta_names(delta: ChannelDelta) -> Names:
     gates = names.weights(memory_gate_down="self_attn.g_a_proj", memory_gate="self_attn.g_b_proj")
-    decays = (_delta_names(delta, module) for module in ("self_attn", "self_attn.forget_gate"))
-    return names.combined(own, olmo_hybrid.apart_names("self_attn", delta), gates, *decays)
+    decays = (_decay_names(delta, module) for module in ("self_attn", "self_attn.forget_gate"))
+    return names.combined(olmo_hybrid.apart_names("self_attn", delta), gates, *decays)
 
 
 def gguf_names(block: Block) -> Names:

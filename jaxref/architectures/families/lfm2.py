@@ -23,10 +23,14 @@ def _pass_over_idle_keys(settings: Settings) -> None:
     settings.repeat_of("norm_eps", "block_norm_eps")
 
 
+def short_convolution(settings: Settings) -> ShortConvolution:
+    taps = settings.whole("shortconv.l_cache" if settings.gguf else "conv_L_cache", most=MOST_TAPS)
+    return ShortConvolution(taps, parts.has(settings, "conv_bias", "shortconv.conv.bias"))
+
+
 def blocks(settings: Settings, feed_forward: parts.OfLayer) -> list[Block]:
     attention = parts.attention(settings, read_rope(settings, parts.head_dim(settings), base=1e6), qk_norm="head")
-    taps = settings.whole("shortconv.l_cache" if settings.gguf else "conv_L_cache", most=MOST_TAPS)
-    convolution = ShortConvolution(taps, parts.has(settings, "conv_bias", "shortconv.conv.bias"))
+    convolution = short_convolution(settings)
     if settings.gguf:
         norm, convolves = parts.norm(settings), settings.layer_flags("attention.recurrent_layers")
     else:

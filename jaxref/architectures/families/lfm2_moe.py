@@ -14,7 +14,7 @@ def _feed_forward(settings: Settings, layer: int) -> Layer:
         layer,
         scoring="sigmoid",
         normalise=settings.flag("norm_topk_prob", True),
-        scale=deepseek_v3.routed_scale(settings),
+        scale=parts.routed_scale(settings),
         selection_bias=parts.has(settings, "use_expert_bias", "exp_probs_b.bias"),
         epsilon=1e-6,
     )

@@ -1,13 +1,18 @@
 """Llama 1 to 3, and models of its shape. In GGUF, Mistral and Mixtral are llama too."""
 
-from jaxref.architectures import Family, Settings, parts, read_rope
+from jaxref.architectures import Family, Settings, parts
+from jaxref.layers.declaration import Layer
 from jaxref.spec import Attention, Block, Spec
 
 
 def attention(settings: Settings, base: float = 10000.0) -> Attention:
-    # GGUF's converter reorders the rows of q and k, so that rope pairs neighbours.
-    rope = read_rope(settings, parts.head_dim(settings), base=base, pairing="neighbours" if settings.gguf else "halves")
-    return parts.attention(settings, rope)
+    return parts.attention(settings, parts.reordered_rope(settings, base))
+
+
+def decoder(settings: Settings, family: str, mixer: Layer, feed_forward: parts.OfLayer = parts.dense) -> Spec:
+    """For a family whose blocks all have this mixer, and the usual norms."""
+    mixers = [mixer] * len(settings.layers)
+    return parts.decoder(settings, family, parts.blocks(settings, mixers, feed_forward, parts.norm(settings)))
 
 
 def describe(settings: Settings) -> Spec:
@@ -25,4 +30,14 @@ def describe(settings: Settings) -> Spec:
     return parts.decoder(settings, "mixtral" if routed else "llama", blocks)
 
 
-FAMILY = Family("llama", describe, ("llama",), ("llama",), {"rms_norm_eps": 1e-6, "max_position_embeddings": 2048})
+DEFAULTS = {"rms_norm_eps": 1e-6, "max_position_embeddings": 2048}
+SIZES = {"vocab_size": 32000, "hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}
+FAMILY = Family(
+    "llama",
+    describe,
+    ("llama", "llava"),
+    ("llama",),
+    DEFAULTS,
+    wrapped_defaults=SIZES | {"intermediate_size": 11008},
+    text_model_may_tie_head=True,
+)

@@ -7,6 +7,19 @@ from jaxref.architectures.rope_settings import read_rope, rope_parameters, yarn_
 from jaxref.spec import Attention, Block, Spec, Temperature, YarnScaling
 
 
+def temperature(parameters: Settings, context: int) -> Temperature | None:
+    parameters.ignore("max_position_embeddings")
+    scale = parameters.number("llama_4_scaling_beta", zero=True)
+    interval = parameters.whole("original_max_position_embeddings", context)
+    return Temperature(scale, interval, offset=0) if scale else None
+
+
+def gguf_temperature(settings: Settings, usual: float | None = None) -> Temperature | None:
+    scale = settings.number("attention.temperature_scale", usual or 0.0, zero=True)
+    interval = settings.whole("rope.scaling.original_context_length", settings.whole("max_position_embeddings"))
+    return Temperature(scale, settings.whole("attention.temperature_length", interval), offset=0) if scale else None
+
+
 def _attention(settings: Settings) -> Attention:
     size, context = parts.head_dim(settings), settings.whole("max_position_embeddings")
     if settings.gguf:
@@ -15,16 +28,11 @@ def _attention(settings: Settings) -> Attention:
         if strength and isinstance(rope.scaling, YarnScaling):
             settings.note("GGUF stores only YaRN's mscale_all_dim; mscale is taken to be 1, as in llama.cpp")
             rope = replace(rope, gain=rope.gain / yarn_gain(rope.scaling.factor, strength))
-        scale = settings.optional_number("attention.temperature_scale")
-        interval = settings.whole("rope.scaling.original_context_length", context)
+        growth = gguf_temperature(settings)
     else:
         parameters = rope_parameters(settings)
-        parameters.ignore("max_position_embeddings")
-        rope = read_rope(settings, size, parameters=parameters)
-        scale = parameters.number("llama_4_scaling_beta", zero=True)
-        interval = parameters.whole("original_max_position_embeddings", context)
-    temperature = Temperature(scale, interval, offset=0) if scale else None
-    return parts.attention(settings, rope, temperature=temperature, window=settings.optional_whole("sliding_window"))
+        rope, growth = read_rope(settings, size, parameters=parameters), temperature(parameters, context)
+    return parts.attention(settings, rope, temperature=growth, window=settings.optional_whole("sliding_window"))
 
 
 def describe(settings: Settings) -> Spec:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from jaxref.architectures import Family, Settings, parts
+from jaxref.architectures.families import llama
 from jaxref.spec import Spec
 
 
@@ -15,4 +16,12 @@ def describe(settings: Settings) -> Spec:
 
 
 DEFAULTS = {"rms_norm_eps": 1e-6, "sliding_window": 4096, "num_key_value_heads": 8, "max_position_embeddings": 131072}
-FAMILY = Family("mistral", describe, ("mistral", "ministral", "mistral3"), defaults=DEFAULTS, wrapper_ties_head=True)
+FAMILY = Family(
+    "mistral",
+    describe,
+    ("mistral", "ministral", "mistral3"),
+    defaults=DEFAULTS,
+    wrapper_ties_head=True,
+    wrappers=("llava",),
+    wrapped_defaults=llama.SIZES | {"intermediate_size": 14336},
+)

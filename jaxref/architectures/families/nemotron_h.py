@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from jaxref.architectures import Family, Names, Settings, names, parts
-from jaxref.architectures.families import deepseek_v3, mamba2
+from jaxref.architectures.families import mamba2
 from jaxref.architectures.settings import MOST_LAYERS
 from jaxref.spec import Block, Experts, FeedForward, Norm, Spec
 
@@ -101,7 +101,7 @@ def _experts(settings: Settings, layer: int) -> Experts:
         expert=replace(shared, hidden=routed.expert.hidden, bias=False),
         scoring="sigmoid",
         normalise=settings.flag("norm_topk_prob"),
-        scale=deepseek_v3.routed_scale(settings),
+        scale=parts.routed_scale(settings),
         selection_bias=True,
         shared=shared,
         latent=latent,

@@ -45,4 +45,4 @@ def describe(settings: Settings) -> Spec:
 
 
 DEFAULTS = {"rms_norm_eps": 1e-6, "sliding_window": 4096, "num_key_value_heads": 32, "max_position_embeddings": 32768}
-FAMILY = Family("qwen2", describe, ("qwen2",), ("qwen2",), DEFAULTS)
+FAMILY = Family("qwen2", describe, ("qwen2",), ("qwen2",), DEFAULTS, wrappers=("llava",), text_model_may_tie_head=True)

@@ -10,4 +10,5 @@ def describe(settings: Settings) -> Spec:
     return parts.decoder(settings, "qwen3", parts.blocks(settings, mixers, parts.dense, parts.norm(settings)))
 
 
-FAMILY = Family("qwen3", describe, ("qwen3",), ("qwen3",), qwen2.DEFAULTS | {"head_dim": 128})
+DEFAULTS = qwen2.DEFAULTS | {"head_dim": 128}
+FAMILY = Family("qwen3", describe, ("qwen3",), ("qwen3",), DEFAULTS, wrappers=("llava",), text_model_may_tie_head=True)

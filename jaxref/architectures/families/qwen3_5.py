@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from jaxref.architectures import DraftLayers, Family, Settings, parts, read_rope
 from jaxref.architectures.settings import MOST_LAYERS
-from jaxref.spec import Attention, Block, GatedDelta, Spec
+from jaxref.spec import Attention, Block, GatedDelta, HeadGate, Spec
 
 LINEAR = "linear_attention"
 MOST_TAPS = 64
@@ -30,7 +30,8 @@ def gated_delta(settings: Settings, *, tiled_in_gguf: bool = True) -> GatedDelta
 
 def gated_attention(settings: Settings, fraction: float = 0.25) -> Attention:
     rope = read_rope(settings, parts.head_dim(settings), fraction=fraction)
-    return parts.attention(settings, rope, qk_norm="head", gate="channel")
+    mixer = parts.attention(settings, rope, qk_norm="head")
+    return replace(mixer, gate=HeadGate("channel", bias=mixer.qkv_bias, with_queries=True))
 
 
 def draft_layers(feed_forward: parts.OfLayer, unstated: int = 0) -> DraftLayers:

@@ -118,7 +118,7 @@ class Noise(Hook):
                 # Many are exactly zero, and engines break such ties as they please.
                 hashed = value + jnp.arange(value.shape[-1])
                 if at.span.origin is not None:  # an indexer's own angles have no site
-                    variance += (self.single * at.span.origin[:, None, None] * size) ** 2
+                    variance += (self.single * jnp.expand_dims(at.span.origin, range(1, size.ndim)) * size) ** 2
                 variance += variance.mean(axis=-1, keepdims=True)
             case Holds.ANGLE:
                 variance = (ANGLE_UNITS * self.single * (size + self.padding * site.rope.frequencies())) ** 2

@@ -227,7 +227,7 @@ class Simulator:
             faults = {None: (trial.faults[None],)} if None in trial.faults else {}
             options = Options(self.context, hooks=trial.hooks or faults)
             stream, unit = placed(self.executor.embed(span, None, options).stream), 0.0
-            kept = self.spec.embedding_scale == 1 and bool(stage.places)
+            kept = self.spec.ends.only_looks_up and bool(stage.places)
             if trial.profile and not (kept and trial.profile.holds(self.executor.held.outer["embedding"].kind)):
                 unit = 1.5 * trial.profile.unit
             if stage.input is not None:  # the engine's embedding, at the last positions

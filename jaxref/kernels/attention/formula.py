@@ -17,7 +17,7 @@ def plain(
     queries: Float[Array, "batch time heads dim"],
     keys: Float[Array, "batch key_heads keys dim"],
     values: Float[Array, "batch key_heads keys value_dim"],
-    sees: Bool[Array, "batch time keys"],
+    sees: Bool[Array, "batch *key_heads time keys"],
     cap: float | None,
     sinks: Float[Array, " heads"] | None,
     at: Callable[..., Array],
@@ -25,7 +25,8 @@ def plain(
     """The queries are scaled already. Neighbouring heads share a key head. A sink is one more score, with no value."""
     keys, values = (x.repeat(queries.shape[2] // x.shape[1], axis=1) for x in (keys, values))
     products = einsum("bthd,bhkd->bhtk", queries, keys)
-    scores = jnp.where(sees[:, None], at("scores", softcap(products, cap), uncapped=products), -jnp.inf)
+    sees = sees[:, None] if sees.ndim == 3 else sees.repeat(queries.shape[2] // sees.shape[1], axis=1)
+    scores = jnp.where(sees, at("scores", softcap(products, cap), uncapped=products), -jnp.inf)
     if sinks is not None:
         sinks = jnp.minimum(sinks, largest(sinks.dtype))[:, None, None]
         scores = jnp.concatenate([scores, jnp.broadcast_to(sinks, (*scores.shape[:-1], 1))], axis=-1)
@@ -41,6 +42,8 @@ def as_written(given: Operands, at: Watcher, edit_mask: Callable[[Array], Array]
     """`plain`, over the cached rows and this call's."""
     keys, values, visibility = given.by_position(at.span)
     sees = edit_mask(_sees(visibility, keys))
+    if visibility.head_keys is not None:
+        sees = visibility.by_head(sees, jnp.arange(keys.shape[2], dtype=jnp.int32)[None])
     if given.compressed is None or visibility.compressed is None:
         return plain(given.queries, keys, values, sees, given.softcap, given.sinks, at)
     sees, parts = (

@@ -42,7 +42,8 @@ class Attended(NamedTuple):
 
 def handles(given: Operands) -> bool:
     (_, time, _, dim), values = given.queries.shape, given.rows.values
-    plain = values is not None and values.shape[-1] == dim and given.visibility.groups is None
+    chooses = given.visibility.groups is not None or given.visibility.head_keys is not None
+    plain = values is not None and values.shape[-1] == dim and not chooses
     fits = dim in TILINGS and given.queries.dtype == jnp.float64 and time >= FEWEST_QUERIES
     return plain and given.compressed is None and fits and device_has_kernels()
 

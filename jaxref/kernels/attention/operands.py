@@ -28,6 +28,7 @@ class Visibility(struct.PyTreeNode):
     compressed: "Visibility | None" = None  # which compressed keys it sees besides. Their positions count groups
     starts: Int[Array, "batch time"] | None = None  # before which each query sees nothing
     ahead: Int[Array, "batch time"] | None = None  # how many later keys of this call it sees, as in an image
+    head_keys: Bool[Array, "batch time key_heads keys"] | None = None  # each key head sees only these
 
     @classmethod
     def of(cls, span: Span, window: int | Array = UNLIMITED, chunk: int | None = None) -> "Visibility":
@@ -72,6 +73,13 @@ class Visibility(struct.PyTreeNode):
         if self.groups is None:
             return sees
         return sees & jnp.take_along_axis(self.groups, keys[:, None] // self.group_size, axis=-1, mode="clip")
+
+    def by_head(
+        self, sees: Bool[Array, "batch time keys"], keys: Int[Array, "batch keys"]
+    ) -> Bool[Array, "batch key_heads_or_1 time keys"]:
+        if self.head_keys is None:
+            return sees[:, None]
+        return sees[:, None] & jnp.take_along_axis(self.head_keys, keys[:, None, None], -1, mode="clip").swapaxes(1, 2)
 
     def of_queries(self, index: Any) -> "Visibility":
         return jax.tree.map(lambda array: array[:, index], self)

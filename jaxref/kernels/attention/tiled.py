@@ -57,11 +57,11 @@ def attend(given: Operands, at: Callable[..., Array]) -> Heads:
             products, sees = _dots(rows, cached.keys), visibility.sees(positions)
             scores = at(site, softcap(products, cap), uncapped=products)
             values = cached.keys[..., :value_width] if cached.values is None else cached.values
+            sees = visibility.by_head(sees if exists is None else exists[:, None] & sees, positions).repeat(group, 2)
             if exists is None:
-                return softmax.add(_masked(scores, jnp.repeat(sees, group, axis=1)[:, None]), values)
+                return softmax.add(_masked(scores, sees), values)
             # A weight of 0 does not silence a NaN that an abandoned call left beyond the length.
-            scores = jnp.where(jnp.repeat(exists[:, None] & sees, group, axis=1)[:, None], scores, -jnp.inf)
-            return softmax.add(scores, jnp.where(exists[:, None, :, None], values, 0))
+            return softmax.add(jnp.where(sees, scores, -jnp.inf), jnp.where(exists[:, None, :, None], values, 0))
 
         return add_keys
 
