@@ -10,12 +10,14 @@ from jaxref.architectures.settings import Reading, listed_keys
 from jaxref.errors import JaxrefError
 
 Describe = Callable[[Mapping[str, Any], Reading], None]
+ORIGIN = "the config"
 SHORTEST_STEM = 4  # the letters that two types must share to count as kin
 
 
 class Attempt(NamedTuple):
     """The least is the nearest."""
 
+    unnamed: bool  # unless a wrapper's text model is of its type
     fails: bool
     unread: int
     strangeness: int  # less the length of the stem that its type shares with the config's
@@ -44,10 +46,19 @@ def _attempt(config: Mapping[str, Any], family: Family, describe: Describe) -> A
     try:
         describe(renamed, reading)
     except JaxrefError as error:
-        problem = f"which stops there, since in {str(error).replace('it: ', 'it, ', 1)}"
-    unread = reading.unknown
+        problem = f"which cannot read it, since {str(error).removeprefix(f'{ORIGIN}: ')}"
+    unread = [] if problem else reading.unknown
     finding = problem or (f"which does not read {listed_keys(unread)}" if unread else "which reads all its keys")
     own_types = config["model_type"], str(inner.get("model_type")) if isinstance(inner, dict) else ""
     stem = max(sum(itertools.takewhile(bool, map(operator.eq, kind, own))) for own in own_types)
     assumed = len(reading.used - set(reading.given))
-    return Attempt(bool(problem), len(unread), -stem * (stem >= SHORTEST_STEM), kind != "llama", assumed, kind, finding)
+    return Attempt(
+        own_types[1] not in family.model_types,
+        bool(problem),
+        len(unread),
+        -stem * (stem >= SHORTEST_STEM),
+        kind != "llama",
+        assumed,
+        kind,
+        finding,
+    )

@@ -10,7 +10,7 @@ from typing import Any
 from jaxref.architectures import families
 from jaxref.architectures.family import Family
 from jaxref.architectures.gguf_settings import architecture_settings
-from jaxref.architectures.nearest import nearest
+from jaxref.architectures.nearest import ORIGIN, nearest
 from jaxref.architectures.settings import Reading, Settings
 from jaxref.architectures.vision import with_vision_of_config, with_vision_of_gguf
 from jaxref.checkpoint.quantised.methods import CONFIG_KEYS
@@ -72,7 +72,9 @@ def settings_of_config(
 
 
 def _tried(config: Mapping[str, Any], reading: Reading) -> None:
-    family, settings = settings_of_config(config, "it", reading)
+    family, settings = settings_of_config(config, ORIGIN, reading)
+    if not (settings.prefix or settings.given("num_hidden_layers") or settings.given("layers_block_type")):
+        raise settings.replacing(num_hidden_layers=None).invalid("num_hidden_layers", "stated")  # not left to a default
     family.describe(settings)
 
 

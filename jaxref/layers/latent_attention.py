@@ -98,13 +98,13 @@ class LatentAttention(Layer):
             yield from projection("query_down", self.query_rank, width, "mixer_in", bias=self.bias)
             yield from self.norm.declare("query_latent_norm", self.query_rank)
         source = (self.query_rank, "query_latent") if self.query_rank else (width, "mixer_in")
-        parts = ("query", self.plain_dim), ("rotated_query", self.shared_dim)
+        parts = (("query", self.plain_dim), ("rotated_query", self.shared_dim)) if self.shared_dim else ()
         yield from projection("query", heads * (self.plain_dim + self.shared_dim), *source, heads=heads, parts=parts)
         yield from projection("key_up", rank, self.plain_dim, stack=heads)
         meaning = "Kᵀq, then the rotated part, before the scale"
         features = (self.temperature.feature,) if self.temperature else ()
         yield site("query", meaning, Holds.QUERY, heads=heads, dim=dim).given(features=features)
-        parts = ("latent", rank), ("rotated_key", self.shared_dim)
+        parts = (("latent", rank), ("rotated_key", self.shared_dim)) if self.shared_dim else ()
         yield from projection("latent", dim, width, "mixer_in", bias=self.bias, parts=parts)
         yield from self.norm.declare("latent_norm", rank)
         meaning = "the normed latent, then the rotated key"

@@ -1,5 +1,6 @@
 """Changes a config's sizes or layers, by the names of its keys. Its family says which other keys must follow."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,14 +14,15 @@ from jaxref.spec import Block, Spec
 
 NOT_OF_THE_TEXT_MODEL = re.compile(r"(^|\.)(vision|audio|quantization|task_specific|generation)(_config|_params)?\.")
 # The ways in which a key speaks of layers, in a config and in GGUF.
-COUNT = re.compile(r"num_hidden_layers|n_layer|block_count")
+COUNT = re.compile(r"num_(hidden_)?layers|n_layer|block_count")
 DRAFTS = re.compile(r"(num_)?nextn_predict_layers|num_mtp_(layers|modules)|mtp_num_hidden_layers")
 LEADING = re.compile(
     r"first_k_dense_replace|max_window_layers|num_(hash|dense)_layers|(leading_dense_block|hash_layer)_count"
+    r"|moe_layer_start_index"
 )
 TRAILING = re.compile(r"num_kv_shared_layers|shared_kv_layers")
 NUMBERED_FROM = {
-    "mlp_only_layers": 0, "moe_layers": 0, "full_attn_idxs": 0, "layers": 0,
+    "mlp_only_layers": 0, "moe_layers": 0, "full_attn_idxs": 0, "layers": 0, "moe_layers_enum": 0,
     "ple_layer_ids": 1, "kda_layers": 1, "full_attn_layers": 1,
 }  # fmt: skip
 BY_NUMBER = "per_layer_config"
@@ -85,7 +87,7 @@ def with_layers(model: Described, kept: Sequence[int], *, drafts: bool = False) 
 
 
 def _for_layers(name: str, key: str, value: Any, kept: Sequence[int], layers: int) -> Any:
-    if type(value) is int:
+    if type(value) is int and key != "scale_depth":
         counts = (
             (COUNT, len(kept)),
             (DRAFTS, 0),
@@ -93,6 +95,11 @@ def _for_layers(name: str, key: str, value: Any, kept: Sequence[int], layers: in
             (TRAILING, sum(layer >= layers - value for layer in kept)),
         )
         return next((count for keys, count in counts if keys.fullmatch(key)), value)
+    if key == "scale_depth" and type(value) in (int, float):
+        return _for_root(value / math.sqrt(layers), len(kept))
+    if isinstance(value, str) and key in NUMBERED_FROM:
+        numbers = [int(each) for each in value.split(",") if each.strip()]
+        return ",".join(map(str, _for_layers(name, key, numbers, kept, layers)))
     if isinstance(value, list) and (first := NUMBERED_FROM.get(key)) is not None:
         return [new + first for new, old in enumerate(kept) if old + first in value]
     if isinstance(value, dict) and key == BY_NUMBER:
@@ -102,6 +109,13 @@ def _for_layers(name: str, key: str, value: Any, kept: Sequence[int], layers: in
         return value
     entries = [value[layer] for layer in kept]
     return "".join(entries) if isinstance(value, str) else entries
+
+
+def _for_root(quotient: float, count: int) -> float:
+    """What gives exactly this `quotient`, if anything does, when it is divided by the root of `count`."""
+    product = quotient * (root := math.sqrt(count))
+    near = product, math.nextafter(product, 0), math.nextafter(product, math.inf)
+    return min(near, key=lambda each: abs(each / root - quotient))
 
 
 def _is_same(before: Block, after: Block, width: int) -> bool:

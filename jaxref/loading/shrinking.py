@@ -14,13 +14,15 @@ WIDTH, HEADS, NEURONS = 256, 4, 384
 USUAL_DEPTH = 8  # the most layers that are kept for the sake of their order
 # What a key may be at most. Every width is a multiple of 128, as quantised kernels need, unless the release's is less.
 MOST = {
-    r"moe_intermediate_size|moe_latent_size|[qo]_lora_rank|hc_lowrank|hidden_size_per_layer_input": 128,
+    r"moe_intermediate_size|moe_(latent|hidden)_size|[qo]_lora_rank|hc_lowrank|hidden_size_per_layer_input": 128,
     r"ple_embed_dim": WIDTH,
-    r"num_attention_heads|n_head|linear_num_(value_)?heads|linear_attn_config\.num_heads": HEADS,
-    r"num_experts|num_local_experts|n_routed_experts": 8,
-    r"num_experts_per_tok(en)?|top_k_experts|n_group|num_expert_group|o_groups|(mamba_)?n_groups": 2,
+    r"num_(sliding_)?attention_heads(_per_layer)?|n_head|linear_num_(value_)?heads|linear_attn_config\.num_heads": HEADS,
+    r"(moe_)?num_experts|num_local_experts|n_routed_experts": 8,
+    r"num_experts_per_tok(en)?|top_k_experts|moe_(top_?)?k": 2,
+    r"n_group|num_expert_group|o_groups|(mamba_)?n_groups": 2,
     r"index(er)?_n_heads": 32,  # with few, many scores would tie at 0
-    r"index_topk": 8,
+    r"index_topk|(index|sparse)_block_size": 8,
+    r"index_kpool|(index|sparse)_topk_blocks": 2,
     r"sliding_window(_size)?|attention_chunk_size|floor_scale|indexer_budget": 16,
     r"ngram_vocab_size_base": 200,
     r"split_ngram_parts": 2,
@@ -28,11 +30,11 @@ MOST = {
 ORIGINAL_CONTEXT, SHORT_CONTEXT = "original_max_position_embeddings", 64
 # A count that divides another, or is chosen from it, with the keys of that other and its most.
 PARTS_OF = {
-    r"num_(global_)?key_value_heads": ("num_attention_heads", HEADS),
+    r"num_(global_)?key_value_heads|num_attention_groups": ("num_attention_heads", HEADS),
     r"linear_num_key_heads": ("linear_num_value_heads", HEADS),
     r"topk_group": ("n_group|num_expert_group", 2),
 }
-NEURON_KEYS = r"\w*intermediate_size\w*|block_ff_dim|n_inner"
+NEURON_KEYS = r"\w*intermediate_size\w*|block_ff_dim|n_inner|share_expert_dims?"
 MAMBA_HEADS = r"^num_heads|mamba_(n|num)_heads"
 # Made for trained weights, these would all but silence random ones.
 DAMPING = r"(key|\w+_in|\w+_out|ssm|mlp)_multipliers?"

@@ -23,7 +23,7 @@ def text_model(release: Mapping[str, Any], dtype: str, *, renamed: bool = True) 
     config = {key: value for key, value in config.items() if not OF_THE_RELEASE.fullmatch(key)}
     config |= {"model_type": inner.get("model_type") or family.model_types[0], "dtype": dtype}
     if inner is not outer:
-        config["tie_word_embeddings"] = model.spec.head.tied
+        config = {**family.wrapped_defaults, **config, "tie_word_embeddings": model.spec.head.tied}
         config |= {key: outer[key] for key in SHARED_TOKENS if key in outer and config.get(key) is None}
     if renamed and family.text_type and family.text_type != config["model_type"]:
         plain = {**family.defaults, **_without_sections(config), "model_type": family.text_type, "architectures": None}

@@ -25,7 +25,9 @@ DEEPSEEK = ROUTED | dict(
 # With few heads, many of an indexer's scores are exactly 0, and transformers breaks such ties as it pleases.
 INDEXER = dict(index_n_heads=24, index_head_dim=10, index_topk=6)
 YARN = dict(rope_type="yarn", rope_theta=50.0, factor=4.0, original_max_position_embeddings=8)
-LLAMA3 = dict(rope_type="llama3", factor=4.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=32)
+LLAMA3 = dict(
+    rope_type="llama3", factor=4.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=32
+)
 PLAIN = dict(rope_type="default", rope_theta=30.0)
 HUNYUAN = HEADS | dict(
     rope_theta=10000.0, use_qk_norm=True, use_cla=False, attention_head_dim=12, tie_word_embeddings=True,
@@ -149,7 +151,8 @@ CLASSES = {
     "phimoe": "PhiMoEForCausalLM", "step3p7": "Step3p5ForCausalLM",
 }
 TOWER = dict(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2, patch_size=2)
-MUSE_WRAPPER = dict(vision_config=TOWER | dict(pos_emb_height=2, pos_emb_width=2), out_hidden_size=32, projector_hidden_size=8)
+MUSE_WRAPPER = dict(
+    vision_config=TOWER | dict(pos_emb_height=2, pos_emb_width=2), out_hidden_size=32, projector_hidden_size=8)
 # The families that are released only inside a multimodal wrapper: its model type, and its smallest settings.
 WRAPPERS = {
     "gemma4_unified": ("gemma4_unified", dict(image_token_id=41)),

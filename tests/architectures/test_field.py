@@ -12,6 +12,7 @@ from jaxref.loading.implied import open_or_imply
 from tests.cases import assert_close, cases_of, expected_of, for_each
 
 MODEL_TYPES = {name for family in FAMILIES.values() for name in family.model_types}
+LLAMAS_LAYERS = 32  # which LLaVA's configs leave to transformers
 
 
 def configs():
@@ -36,7 +37,8 @@ def test_a_released_config_opens_or_is_refused_for_a_reason(path):
             open_or_imply(path, {}, ())
     else:
         text = config.get("text_config", config)
-        layers = text.get("num_hidden_layers") or text.get("n_layer") or len(text["layers_block_type"])
+        stated = (text[key] for key in ("num_hidden_layers", "n_layer", "num_layers") if key in text)
+        layers = next(stated, None) or len(text.get("layers_block_type", ())) or LLAMAS_LAYERS
         assert open_or_imply(path, {}, ()).spec.layers == layers
 
 

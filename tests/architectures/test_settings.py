@@ -62,7 +62,7 @@ def test_an_unknown_key_is_named_at_any_depth():
 
 
 def test_an_unknown_family_is_named_with_the_known_ones(tmp_path):
-    with pytest.raises(jaxref.UnsupportedError, match=r"'mamba'.*'llama'"):
+    with pytest.raises(jaxref.UnsupportedError, match=r"'mamba'.*nearest family is llama"):
         spec_of("llama", model_type="mamba")
     with pytest.raises(jaxref.UnsupportedError, match=r"'rwkv7'.*'llama'"):
         jaxref.open(altered_gguf(tmp_path / "model.gguf", keys={"general.architecture": "rwkv7"}))
@@ -106,7 +106,7 @@ def test_theta_is_read_in_every_spelling():
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
-        ("mistral", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "'dynamic'"),
+        ("mistral", {"rope_scaling": {"type": "xdrope", "factor": 2.0}}, "'xdrope'"),
         ("mistral", {"rope_theta": math.nan}, "rope_theta is nan"),
         ("mistral", {"rope_scaling": {"factor": 2.0}}, "factor"),
         ("gemma3", {"rope_scaling": YARN | {"truncate": False}}, "truncate"),

@@ -24,7 +24,9 @@ from tests.checkpoint.tiny import (
 )
 
 VARIANTS = [(family, folder_of) for family in FAMILIES] + [(family, gguf_of) for family in WITH_GGUF]
-TABLES = re.compile(r"rope_f.*|.*\.(layer_multipliers|tid2eid|ngram_heads_\w+)")  # these are in the spec
+TABLES = re.compile(
+    r".*act_fn\.(beta|eps)|rope_f.*|.*\.(layer_multipliers|tid2eid|ngram_heads_\w+)"
+)  # these are in the spec
 ONE = np.ones(1, np.float32)
 
 

@@ -129,6 +129,7 @@ def test_inspect_describes_a_config_alone_as_it_does_the_model(tmp_path, family)
     assert alone["memory"]["state"] == whole["memory"]["state"]
     # A table of whole numbers, such as the experts of each token, is among the weights, and a config cannot give it.
     in_tables = whole["types"].get("I64", {"parameters": 0})["parameters"]
+    in_tables += 2 * whole["layers"] * (family == "apertus")  # and nor can it xIELU's constants
     assert alone["parameters"] == whole["parameters"] - in_tables or family == "qwen4_exp"  # its tables size a matrix
     assert alone["spec"]["blocks"] == whole["spec"]["blocks"] or in_tables
     with pytest.raises(jaxref.CheckpointError, match="no weights"):

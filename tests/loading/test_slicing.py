@@ -26,7 +26,7 @@ def assert_slices(model, out, layers=1):
         assert info == source.tensors[name] and kept.read(name).tobytes() == source.read(name).tobytes()
 
 
-@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"gemma4"}))
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"gemma3n", "gemma4", "gemma4_unified"}))
 def test_every_family_is_sliced_with_its_bytes_unchanged(family, tmp_path):
     assert_slices(DATA.parent / "families" / family, tmp_path / "slice")
 

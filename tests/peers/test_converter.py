@@ -48,7 +48,9 @@ STATABLE = {
     "minicpm3": {"rms_norm_eps": 1e-6, "scale_emb": 12, "dim_model_base": 256, "rope_theta": 1e4},
     "minimax_m3_vl": {"swiglu_limit": 7.0},
     "stablelm": {"qk_layernorm": False},  # the converter fails on them
-    "mistral4": {"rms_norm_eps": 1e-6, "rope_parameters": AS_RELEASED["mistral4"]["rope_parameters"] | {"llama_4_scaling_beta": 0.0}},
+    "mistral4": {
+        "rms_norm_eps": 1e-6,
+        "rope_parameters": AS_RELEASED["mistral4"]["rope_parameters"] | {"llama_4_scaling_beta": 0.0}},
     "muse_glimmer": {"post_norm_eps": 1e-8},
     "phimoe": {"router_jitter_noise": 0.01, "rope_scaling": ABSENT},
     "starcoder2": {"sliding_window": None},
@@ -99,7 +101,12 @@ def as_released(family, config, tensors):
     if family == "deepseek_v4":
         config, tensors = with_fp4_experts(config, tensors)
     if family == "mistral4":
-        return {"architectures": ["Mistral3ForConditionalGeneration"], "model_type": "mistral3", "text_config": config, "tie_word_embeddings": False}, tensors
+        return {
+            "architectures": ["Mistral3ForConditionalGeneration"],
+            "model_type": "mistral3",
+            "text_config": config,
+            "tie_word_embeddings": False,
+        }, tensors
     if family not in WRAPPED:
         named = CLASSES.get(family) or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config["model_type"]]
         return config | {"architectures": [named]}, tensors

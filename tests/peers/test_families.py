@@ -298,7 +298,8 @@ CASES += [
              **BIASES),
     released("hy_v3", "biases", as_in_memory=True, mlp_bias=True, num_shared_experts=2, **BIASES),
     released("hy_v4", "yarn", as_in_memory=True, n_group=3, topk_group=2, **BIASES, **yarn(mscale_all_dim=0.8)),
-    released("laguna", "by-channel", as_in_memory=True, gating="per-element", moe_router_logit_softcapping=0.0, **BIASES),
+    released("laguna", "by-channel", as_in_memory=True, gating="per-element", moe_router_logit_softcapping=0.0,
+             **BIASES),
     released("lfm3", "wrapped-plain", use_sandwich_norm=False, use_attention_gate=False, conv_bias=True, wrapper=(
         "lfm3_vl", dict(vision_config=VISION, projector_hidden_size=8))),
     released("lfm3", "in-memory", as_in_memory=True, **BIASES),

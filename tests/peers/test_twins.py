@@ -1,5 +1,6 @@
 """Twins in transformers and in llama.cpp. With JAXREF_CONFIGS, they are also those of released configs."""
 
+import copy
 import json
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from jaxref.architectures.settings import HARMLESS
 from jaxref.loading.byte_tokenizer import byte_vocabulary
 from jaxref.loading.shrinking import shrunk
 from jaxref.loading.twin import write_twin
+from tests.architectures.as_released import CLASSES, WRAPPERS
 from tests.architectures.test_field import configs, reason_to_refuse
 from tests.architectures.variants import family_config
 from tests.cases import assert_close, random_tokens
@@ -41,7 +43,7 @@ GET_A_SPACE = ("qwen2", "qwen3", "phi3", "granitemoehybrid")
 
 def own_config(family):
     config = family_config(family, AS_LLAMA_CPP_ASSUMES.get(family))
-    named = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config["model_type"])
+    named = CLASSES.get(family) or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config["model_type"])
     return config | {"architectures": [named]}
 
 
@@ -60,11 +62,30 @@ def distinct_twins():
 CONFIGS = distinct_twins()
 
 
+def in_transformers(folder, spec):
+    """Some families have a head only in their wrapper. That gets a small tower, which stays as it was initialised."""
+    text = transformers.AutoConfig.from_pretrained(folder)
+    if text.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        return true_float64.load(folder)
+    kind, settings = copy.deepcopy(WRAPPERS[spec.family])
+    settings = {key: each for key, each in settings.items() if key != "image_token_id"}
+    settings.get("audio_config", {})["out_hidden_size"] = spec.width
+    config = transformers.AutoConfig.for_model(kind, text_config=text.to_dict(), **settings)
+    inside = {r"^model\.(?=embed_tokens|layers|norm)": "model.language_model."}
+    model, problems = transformers.AutoModelForImageTextToText.from_pretrained(
+        folder, config=config, dtype="float64", key_mapping=inside, output_loading_info=True
+    )
+    assert not problems["unexpected_keys"] and not any(
+        "language" in key or "lm_head" in key for key in problems["missing_keys"]
+    )
+    return true_float64.build(type(model), config, model.state_dict())
+
+
 @pytest.mark.parametrize("name", CONFIGS)
 def test_a_twin_has_transformers_logits(name, tmp_path, quick_compiling):
     spec = write_twin(tmp_path, CONFIGS[name], BYTES)
     tokens = random_tokens(140 if spec.family == "deepseek_v4" else 70)  # its larger groups are of 128
-    expected = true_float64.logits(true_float64.load(tmp_path), tokens)
+    expected = true_float64.logits(in_transformers(tmp_path, spec), tokens)
     assert expected.std() > 0.3
     assert_close(jaxref.Reference.load(tmp_path).step_every(tokens), expected, 1e-9)
 

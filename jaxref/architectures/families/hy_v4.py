@@ -49,6 +49,8 @@ def tensor_names(block: Block) -> Names:
         for role, name in deepseek_v4_names.MIXES.items():
             garbled = f"hc_pre.hc_{released}_layer.hc_{name}"  # by save_pretrained, as the head's last name is
             own[f"{sublayer}_{role}"] = [f"hc_{released}_layer.hc_pre.hc_{name}", f"{in_memory}_hc.{name}", garbled]
+    for role, module in (("gate", "mlp"), ("shared_gate", "mlp.shared_experts")):
+        own[role] = [f"{module}.gate_proj.weight", f"{module}.linear_gate.weight"]  # the second is garbled too
     return own | deepseek_v32.tensor_names(block) | mistral4.tensor_names(block)
 
 
@@ -58,7 +60,10 @@ def gguf_names(block: Block) -> Names:
 
 FRAME = Frame(
     names={"norm": ["norm.weight"]}
-    | {role: [f"hc_head.hc_head_{name}", f"hc_head.hc_{name}", f"hc_pre.hc_head.hc_head_{name}"] for role, name in deepseek_v4_names.MIXES.items()},
+    | {
+        role: [f"hc_head.hc_head_{name}", f"hc_head.hc_{name}", f"hc_pre.hc_head.hc_head_{name}"]
+        for role, name in deepseek_v4_names.MIXES.items()
+    },
     gguf_names=deepseek_v4_names.FRAME.gguf_names,
 )
 DEFAULTS = glm_moe_dsa.DEFAULTS | {

@@ -2,6 +2,7 @@
 
 from jaxref.architectures import Family, Names, Settings, names, parts
 from jaxref.architectures.families import lfm2
+from jaxref.layers.declaration import Layer
 from jaxref.spec import Attention, Block, HeadGate, Spec
 
 
@@ -21,24 +22,21 @@ def _layer_types(settings: Settings) -> list[str]:
     ]
 
 
-def describe(settings: Settings) -> Spec:
-    settings.ignore(
-        "sliding_window", "rope_parameters", "rope.freq_base_swa"
-    )  # a model may lack the layers that read them
-    convolution, norm = lfm2.short_convolution(settings), parts.norm(settings)
+def _attention(settings: Settings, window: int | None) -> Attention:
     gate = HeadGate("head") if parts.has(settings, "use_attention_gate", "attn_gate.weight") else None
+    rope = parts.rope_by_window(settings, window, ROPES)
+    return parts.attention(settings, rope, window=window, qk_norm="head", gate=gate)
 
-    def attention(window: int | None) -> Attention:
-        return parts.attention(
-            settings, parts.rope_by_window(settings, window, ROPES), window=window, qk_norm="head", gate=gate
-        )
 
-    mixers = (
-        convolution
-        if kind == lfm2.CONVOLUTION
-        else attention(settings.whole("sliding_window") if kind == parts.SLIDING else None)
-        for kind in _layer_types(settings)
-    )
+def describe(settings: Settings) -> Spec:
+    types, norm = _layer_types(settings), parts.norm(settings)
+    by_type: dict[str, Layer] = {lfm2.CONVOLUTION: lfm2.short_convolution(settings)}
+    settings.ignore("sliding_window")
+    if parts.SLIDING in types:
+        by_type[parts.SLIDING] = _attention(settings, settings.whole("sliding_window"))
+    if parts.FULL in types or parts.SLIDING not in types:  # in any case, the keys of attention must be read
+        by_type[parts.FULL] = _attention(settings, None)
+    mixers = (by_type[kind] for kind in types)
     after = norm if parts.has(settings, "use_sandwich_norm", "post_ffw_norm.weight") else None
     return parts.decoder(settings, "lfm3", parts.blocks(settings, mixers, parts.dense, norm, output_norm=after))
 

@@ -21,7 +21,9 @@ def _attention(settings: Settings) -> LatentAttention:
 def describe(settings: Settings) -> Spec:
     width, layers = settings.whole("hidden_size"), len(settings.layers)
     if settings.gguf:
-        settings.note("GGUF does not store rope's base or the three multipliers; they are the release's, as in llama.cpp")
+        settings.note(
+            "GGUF does not store rope's base or the three multipliers; they are the release's, as in llama.cpp"
+        )
         settings = settings.replacing(**MULTIPLIERS)
     scale = settings.number("scale_depth", math.sqrt(layers)) / math.sqrt(layers)
     blocks = parts.blocks(settings, [_attention(settings)] * layers, parts.dense, parts.norm(settings), scale=scale)

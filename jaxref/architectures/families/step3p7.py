@@ -77,6 +77,7 @@ def _experts(settings: Settings, layer: int) -> Experts:
     routed = parts.with_shared(
         settings, layer, parts.sigmoid_experts(settings, layer), settings.optional_whole("share_expert_dim"), **features
     )
+    settings.expect("n_routed_experts", routed.count)  # transformers knows no num_experts here
     return replace(routed, expert=replace(routed.expert, **_limited(settings, "swiglu_limits", layer)))
 
 
@@ -116,6 +117,7 @@ DEFAULTS = {
     "head_dim": 128,
     "num_experts_per_tok": 8,
     "share_expert_dim": 1280,
+    "n_routed_experts": 288,
 }
 SPELLINGS = {
     "num_key_value_heads": "num_attention_groups",
