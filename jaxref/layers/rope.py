@@ -52,7 +52,7 @@ class Rope:
             return self.gain
         assert context is not None and self.short_context
         is_long = context.reshape(len(context), -1, 1, 1) > self.short_context
-        return jnp.where(is_long, *np.array([self.long_gain, self.gain], dtype))
+        return jnp.where(is_long, self.long_gain, jnp.asarray(self.gain, dtype))
 
     def frequencies(self, context: int = 0) -> np.ndarray:
         """Radians a position, one a pair. Made on the host, so that they are float64 on any device."""

@@ -83,7 +83,7 @@ def tensor_names(block: Block) -> Names:
 
 def gguf_names(block: Block) -> Names:
     pooling = names.weights(index_gate="indexer_compressor_gate", index_offsets="indexer_compressor_ape")
-    return hy_v4.gguf_names(block) | pooling | kimi_linear.gguf_names(block) | {"decay_rate": ["ssm_a"]}
+    return names.combined({"decay_rate": ["ssm_a"]}, pooling, hy_v4.gguf_names(block), kimi_linear.gguf_names(block))
 
 
 DEFAULTS = glm_moe_dsa.DEFAULTS | {

@@ -44,7 +44,7 @@ def describe(settings: Settings) -> Spec:
 
 
 def tensor_names(block: Block) -> Names:
-    own: Names = {"sinks": ["self_attn.learnable_sink_param"]} | names.weights(output_gate="self_attn.linear_gate")
+    own = names.weights(output_gate="self_attn.linear_gate") | {"sinks": ["self_attn.learnable_sink_param"]}
     for sublayer, released, in_memory in (("mixer", "attn", "attn"), ("ffn", "mlp", "ffn")):
         for role, name in deepseek_v4_names.MIXES.items():
             garbled = f"hc_pre.hc_{released}_layer.hc_{name}"  # by save_pretrained, as the head's last name is
@@ -59,7 +59,7 @@ def gguf_names(block: Block) -> Names:
 
 
 FRAME = Frame(
-    names={"norm": ["norm.weight"]}
+    names=names.weights(norm="norm")
     | {
         role: [f"hc_head.hc_head_{name}", f"hc_head.hc_{name}", f"hc_pre.hc_head.hc_head_{name}"]
         for role, name in deepseek_v4_names.MIXES.items()
