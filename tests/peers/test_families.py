@@ -388,8 +388,13 @@ def test_deepseek_v4_is_the_same_model_once_transformers_has_loaded_and_saved_it
     assert_same_model(release, tmp_path / "saved")
 
 
-@pytest.mark.parametrize("name", ["gemma4-shared-keys-wrapped", "glm_moe_dsa", "deepseek_v4"])
-def test_check_passes_bfloat16_hidden_states_of_layers_that_share_or_compress(tmp_path, name, quick_compiling):
+UNUSUAL = (
+    "gemma4-shared-keys-wrapped glm_moe_dsa deepseek_v4 apertus gemma3n glm5_next hy_v4 minimax_m3_vl muse_spark phimoe"
+)
+
+
+@pytest.mark.parametrize("name", UNUSUAL.split())
+def test_check_passes_bfloat16_hidden_states_of_unusual_layers(tmp_path, name, quick_compiling):
     save_random_model(tmp_path, *next(each.values for each in CASES if each.id == name))
     config, tokens = transformers.AutoConfig.from_pretrained(tmp_path), np.random.default_rng(0).integers(3, 47, 48)
     model_class = getattr(transformers, config.architectures[0])

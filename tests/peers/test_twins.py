@@ -65,8 +65,11 @@ CONFIGS = distinct_twins()
 def in_transformers(folder, spec):
     """Some families have a head only in their wrapper. That gets a small tower, which stays as it was initialised."""
     text = transformers.AutoConfig.from_pretrained(folder)
-    if text.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        return true_float64.load(folder)
+    if spec.family == "youtu":
+        text.pad_token_id = None  # or transformers would zero that row of the embedding as it loads
+    # It knows the names of MiniMax-M3's release only in the wrapper.
+    if text.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and spec.family != "minimax_m3_vl":
+        return true_float64.load(folder, text)
     kind, settings = copy.deepcopy(WRAPPERS[spec.family])
     settings = {key: each for key, each in settings.items() if key != "image_token_id"}
     settings.get("audio_config", {})["out_hidden_size"] = spec.width

@@ -31,6 +31,8 @@ def as_dumps(spec: Spec, tokens: Any, **given: Any) -> list[Dump]:
     given = {name: value for name, value in given.items() if value is not None}
     images = ImagesApart(spec, tokens := sequences_of(tokens), given)
     given, of_row = images.rest, functools.partial(_of_row, spec, in_tower=bool(images.sites))
+    if isinstance(given.get("layers"), list | tuple):
+        given = {**given, "layers": [_with_batch_first(spec, each, tokens) for each in given["layers"]]}
     if len(tokens) == 1:
         return images.given_to([of_row(0, tokens[0], **given)])
     split = {name: _by_sequence(name, value, len(tokens)) for name, value in given.items()}
@@ -41,6 +43,14 @@ def as_dumps(spec: Spec, tokens: Any, **given: Any) -> list[Dump]:
         except InputError as error:
             raise InputError(f"sequence {number}: {error}") from None
     return images.given_to(dumps)
+
+
+def _with_batch_first(spec: Spec, layer: Any, tokens: Any) -> Any:
+    """transformers gives Gemma 3n's streams as [streams, batch, time, width]."""
+    leads = getattr(spec.head.hyper, "projected", False)
+    if leads and tuple(getattr(layer, "shape", ())) == (spec.streams, len(tokens), np.size(tokens[0]), spec.width):
+        return layer.swapaxes(0, 1).swapaxes(1, 2)
+    return layer
 
 
 def sequences_of(tokens: Any) -> Any:
