@@ -1,6 +1,5 @@
 """A whole bake: read, train, export, score what was written, report."""
 
-import json
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -15,7 +14,7 @@ from jaxref import lora, migrations
 from jaxref.boundary.writing import FileName, writing
 from jaxref.checkpoint.locate import ModelName
 from jaxref.checkpoint.source import Source, can_decode
-from jaxref.checkpoint.writing import write_files
+from jaxref.checkpoint.writing import as_json, write_files
 from jaxref.corpus.columns import Columns
 from jaxref.corpus.corpus import IN_MEMORY, Corpus
 from jaxref.corpus.encoder import Encoder
@@ -34,6 +33,7 @@ from jaxref.model import Model, read_model
 from jaxref.reference import resolve
 from jaxref.running.allocator import release_free_pages
 from jaxref.running.executor import Executor
+from jaxref.running.mesh import size_of
 from jaxref.running.provenance import describe, model_notes
 from jaxref.saving import checkpoint_of
 from jaxref_training.checkpoints import Checkpoints, History
@@ -189,11 +189,11 @@ def bake(
                 "notes": notes + cautions(chosen, chunks, report, texts),
                 "bos": reader.bos,
                 "settings": asdict(chosen),
-                "devices": mesh.size if mesh else 1,
+                "devices": size_of(mesh),
             }
             described = describe(Executor(base), EXACT, chosen.dtype)
             report |= {key: described[key] for key in PROVENANCE}
-            (scratch / REPORT).write_text(json.dumps(report, indent=2) + "\n")
+            (scratch / REPORT).write_bytes(as_json(report))
             plot_curves(scratch / PLOT, record)
             folder.publish(scratch)
     return report

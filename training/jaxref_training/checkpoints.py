@@ -21,7 +21,7 @@ import orbax.checkpoint as orbax
 from jaxref.boundary.writing import writing
 from jaxref.errors import CheckpointError
 from jaxref.running.allocator import release_free_pages
-from jaxref_training.folder import CHECKPOINTS, BakeFolder, digest_of, sync
+from jaxref_training.folder import CHECKPOINTS, BakeFolder, digest_of, hashes_of, sync
 from jaxref_training.methods import Trained
 from jaxref_training.step import Training
 
@@ -101,7 +101,7 @@ class Checkpoints:
             with _checkpointer() as checkpointer, _plainly_named() as links:
                 (link := links / unfinished.name).symlink_to(unfinished.absolute())
                 checkpointer.save(link / ARRAYS, arrays | {"steps": np.array([record.steps])})
-            (unfinished / DIGESTS).write_text(json.dumps(_digests(unfinished / ARRAYS)))
+            (unfinished / DIGESTS).write_text(json.dumps(hashes_of(unfinished / ARRAYS, ["."])))
             sync(unfinished)
             self._path.mkdir(exist_ok=True)
             unfinished.rename(self._path / f"step-{record.steps}{'-pruned' * ('prune' in record.phases)}")
@@ -118,11 +118,6 @@ class Checkpoints:
             raise CheckpointError(
                 f"the checkpoint {saved[-1]} is damaged ({error}). Remove it to begin again"
             ) from None
-
-
-def _digests(folder: Path) -> dict[str, str]:
-    files = filter(Path.is_file, sorted(folder.rglob("*")))
-    return {file.relative_to(folder).as_posix(): digest_of(file) for file in files}
 
 
 def _restored(path: Path) -> History:

@@ -8,7 +8,6 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from jaxref.boundary.figures import plus_or_minus
 from jaxref.cli import options, reports
 from jaxref.cli.output import in_bytes, print_json, print_table, say, say_wrapped
 from jaxref.cli.process import Command, computing, new_app, run
@@ -63,8 +62,7 @@ def command(
 
 def _print_report(report: dict[str, Any], out: str) -> None:
     def figure(figures: dict[str, Any], name: str) -> str:
-        value, error = figures[name], figures[f"{name}_stderr"]
-        return "not finite" if value is None else plus_or_minus(value, error)
+        return "not finite" if figures[name] is None else reports.with_error(figures, name)
 
     def change(before: int, after: int, shown: Callable[[int], str]) -> str:
         if before == after:

@@ -164,8 +164,7 @@ class Chunker:
         return any(window.offset + len(passage.opening) > 0 for window in windows)
 
     def _add_running(self, chunks: ChunkFile, tokens: np.ndarray) -> None:
-        if len(tokens):
-            self._add(chunks, Passage(tokens, np.zeros_like(tokens), np.ones(len(tokens), bool), self.bos))
+        self._add(chunks, Passage(tokens, np.zeros_like(tokens), np.ones(len(tokens), bool), self.bos))
 
     def _add(self, chunks: ChunkFile, passage: Passage, is_record: bool = False) -> int:
         """Gives the number of parts that it was cut into. Those with nothing to learn are left out."""

@@ -17,12 +17,13 @@ from jaxref.loading.layout import lay_out, layer_prefix
 from jaxref.loading.opening import Checkpoint
 from jaxref.loading.placement import Placement
 from jaxref.loading.skill import Skill, SkillSource, by_tensor, described
+from jaxref.loading.transformers_layout import widest
+from jaxref.model_source import KINDS
 from jaxref.spec import Spec
 from jaxref_training.methods import neuron_shapes
 from jaxref_training.settings import BakeSettings
 from jaxref_training.widths import narrowed, own_settings, widths_of, with_settings
 
-KINDS = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "q8_0": "Q8_0"}
 Q8_0_COLUMNS = 32
 DRAFT_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
 
@@ -64,7 +65,7 @@ class Export(Source):
     """`settings` is the export's config or metadata, and `spec` what they describe."""
 
     def __init__(self, base: Checkpoint, skill: Skill, settings: BakeSettings) -> None:
-        self._base, self._asked = base, KINDS.get(settings.export_type)
+        self._base, self._asked = base, (KINDS | {"q8_0": "Q8_0"}).get(settings.export_type)
         self._layout = lay_out(base.spec, base.source)
         self._merged = SkillSource(base.source, self._layout, skill)
         self._vectors = {name for _, _, at in self._layout if not at.is_matrix for name in at.names}
@@ -141,7 +142,7 @@ class Export(Source):
         if kind == "Q8_0" and shape[-1] % Q8_0_COLUMNS:
             kind = "F16"
         if kind in PLAIN_TYPES:
-            return TensorInfo(shape, kind, math.prod(shape) * np.dtype(PLAIN_TYPES[kind]).itemsize)
+            return widest(shape, {kind})
         columns, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
         return TensorInfo(shape, kind, math.prod(shape) // columns * size)
 

@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -67,7 +67,7 @@ class BakeFolder:
     ) -> None:
         """Begins a bake, or checks that the one in the folder is this one. `reading` has BOS and the overrides."""
         if not os.path.lexists(self.path / MANIFEST):
-            for name in (*OUTPUTS, CHECKPOINTS, SCRATCH):
+            for name in WRITTEN:
                 if os.path.lexists(self.path / name):
                     raise self._foreign(name)
             self._manifest = {"format": FORMAT, "format_version": VERSION, "base": asdict(base), "corpus": corpus}
@@ -119,7 +119,7 @@ class BakeFolder:
         return InputError(f"{self.path / name} is in the way, and is not as this bake wrote it. {advice}")
 
     def _require_own_outputs(self) -> dict[str, str]:
-        present = _hashes(self.path)
+        present = hashes_of(self.path)
         for name, digest in present.items():
             if digest not in self._manifest["written"].get(name, ()):
                 raise self._foreign(name)
@@ -139,7 +139,7 @@ class BakeFolder:
     def publish(self, scratch: Path) -> None:
         """Moves the outputs into place, each whole. The report goes first and comes last: it never describes others."""
         sync(scratch)
-        old, new = self._require_own_outputs(), _hashes(scratch)
+        old, new = self._require_own_outputs(), hashes_of(scratch)
         # Both sets are the bake's own while it may be killed between them.
         self._save_manifest(written={name: [of[name] for of in (old, new) if name in of] for name in old | new})
         for name in reversed(OUTPUTS):
@@ -163,11 +163,10 @@ def files_in(path: Path) -> list[Path]:
     return [file for each in sorted(path.iterdir()) for file in files_in(each)]
 
 
-def _hashes(folder: Path) -> dict[str, str]:
-    """Of each file among a folder's outputs. A link, or anything else that a bake never writes, has an empty one."""
-    hashes = {}
-    for output in (folder / name for name in OUTPUTS if os.path.lexists(folder / name)):
-        for path in files_in(output):
-            name = path.relative_to(folder).as_posix()
-            hashes[name] = digest_of(path) if path.is_file() and not path.is_symlink() else ""
-    return hashes
+def hashes_of(folder: Path, names: Sequence[str] = OUTPUTS) -> dict[str, str]:
+    """Of each file under these `names`. A link, or anything else that a bake never writes, has an empty one."""
+    paths = (path for name in names if os.path.lexists(folder / name) for path in files_in(folder / name))
+    return {
+        path.relative_to(folder).as_posix(): digest_of(path) if path.is_file() and not path.is_symlink() else ""
+        for path in paths
+    }

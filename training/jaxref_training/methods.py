@@ -73,6 +73,9 @@ class TrainingMethod(ABC):
         blocks = (self.settle(each, trained[at]) if at in trained else each for at, each in enumerate(model.blocks))
         return model.replace(blocks=tuple(blocks))
 
+    def as_skill(self, trained: Trained) -> Trained:
+        return {layer: self.for_skill(arrays) for layer, arrays in trained.items()}
+
 
 class Mask(TrainingMethod):
     """sigmoid(m) multiplies each neuron, and the loss has λ mean(sigmoid(m)). Settled, a neuron is on or off."""
@@ -106,9 +109,11 @@ class Mask(TrainingMethod):
     def settle(self, weights: Weights, trained: Arrays) -> Weights:
         return with_skill(weights, self.for_skill(trained), self.dtype)
 
-    def fraction_off(self, trained: Trained) -> float:
-        masks = [on for arrays in trained.values() for on in self.for_skill(arrays).values()]
-        return sum(int((~on).sum()) for on in masks) / sum(on.size for on in masks)
+
+def fraction_off(found: Trained, spec: Spec) -> float:
+    """`found` is under a skill's names."""
+    masks = (on for arrays in found.values() for name, on in arrays.items() if name.endswith("mask"))
+    return sum(int((~on).sum()) for on in masks) / neuron_count(spec)
 
 
 def scale_role(mask_name: str) -> str:

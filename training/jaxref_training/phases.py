@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import numpy as np
@@ -22,9 +22,9 @@ from jaxref_training.checkpoints import Checkpoints, History, Phase, Score
 from jaxref_training.chunk_file import ChunkFile, Chunks
 from jaxref_training.corpus import SplitCorpus
 from jaxref_training.loss import Lesson, Scored, Teacher, mean_of, scored_tokens
-from jaxref_training.methods import Heal, Mask, TrainingMethod, methods_of, neuron_count
+from jaxref_training.methods import Heal, Lora, Mask, TrainingMethod, fraction_off, methods_of
 from jaxref_training.progress import Display
-from jaxref_training.pruning import Sampling, pruned, texts_to_fit, weakened, with_changes
+from jaxref_training.pruning import Sampling, pruned, texts_to_fit, with_changes
 from jaxref_training.sampling import HELD_OUT_TEXTS, as_chunks, own_texts
 from jaxref_training.settings import BakeSettings
 from jaxref_training.step import Training, train_step
@@ -99,7 +99,7 @@ class Trainer:
     def _prune(self, base: Model, removed: Mapping[Part, int], sampling: Sampling | None) -> tuple[Model, Model]:
         """Gives the model before and after. Pruning has no steps, and is saved only once it is whole."""
         phases, dtype = self.record.phases, np.dtype(self.settings.dtype)
-        found = weakened(phases["polish"].best, self.settings)
+        found = Lora(replace(self.settings, recipe="lora")).as_skill(phases["polish"].best)  # weakened
         whole = on_every_device(with_changes(base, found, dtype), self.mesh)
         if "prune" not in phases:
             self.show("pruning")
@@ -109,8 +109,7 @@ class Trainer:
                 release_free_pages()
                 for layer, arrays in pruned(whole, texts, removed, dtype, self.show).items():
                     found[layer] = found.get(layer, {}) | arrays
-            off = sum(int((~on).sum()) for arrays in found.values() for on in arrays.values() if on.dtype == bool)
-            score = self.score(with_changes(base, found, dtype), masked=off / neuron_count(base.spec))
+            score = self.score(with_changes(base, found, dtype), masked=fraction_off(found, base.spec))
             phases["prune"] = Phase([score], score, found)
             self.checkpoints.save(self.record)
         return whole, on_every_device(with_changes(base, phases["prune"].best, dtype), self.mesh)
@@ -153,7 +152,7 @@ class Trainer:
 
     def _score_and_choose(self, method: TrainingMethod, model: Model, phase: Phase, training: Training) -> None:
         trained = jax.device_get(training.trained)
-        masked = method.fraction_off(trained) if isinstance(method, Mask) else phase.chosen.masked
+        masked = fraction_off(method.as_skill(trained), model.spec) if isinstance(method, Mask) else phase.chosen.masked
         score = self.score(method.settled(model, trained), len(phase.losses), masked)
         self._require_finite(score.loss, "the held-out loss", method, score.step)
         phase.scores.append(score)

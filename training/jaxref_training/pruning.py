@@ -18,7 +18,7 @@ from jaxref.spec import Spec
 from jaxref.weights.matrix import LowRank, Matrix
 from jaxref_training.chunk_file import ChunkFile, Chunks
 from jaxref_training.loss import batch_of
-from jaxref_training.methods import Lora, Trained, with_skill
+from jaxref_training.methods import Trained, with_skill
 from jaxref_training.progress import Display
 from jaxref_training.sampling import continued
 from jaxref_training.settings import BakeSettings
@@ -34,12 +34,6 @@ UNROUTED = 0.1  # what a token counts for at an expert that the router did not s
 
 Sampling = Mapping[str, Any]  # arguments of `generate`
 Moments = dict[str, np.ndarray]  # by the role of a down projection: [*experts, neurons, neurons], in float64
-
-
-def weakened(adapters: Trained, settings: BakeSettings) -> Trained:
-    """Under a skill's names."""
-    weaker = Lora(replace(settings, recipe="lora"))
-    return {layer: weaker.for_skill(arrays) for layer, arrays in adapters.items()}
 
 
 def texts_to_fit(

@@ -65,9 +65,8 @@ class Prompt:
         """The likeliest token each time. None without a tokenizer, or if the logits are not finite."""
         with contextlib.suppress(JaxrefError):
             if self._tokenizer:
-                return self._text(
-                    continued(model, self._tokens[None], self._length, self._dtype)[0, len(self._tokens) :]
-                )
+                (tokens,) = continued(model, self._tokens[None], self._length, self._dtype)
+                return self._text(tokens[len(self._tokens) :])
         return None
 
     def sample(self, before: str | None, after: str | None) -> dict[str, str | None] | None:
