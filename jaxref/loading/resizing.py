@@ -13,6 +13,7 @@ from jaxref.loading.overrides import Describe, Overrides
 from jaxref.spec import Block, Spec
 
 NOT_OF_THE_TEXT_MODEL = re.compile(r"(^|\.)(vision|audio|quantization|task_specific|generation)(_config|_params)?\.")
+NEURON_KEYS = re.compile(r"\w*(intermediate_size|feed_forward_length)\w*|block_ff_dim|n_inner|share_expert_dims?")
 # The ways in which a key speaks of layers, in a config and in GGUF.
 COUNT = re.compile(r"num_(hidden_)?layers|n_layer|block_count")
 DRAFTS = re.compile(r"(num_)?nextn_predict_layers|num_mtp_(layers|modules)|mtp_num_hidden_layers")

@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxref.architectures.registry import family_named
 from jaxref.errors import JaxrefError
-from jaxref.loading.resizing import Described, with_layers
+from jaxref.loading.resizing import NEURON_KEYS, Described, with_layers
 from jaxref.loading.text_model import text_model
 
 WIDTH, HEADS, NEURONS = 256, 4, 384
@@ -16,7 +16,8 @@ USUAL_DEPTH = 8  # the most layers that are kept for the sake of their order
 MOST = {
     r"moe_intermediate_size|moe_(latent|hidden)_size|[qo]_lora_rank|hc_lowrank|hidden_size_per_layer_input": 128,
     r"ple_embed_dim": WIDTH,
-    r"num_(sliding_)?attention_heads(_per_layer)?|n_head|linear_num_(value_)?heads|linear_attn_config\.num_heads": HEADS,
+    r"num_(sliding_)?attention_heads(_per_layer)?|n_head": HEADS,
+    r"linear_num_(value_)?heads|linear_attn_config\.num_heads": HEADS,
     r"(moe_)?num_experts|num_local_experts|n_routed_experts": 8,
     r"num_experts_per_tok(en)?|top_k_experts|moe_(top_?)?k": 2,
     r"n_group|num_expert_group|o_groups|(mamba_)?n_groups": 2,
@@ -34,7 +35,6 @@ PARTS_OF = {
     r"linear_num_key_heads": ("linear_num_value_heads", HEADS),
     r"topk_group": ("n_group|num_expert_group", 2),
 }
-NEURON_KEYS = r"\w*intermediate_size\w*|block_ff_dim|n_inner|share_expert_dims?"
 MAMBA_HEADS = r"^num_heads|mamba_(n|num)_heads"
 # Made for trained weights, these would all but silence random ones.
 DAMPING = r"(key|\w+_in|\w+_out|ssm|mlp)_multipliers?"
@@ -103,7 +103,7 @@ def size_rules(model: Described, vocab: int) -> dict[str, Callable[[Any], Any]]:
         ORIGINAL_CONTEXT: at_most(SHORT_CONTEXT),
         **{keys: at_most(most) for keys, most in MOST.items()},
         **{keys: part_of(*whole) for keys, whole in PARTS_OF.items()},
-        NEURON_KEYS: lambda neurons: 4 * width if neurons == 4 * before else min(neurons, NEURONS),
+        NEURON_KEYS.pattern: lambda neurons: 4 * width if neurons == 4 * before else min(neurons, NEURONS),
         MAMBA_HEADS: mamba_heads,
         "mamba_d_ssm": lambda channels: channels // heads * mamba_heads(heads),
         DAMPING: lambda multiplier: round(multiplier**0.25, 3),

@@ -16,6 +16,7 @@ from jaxref.loading.exporting import write_for_transformers
 from jaxref.loading.layout import lay_out, layer_prefix
 from jaxref.loading.opening import Checkpoint
 from jaxref.loading.placement import Placement
+from jaxref.loading.resizing import COUNT, DRAFTS
 from jaxref.loading.skill import Skill, SkillSource, by_tensor, described
 from jaxref.loading.transformers_layout import widest
 from jaxref.model_source import KINDS
@@ -25,7 +26,6 @@ from jaxref_training.settings import BakeSettings
 from jaxref_training.widths import narrowed, own_settings, widths_of, with_settings
 
 Q8_0_COLUMNS = 32
-DRAFT_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
 
 
 @dataclass(frozen=True)
@@ -76,8 +76,9 @@ class Export(Source):
         drafts = self._draft_tensors() if changes else set()
         if drafts:
             self.notes.append("The draft layers for speculative decoding are left out: they have the base's width.")
-            changes |= dict.fromkeys(own_settings(base, DRAFT_KEYS), 0) | {"num_hidden_layers": base.spec.layers}
-        self.settings: dict[str, Any] = with_settings(base, changes)
+            changes |= dict.fromkeys(own_settings(base, DRAFTS), 0)
+            changes |= dict.fromkeys(own_settings(base, COUNT), base.spec.layers)
+        self.settings = with_settings(base, changes).settings
         if drafts and base.origin.location.is_gguf:
             self.settings = _without_draft_entries(self.settings, base.spec)
         self.spec = with_constants(described(base, self.settings), base.source)[0]

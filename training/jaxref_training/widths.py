@@ -1,24 +1,21 @@
 """How narrow an export's feed-forward layers can be, given what its config can say."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from jaxref.architectures.registry import family_named
-from jaxref.architectures.settings import GGUF_KEYS
 from jaxref.errors import JaxrefError
 from jaxref.kernels.tiles import round_up
 from jaxref.loading.opening import Checkpoint
+from jaxref.loading.resizing import NEURON_KEYS, Described
 from jaxref.loading.skill import described
 from jaxref.spec import Spec
 from jaxref_training.methods import neuron_shapes
 
-WIDTH_KEYS = (
-    "intermediate_size", "intermediate_size_mlp", "moe_intermediate_size", "shared_expert_intermediate_size",
-    "shared_intermediate_size", "moe_shared_expert_intermediate_size", "block_ff_dim",
-)  # fmt: skip
 Part = tuple[int, str]  # a layer, and the prefix of one of its sets of neurons
 
 
@@ -27,34 +24,34 @@ def widths_of(spec: Spec) -> dict[Part, int]:
     return {(layer, part): shape[-1] for layer in layers for part, shape in neuron_shapes(spec, layer).items()}
 
 
-def own_settings(checkpoint: Checkpoint, keys: tuple[str, ...]) -> dict[str, Any]:
-    """Those of transformers' `keys` that the text model has, with their values, in either format."""
-    settings = checkpoint.origin.settings.get("text_config") or checkpoint.origin.settings
-    if checkpoint.spec.family == "gpt2" and not checkpoint.origin.location.is_gguf:  # its releases use a default
-        settings = settings | {"n_inner": settings.get("n_inner") or 4 * checkpoint.spec.width}
-    return {key: value for key in keys if (value := settings.get(_stored_key(checkpoint, key))) is not None}
+def _text_model(checkpoint: Checkpoint) -> tuple[Described, str]:
+    """The config or the metadata, and what stands before the text model's keys in it."""
+    settings, is_gguf = checkpoint.origin.settings, checkpoint.origin.location.is_gguf
+    model = Described.of(settings, lambda changed, _, reading: described(checkpoint, changed, reading), not is_gguf)
+    section = settings["general.architecture"] if is_gguf else "text_config" if settings.get("text_config") else ""
+    return model, section and f"{section}."
 
 
-def with_settings(checkpoint: Checkpoint, changes: Mapping[str, Any]) -> dict[str, Any]:
-    """The config or the metadata, with `changes` to the text model under transformers' keys."""
-    if not checkpoint.origin.location.is_gguf:
+def own_settings(checkpoint: Checkpoint, keys: re.Pattern[str]) -> dict[str, Any]:
+    """Those of the text model's settings whose keys match, with any sizes that it leaves to a default."""
+    model, prefix = _text_model(checkpoint)
+    own = ((key, value) for name, key, value in model.entries() if name == prefix + key)
+    return {key: value for key, value in own if keys.fullmatch(key) and value is not None}
+
+
+def with_settings(checkpoint: Checkpoint, changes: Mapping[str, Any]) -> Described:
+    """The config or the metadata, with `changes` to the text model."""
+    model, prefix = _text_model(checkpoint)
+    if model.nested:
         changes = family_named(checkpoint.spec.family).with_exact_widths(changes)
-    settings = checkpoint.origin.settings
-    stored = {_stored_key(checkpoint, key): value for key, value in changes.items()}
-    return settings | ({"text_config": settings["text_config"] | stored} if settings.get("text_config") else stored)
-
-
-def _stored_key(checkpoint: Checkpoint, key: str) -> str:
-    if not checkpoint.origin.location.is_gguf:
-        return family_named(checkpoint.spec.family).spellings.get(key, key)
-    return f"{checkpoint.origin.settings['general.architecture']}.{GGUF_KEYS.get(key, key)}"
+    return model.changed({prefix + key: value for key, value in changes.items()}) if changes else model
 
 
 def narrowed(
     checkpoint: Checkpoint, tensors: Mapping[str, np.ndarray], multiple: int, per_layer: bool
 ) -> dict[str, int | list[int]]:
     """New values for the keys that set widths: the least that hold every neuron which the skill's `tensors` keep."""
-    widths, given, changes, idle = widths_of(checkpoint.spec), own_settings(checkpoint, WIDTH_KEYS), {}, []
+    widths, given, changes, idle = widths_of(checkpoint.spec), own_settings(checkpoint, NEURON_KEYS), {}, []
     for key, before in given.items():
         needed: dict[int, int] = {}
         for (layer, part), times in _parts_set_by(checkpoint, key).items():
@@ -80,7 +77,7 @@ def narrowed(
 def neurons_to_remove(checkpoint: Checkpoint, sparsity: float, multiple: int) -> dict[Part, int]:
     """At least `sparsity` of each set whose width the config can change. A `multiple` stays, unless fewer are left."""
     widths, removed = widths_of(checkpoint.spec), {}
-    for key in own_settings(checkpoint, WIDTH_KEYS) if sparsity else ():
+    for key in own_settings(checkpoint, NEURON_KEYS) if sparsity else ():
         for part, times in _parts_set_by(checkpoint, key).items():
             most = max(math.floor(round((1 - sparsity) * (widths[part] // times), 6)), 1)
             removed[part] = widths[part] - times * (most // multiple * multiple or most)
@@ -93,7 +90,7 @@ def _parts_set_by(checkpoint: Checkpoint, key: str) -> dict[Part, int]:
     Families differ: one key may size the experts, the shared expert too, or nothing. Trying two values finds out.
     """
     try:
-        one, two = (widths_of(described(checkpoint, with_settings(checkpoint, {key: size}))) for size in (1, 2))
+        one, two = (widths_of(with_settings(checkpoint, {key: size}).spec) for size in (1, 2))
     except JaxrefError:  # the family allows only the value that means none
         return {}
     return {part: times for part, times in one.items() if two[part] == 2 * times}

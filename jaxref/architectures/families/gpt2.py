@@ -18,8 +18,8 @@ def attention(settings: Settings, layer: int) -> Attention:
 
 
 def _feed_forward(settings: Settings, layer: int) -> FeedForward:
-    stated = settings.given("intermediate_size")
-    hidden = settings.of_layer("intermediate_size", layer) if stated else 4 * settings.whole("hidden_size")
+    key, usual = "intermediate_size", 4 * settings.whole("hidden_size")
+    hidden = settings.of_layer(key, layer) if settings.given(key) else settings.whole(key, usual)
     return parts.ungated(settings, hidden, "activation_function")
 
 

@@ -13,13 +13,14 @@ def _experts(settings: Settings, layer: int) -> Experts:
         layer,
         "moe_intermediate_size" if settings.gguf else "intermediate_size",
     )
-    if not settings.gguf:
-        for key, only in (("moe_intermediate_size", routed.expert.hidden), ("num_shared_expert", 1)):
-            settings.expect(key, [only] * len(settings.layers), only)
     return parts.with_shared(settings, layer, routed, routed.expert.hidden)
 
 
 def describe(settings: Settings) -> Spec:
+    if not settings.gguf:
+        widths = [settings.of_layer("intermediate_size", layer) for layer in settings.layers]
+        settings.expect("moe_intermediate_size", widths, settings.raw("intermediate_size"))
+        settings.expect("num_shared_expert", [1] * len(widths), 1)
     return llama.decoder(settings, "hunyuan_v1_moe", hunyuan_v1_dense.attention(settings), _experts)
 
 
