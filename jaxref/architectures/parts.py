@@ -184,12 +184,12 @@ def routed_scale(settings: Settings) -> float:
 
 def with_shared(settings: Settings, layer: int, routed: Experts, hidden: int | None = None, **features: Any) -> Experts:
     """The shared experts, as one. It is `hidden` neurons wide, or else `n_shared_experts` times a routed one."""
-    count = settings.optional_whole("n_shared_experts") or 0
-    if settings.gguf:  # the converter's key for the width is not always right
-        settings.ignore("shared_expert_intermediate_size")
-        stored = settings.tensors.get(f"blk.{layer}.ffn_down_shexp.weight")
-        hidden = stored.shape[-1] if stored and stored.shape else hidden
+    count, key = settings.optional_whole("n_shared_experts") or 0, "shared_expert_intermediate_size"
     hidden = hidden or count * routed.expert.hidden
+    if settings.gguf:  # the converter's key for the width is not always right, so it comes last
+        if not hidden and f"blk.{layer}.ffn_down_shexp.weight" in settings.tensors:
+            hidden = settings.of_layer(key, layer, "ffn_down_shexp.weight")
+        settings.keep_up(key, hidden or settings.raw(key))
     return replace(routed, shared=replace(routed.expert, hidden=hidden, **features)) if hidden else routed
 
 

@@ -360,6 +360,11 @@ class Settings:
             self.dispute(key, f"takes {reprlib.repr(value)} in its place, for lack of {name}")
         self.note_precedence(name, value, self.name(key), repeated)
 
+    def keep_up(self, key: str, value: Any) -> None:
+        """A key that only other engines read. It may be wrong, but gets this `value` when a model is resized."""
+        if self.raw(key) not in (None, value):
+            self._mends(key, value)
+
     def dispute(self, key: str, instead: str = "ignores it") -> None:
         """For a setting that would change the model, and that transformers does not apply."""
         remedy = f"For transformers' result, leave it out with --ignore-key {self.name(key)}"

@@ -30,7 +30,8 @@ from jaxref.running.rows import as_whole
 from jaxref.running.watching import named_sites
 from jaxref.spec import MainPlace
 
-LINEAR = Holds.OPERAND, Holds.PRODUCT, Holds.VARIANCE  # the sites of a projection and of a norm
+PROJECTION = Holds.OPERAND, Holds.PRODUCT
+LINEAR = *PROJECTION, Holds.VARIANCE  # the sites of a projection and of a norm
 LOGITS = "chosen logits"
 
 
@@ -118,9 +119,14 @@ def _of_block(declarations: Declarations) -> Probe:
 
 
 def _of_ends(declarations: Declarations) -> Probe:
-    """The first site is the embedding, and the others before the normed stream decide how that is scaled and mixed."""
+    """The first site is the embedding, and the others before the normed stream decide how that is scaled and mixed.
+
+    A projection may also carry the stream. It is held only if no later site has the weights that it leads to.
+    """
     own = list(declarations)
-    fixed = tuple(each.name for each in own[: _index(own, Holds.NORMED)] if isinstance(each, Site))
+    sites = [each for each in own[: _index(own, Holds.NORMED)] if isinstance(each, Site)]
+    weights = max(number for number, each in enumerate(sites) if each.holds not in LINEAR)
+    fixed = tuple(each.name for at, each in enumerate(sites) if at > weights or each.holds not in PROJECTION)
     return Probe(fixed[:1], fixed, tuple(_biases(own)))
 
 

@@ -30,7 +30,7 @@ def total(shares):
     return sum(np.reshape(share, (2, -1)).sum(axis=1) for share in shares.values())
 
 
-@pytest.mark.parametrize("family", every_family("gemma4", "deepseek_v4"))
+@pytest.mark.parametrize("family", every_family("gemma3n", "deepseek_v4"))
 def test_the_shares_sum_to_the_logit_and_every_layer_with_heads_is_split_by_them(family):
     model = stored_model(family)
     shares = jaxref.attribute(model, tokens := tokens_for(model), TARGETS, AGAINST)

@@ -19,6 +19,7 @@ from tests.cases import assert_close, random_tokens
 from tests.checkpoint.tiny import ABSENT, assert_same_model, tensors_of, write_folder
 from tests.evaluation.tiny import result
 from tests.loading.test_adapter import lora_skill
+from tests.matrix.test_pruned_widths import assert_narrows
 
 # The converter adds 1 to gains, and takes an exponential, in float32.
 TOLERANCE = 1e-3
@@ -150,6 +151,12 @@ def test_a_converted_model_has_its_checkpoints_logits(converted, family, quick_c
     assert expected.std() > 50 * TOLERANCE
     twin = jaxref.Reference.load(converted / f"{family}.gguf", overrides=CORRECTED.get(family))
     assert_close(twin.step_every(tokens), expected, TOLERANCE)
+
+
+# Beside experts, the converter states no width for Nemotron's dense layers, so its dense model stands in.
+@pytest.mark.parametrize("name", [*(each for each in FLAGS if each != "nemotron_h"), "nemotron_dense--as-written"])
+def test_a_converted_model_can_be_narrowed(converted, name):
+    assert_narrows(open_checkpoint(converted / f"{name}.gguf"))
 
 
 def test_qwen4_without_the_size_of_its_groups_attends_to_every_key(converted, quick_compiling):
