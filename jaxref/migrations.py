@@ -145,7 +145,7 @@ def bake_defaults(manifest: Stored) -> dict[str, Any]:
     if not manifest or manifest["format_version"] >= 3:
         return {}
     stated = manifest["recipe"]
-    changed = "recipe", "shuffle", "anchor", "held_out", "eval_every", "polish_steps", "polish_rate"
+    changed = "recipe", "shuffle", "anchor", "held_out", "eval_every", "polish_steps", "polish_rate", "adapter_share"
     return {name: value for name, value in bake_settings(manifest).items() if name in changed or name not in stated}
 
 

@@ -87,7 +87,7 @@ def test_each_recipe_has_its_own_defaults_and_names_what_it_ignores():
     assert (mask.polish_steps, mask.polish_rate, mask.warm_up, lora.recipe) == (120, 1e-5, 0, "lora")
     assert (mask.unread(), lora.unread()) == ([], ["--mask-steps"])
     prune = BakeSettings.of({"recipe": "prune"}).for_rows(100, packed=False)
-    assert (prune.target_sparsity, prune.heal_steps, prune.unread(), mask.target_sparsity) == (0.1, 50, [], 0)
+    assert (prune.target_sparsity, prune.heal_steps, prune.unread(), mask.target_sparsity) == (0.1, 67, [], 0)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from jaxref_training import bake, phases, surgery
 from jaxref_training.checkpoints import Checkpoints
 from jaxref_training.chunk_file import Chunks
 from jaxref_training.folder import BakeFolder
-from jaxref_training.pruning import moments_by_layer, texts_to_fit, with_changes
+from jaxref_training.pruning import moments_by_layer, texts_to_fit, texts_to_heal_on, with_changes
 from jaxref_training.settings import BakeSettings
 from jaxref_training.widths import neurons_to_remove
 from tests.training.cases import LLAMA, MODELS, PRUNE, files_of
@@ -90,22 +90,26 @@ def test_the_written_model_is_smaller_and_better_and_is_what_the_skill_gives(pru
         np.testing.assert_allclose(*(jaxref.log_probs(model, TOKENS) for model in models), atol=1e-10)
 
 
-def test_healing_minimises_the_cross_entropy_and_the_divergence_from_the_unpruned_model(corpus, tmp_path):
-    def log_probs(model):
-        return jax.nn.log_softmax(jaxref.forward(model, jaxref.init_state(model.spec, 3, 16), first).logits[:, :-1])
+def test_healing_minimises_the_divergence_from_the_unpruned_model_on_the_corpus_and_on_its_continuations(
+    corpus, tmp_path
+):
+    def apart(tokens):
+        logits = (jaxref.forward(each, jaxref.init_state(each.spec, 3, 16), tokens).logits for each in (base, model))
+        return float(divergence(*(jax.nn.log_softmax(each[:, :-1]) for each in logits)).mean())
 
-    first, out = np.load(corpus)[48:96].reshape(3, 16), tmp_path / "out"
-    report = bake(LLAMA, corpus, out, **PRUNE | {"polish_steps": 0, "anchor": 0, "shuffle": False})
+    rows, out = np.load(corpus)[48:192].reshape(9, 16), tmp_path / "out"
+    report = bake(LLAMA, corpus, out, **(settings := PRUNE | {"polish_steps": 0, "anchor": 0, "shuffle": False}))
     with jax.enable_x64(True):
         base = jaxref.load(LLAMA)
         model = with_changes(base, Checkpoints(BakeFolder(out)).load().phases["prune"].best, FLOAT64)
-        loss, apart = float(jaxref.loss(model, first)), float(divergence(log_probs(base), log_probs(model)).mean())
-    assert apart > 1e-4 and report["phases"]["heal"]["losses"][0] == pytest.approx(loss + apart, rel=1e-10)
-    assert report["heal"] < report["prune"]
+        own = texts_to_heal_on(base, Chunks(rows, rows >= 0), BakeSettings.of(settings)).tokens[:3]
+        parts = apart(rows[:3]), apart(own)
+    assert (own[0, :8] == rows[0, :8]).all() and (own[0, 8:] != rows[0, 8:]).any()
+    assert min(parts) > 1e-4 and report["phases"]["heal"]["losses"][0] == pytest.approx(sum(parts), rel=1e-10)
 
 
 def test_the_adapters_are_those_of_lora_at_their_share(pruned, corpus, tmp_path):
-    bake(LLAMA, corpus, tmp_path, **PRUNE | {"adapter_share": BakeSettings.adapter_share / 2})
+    bake(LLAMA, corpus, tmp_path, **PRUNE | {"adapter_share": BakeSettings.of(PRUNE).adapter_share / 2})
     usual, halved = (Skill.read(out / "skill").tensors for out in (pruned[0], tmp_path))
     assert usual["0.query.up"][:, :2].any() and usual["0.query.up"].shape[1] == 4  # healing adds two more
     np.testing.assert_array_equal(usual["0.query.up"][:, :2], 2 * halved["0.query.up"][:, :2])

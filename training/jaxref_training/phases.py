@@ -24,7 +24,7 @@ from jaxref_training.corpus import SplitCorpus
 from jaxref_training.loss import Lesson, Scored, Teacher, mean_of, scored_tokens
 from jaxref_training.methods import Heal, Lora, Mask, TrainingMethod, fraction_off, methods_of
 from jaxref_training.progress import Display
-from jaxref_training.pruning import Sampling, pruned, texts_to_fit, with_changes
+from jaxref_training.pruning import Sampling, pruned, texts_to_fit, texts_to_heal_on, with_changes
 from jaxref_training.sampling import HELD_OUT_TEXTS, as_chunks, own_texts
 from jaxref_training.settings import BakeSettings
 from jaxref_training.step import Training, train_step
@@ -92,7 +92,7 @@ class Trainer:
                 latest = record.phases["prune"].chosen
             if latest and method.phase not in record.phases:
                 record.phases[method.phase] = Phase([first := latest._replace(step=0)], first)
-            self._finish(method, model, Teacher(teacher, method.dtype, self.mesh))
+            self._finish(method, model, teacher)
             phase = record.phases[method.phase]
             model, latest = on_every_device(method.settled(model, phase.best), self.mesh), phase.chosen
 
@@ -120,24 +120,26 @@ class Trainer:
             raise CheckpointError("the base model's held-out loss is not finite, so there is nothing to train from")
         return score
 
-    def _lessons(self, method: TrainingMethod, teacher: Teacher) -> list[Lesson]:
-        """Rows of the corpus, and as many of the base's texts. Healing imitates its teacher on both."""
+    def _lessons(self, teacher: Teacher, healing: Chunks | None) -> list[Lesson]:
+        """Rows of the corpus, and as many of the base's texts. Healing only imitates, and on its own texts too."""
         step, batch, anchor = self.record.steps, self.settings.batch, self.settings.anchor
-        texts = self.texts[HELD_OUT_TEXTS:]
-        on_corpus = 1.0 if isinstance(method, Heal) else 0.0 if len(texts) else anchor
-        lessons = [teacher.lesson(self.corpus.batch(step), 1.0, on_corpus)]
-        if anchor and len(texts):
-            rows = np.arange(step * batch, (step + 1) * batch) % len(texts)
-            lessons.append(teacher.lesson(as_chunks(texts[rows]), 0.0, anchor))
-        return lessons
+        texts, rows = as_chunks(self.texts[HELD_OUT_TEXTS:]), np.arange(step * batch, (step + 1) * batch)
+        on_corpus = (0.0, 1.0) if healing else (1.0, 0.0 if texts else anchor)
+        others = [(each, weight) for each, weight in ((healing, 1.0), (texts, anchor)) if each and weight]
+        imitated = (teacher.lesson(each[rows % len(each)], 0.0, weight) for each, weight in others)
+        return [teacher.lesson(self.corpus.batch(step), *on_corpus), *imitated]
 
-    def _finish(self, method: TrainingMethod, model: Model, teacher: Teacher) -> None:
+    def _finish(self, method: TrainingMethod, model: Model, imitated: Model) -> None:
         record, phase = self.record, self.record.phases[method.phase]
         if len(phase.losses) >= method.steps:
             return
+        teacher, healing = Teacher(imitated, method.dtype, self.mesh), None
+        if isinstance(method, Heal):
+            self.show("writing text to heal on")
+            healing = texts_to_heal_on(imitated, self.corpus.training, self.settings)
         training = on_every_device(record.training or Training.start(method.initial(model)), self.mesh)
         for step in range(len(phase.losses) + 1, method.steps + 1):
-            training, metrics = train_step(method, self.mesh, model, training, self._lessons(method, teacher))
+            training, metrics = train_step(method, self.mesh, model, training, self._lessons(teacher, healing))
             self._require_finite(metrics, "the loss or its gradient", method, step)
             phase.losses.append(float(metrics.loss))
             record.training = training if step < method.steps else None

@@ -20,14 +20,14 @@ from jaxref_training.chunk_file import ChunkFile, Chunks
 from jaxref_training.loss import batch_of
 from jaxref_training.methods import Trained, with_skill
 from jaxref_training.progress import Display
-from jaxref_training.sampling import continued
+from jaxref_training.sampling import MOST_TEXTS, continued
 from jaxref_training.settings import BakeSettings
 from jaxref_training.surgery import refit
 from jaxref_training.widths import Part
 
 WIDER = 0.25  # the size of each wider text, as a share of the corpus's
 SCRAMBLED = 0.25  # the share of tokens that are drawn at random
-PROMPT, SAMPLE = 8, 128  # tokens
+PROMPT, SAMPLE, HEALING_TEXT = 8, 128, 256  # tokens
 SAMPLES_AT_ONCE = 32
 TOKENS_AT_ONCE = 1024
 UNROUTED = 0.1  # what a token counts for at an expert that the router did not send it to
@@ -64,6 +64,17 @@ def _sampled(base: Model, chunks: Chunks, size: float, settings: BakeSettings, s
         usual = {"temperature": 1.0, "key": jax.random.fold_in(jax.random.key(settings.seed), number)}
         texts.append(continued(base, group, length, settings.dtype, **sampling or usual))
     return Chunks(tokens := np.concatenate(texts), np.ones(tokens.shape, bool))
+
+
+def texts_to_heal_on(unpruned: Model, training: ChunkFile, settings: BakeSettings) -> Chunks:
+    """Its own continuations of the corpus. It half knows the corpus by heart, so fresh text teaches more."""
+    count, length = min(settings.heal_steps * settings.batch, MOST_TEXTS), min(HEALING_TEXT, settings.chunk)
+    prompts, key = (
+        training[_spread(len(training), count)].tokens[:, : min(PROMPT, length // 2)],
+        jax.random.key(settings.seed),
+    )
+    tokens = continued(unpruned, prompts, length, settings.dtype, temperature=1.0, key=key)
+    return Chunks(tokens, np.broadcast_to(np.arange(length) > 0, tokens.shape))
 
 
 def moments_by_layer(model: Model, texts: Sequence[Chunks], dtype: np.dtype) -> Iterator[Moments]:

@@ -86,7 +86,7 @@ class BakeSettings:
     adam_beta2: float = _setting(0.999, FRACTION, "Adam's decay of the gradient's mean square.")
     adam_epsilon: float = _setting(1e-8, POSITIVE, "Added to Adam's denominator.")
     clip: float = _setting(1.0, POSITIVE, "The largest global norm of a gradient.")
-    anchor: float = _setting(1.0, NOT_NEGATIVE, "The weight of the KL on rehearsed text; 0 is none.", prune=0.25)
+    anchor: float = _setting(1.0, NOT_NEGATIVE, "The weight of the KL on rehearsed text; 0 is none.", prune=0.05)
     rehearsal: int = _setting(None, TEXT_LENGTH, "Tokens of the base's own text for each row; 0 rehearses the corpus.")
     eval_every: int = _setting(None, _whole(1), "Steps between scorings of the held-out chunks.", mask=30)
 
@@ -106,10 +106,10 @@ class BakeSettings:
     lora_rank: int = _setting(16, _whole(1), "The rank of each adapter.", only="prune lora")
     lora_alpha: float = _setting(32.0, POSITIVE, "Adapters are scaled by this over their rank.", only="prune lora")
     weaken: bool = _setting(None, SWITCH, "Scale the trained adapters by --adapter-share.", only="prune lora")
-    adapter_share: float = _setting(0.85, POSITIVE, "The share of the trained adapters to keep.", only="prune lora")
+    adapter_share: float = _setting(0.85, POSITIVE, "The share of the adapters to keep.", only="prune lora", prune=0.75)
 
     heal_steps: int = _setting(None, _whole(0), "Steps that distil the unpruned model into the pruned.", only="prune")
-    heal_rate: float = _setting(1e-4, POSITIVE, "Their highest learning rate.", only="prune")
+    heal_rate: float = _setting(2e-4, POSITIVE, "Their highest learning rate.", only="prune")
     prune_tokens: int = _setting(32768, _whole(1), "Choose neurons on at most so many corpus tokens.", only="prune")
 
     dtype: str = _setting("float64", _one_of("float64", "float32"), "Compute in float64 or float32.")
@@ -145,16 +145,16 @@ class BakeSettings:
         return self._settled(held_out=min(max(HELD_OUT, records // 20), 100), weaken=not records)
 
     def for_rows(self, rows: int, packed: bool) -> "BakeSettings":
-        """For so many `rows`. A third pass gains on the corpus, but costs other text, as pruning does."""
-        one_pass, passes = rows / self.batch, 3 if self.recipe == "prune" else 2
-        usual = math.ceil(max(one_pass, min(passes * one_pass, 1000), min(8 * one_pass, 160) * packed))
+        """For so many `rows`. `prune` learns faster, to gain on the corpus what it will then lose with its neurons."""
+        one_pass, all_rates = rows / self.batch, 0.16 if packed or self.recipe == "prune" else 0.08
+        usual = math.ceil(max(one_pass, min(2 * one_pass, 1000), min(8 * one_pass, 160) * packed))
         steps = math.ceil(self.epochs * one_pass) if self.epochs else self.polish_steps
         steps = _whole(0).checked("polish_steps", usual if steps is None else steps)
         return replace(self, polish_steps=steps)._settled(
-            polish_rate=min(max((0.16 if packed else 0.08) / max(steps, 1), 1e-4), 1e-3),
+            polish_rate=min(max(all_rates / max(steps, 1), 1e-4), 1e-3),
             eval_every=max(math.ceil(steps / 4), 10),
             rehearsal=max(min(self.pack if packed else self.chunk, self.chunk, 256) // 4, 4),
-            heal_steps=math.ceil((steps or usual) / 6),
+            heal_steps=math.ceil((steps or usual) / 3),
         )
 
     def _settled(self, **values: Any) -> "BakeSettings":
