@@ -48,7 +48,7 @@ STATABLE = {
     "laguna": {"moe_router_logit_softcapping": 0.0},
     "minicpm3": {"rms_norm_eps": 1e-6, "scale_emb": 12, "dim_model_base": 256, "rope_theta": 1e4},
     "minimax_m3_vl": {"swiglu_limit": 7.0},
-    "stablelm": {"qk_layernorm": False},  # the converter fails on them
+    "stablelm": {"qk_layernorm": False, "rope_theta": 1e4},  # the converter fails on those norms
     "mistral4": {
         "rms_norm_eps": 1e-6,
         "rope_parameters": AS_RELEASED["mistral4"]["rope_parameters"] | {"llama_4_scaling_beta": 0.0}},

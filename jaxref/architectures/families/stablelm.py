@@ -15,6 +15,8 @@ def describe(settings: Settings) -> Spec:
     parallel = settings.flag("use_parallel_residual")
     if settings.gguf:  # the converter's key is true unless the config denies it, so llama.cpp goes by the tensors
         parallel = "ffn_norm.weight" not in settings.block_tensors
+        if not settings.given("rope.freq_base"):
+            settings.note("the converter does not write rope's base, so it is 10000, as in llama.cpp")
     mixers, beside = [mixer] * len(settings.layers), "same_input" if parallel else None
     return parts.decoder(settings, "stablelm", parts.blocks(settings, mixers, parts.dense, norm, beside=beside))
 
