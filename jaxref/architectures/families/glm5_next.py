@@ -75,7 +75,8 @@ def describe(settings: Settings) -> Spec:
 
 def tensor_names(block: Block) -> Names:
     pooling = "self_attn.indexer.index_kpool_compress"
-    own = deepseek_v32.tensor_names(block) | {"index_gate": [f"{pooling}_gate"], "index_offsets": [f"{pooling}_ape"]}
+    own = deepseek_v32.tensor_names(block)
+    own |= {"index_gate": [f"{pooling}_gate"], "index_offsets": [f"{pooling}_ape"]}
     if isinstance(delta := block.mixer, ChannelDelta):
         own = kimi_linear.delta_names(delta) | {"decay_rate": ["self_attn.A_log", "self_attn.forget_gate.A_log"]}
     return own | deepseek_v4_names.mixes(gguf=False)

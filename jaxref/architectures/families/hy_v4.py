@@ -44,7 +44,8 @@ def describe(settings: Settings) -> Spec:
 
 
 def tensor_names(block: Block) -> Names:
-    own = names.weights(output_gate="self_attn.linear_gate") | {"sinks": ["self_attn.learnable_sink_param"]}
+    own = names.weights(output_gate="self_attn.linear_gate")
+    own["sinks"] = ["self_attn.learnable_sink_param"]
     for sublayer, released, in_memory in (("mixer", "attn", "attn"), ("ffn", "mlp", "ffn")):
         for role, name in deepseek_v4_names.MIXES.items():
             garbled = f"hc_pre.hc_{released}_layer.hc_{name}"  # by save_pretrained, as the head's last name is
