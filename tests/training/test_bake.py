@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -11,6 +12,7 @@ from jaxref.running.executor import Executor
 from jaxref_training import bake
 from jaxref_training.chunk_file import Chunks
 from jaxref_training.loss import mean_of, scored_tokens
+from jaxref_training.report import Evaluation
 from tests.evaluation import tiny
 from tests.training.cases import LLAMA, LORA, MASK, MODELS, files_of, tensors_of
 
@@ -64,9 +66,21 @@ def test_standard_errors_allow_for_the_ties_within_a_chunk(unbroken, corpus):
 
 def test_the_verdict_says_how_the_model_did_on_other_text(unbroken):
     (other,) = unbroken.report["eval"]
-    outcome = "better" if other["ratio"] < 1 else "worse"
+    errors = np.log(other["ratio"]) / (other["ratio_stderr"] / other["ratio"])
+    outcome = "within error of" if abs(errors) < 2 else "better than" if errors < 0 else "worse than"
     moved = f"its perplexity changed by {unbroken.report['other_text']['ratio'] - 1:+.1%}"
-    assert unbroken.report["verdict"].endswith(f"{moved}. It is {outcome} than the base on {unbroken.other}.")
+    assert unbroken.report["verdict"].endswith(f"{moved}. It is {outcome} the base on {unbroken.other}.")
+
+
+@pytest.mark.parametrize(
+    ("shift", "outcome"),
+    [(-0.2, "better than"), (-0.01, "within error of"), (0.01, "within error of"), (0.2, "worse than"), (np.nan, None)],
+)
+def test_a_change_on_other_text_counts_only_beyond_its_error(shift, outcome):
+    before = np.full((4, 16), 3.0)
+    after = before + shift + np.resize([0.3, -0.3], before.shape)
+    evaluation = Evaluation("other.txt", None, *(SimpleNamespace(losses=list(each)) for each in (before, after)))
+    assert evaluation.outcome == outcome
 
 
 def test_rehearsal_keeps_the_model_near_the_base_and_the_verdict_warns_without_it(corpus, tmp_path):

@@ -37,6 +37,16 @@ class Evaluation:
         with np.errstate(invalid="ignore"):
             return mean_of([new - old for old, new in zip(self.before.losses, self.after.losses, strict=True)])
 
+    @property
+    def outcome(self) -> str | None:
+        """A change counts from two standard errors. None if a loss is not finite."""
+        change = self.change
+        if not math.isfinite(change.value):
+            return None
+        if abs(change.value) <= max(SAME_LOSS, 2 * change.stderr):
+            return "within error of"
+        return "better than" if change.value < 0 else "worse than"
+
     def figures(self) -> dict[str, Any]:
         figures: dict[str, Any] = {"text": self.name}
         means = {"before": mean_of(self.before.losses), "after": mean_of(self.after.losses), "ratio": self.change}
@@ -172,12 +182,10 @@ def _verdict(
         verdict += f" It gets {now} of {answers['records']} held-out answers exactly right, and the base {then}."
     moved = f"changed by {ratio - 1:+.1%}" if ratio else "is not finite"
     verdict += f" On other text, which the base wrote, its perplexity {moved}."
-    changes = [(each.name, each.change.value) for each in evaluations]
-    if better := [name for name, change in changes if -math.inf < change < -SAME_LOSS]:
-        verdict += f" It is better than the base on {', '.join(better)}."
-    if worse := [name for name, change in changes if change > SAME_LOSS]:
-        verdict += f" It is worse than the base on {', '.join(worse)}."
-    if broken := [name for name, change in changes if not math.isfinite(change)]:
+    for outcome in ("better than", "worse than", "within error of"):
+        if names := [each.name for each in evaluations if each.outcome == outcome]:
+            verdict += f" It is {outcome} the base on {', '.join(names)}."
+    if broken := [each.name for each in evaluations if not each.outcome]:
         verdict += f" The loss is not finite on {', '.join(broken)}: the weights hold NaN, or a value overflowed."
     return verdict
 
