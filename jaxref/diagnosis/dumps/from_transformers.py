@@ -108,6 +108,8 @@ class Recorder:
     def keep(self, name: str, tensor: Any) -> None:
         if name in self._declared and hasattr(tensor, "numel"):
             shape = self._declared[name][1].shape(1, self._time, self._time)
+            if tensor.ndim == 4 and tensor.shape[1:3] == (1, self._time):  # Gemma 3n's streams come before the batch
+                tensor = tensor.movedim(0, 2)
             if tensor.numel() == math.prod(shape):  # a copy, since the model may go on to change it in place
                 self.sites[name] = tensor.detach().reshape(shape).to("cpu", copy=True).contiguous()
 
@@ -136,7 +138,7 @@ class Recorder:
     def _attend(self, function: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
         if module in self._attentions:
             prefix, scale = self._attentions[module]
-            scaled_already = kwargs.get("scaling") == 1 != scale
+            scaled_already = not math.isclose(kwargs.get("scaling") or scale, scale, rel_tol=1e-6)
             for name, tensor in list(zip(("query", "key", "value"), args, strict=False))[scaled_already:]:
                 self.keep(prefix + name, tensor.transpose(1, 2))
         return function(module, *args, **kwargs)
@@ -166,7 +168,10 @@ def _watch_model(recorder: Recorder, model: Any, spec: Spec) -> None:
             if sublayer.name in IN_MEMORY:
                 _watch_sublayer(recorder, f"{layer}.", block, sublayer, spec.width, module, paths)
         recorder.output_of(module, stream_after(layer))
-    recorder.input_of(model.get_output_embeddings(), normed_stream(spec))
+    if spec.head.divisor == 1:
+        recorder.input_of(model.get_output_embeddings(), normed_stream(spec))
+    else:  # MiniCPM3 divides what the head reads, where the others divide the logits
+        recorder.output_of(model.get_decoder(), normed_stream(spec), lambda results: results[0][0])
 
 
 def _blocks_of(model: Any, spec: Spec) -> Any:
