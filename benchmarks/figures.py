@@ -56,7 +56,10 @@ def read(root: Path = ROOT) -> dict:
 
 
 def shown(machine: str, rows: list[dict]) -> str:
-    runs = dict.fromkeys(f"`{row['command']}`, with {row['versions']}" for row in rows)
+    versions: dict[str, dict[str, None]] = {}
+    for row in rows:
+        versions.setdefault(row["command"], {})[row["versions"]] = None
+    runs = [f"`{command}`, with {', or '.join(used)}" for command, used in versions.items()]
     header = list(dict.fromkeys(column for row in rows for column in row["cells"]))
     cells = [[row["cells"].get(column, "") for column in header] for row in rows]
     return f"On {machine} ({'; '.join(runs)}):\n\n{markdown([header, *cells])}\n\n"
