@@ -100,6 +100,15 @@ def test_logits_alone_place_a_large_fault(llama, site):
     assert f"{words} {site}" in report.likely_fault
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize("factor", [0.5, 2])
+def test_a_factor_that_is_out_of_proportion_to_its_effect_is_within_its_error(llama, factor):
+    rope = llama.spec.blocks[1].mixer.rope
+    report = checked(llama, dump_of(with_part(llama, 1, "mixer", rope=replace(rope, base=factor * rope.base))))
+    assert report.likely_site == "1.mixer.angle"
+    assert abs(report.likely_factor - factor) < 4 * report.likely_factor_error < 0.1 * factor
+
+
 def test_an_error_that_points_nowhere_gets_no_site(llama):
     dump = without_layers(dump_of(llama))
     report = checked(

@@ -31,7 +31,7 @@ LEADS, NEARLY = 6, 0.6  # at most so many are run, if they have this much of the
 AS_GOOD = 0.9  # of the best share
 APART = 2.0  # spreads, by which the best must explain more than a direction in another layer
 DOUBT = 3.0  # and more than a change that a sound engine may make
-MOST_SAMPLES, FITTING_STEPS = 32, 3
+MOST_SAMPLES, FITTING_STEPS, SIZING_STEPS = 32, 3, 5
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,7 @@ class Leaning:
 @dataclass(frozen=True)
 class _Fit:
     lead: Lead
+    step: float  # the change that was run
     change: float
     effect: np.ndarray  # of length 1
     length: float  # of the effect of a change of 1
@@ -95,8 +96,8 @@ class _Search:
             return None
         rival = next((each.lead.twins[0] for each in others if _are_rivals(best, each, spread)), None)
         stage = self._errors.stage_with_most(best.effect * self._vector)
-        factor = 1 + self._errors.share_along(best.effect, self._vector) / best.length
-        return Lean(best.lead.twins, factor, spread / best.length, stage, rival, below_rounding=not faulty)
+        change, error = self._sized(best, spread)
+        return Lean(best.lead.twins, 1 + change, error, stage, rival, below_rounding=not faulty)
 
     def _leads(self) -> list[Lead]:
         if self._survey.shares.max(initial=0) < min(PROMISING * self.smallest, max(EVIDENT, self._least)):
@@ -133,7 +134,7 @@ class _Search:
             size = float(np.linalg.norm(effect)) + TINY
             effect /= math.copysign(size, step)
             share, length = float(effect @ self._vector), size / abs(step)
-            yield _Fit(lead, share / length, effect, length, share)
+            yield _Fit(lead, step, share / length, effect, length, share)
 
     def _refined(self, fit: _Fit) -> _Fit:
         """A large change is not in proportion to its effect."""
@@ -144,6 +145,24 @@ class _Search:
             step, again = fit.change, next(self._fits([fit.lead], [fit.change]))
             fit = again if abs(again.share) > AS_GOOD * abs(fit.share) else fit
         return fit
+
+    def _sized(self, fit: _Fit, spread: float) -> tuple[float, float]:
+        """The change that asks for no more once it is run, by the secant method. Its error includes what is left."""
+
+        def lacking(fit: _Fit) -> float:
+            return self._errors.share_along(fit.effect, self._vector) / fit.length - fit.step
+
+        slope = 1.0
+        for runs in itertools.count():
+            change, noise = fit.step + lacking(fit) / slope, spread / fit.length / slope
+            left = abs(change - fit.step) * min(abs(change), 1)  # a small change is in proportion to its effect
+            if left < noise / 2 or runs == SIZING_STEPS:
+                break
+            again = next(self._fits([fit.lead], [change]))
+            if again.step == fit.step or not abs(again.share) > AS_GOOD * abs(fit.share):
+                break
+            fit, slope = again, max((lacking(fit) - lacking(again)) / (again.step - fit.step), 0.1)
+        return change, math.hypot(noise, left)
 
     def _is_allowed(self, best: _Fit, others: Sequence[_Fit], spread: float) -> bool:
         """Whether a change that a sound engine may make explains as much."""

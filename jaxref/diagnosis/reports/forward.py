@@ -165,7 +165,7 @@ class Report(ModelReport):
         lines = []
         for explanation in dict.fromkeys(each.explanation for each in self.faults):
             first, *others = (each for each in self.faults if each.explanation == explanation)
-            sites = [each.site for each in others[:LISTED_SITES]] + ["more"] * (len(others) > LISTED_SITES)
+            sites = [each.site for each in others[:LISTED_SITES]] + ["and more"] * (len(others) > LISTED_SITES)
             own = [] if explanation in (None, self.explanation) else [first.cause and f"{first.cause}.", explanation]
             lines.append(" ".join(filter(None, [str(first), f"Also wrong: {', '.join(sites)}." * bool(sites), *own])))
         return super().cause_rows() + listed("faults", lines, LISTED_FAULTS)
