@@ -31,6 +31,7 @@ LEADS, NEARLY = 6, 0.6  # at most so many are run, if they have this much of the
 AS_GOOD = 0.9  # of the best share
 APART = 2.0  # spreads, by which the best must explain more than a direction in another layer
 DOUBT = 3.0  # and more than a change that a sound engine may make
+CLOSE_ENOUGH = 0.005  # of a change. Each further digit of it costs a run
 MOST_SAMPLES, FITTING_STEPS, SIZING_STEPS = 32, 3, 5
 
 
@@ -156,7 +157,7 @@ class _Search:
         for runs in itertools.count():
             change, noise = fit.step + lacking(fit) / slope, spread / fit.length / slope
             left = abs(change - fit.step) * min(abs(change), 1)  # a small change is in proportion to its effect
-            if left < noise / 2 or runs == SIZING_STEPS:
+            if left < max(noise / 2, CLOSE_ENOUGH * abs(change)) or runs == SIZING_STEPS:
                 break
             again = next(self._fits([fit.lead], [change]))
             if again.step == fit.step or not abs(again.share) > AS_GOOD * abs(fit.share):
