@@ -70,7 +70,9 @@ def test_a_mask_chooses_the_targets():
 @pytest.mark.parametrize(("gate", "gate_rows"), [("channel", 16), ("head", 1)])
 def test_attn_grads_are_the_checkpoints_rows_with_the_gate_taken_out(gate, gate_rows):
     spec = jaxref.open(checkpoint("qwen3_5"))[0]
-    block = spec.blocks[3].changed("mixer", layer=dataclasses.replace(spec.blocks[3].mixer, gate=gate))
+    mixer = spec.blocks[3].mixer
+    mixer = dataclasses.replace(mixer, gate=dataclasses.replace(mixer.gate, per=gate))
+    block = spec.blocks[3].changed("mixer", layer=mixer)
     spec = dataclasses.replace(spec, blocks=(spec.blocks[0], block))
     model = jaxref.Model.from_source(spec, jaxref.MemorySource(random_tensors(spec)))
     named = {name.split(".")[-2]: values for name, values in jaxref.grads(model, TOKENS, "*.1.*").items()}

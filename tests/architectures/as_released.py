@@ -45,17 +45,17 @@ GEMMA = dict(
 # fmt: off
 CHANGES = {
     "afmoe": HEADS | BASE | ROUTED | WINDOWS | dict(
-        global_attn_every_n_layers=2, num_dense_layers=1, num_experts=5, num_shared_experts=1, route_scale=1.5,
+        global_attn_every_n_layers=2, num_dense_layers=1, num_experts=6, num_shared_experts=1, route_scale=1.5,
         route_norm=True, score_func="sigmoid", mup_enabled=True, n_group=1, topk_group=1, num_expert_groups=1),
     "apertus": BASE | dict(hidden_act="xielu", rope_scaling=LLAMA3, qk_norm=True, post_norm=False, mlp_bias=False),
     "cohere": BASE | LAYER_NORM | dict(logit_scale=0.5, use_qk_norm=True),
     "cohere2_moe": HEADS | BASE | dict(
         num_hidden_layers=3, first_k_dense_replace=1, prefix_dense_intermediate_size=20, sliding_window=5,
-        layer_types=[FULL, SLIDING, FULL], num_experts=5, num_experts_per_tok=2, num_shared_experts=1,
+        layer_types=[FULL, SLIDING, FULL], num_experts=6, num_experts_per_tok=2, num_shared_experts=1,
         expert_selection_fn="sigmoid", norm_topk_prob=False, logit_scale=0.5),
     "ernie4_5": HEADS | BASE | dict(use_bias=False),
     "ernie4_5_moe": BASE | dict(
-        moe_num_experts=5, moe_k=2, moe_intermediate_size=10, moe_num_shared_experts=2, moe_layer_start_index=1,
+        moe_num_experts=6, moe_k=2, moe_intermediate_size=10, moe_num_shared_experts=2, moe_layer_start_index=1,
         moe_layer_end_index=1, moe_layer_interval=1, moe_use_aux_free=True),
     "exaone": BASE | NO_RMS | dict(
         num_hidden_layers=ABSENT, num_layers=2, layer_norm_epsilon=1e-3, activation_function="silu",
@@ -84,10 +84,10 @@ CHANGES = {
         residual_multiplier=0.7, logits_scaling=1.5),
     "hunyuan_v1_dense": HUNYUAN,
     "hunyuan_v1_moe": HUNYUAN | dict(
-        num_experts=5, moe_topk=[2, 2], moe_intermediate_size=[24, 24], num_shared_expert=[1, 1],
+        num_experts=6, moe_topk=[2, 2], moe_intermediate_size=[24, 24], num_shared_expert=[1, 1],
         use_mixed_mlp_moe=True),
     "hy_v3": HEADS | ROUTED | dict(
-        rope_parameters=PLAIN, num_experts=5, num_shared_experts=1, router_scaling_factor=1.5, first_k_dense_replace=1,
+        rope_parameters=PLAIN, num_experts=6, num_shared_experts=1, router_scaling_factor=1.5, first_k_dense_replace=1,
         route_norm=True, qk_norm=True),
     "hy_v4": LATENT | DEEPSEEK | INDEXER | dict(
         rope_parameters=PLAIN, indexer_types=["full", "shared"], mlp_layer_types=["dense", "sparse"], hc_mult=2,
@@ -96,20 +96,20 @@ CHANGES = {
     "iquestcoder": HEADS | BASE | dict(clip_qkv=None, use_sliding_window=False, max_window_layers=0),
     "laguna": HEADS | ROUTED | dict(
         sliding_window=5, layer_types=[FULL, SLIDING], num_attention_heads_per_layer=[4, 6], gating="per-head",
-        num_experts=5, shared_expert_intermediate_size=14, moe_routed_scaling_factor=1.5,
+        num_experts=6, shared_expert_intermediate_size=14, moe_routed_scaling_factor=1.5,
         mlp_layer_types=["dense", "sparse"], moe_router_logit_softcapping=2.0, rope_parameters={
             FULL: YARN | dict(partial_rotary_factor=0.5), SLIDING: PLAIN | dict(partial_rotary_factor=1.0)}),
     "lfm3": HEADS | NO_RMS | dict(
         norm_eps=1e-3, num_hidden_layers=3, layer_types=["conv", SLIDING, FULL], sliding_window=5, conv_L_cache=4,
         rope_parameters={
             SLIDING: PLAIN, FULL: dict(rope_type="proportional", rope_theta=50.0, partial_rotary_factor=0.5)}),
-    "mellum": HEADS | ROUTED | WINDOWS | dict(num_experts=5, rope_parameters={FULL: YARN, SLIDING: PLAIN}),
+    "mellum": HEADS | ROUTED | WINDOWS | dict(num_experts=6, rope_parameters={FULL: YARN, SLIDING: PLAIN}),
     "minicpm3": LATENT | BASE | dict(
         v_head_dim=ABSENT, scale_emb=3, scale_depth=1.4, dim_model_base=16, rope_scaling=dict(
             type="longrope", short_factor=[1.1, 2.0], long_factor=[1.1, 2.0], original_max_position_embeddings=2048)),
     "minimax_m3_vl": HEADS | BASE | dict(
         partial_rotary_factor=0.5, rotary_dim=6, hidden_act="swigluoai", swiglu_limit=1.5, dense_intermediate_size=20,
-        intermediate_size=10, shared_intermediate_size=10, n_shared_experts=1, num_local_experts=5,
+        intermediate_size=10, shared_intermediate_size=10, n_shared_experts=1, num_local_experts=6,
         num_experts_per_tok=2, moe_layer_freq=[0, 1], scoring_func="sigmoid", routed_scaling_factor=2.0,
         sparse_attention_config=dict(
             sparse_attention_freq=[0, 1], sparse_block_size=3, sparse_index_dim=8, sparse_local_block=1,
@@ -118,7 +118,7 @@ CHANGES = {
         n_group=3, topk_group=2, first_k_dense_replace=1,
         rope_parameters=YARN | dict(mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.3)),
     "muse_glimmer": MUSE,
-    "muse_spark": MUSE | ROUTED | dict(num_local_experts=5, moe_hidden_size=14, routed_scaling_factor=1.5),
+    "muse_spark": MUSE | ROUTED | dict(num_local_experts=6, moe_hidden_size=14, routed_scaling_factor=1.5),
     "nemotron": HEADS | BASE | NO_RMS | dict(norm_eps=1e-3, hidden_act="relu2", partial_rotary_factor=0.5),
     "olmo": BASE | NO_RMS | dict(clip_qkv=1.0),
     "phimoe": BASE | dict(
@@ -134,7 +134,7 @@ CHANGES = {
     "step3p7": HEADS | dict(
         num_key_value_heads=ABSENT, num_attention_groups=2, sliding_window=5, layer_types=[FULL, SLIDING, SLIDING],
         num_nextn_predict_layers=1, rope_theta=[50.0, 30.0, 30.0], partial_rotary_factors=[0.5, 1.0, 1.0],
-        rope_scaling=LLAMA3, moe_layers_enum="1", moe_num_experts=5, moe_top_k=2, moe_intermediate_size=10,
+        rope_scaling=LLAMA3, moe_layers_enum="1", moe_num_experts=6, moe_top_k=2, moe_intermediate_size=10,
         share_expert_dim=14, moe_router_scaling_factor=1.5, norm_expert_weight=True, moe_router_activation="sigmoid",
         swiglu_limits=[0.0, 0.8, 0.0], swiglu_limits_shared=[0.0, 1.2, 0.0], attention_other_setting=dict(
             attention_type=SLIDING, num_attention_heads=6, num_attention_groups=2, head_dim=12)),
