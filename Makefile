@@ -18,14 +18,14 @@ demo: .venv/dev
 	$(BIN)/jaxref eval HuggingFaceTB/SmolLM2-135M-Instruct examples/lighthouse.txt
 
 test: .venv/dev
-	$(PYTEST) -m 'not thorough and not matrix'
+	$(PYTEST) -m 'not thorough and not matrix' $(ARGS)
 
 test-all: .venv/dev
 	$(PYTEST) $(ARGS)
 
 # ARGS='-k gemma3' chooses some cells.
 test-matrix: .venv/dev
-	$(PYTEST) -m '' tests/matrix tests/circuits $(ARGS)
+	$(PYTEST) -m '' tests/matrix tests/circuits tests/running/test_sharding.py $(ARGS)
 
 test-peers: .venv/peers $(JAXREF_LLAMA_CPP) $(JAXREF_LLAMA_CPP_SOURCE) $(JAXREF_OLLAMA) $(JAXREF_LLAMA_CPP_PYTHON)
 	$(BIN)/pytest -q -rP tests/peers $(ARGS)

@@ -30,6 +30,7 @@ def pytest_configure(config):
         config.add_cleanup(folder.cleanup)
         _set_for_subprocesses_too("jax_compilation_cache_dir", folder.name)
     _set_for_subprocesses_too("jax_persistent_cache_min_compile_time_secs", 0)
+    _set_for_subprocesses_too("jax_traceback_in_locations_limit", 0)
     if IN_ONE_PART not in (flags := os.environ.get("XLA_FLAGS", "")):
         os.environ["XLA_FLAGS"] = f"{IN_ONE_PART} {flags}".strip()
 

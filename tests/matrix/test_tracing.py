@@ -1,7 +1,7 @@
 """The features' programs, traced but not compiled. That is cheap, and finds most faults.
 
-CI traces a step of every family, the hooks of enough families to meet every setting of every part of a spec, and the
-backward pass of enough to meet every part. `make test-matrix` traces everything.
+CI traces a step and the hooks of enough families to meet every setting of every part of a spec, and the backward
+pass of enough to meet every part. `make test-matrix` traces everything.
 """
 
 import dataclasses
@@ -67,7 +67,7 @@ def _shapes(tree):
 
 
 @pytest.mark.usefixtures("x64")
-@_families(in_ci=FAMILIES)
+@_families(in_ci=_covering(_settings_in_use))
 def test_a_streamed_step_is_in_float64_and_gives_a_state_that_can_grow(family, folder_of):
     executor = Executor(open_checkpoint(folder_of(family)), budget=0)
     small, large = (jax.eval_shape(functools.partial(jaxref.init_state, executor.spec, 2, size)) for size in (24, 64))
